@@ -1,0 +1,1 @@
+"""Starting and watching processes: Slurm jobs and ranks."""

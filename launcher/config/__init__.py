@@ -1,0 +1,1 @@
+"""The schema of a run's YAML file, and how that file is read."""

@@ -1,0 +1,136 @@
+"""A run's config. Each field is declared once; the reference page is made from this."""
+
+from typing import Any, Literal
+
+from pydantic import (
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+)
+
+from launcher.config.data import Data
+from launcher.config.fields import Duration, LocalPath, PathOrName, Section
+from launcher.config.merge import Merge
+from launcher.config.slurm import Slurm
+
+
+class Model(Section):
+    """The base model."""
+
+    name: PathOrName
+    """A hub name or a folder."""
+    revision: str | None = None
+    """A hub branch, tag or commit. The run is pinned to the commit that it names at submission."""
+    trust_remote_code: bool = False
+    """Whether the model's own Python code may run."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """`auto` is float32 on a CPU; on a GPU it is bfloat16, or float16 where that is missing."""
+    quantize: Literal["nf4", "int8"] | None = None
+    """Train on a quantized base (QLoRA). Needs the `qlora` extra."""
+    new_tokens: list[str] = Field(default_factory=list)
+    """Special tokens to add, whose embeddings are trained and saved."""
+
+
+class Task(Section):
+    """What the model learns."""
+
+    type: Literal["sft"] = "sft"
+    """`sft` is supervised fine-tuning of a causal language model."""
+
+
+class Adapter(Section):
+    """The adapter. Other keys are PEFT's own (`r`, `lora_alpha`, `target_modules`, ...)."""
+
+    model_config = ConfigDict(extra="allow")
+
+    type: Literal["lora", "oft", "boft", "hra", "road"] = "lora"
+    """The PEFT method."""
+    init_from: PathOrName | None = None
+    """A PEFT adapter to start from. Other keys may repeat its settings, but not change them."""
+
+    @property
+    def peft_options(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class Train(Section):
+    """The optimizer, its schedule and the checkpoints."""
+
+    batch_size: PositiveInt = 16
+    """Examples per optimizer step, over all ranks."""
+    steps: PositiveInt | None = None
+    """Optimizer steps; the data repeats as needed. Give this or `epochs`."""
+    epochs: PositiveFloat | None = None
+    """Passes over the data. 1 if `steps` is left out too."""
+    learning_rate: PositiveFloat = 2e-4
+    """AdamW's peak rate (betas 0.9 and 0.999, eps 1e-8)."""
+    schedule: Literal["constant", "linear", "cosine"] = "cosine"
+    """How the rate falls after the warm-up."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps over which the rate rises from zero."""
+    weight_decay: NonNegativeFloat = 0.0
+    """AdamW's weight decay."""
+    max_grad_norm: NonNegativeFloat = 1.0
+    """Gradients are clipped to this norm; 0 turns that off."""
+    seed: NonNegativeInt = 0
+    """Decides the adapter's first values and the order of the rows."""
+    eval_steps: PositiveInt | None = None
+    """Evaluate this often, besides before training and at the end."""
+    checkpoint_steps: PositiveInt | None = None
+    """Save this often, in place of `checkpoint_interval`."""
+    checkpoint_interval: Duration = 600
+    """Save this often by the clock, and whenever told to stop."""
+    keep_checkpoints: PositiveInt = 3
+    """How many of the newest checkpoints stay, besides the best by evaluation loss."""
+    keep_best: bool = False
+    """Make the checkpoint with the lowest evaluation loss the result, not the last step."""
+    retries: NonNegativeInt = 3
+    """How often in a row a run starts again without having saved a new step."""
+    hang_timeout: Duration = 1800
+    """A rank that makes no progress for this long counts as hung."""
+
+
+class Engine(Section):
+    """How the work is spread. Nothing here changes the result."""
+
+    type: Literal["auto", "zero3", "fsdp", "ddp"] = "auto"
+    """`zero3` is DeepSpeed; `fsdp` and `ddp` are accelerate; `auto` shards only as memory demands."""
+    ranks_per_node: PositiveInt | None = None
+    """One per GPU if left out, or 1 without GPUs."""
+    config: PathOrName | None = None
+    """A DeepSpeed JSON or accelerate YAML of yours, or the name of a preset in `ds_configs/`."""
+    offload: bool | None = None
+    """Keep sharded parameters and optimizer state in CPU memory."""
+    token_budget: PositiveInt | None = None
+    """The most tokens in one micro-batch. Chosen to fit the device if left out."""
+    activation_checkpointing: bool | None = None
+    """Recompute activations to save memory. If left out, only where memory demands it."""
+    connect_timeout: Duration = 600
+    """How long the ranks wait for each other at the start."""
+
+
+class Config(Section):
+    """One run."""
+
+    version: Literal[1] = 1
+    """The version of this format."""
+    output: LocalPath
+    """The run folder."""
+    model: Model
+    task: Task = Task()
+    data: Data
+    adapter: Adapter = Adapter()
+    train: Train = Train()
+    engine: Engine = Engine()
+    slurm: Slurm | None = None
+    merge: Merge | None = None
+    """`true`, or a mapping of options, merges the adapter into its base after training."""
+
+    @field_validator("merge", mode="before")
+    @classmethod
+    def _switch(cls, value: Any) -> Any:
+        return ({} if value else None) if isinstance(value, bool) else value

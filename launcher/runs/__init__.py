@@ -1,0 +1,1 @@
+"""The run folder, which is a run's only state."""

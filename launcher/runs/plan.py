@@ -1,0 +1,82 @@
+"""What the checks found out and pinned, stored so that a queued job decides nothing twice."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+
+class PinnedModel(BaseModel):
+    """A model or adapter whose files are on disk, so that jobs need no network."""
+
+    name: str
+    revision: str | None
+    """The hub commit; none for a folder of the user's."""
+    path: Path
+    fingerprint: str
+
+
+class PinnedData(BaseModel):
+    """The content that a run was checked with, and where its tokenized form is or will be."""
+
+    fingerprints: dict[str, str]
+    """By source file, in order: `train:PATH` or `eval:PATH` to a hash of its content."""
+    cache: Path
+
+
+class EngineRequest(BaseModel):
+    """The `engine:` section joined with the user's own DeepSpeed or accelerate file."""
+
+    kind: Literal["auto", "deepspeed", "fsdp", "ddp"] = "auto"
+    zero_stage: Literal[1, 2, 3] = 3
+    offload_parameters: bool = False
+    offload_optimizer: bool = False
+    reshard_after_forward: bool = True
+    shard_within_node: bool = False
+    activation_checkpointing: bool | None = None
+    deepspeed: dict[str, Any] = Field(default_factory=dict)
+    """The tuning that is left of a DeepSpeed JSON. It may hold `"auto"` values."""
+
+
+class ModelSize(BaseModel):
+    """What memory estimates need to know of the model with its adapter."""
+
+    parameters: int
+    """Of the base."""
+    trainable: int
+    largest_layer: int
+    layers: int
+    hidden: int
+    vocabulary: int
+
+
+class Layout(BaseModel):
+    """The ranks of one attempt."""
+
+    nodes: int
+    ranks_per_node: int
+    gpus: bool
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+
+class Choice(BaseModel):
+    """How one attempt trains: the request with everything automatic decided."""
+
+    engine: EngineRequest
+    """Its kind is never `auto`."""
+    token_budget: int
+    activation_checkpointing: bool
+    reason: str
+
+
+class Plan(BaseModel):
+    format: Literal[1] = 1
+    launcher_version: str
+    model: PinnedModel
+    init_from: PinnedModel | None = None
+    data: PinnedData
+    engine: EngineRequest
+    size: ModelSize
