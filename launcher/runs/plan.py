@@ -48,6 +48,10 @@ class ModelSize(BaseModel):
     layers: int
     hidden: int
     vocabulary: int
+    intermediate: int = 0
+    """The width of the MLPs that one token passes through in a layer."""
+    embedding: int = 0
+    """The base's parameters outside its layers."""
 
 
 class Layout(BaseModel):

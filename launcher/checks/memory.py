@@ -1,0 +1,113 @@
+"""How much memory a rank will need. `benchmarks/memory.py` compares this with measurements."""
+
+import re
+from dataclasses import dataclass
+
+from launcher.config.schema import Config
+from launcher.runs.plan import Choice, EngineRequest, Layout, ModelSize
+
+MIB, GIB = 1024**2, 1024**3
+
+_CPU_RUNTIME = 550 * MIB
+"""Python with torch, transformers and PEFT imported."""
+_GPU_RUNTIME = 3 * GIB // 2
+"""CUDA's context, workspaces and NCCL's buffers."""
+_GPU_HOST_RUNTIME = 6 * GIB
+_LOGIT_BYTES = 256 * MIB
+
+_QUANTIZED_BYTES = {"nf4": 0.57, "int8": 1.0}
+_GPU_GIB = {
+    **{"t4": 15, "p100": 16, "v100": 16, "a10": 22, "a10g": 22, "l4": 22, "a30": 24, "a5000": 24},
+    **{"3090": 24, "4090": 24, "a100": 40, "a40": 45, "l40": 45, "l40s": 45, "a6000": 48},
+    **{"h100": 80, "gh200": 95, "h200": 140, "b200": 179, "mi210": 64, "mi300x": 192},
+}
+"""Where a name stands for several sizes, the smallest."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Bytes on one device."""
+
+    weights: int
+    training: int
+    """The adapter with its gradients and optimizer state."""
+    activations: int
+    runtime: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.training + self.activations + self.runtime
+
+
+def gpu_memory(config: Config) -> int | None:
+    """One GPU's memory, as far as the config tells it."""
+    if not config.slurm or config.slurm.gpu_memory:
+        return config.slurm and config.slurm.gpu_memory
+    name = (config.slurm.gpu_type or "").lower()
+    if stated := re.search(r"(\d+)gb?(?![a-z0-9.])", name):
+        return int(stated[1]) * GIB
+    words = re.findall(r"[a-z0-9]+", name.replace("rtx", " "))
+    return next((_GPU_GIB[word] * GIB for word in words if word in _GPU_GIB), None)
+
+
+def shards_base(engine: EngineRequest) -> bool:
+    return engine.kind == "fsdp" or (engine.kind == "deepspeed" and engine.zero_stage == 3)
+
+
+def _value_bytes(config: Config, layout: Layout) -> int:
+    dtype = config.model.dtype
+    return 4 if dtype == "float32" or (dtype == "auto" and not layout.gpus) else 2
+
+
+def _shards(engine: EngineRequest, layout: Layout) -> int:
+    if engine.kind == "ddp":
+        return 1
+    return layout.ranks_per_node if engine.shard_within_node else layout.ranks
+
+
+def estimate(
+    config: Config, size: ModelSize, layout: Layout, choice: Choice, longest_example: int
+) -> Estimate:
+    engine, value = choice.engine, _value_bytes(config, layout)
+    shards = _shards(engine, layout)
+
+    weights: float = size.parameters * value
+    if config.model.quantize:
+        in_layers = (size.parameters - size.embedding) * _QUANTIZED_BYTES[config.model.quantize]
+        weights = in_layers + (size.embedding + size.largest_layer) * value
+    elif shards_base(engine):
+        # The embeddings and two layers are whole at a time: one in use, one being fetched.
+        gathered = (size.embedding + 2 * size.largest_layer) * value
+        own = 0 if engine.offload_parameters and layout.gpus else weights / shards
+        weights = own + (gathered if engine.reshard_after_forward else weights)
+
+    # In float32: the values and their gradients whole, a master copy and two moments sharded.
+    optimizer = 0 if engine.offload_optimizer and layout.gpus else 12 / shards
+    training = size.trainable * (8 + optimizer)
+
+    # A micro-batch holds at least one example, and at most a rank's share of the step.
+    share = -(-config.train.batch_size // layout.ranks) * longest_example
+    tokens = max(min(choice.token_budget, share), longest_example)
+    layer = (10 * size.hidden + 4 * (size.intermediate or 4 * size.hidden)) * value
+    kept = size.hidden * value if choice.activation_checkpointing else layer
+    logits = min(12 * tokens * size.vocabulary, _LOGIT_BYTES)
+    activations = tokens * (size.layers * kept + 2 * layer) + logits
+
+    runtime = _GPU_RUNTIME if layout.gpus else _CPU_RUNTIME
+    return Estimate(round(weights), round(training), activations, runtime)
+
+
+def host_memory(
+    config: Config, size: ModelSize, layout: Layout, choice: Choice, longest_example: int
+) -> int:
+    """Bytes to ask for on each node, with a margin."""
+    if not layout.gpus:
+        rank: float = estimate(config, size, layout, choice, longest_example).total
+    else:
+        # Weights pass through on their way to the GPU, and a checkpoint is gathered here.
+        rank = _GPU_HOST_RUNTIME + 4 * max(size.largest_layer, size.embedding) + 12 * size.trainable
+        if choice.engine.offload_parameters:
+            # Pinned memory is allocated in powers of two.
+            weights = size.parameters * _value_bytes(config, layout)
+            rank += 2 * weights / _shards(choice.engine, layout)
+    return -(-round(1.5 * rank * layout.ranks_per_node) // (256 * MIB)) * 256 * MIB

@@ -1,0 +1,219 @@
+"""Files and overrides, laid over each other into plain values that remember their origin."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import NoneType
+from typing import Any
+
+from launcher.config import tree
+from launcher.config.locations import absolute
+from launcher.config.schema import Config
+from launcher.config.shapes import Shape
+from launcher.config.tree import COMMAND_LINE, Node
+from launcher.errors import InputError, did_you_mean
+
+MAX_FILES = 32
+
+_RIVALS = [("train.steps", "train.epochs"), ("data.eval", "data.eval_size")]
+"""Of each pair, a later layer's key replaces an earlier layer's other key."""
+
+_ELSEWHERE = {
+    "lr": "train.learning_rate",
+    "max_steps": "train.steps",
+    "num_epochs": "train.epochs",
+    "num_train_epochs": "train.epochs",
+    "lr_scheduler": "train.schedule",
+    "lr_scheduler_type": "train.schedule",
+    "save_steps": "train.checkpoint_steps",
+    "per_device_train_batch_size": "train.batch_size",
+    "gradient_accumulation_steps": "train.batch_size",
+    "gradient_checkpointing": "engine.activation_checkpointing",
+    "deepspeed": "engine.config",
+    "output_dir": "output",
+    "base_model": "model.name",
+    "model_name_or_path": "model.name",
+    "max_seq_length": "data.max_length",
+    "lora": "adapter",
+    "r": "adapter.r",
+    "lora_r": "adapter.r",
+    "lora_alpha": "adapter.lora_alpha",
+    "target_modules": "adapter.target_modules",
+    "gpus": "slurm.gpus_per_node",
+    "gres": "slurm.gpus_per_node",
+    "mem": "slurm.memory",
+}
+"""Names that people bring from other trainers and from sbatch."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    place: str
+    folder: Path
+    """What a relative path is relative to."""
+
+
+def join(key: str, name: str | int) -> str:
+    return f"{key}.{name}" if key else str(name)
+
+
+def shown(value: Any) -> str:
+    """A user's text for a message. A misplaced `NAME=value` may hold a secret."""
+    return re.sub(r"=.*", "=...", str(value), flags=re.DOTALL)[:80]
+
+
+def within(key: str, outer: str) -> bool:
+    return key == outer or key.startswith(f"{outer}.")
+
+
+@dataclass
+class Layers:
+    values: dict[str, Any] = field(default_factory=dict)
+    origins: dict[str, Origin] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+    doubtful: set[str] = field(default_factory=set)
+    """Keys that a problem is about already, so that their absence is not reported too."""
+    files: int = 0
+
+    @classmethod
+    def read(cls, path: Path, overrides: Sequence[str]) -> "Layers":
+        layers = cls()
+        try:
+            layers._add_file(path, ())
+        except InputError as error:
+            raise InputError(*layers.problems, *error.problems) from None
+        layers.origins[""] = Origin(str(path), path.parent.resolve())
+        for override in overrides:
+            try:
+                layers._add(_override(override, layers.problems), Path.cwd())
+            except InputError as error:
+                layers.problems += error.problems
+        return layers
+
+    def origin(self, key: str) -> Origin:
+        """Of the key, or else of the nearest section around it."""
+        while key not in self.origins:
+            key = key.rpartition(".")[0]
+        return self.origins[key]
+
+    def _add_file(self, path: Path, children: tuple[Path, ...]) -> None:
+        self.files += 1
+        root = tree.parse(tree.read_text(path), str(path), self.problems)
+        if not isinstance(root.value, dict):
+            raise InputError(f"{root.place}: must hold `key: value` lines, like `output: runs/a`.")
+        folder, chain = path.parent.resolve(), (*children, path.resolve())
+        extends = root.value.pop("extends", Node([], root.place))
+        for parent in extends.value if isinstance(extends.value, list) else [extends]:
+            if parent.null:
+                continue
+            try:
+                parent_path = self._parent(parent, folder, chain)
+            except ValueError as error:
+                raise InputError(f"{parent.place}: extends: {error}") from None
+            self._add_file(parent_path, chain)
+        self._add(root, folder)
+
+    def _parent(self, parent: Node, folder: Path, chain: tuple[Path, ...]) -> Path:
+        if not isinstance(parent.value, str):
+            raise ValueError("must be a file, or a list of files.")
+        path = absolute(parent.value, folder)
+        if path.resolve() in chain:
+            circle = " -> ".join(file.name for file in (*chain, path))
+            raise ValueError(f"goes in a circle: {circle}.")
+        if self.files >= MAX_FILES:
+            raise ValueError(f"reads more than {MAX_FILES} files.")
+        if not path.is_file():
+            near = did_you_mean(path.name, (file.name for file in path.parent.glob("*.y*ml")))
+            raise ValueError(f"there is no file {path}.{near}")
+        return path
+
+    def _add(self, root: Node, folder: Path) -> None:
+        earlier = dict(self.origins)
+        self.values = self._lay(root, self.values, Shape.of(Config), "", folder)
+        for pair in _RIVALS:
+            kept = [key for key in pair if self.origins.get(key) is earlier.get(key)]
+            section = self.values.get(pair[0].partition(".")[0])
+            if len(kept) == 1 and isinstance(section, dict):
+                names = [key.partition(".")[2] for key in pair]
+                if all(section.get(name) is not None for name in names):
+                    del section[kept[0].partition(".")[2]]
+
+    def _lay(self, node: Node, under: Any, shape: Shape, key: str, folder: Path) -> Any:
+        """The node's value over the earlier one. Mappings are merged; all else is replaced."""
+        if isinstance(under, dict) and shape.section and node.switch:
+            return under
+        if not (isinstance(node.value, dict) and isinstance(under, dict)):
+            under = {}
+            for stale in [known for known in self.origins if within(known, key)]:
+                del self.origins[stale]
+        self.origins[key] = Origin(node.place, folder)
+
+        if isinstance(node.value, str):
+            return _scalar(node, shape)
+        if isinstance(node.value, list):
+            inner = shape if shape.takes(Any) else shape.items
+            return [
+                self._lay(item, None, inner, join(key, index), folder)
+                for index, item in enumerate(node.value)
+            ]
+        values = dict(under)
+        for name, item in node.value.items():
+            child, dotted = shape if shape.takes(Any) else shape.child(name), join(key, name)
+            if child is None:
+                self._unknown(name, item, shape, key)
+            elif item.empty and child.section and child.takes(NoneType) and not child.takes(list):
+                self.doubtful.add(dotted)
+                self.problems.append(
+                    f"{item.place}: {dotted}: is empty. Indent its keys below it, write "
+                    f"`{name}: {{}}` to turn it on with the defaults, or `{name}: null` for off."
+                )
+            elif not (item.empty and (child.section or child.takes(list, dict))):
+                values[name] = self._lay(item, values.get(name), child, dotted, folder)
+        return values
+
+    def _unknown(self, name: str, node: Node, shape: Shape, key: str) -> None:
+        siblings = [*(shape.section or Config).model_fields, *([] if key else ["extends"])]
+        everywhere = list(Shape.of(Config).keys())
+        word = name.lower().replace("-", "_")
+        elsewhere = [known for known in everywhere if word in (known, known.rpartition(".")[2])]
+        meant = _ELSEWHERE.get(word) or min(elsewhere, key=len, default=None)
+        if meant and word not in siblings:
+            section, _, last = meant.rpartition(".")
+            home = f"under `{section}:`" if section else "at the top, not indented"
+            advice = f' Did you mean "{last}" {home}?'
+        elif advice := did_you_mean(word, siblings):
+            meant = join(key, advice.split('"')[1])
+        else:
+            advice = f" Known here: {', '.join(siblings)}."
+        self.doubtful.update([meant] if meant else [])
+        self.problems.append(f"{node.place}: {join(key, shown(name))}: is not a known key.{advice}")
+
+
+def _scalar(node: Node, shape: Shape) -> Any:
+    """A switch or a number only where the schema wants one, so that `account: 007` stays text."""
+    if node.null or shape.takes(Any):
+        return node.plain()
+    if node.switch is not None and (shape.takes(bool) or (shape.section and not shape.takes(list))):
+        return node.switch
+    if node.number is not None and shape.takes(int, float) and not shape.takes(str):
+        return node.number
+    lowered = str(node.value).strip().lower()
+    return lowered if lowered in shape.choices else node.value
+
+
+def _override(text: str, problems: list[str]) -> Node:
+    key, equals, value = text.partition("=")
+    names = key.strip().split(".")
+    if not equals or not all(names) or len(names) > tree.MAX_DEPTH:
+        raise InputError(f'{COMMAND_LINE}: "{key}" is not of the form key.path=value.')
+    if names == ["extends"]:
+        raise InputError(f"{COMMAND_LINE}: extends: can only be given in a file.")
+    if value.startswith(("[", "{", '"', "'")):
+        node = tree.parse(value, COMMAND_LINE, problems)
+    else:
+        # The shell has done the quoting: `*.jsonl` and `a: b # c` are text.
+        node = Node(value, COMMAND_LINE)
+    for name in reversed(names):
+        node = Node({name: node}, COMMAND_LINE)
+    return node

@@ -1,0 +1,161 @@
+"""A YAML file and overrides become a typed config, or all of their problems at once."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from launcher.config import rules
+from launcher.config.fields import Location, Section
+from launcher.config.layers import Layers, shown, within
+from launcher.config.locations import locate, map_locations
+from launcher.config.schema import Config
+from launcher.config.shapes import Shape
+from launcher.config.slurm import Resources, Slurm, side_job
+from launcher.errors import InputError, did_you_mean
+
+Root = TypeVar("Root", bound=BaseModel)
+
+_MUST_BE = {
+    "model_type": "a section with `key: value` lines indented below it",
+    "dict_type": "a mapping, such as {name: value}",
+    "list_type": "a list, such as [first, second]",
+    "string_type": "text",
+    "path_type": "a path",
+    "int_type": "a whole number",
+    "int_parsing": "a whole number",
+    "int_from_float": "a whole number",
+    "float_type": "a number",
+    "float_parsing": "a number, such as 0.5 or 2e-4",
+    "bool_type": "true or false",
+    "bool_parsing": "true or false",
+}
+
+
+@dataclass(frozen=True)
+class Loaded:
+    config: Config
+    place: Callable[[str], str]
+    """Where a dotted key was written, such as `run.yaml:7`."""
+
+
+def load(path: Path, overrides: Sequence[str] = ()) -> Loaded:
+    layers = Layers.read(path, overrides)
+    config = _build(Config, layers.values, layers, rules.conflicts)
+    return Loaded(config, lambda key: layers.origin(key).place)
+
+
+class _Site(Section):
+    class Merge(Section):
+        slurm: Resources | None = None
+
+    slurm: Slurm | None = None
+    merge: Merge = Merge()
+
+
+def load_resources(path: Path, overrides: Sequence[str] = ()) -> Resources:
+    """A merge job's resources, from a site's file or a whole run's."""
+    layers = Layers.read(path, overrides)
+    merge = layers.values.get("merge")
+    own = merge.get("slurm") if isinstance(merge, dict) else None
+    site = _build(
+        _Site,
+        {"slurm": layers.values.get("slurm"), "merge": {"slurm": own}},
+        layers,
+        lambda site: rules.resource_conflicts(site.merge.slurm or Resources(), "merge.slurm"),
+    )
+    if not (site.slurm or site.merge.slurm):
+        raise InputError(f"{path}: has no `slurm:` section to queue the merge with.")
+    return side_job(site.slurm or Slurm(), site.merge.slurm)
+
+
+def _build(
+    root: type[Root],
+    values: dict[str, Any],
+    layers: Layers,
+    conflicts: Callable[[Root], Iterable[rules.Conflict]],
+) -> Root:
+    def report(keys: Sequence[str], problem: str) -> None:
+        if not any(within(key, known) for key in keys for known in layers.doubtful):
+            where = f"{layers.origin(keys[0]).place}: {keys[0]}".removesuffix(": ")
+            layers.problems.append(f"{where}: {problem}")
+
+    def absolute(key: str, text: str, kind: Location) -> str:
+        try:
+            return locate(text, kind, layers.origin(key).folder)
+        except ValueError as error:
+            report([key], str(error))
+            return text
+
+    config = None
+    try:
+        config = root.model_validate(values)
+    except ValidationError as failure:
+        errors = [(_written_path(error, values), error) for error in failure.errors()]
+        # A union fails once for each of its types, and the deepest failure says the most.
+        errors.sort(key=lambda pair: (-len(pair[0]), pair[1]["type"].endswith("_type")))
+        for path, error in errors:
+            key = ".".join(map(str, path))
+            if error["type"] == "missing" or not any(within(k, key) for k in layers.doubtful):
+                report([key], _explain(error, key))
+            layers.doubtful.add(key)
+        # What is left may still be enough to find conflicts.
+        with suppress(ValidationError):
+            config = root.model_validate(_without(values, layers.doubtful))
+    if config:
+        config = map_locations(config, absolute, Shape.of(root))
+        for keys, problem in conflicts(config):
+            report(keys, problem)
+    if layers.problems or not config:
+        raise InputError(*sorted(dict.fromkeys(layers.problems), key=_file_and_line))
+    return config
+
+
+def _written_path(error: ErrorDetails, values: Any) -> list[str | int]:
+    """The error's location without the steps that pydantic adds for unions and validators."""
+    path = []
+    for step in error["loc"]:
+        is_index = isinstance(values, list) and isinstance(step, int)
+        if is_index or (isinstance(values, dict) and step in values):
+            path.append(step)
+            values = values[step]
+    return [*path, error["loc"][-1]] if error["type"] == "missing" else path
+
+
+def _explain(error: ErrorDetails, key: str) -> str:
+    kind, given = error["type"], error["input"]
+    if kind == "missing":
+        inner = {"model": " with its `name`", "data": " with its `train`"}.get(key, "")
+        return f"is required{inner}."
+    if kind in _MUST_BE:
+        problem = f"must be {_MUST_BE[kind]}"
+    else:
+        problem = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
+    if "env" in key.split(".") or isinstance(given, dict | list):
+        return problem if problem.endswith((".", "?")) else f"{problem}."
+    if problem.endswith((".", "?")):
+        return problem
+    if given is None:
+        return f"{problem}, but has no value."
+    near = ""
+    if kind == "literal_error":
+        near = did_you_mean(str(given), re.findall(r"'([^']+)'", error["ctx"]["expected"]))
+    return f'{problem}, not "{shown(given)}".{near}'
+
+
+def _without(values: dict[str, Any], keys: set[str], prefix: str = "") -> dict[str, Any]:
+    return {
+        name: _without(value, keys, f"{prefix}{name}.") if isinstance(value, dict) else value
+        for name, value in values.items()
+        if prefix + name not in keys
+    }
+
+
+def _file_and_line(problem: str) -> tuple[str, int]:
+    file, _, line = problem.partition(": ")[0].partition(":")
+    return file, int(line) if line.isdigit() else 0

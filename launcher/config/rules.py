@@ -1,0 +1,57 @@
+"""What a config can get wrong between its fields."""
+
+from collections.abc import Iterator
+
+from launcher.config.schema import Config
+from launcher.config.slurm import Resources
+
+Conflict = tuple[tuple[str, ...], str]
+"""The keys involved, and what is wrong with the first."""
+
+
+def conflicts(config: Config) -> Iterator[Conflict]:
+    train, engine, slurm = config.train, config.engine, config.slurm
+    if train.steps and train.epochs:
+        yield ("train.epochs", "train.steps"), "cannot be given with train.steps. Keep one."
+    if train.keep_best and not (config.data.eval or getattr(config.data, "eval_size", None)):
+        yield (
+            ("train.keep_best", "data.eval", "data.eval_size"),
+            "needs rows to evaluate on. Give data.eval or data.eval_size.",
+        )
+    if engine.offload and engine.type == "ddp":
+        yield ("engine.offload", "engine.type"), "needs a sharding engine: zero3 or fsdp."
+    if config.model.revision and config.model.name.startswith("/"):
+        yield ("model.revision", "model.name"), "is for hub models, but model.name is a folder."
+    if config.merge and config.merge.slurm:
+        yield from resource_conflicts(config.merge.slurm, "merge.slurm")
+    if not slurm:
+        return
+
+    yield from resource_conflicts(slurm, "slurm")
+    if {"%", "\\"} & set(str(config.output)):
+        yield (
+            ("output",),
+            f"{config.output} holds % or a backslash, which Slurm rewrites in the names of logs. "
+            "Choose another folder.",
+        )
+    if slurm.gpu_memory and not slurm.gpus_per_node:
+        yield ("slurm.gpu_memory", "slurm.gpus_per_node"), _NO_GPUS
+    if 0 < slurm.gpus_per_node < (engine.ranks_per_node or 0):
+        yield (
+            ("engine.ranks_per_node", "slurm.gpus_per_node"),
+            f"{engine.ranks_per_node} ranks cannot share {slurm.gpus_per_node} GPUs. "
+            "Leave it out to get one rank per GPU.",
+        )
+    if slurm.time and slurm.stop_margin and slurm.stop_margin >= slurm.time:
+        yield (
+            ("slurm.stop_margin", "slurm.time"),
+            "must be shorter than slurm.time. A bare number is minutes; write seconds as 90s.",
+        )
+
+
+_NO_GPUS = "is given, but no GPUs are asked for. Set gpus_per_node."
+
+
+def resource_conflicts(resources: Resources, key: str) -> Iterator[Conflict]:
+    if resources.gpu_type and not resources.gpus_per_node:
+        yield (f"{key}.gpu_type", f"{key}.gpus_per_node"), _NO_GPUS
