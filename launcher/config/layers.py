@@ -73,7 +73,7 @@ class Layers:
     origins: dict[str, Origin] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     doubtful: set[str] = field(default_factory=set)
-    """Keys that a problem is about already, so that their absence is not reported too."""
+    """Keys that the user probably meant to give, so that their absence is not reported too."""
     files: int = 0
 
     @classmethod

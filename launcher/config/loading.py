@@ -80,8 +80,11 @@ def _build(
     layers: Layers,
     conflicts: Callable[[Root], Iterable[rules.Conflict]],
 ) -> Root:
+    # Keys that are missing because they were misspelt, or that have a problem already.
+    excused = layers.doubtful - layers.origins.keys()
+
     def report(keys: Sequence[str], problem: str) -> None:
-        if not any(within(key, known) for key in keys for known in layers.doubtful):
+        if not any(within(key, known) for key in keys for known in excused):
             where = f"{layers.origin(keys[0]).place}: {keys[0]}".removesuffix(": ")
             layers.problems.append(f"{where}: {problem}")
 
@@ -101,12 +104,12 @@ def _build(
         errors.sort(key=lambda pair: (-len(pair[0]), pair[1]["type"].endswith("_type")))
         for path, error in errors:
             key = ".".join(map(str, path))
-            if error["type"] == "missing" or not any(within(k, key) for k in layers.doubtful):
+            if not any(within(known, key) for known in excused):
                 report([key], _explain(error, key))
-            layers.doubtful.add(key)
+            excused.add(key)
         # What is left may still be enough to find conflicts.
         with suppress(ValidationError):
-            config = root.model_validate(_without(values, layers.doubtful))
+            config = root.model_validate(_without(values, excused))
     if config:
         config = map_locations(config, absolute, Shape.of(root))
         for keys, problem in conflicts(config):

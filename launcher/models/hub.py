@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from glob import escape
 from pathlib import Path
@@ -164,40 +165,39 @@ def _fetch(name: str, revision: str | None, adapter: bool, weights: bool) -> Pat
     # Half a second, which a run on a folder need not wait for.
     from huggingface_hub import HfApi, errors, snapshot_download
 
+    def download(files: list[str], revision: str | None) -> Path:
+        folder = _snapshot(name, revision, adapter)
+        if folder and folder.name == info.sha and all((folder / file).exists() for file in files):
+            return folder
+        patterns = [escape(file) for file in files]
+        return Path(str(snapshot_download(name, revision=revision, allow_patterns=patterns)))
+
     try:
         info = HfApi().model_info(name, revision=revision, timeout=HUB_TIMEOUT)
         names = [file.rfilename for file in info.siblings or []]
         _require_config(name, names, adapter)
-        small = [escape(file) for file in _matching(names, _SETTINGS + _LICENCES)]
         # By the user's revision, so that the cache learns which commit a branch stands for.
-        folder = Path(str(snapshot_download(name, revision=revision, allow_patterns=small)))
+        folder = download(_matching(names, _SETTINGS + _LICENCES), revision)
         large = _weight_names(folder, names, adapter)
         if weights:
-            snapshot_download(name, revision=folder.name, allow_patterns=list(map(escape, large)))
-            _weights(folder, adapter)
+            _weights(download(large, folder.name), adapter)
         return folder
     except errors.HFValidationError:
         raise ValueError(f'"{name}" is neither a folder nor a hub name (owner/name).') from None
     except errors.RevisionNotFoundError:
         raise ValueError(f'{name} has no revision "{revision}" on the hub.') from None
     except (OSError, errors.HTTPError) as error:
-        if cached := _cached(name, revision, adapter):
-            return cached
+        with suppress(ValueError):
+            if (cached := _snapshot(name, revision, adapter)) and _weights(cached, adapter):
+                return cached
         raise ValueError(_hub_problem(name, error)) from None
 
 
-def _cached(name: str, revision: str | None, adapter: bool) -> Path | None:
+def _snapshot(name: str, revision: str | None, adapter: bool) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     config = try_to_load_from_cache(name, _config_name(adapter), revision=revision)
-    try:
-        return (
-            Path(config).parent
-            if isinstance(config, str) and _weights(Path(config).parent, adapter)
-            else None
-        )
-    except ValueError:
-        return None
+    return Path(config).parent if isinstance(config, str) else None
 
 
 def _hub_problem(name: str, error: Exception) -> str:
