@@ -1,5 +1,7 @@
 """The `slurm:` section."""
 
+import re
+
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from launcher.config.fields import Duration, Section, Size
@@ -48,4 +50,19 @@ class Slurm(Resources):
     requeue: bool = True
     """Whether the job goes back into the queue after preemption or at its time limit."""
     stop_margin: Duration | None = None
-    """How long before the time limit training stops to save. 3 minutes, or a quarter of a short limit."""
+    """How long before the time limit to stop and save: 3 minutes, or a quarter of a short limit."""
+
+
+def side_job(slurm: Resources | None, own: Resources | None) -> Resources:
+    """The resources of a job that does not train: the site's settings, but not training's size."""
+    site = slurm or Resources()
+    own = own or Resources()
+    sizes = re.compile("gpu|gres|tres|exclusive|mem|cpu|task|nodelist|switches|constraint")
+    inherited = {
+        **site.model_dump(include={"partition", "account", "qos", "setup", "srun", "python"}),
+        "time": site.time and min(site.time, 4 * 3600),
+    }
+    chosen = {key: getattr(own, key) for key in own.model_fields_set}
+    sbatch = {key: value for key, value in site.sbatch.items() if not sizes.search(key)}
+    joined = {"env": site.env | own.env, "sbatch": sbatch | own.sbatch}
+    return Resources().model_copy(update=inherited | chosen | joined)

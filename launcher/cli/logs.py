@@ -1,0 +1,48 @@
+import shutil
+import sys
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from launcher.cli.console import err
+from launcher.cli.options import RunPath
+from launcher.runs import logs as stored
+from launcher.runs.folder import RunFolder
+from launcher.runs.status import status
+
+
+def logs(
+    run: RunPath,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Go on printing until the run ends.")
+    ] = False,
+    rank: Annotated[
+        int | None, typer.Option(help="Only this rank. By default rank 0, and a rank that failed.")
+    ] = None,
+    all_ranks: Annotated[bool, typer.Option("--all", help="Every rank.")] = False,
+) -> None:
+    """Print a run's logs: every stage and attempt."""
+    folder = RunFolder.open(run)
+    printed: dict[Path, int] = {}
+    last, active, ask_again = None, follow, 0.0
+    while True:
+        if follow and time.monotonic() > ask_again:
+            active, ask_again = status(folder).active, time.monotonic() + 10
+        faults = [attempt.fault for attempt in folder.record("train").attempts if attempt.fault]
+        ranks = {0, *(fault.rank or 0 for fault in faults)} if rank is None else {rank}
+        for path in stored.files(folder, None if all_ranks else ranks):
+            if path.stat().st_size > printed.get(path, 0):
+                if path != last:
+                    print(f"==> {path.name} <==", flush=True)
+                with path.open("rb") as file:
+                    file.seek(printed.get(path, 0))
+                    shutil.copyfileobj(file, sys.stdout.buffer)
+                    printed[path], last = file.tell(), path
+                sys.stdout.flush()
+        if not active:
+            break
+        time.sleep(0.5)
+    if not printed:
+        err.print("Nothing has been logged yet.")

@@ -1,0 +1,17 @@
+"""Arguments that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="The run's YAML file.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY.PATH=VALUE]...", help="Settings that replace the file's."),
+]
+RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="The run folder.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Restart = Annotated[
+    bool, typer.Option("--restart", help="Set the folder's earlier run aside and start afresh.")
+]

@@ -1,0 +1,76 @@
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+from rich.table import Table
+
+from launcher.cli.console import err, out, print_json, warn
+from launcher.cli.options import Json
+from launcher.config.fields import format_duration
+from launcher.runs import status as runs
+from launcher.runs.folder import RunFolder
+
+
+def status(
+    path: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or a folder of them.")],
+    json: Json = False,
+) -> None:
+    """Show where a run stands, or list the runs in a folder."""
+    inside = [RunFolder(child.absolute()) for child in sorted(path.glob("*/"))]
+    listed = [runs.status(run) for run in inside if run.exists()]
+    if RunFolder(path).exists() or not listed:
+        show(runs.status(RunFolder.open(path)), json)
+    elif json:
+        print_json([one.model_dump(mode="json") for one in listed])
+    else:
+        table = Table("run", "state", "stage", "step", "loss", "note", box=None, pad_edge=False)
+        for one in listed:
+            loss = "" if one.loss is None else f"{one.loss:.4f}"
+            note = (one.error or one.reason or "").partition("\n")[0]
+            table.add_row(Path(one.run).name, one.state, one.stage, _step(one), loss, note)
+        out.print(table)
+
+
+def show(now: runs.Status, json: bool) -> None:
+    if json:
+        print_json(now.model_dump(mode="json"))
+        return
+    rows = [("run", now.run), ("state", now.state)]
+    for stage in now.stages:
+        job = f", job {stage.job}" if stage.job else ""
+        rows.append(
+            (stage.name, stage.state + job + (f" ({stage.reason})" if stage.reason else ""))
+        )
+    if now.step:
+        figures = f"{_step(now)}, loss {now.loss:.4f}, {now.tokens_per_second:,.0f} tokens/s"
+        left = f", {format_duration(now.seconds_left)} left" if now.seconds_left else ""
+        rows.append(("step", figures + left))
+    if now.eval_loss is not None:
+        rows.append(("eval loss", f"{now.eval_loss:.4f}"))
+    if len(now.attempts) > 1:
+        for attempt in now.attempts[-5:]:
+            end = f": {attempt.fault}".partition("\n")[0] if attempt.fault else ""
+            rows.append((f"attempt {attempt.number}", f"from step {attempt.from_step}{end}"))
+    optional = {
+        "adapter": now.adapter,
+        "merged": now.merged,
+        "error": now.error,
+        "next": now.advice,
+        "log": now.log if now.error else None,
+    }
+    for name, text in [*rows, *((name, text) for name, text in optional.items() if text)]:
+        out.print(f"{name:<11}{text}", style="red" if name == "error" else None)
+    for warning in now.warnings:
+        warn(warning)
+
+
+def conclude(now: runs.Status, json: bool) -> NoReturn:
+    """Show the run, and exit with its result. A run that goes on elsewhere is no failure."""
+    show(now, json)
+    if now.error and (json or not out.is_terminal):
+        err.print(f"error: {now.error}", style="red")
+    raise typer.Exit(1 if now.state in ("failed", "stopped") else 0)
+
+
+def _step(now: runs.Status) -> str:
+    return f"{now.step}/{now.steps}" if now.steps else str(now.step)

@@ -1,0 +1,64 @@
+"""How many ranks there are, and whether they have GPUs."""
+
+import os
+import re
+import shutil
+import subprocess
+
+from launcher.cluster import slurm
+from launcher.config.schema import Config
+from launcher.errors import InputError
+from launcher.runs.plan import Layout
+
+
+def planned(config: Config) -> Layout:
+    """The layout that `submit` gives this config."""
+    if config.slurm:
+        return _layout(config, config.slurm.nodes, config.slurm.gpus_per_node)
+    return _layout(config, 1, _local_gpus())
+
+
+def allocated(config: Config) -> Layout:
+    """The layout in the Slurm allocation that this process runs in."""
+    job = slurm.job(os.environ["SLURM_JOB_ID"])
+    if job is None or job.state != "RUNNING":
+        raise InputError(f"Slurm job {os.environ['SLURM_JOB_ID']} (SLURM_JOB_ID) is not running.")
+    nodes = int(os.environ["SLURM_JOB_NUM_NODES"])
+    # The shell of salloc may be on the login node, which is not told what a node has.
+    in_all = int(os.environ.get("SLURM_GPUS", "0").rpartition(":")[2])
+    gpus = int(os.environ.get("SLURM_GPUS_ON_NODE", 0)) or job.gpus_per_node or in_all // nodes
+    if not gpus and config.slurm and config.slurm.gpus_per_node:
+        raise InputError("slurm.gpus_per_node: the config asks for GPUs, but this job has none.")
+    return _layout(config, nodes, gpus, int(os.environ.get("SLURM_NTASKS_PER_NODE", 1)))
+
+
+def launched(config: Config) -> Layout:
+    """The layout that torchrun or `accelerate launch` has started."""
+    ranks = int(os.environ["WORLD_SIZE"])
+    per_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    gpus = bool(_local_gpus() or os.environ.get("SLURM_GPUS_ON_NODE"))
+    gpus = gpus or bool(config.slurm and config.slurm.gpus_per_node)
+    return Layout(nodes=ranks // per_node, ranks_per_node=per_node, gpus=gpus)
+
+
+def allocated_cpus() -> int:
+    """The CPUs of the allocation's smallest node, from a list such as `8(x2),4`."""
+    return min(map(int, re.findall(r"(?:^|,)(\d+)", os.environ["SLURM_JOB_CPUS_PER_NODE"])))
+
+
+def _layout(config: Config, nodes: int, gpus: int, cpu_ranks: int = 1) -> Layout:
+    ranks = config.engine.ranks_per_node or gpus or cpu_ranks
+    if 0 < gpus < ranks:
+        raise InputError(f"engine.ranks_per_node: {ranks} ranks cannot share {gpus} GPUs.")
+    return Layout(nodes=nodes, ranks_per_node=ranks, gpus=gpus > 0)
+
+
+def _local_gpus() -> int:
+    if not shutil.which("nvidia-smi"):
+        return 0
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+    present = len(re.findall("^GPU ", listing, re.MULTILINE))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        return present
+    return min(present, sum(name.strip() not in ("", "-1") for name in visible.split(",")))

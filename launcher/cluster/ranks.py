@@ -1,0 +1,154 @@
+"""The two ways to start one process per rank: on this machine, or through srun."""
+
+import contextlib
+import ctypes
+import os
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from launcher.cluster import environment, slurm
+from launcher.cluster.jobs import srun_options
+from launcher.cluster.layout import allocated_cpus
+from launcher.config.slurm import Resources
+from launcher.runs.plan import Layout
+
+LogPath = Callable[[int | str], Path]
+
+DUMP_STACKS = signal.SIGURG
+"""No site uses it as a warning, and whatever else runs in the job ignores it."""
+
+
+@dataclass(frozen=True)
+class Death:
+    rank: int | None
+    """None where srun itself failed."""
+    how: str
+    by_signal: bool
+
+
+class Ranks(Protocol):
+    def running(self) -> bool: ...
+
+    def first_death(self) -> Death | None:
+        """The first process that was seen to end badly."""
+
+    def ask_to_stop(self) -> None: ...
+
+    def dump_stacks(self) -> None:
+        """Have every rank print its stacks, also one that is frozen."""
+
+    def kill(self) -> None: ...
+
+
+class LocalRanks:
+    def __init__(self, arguments: Sequence[str], layout: Layout, log: LogPath) -> None:
+        self._death: Death | None = None
+        self._processes = [
+            _start([sys.executable, *arguments], log(rank), {"RANK": str(rank)}, signal.SIGKILL)
+            for rank in range(layout.ranks)
+        ]
+
+    def running(self) -> bool:
+        return None in [process.poll() for process in self._processes]
+
+    def first_death(self) -> Death | None:
+        codes = [(code, rank) for rank, p in enumerate(self._processes) if (code := p.poll())]
+        if codes and not self._death:
+            code, rank = min(codes)
+            how = signal.strsignal(-code) if code < 0 else f"Exited with exit code {code}"
+            self._death = Death(rank, str(how), by_signal=code < 0)
+        return self._death
+
+    def ask_to_stop(self) -> None:
+        self._send(signal.SIGUSR2)
+
+    def dump_stacks(self) -> None:
+        self._send(DUMP_STACKS)
+        self._send(signal.SIGCONT)
+
+    def kill(self) -> None:
+        self._send(signal.SIGKILL)
+        for process in self._processes:
+            process.wait()
+
+    def _send(self, number: int) -> None:
+        for process in self._processes:
+            process.send_signal(number)
+
+
+class SrunRanks:
+    def __init__(
+        self, arguments: Sequence[str], layout: Layout, log: LogPath, resources: Resources
+    ) -> None:
+        cpus = allocated_cpus() // layout.ranks_per_node
+        command = [
+            "srun",
+            f"--nodes={layout.nodes}",
+            f"--ntasks={layout.ranks}",
+            f"--ntasks-per-node={layout.ranks_per_node}",
+            f"--cpus-per-task={cpus}" if cpus else "--overcommit",
+            "--distribution=block",
+            "--export=ALL",
+            "--kill-on-bad-exit=1",
+            # An interactive shell is itself a step, which holds the job's CPUs.
+            *(["--overlap"] if "SLURM_STEP_ID" in os.environ else []),
+            f"--output={log('%t')}",
+            *srun_options(resources),
+            resources.python or sys.executable,
+            *arguments,
+        ]
+        self._log = log("all")
+        self._srun = _start(command, self._log, {}, signal.SIGTERM)
+
+    def running(self) -> bool:
+        return self._srun.poll() is None
+
+    def first_death(self) -> Death | None:
+        code = self._srun.poll()
+        said = self._log.read_text(errors="replace")
+        if task := re.search(r"^srun: error: \S+: tasks? (\d+)[\d,-]*: (.+)\n", said, re.MULTILINE):
+            return Death(int(task[1]), task[2], by_signal=not task[2].startswith("Exited"))
+        if code or "Node failure" in said:
+            return Death(None, " ".join(said.splitlines()[:3]), by_signal=False)
+        return None
+
+    def ask_to_stop(self) -> None:
+        self._srun.send_signal(signal.SIGUSR2)
+
+    def dump_stacks(self) -> None:
+        # srun passes neither signal on.
+        with contextlib.suppress(slurm.SlurmError):
+            for number in (DUMP_STACKS, signal.SIGCONT):
+                slurm.command("scancel", f"--signal={number:d}", os.environ["SLURM_JOB_ID"])
+
+    def kill(self) -> None:
+        self._srun.terminate()  # srun then sends SIGKILL to its tasks
+        try:
+            self._srun.wait(20)
+        except subprocess.TimeoutExpired:
+            self._srun.kill()
+            self._srun.wait()
+
+
+def _start(
+    command: Sequence[str], log: Path, variables: Mapping[str, str], when_orphaned: int
+) -> subprocess.Popen[bytes]:
+    """Start a child that Ctrl-C does not reach, and that does not outlive this process."""
+    prctl, set_parent_death_signal = ctypes.CDLL(None).prctl, 1
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with log.open("ab") as output:
+        return subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            env=environment.for_ranks() | dict(variables),
+            start_new_session=True,
+            preexec_fn=lambda: prctl(set_parent_death_signal, int(when_orphaned)),
+        )

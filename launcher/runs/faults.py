@@ -1,0 +1,48 @@
+"""Telling from an exception what kind of fault it is, and what to do about it."""
+
+import errno
+import re
+
+from launcher.errors import InputError, RunError
+from launcher.runs.records import Fault, FaultKind
+
+_BY_WORDING: list[tuple[FaultKind, str, str]] = [
+    (
+        "error",
+        r"No space left on device|Disk quota exceeded|File too large",
+        "Free some space, then submit again to continue from the last checkpoint.",
+    ),
+    (
+        "memory",
+        r"OutOfMemoryError|out of memory|ALLOC_FAILED|can't allocate memory|^MemoryError",
+        "Lower data.max_length, use more GPUs, or set engine.type: zero3 with engine.offload.",
+    ),
+    (
+        "node",
+        r"ECC error|NVLink error|unspecified launch failure|busy or unavailable|fallen off the bus"
+        rf"|\[Errno ({errno.EIO}|{errno.ESTALE})\]",
+        "If it is always this node, avoid it with slurm.sbatch: {exclude: NODE}.",
+    ),
+    (
+        "communication",
+        r"^Dist(Backend|Network|Store)?Error|NCCL (error|communicator)|gloo/transport"
+        r"|Connection (closed|reset) by peer",
+        "Check the network between the nodes. NCCL_DEBUG=INFO under slurm.env shows more.",
+    ),
+]
+
+
+def from_exception(error: BaseException) -> Fault:
+    if isinstance(error, InputError):
+        return Fault(kind="input", message=str(error))
+    if isinstance(error, RunError):
+        return Fault(kind="error", message=str(error))
+    return from_text(f"{type(error).__name__}: {error}".strip()[:2000])
+
+
+def from_text(message: str) -> Fault:
+    for kind, wording, advice in _BY_WORDING:
+        if re.search(wording, message):
+            return Fault(kind=kind, message=message, advice=advice)
+    advice = "The log has the traceback. Once the cause is mended, submit again to continue."
+    return Fault(kind="error", message=message, advice=advice)

@@ -1,0 +1,90 @@
+"""What stages write about themselves into the run folder."""
+
+import time
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from launcher.runs.plan import Layout
+
+Stage = Literal["prepare", "train", "merge"]
+State = Literal["pending", "running", "completed", "failed", "stopped"]
+FaultKind = Literal[
+    "input",  # the user's mistake
+    "error",  # any other exception
+    "memory",  # the device's memory ran out
+    "communication",  # a collective failed, often as the echo of another rank's fault
+    "node",  # hardware, or a node that is away
+    "killed",  # a rank died without a word
+    "hang",
+    "lost",  # the whole job ended without a word
+    "stop",  # told to stop: by a signal, the time limit or `cancel`
+]
+
+
+class Fault(BaseModel):
+    """Why something ended early."""
+
+    kind: FaultKind
+    message: str
+    advice: str | None = None
+    rank: int | None = None
+    node: str | None = None
+    log: str | None = None
+    time: float = Field(default_factory=time.time)
+
+    def __str__(self) -> str:
+        where = f"rank {self.rank} on {self.node}: " if self.rank is not None else ""
+        return where + self.message
+
+
+class Attempt(BaseModel):
+    """One start of the ranks."""
+
+    number: int
+    job: str | None
+    layout: Layout
+    nodes: list[str]
+    from_step: int
+    token_budget: int | None = None
+    """Set after the memory ran out, like `activation_checkpointing`."""
+    activation_checkpointing: bool = False
+    started: float = Field(default_factory=time.time)
+    ended: float | None = None
+    fault: Fault | None = None
+
+    def node_of(self, rank: int) -> str:
+        return self.nodes[rank // self.layout.ranks_per_node]
+
+
+class StageRecord(BaseModel):
+    format: Literal[1] = 1
+    state: State = "pending"
+    fault: Fault | None = None
+    attempts: list[Attempt] = Field(default_factory=list)
+    earlier_attempts: int = 0
+    """How many attempts belong to earlier submissions, and so use up no retries."""
+    log_offset: int = 0
+    """How much of the stage's log belongs to earlier submissions."""
+
+
+class Submission(BaseModel):
+    """Who is responsible for the run's stages."""
+
+    format: Literal[1] = 1
+    stages: list[Stage]
+    jobs: dict[Stage, str] = Field(default_factory=dict)
+    """Stages without a Slurm job run in the process that holds the folder's lock."""
+    borrowed: str | None = None
+    """The job that is the user's own allocation, if any."""
+
+
+class Pulse(BaseModel):
+    """A rank's sign of life."""
+
+    pid: int
+    phase: Literal["starting", "connecting", "connected"]
+    progress: int
+    """Rises while the rank loads, and after that only when it gets work done."""
+    ticks: int
+    """Rises unless the process is frozen."""

@@ -1,0 +1,153 @@
+"""A run's state: what its stages recorded, corrected by whether anything still works on them."""
+
+import os
+
+from pydantic import BaseModel
+
+from launcher.cluster import slurm
+from launcher.errors import RunError
+from launcher.runs import locks, logs, metrics
+from launcher.runs.attempts import Mailbox
+from launcher.runs.folder import RunFolder, Setup
+from launcher.runs.records import Attempt, Fault, Stage, StageRecord, State, Submission
+
+_AGAIN = "Give the same command again to continue."
+
+
+class StageStatus(BaseModel):
+    name: Stage
+    state: State
+    job: str | None = None
+    reason: str | None = None
+    """Why it waits, or why it was stopped."""
+    fault: Fault | None = None
+
+
+class Status(BaseModel):
+    """What `status --json` prints."""
+
+    run: str
+    state: State
+    stage: Stage
+    reason: str | None
+    step: int
+    steps: int | None
+    loss: float | None
+    eval_loss: float | None
+    tokens_per_second: float | None
+    seconds_left: float | None
+    error: str | None
+    advice: str | None
+    log: str | None
+    stages: list[StageStatus]
+    attempts: list[Attempt]
+    adapter: str | None
+    merged: str | None
+    warnings: list[str]
+
+    @property
+    def active(self) -> bool:
+        return self.state in ("pending", "running")
+
+
+def status(run: RunFolder, strict: bool = False) -> Status:
+    """With `strict`, it raises rather than guess where Slurm does not answer."""
+    warnings = logs.warnings(run)
+    submission = run.submission()
+    stages: list[StageStatus] = []
+    for name in submission.stages:
+        stage = StageStatus(name=name, state=run.record(name).state, job=submission.jobs.get(name))
+        if stage.state == "completed" or not (before := _current(stages)):
+            try:
+                stage = _looked_into(run, submission, stage)
+            except slurm.SlurmError as error:
+                if strict:
+                    raise RunError(f"cannot tell if job {stage.job} is alive: {error}") from None
+                warnings.append(
+                    f"Slurm does not answer ({error}), so this is the last known state."
+                )
+        elif before.state in ("failed", "stopped"):
+            stage.state, stage.reason = "stopped", f"{before.name} did not finish"
+        else:
+            stage.state, stage.reason = "pending", f"waits for {before.name}"
+        stages.append(stage)
+
+    current = _current(stages) or stages[-1]
+    progress = metrics.progress(run.metrics)
+    setup = run.read("setup", Setup)
+    left = None
+    if (
+        setup
+        and progress.seconds_per_step
+        and (current.name, current.state) == ("train", "running")
+    ):
+        left = (setup.steps - progress.step) * progress.seconds_per_step
+    return Status(
+        run=str(run.path),
+        state=current.state,
+        stage=current.name,
+        reason=current.reason,
+        steps=setup.steps if setup else None,
+        seconds_left=left,
+        error=str(current.fault) if current.fault and current.state == "failed" else None,
+        advice=current.fault.advice if current.fault else None,
+        log=current.fault.log if current.fault else None,
+        stages=stages,
+        attempts=run.record("train").attempts,
+        adapter=str(run.adapter) if run.adapter.exists() else None,
+        merged=str(run.merged) if run.merged.exists() else None,
+        warnings=warnings,
+        **progress.model_dump(exclude={"seconds_per_step"}),
+    )
+
+
+def _current(stages: list[StageStatus]) -> StageStatus | None:
+    return next((stage for stage in stages if stage.state != "completed"), None)
+
+
+def _looked_into(run: RunFolder, submission: Submission, stage: StageStatus) -> StageStatus:
+    job = None
+    if stage.state in ("pending", "running"):
+        # A job that asks about itself is alive, which says nothing of the run.
+        if stage.job and not stage.job == submission.borrowed == os.environ.get("SLURM_JOB_ID"):
+            job = slurm.job(stage.job)
+            alive = job is not None and job.alive
+        else:
+            alive = locks.is_worked_on(run)
+        if alive:
+            if job and job.state != "RUNNING" and job.state != "COMPLETING":
+                stage.state = "pending"
+                stage.reason = job.state.lower() if job.reason == "None" else job.reason
+            return stage
+    # Read again: the stage may have ended while Slurm was being asked.
+    record = run.record(stage.name)
+    stage.state, stage.fault = record.state, record.fault
+    if record.state in ("pending", "running"):
+        stage.state, stage.fault = _ended_without_a_word(run, stage.name, record, job)
+    output = {"train": run.adapter, "merge": run.merged}.get(stage.name)
+    if stage.state == "completed" and output and not output.exists():
+        stage.state, stage.fault = "failed", Fault(kind="lost", message=f"{output} is gone")
+    if stage.state == "stopped" and stage.fault:
+        stage.reason = str(stage.fault)
+    return stage
+
+
+def _ended_without_a_word(
+    run: RunFolder, stage: Stage, record: StageRecord, job: slurm.Job | None
+) -> tuple[State, Fault]:
+    if run.cancel_marker.exists() or (job and job.state == "CANCELLED"):
+        return "stopped", Fault(kind="stop", message="cancelled", advice=_AGAIN)
+    if record.state == "pending" and record.fault:
+        return "stopped", record.fault.model_copy(update={"advice": _AGAIN})
+    log = run.stage_log(stage)
+    said = logs.last_lines(log, record.log_offset)
+    if record.state == "pending" and not said and not job:
+        return "stopped", Fault(kind="stop", message="it never started", advice=_AGAIN)
+    if len(record.attempts) > record.earlier_attempts and not record.attempts[-1].ended:
+        accounts = Mailbox.of(run, record.attempts[-1].number).faults()
+        if accounts and accounts[0].kind != "communication":
+            return "stopped" if accounts[0].kind == "stop" else "failed", accounts[0]
+    message = f"the {stage} stage ended without a word" + (f" ({job.state})" if job else "")
+    if record.state == "pending" and said:
+        message = f"the {stage} job ended before the launcher started: " + " ".join(said[-3:])
+    return "failed", Fault(kind="lost", message=message, advice=_AGAIN, log=str(log))

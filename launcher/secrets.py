@@ -1,0 +1,24 @@
+"""Telling secrets from other settings, so that none is written to a run folder."""
+
+import re
+from collections.abc import Mapping
+
+_SECRET_NAME = re.compile(
+    r"(TOKEN|SECRET|PASSWORD|PASSWD|PASS|CREDENTIALS?|KEY|JWT|AUTH)(_|$)", re.IGNORECASE
+)
+_SECRET_VALUE = re.compile(r"://[^/\s:@]+:[^/\s@$]+@|\bhf_[A-Za-z0-9]{20}")
+
+
+def is_secret(name: str, value: str | None) -> bool:
+    return bool(_SECRET_NAME.search(name) or _SECRET_VALUE.search(value or ""))
+
+
+def holds_secret(line: str) -> bool:
+    """Whether a shell line or an option spells a secret out, as opposed to reading one."""
+    names = re.findall(r"""([\w-]+)=["']?[^\s$"'`/]""", line)
+    return bool(_SECRET_VALUE.search(line)) or any(_SECRET_NAME.search(name) for name in names)
+
+
+def public(env: Mapping[str, str | None]) -> dict[str, str | None]:
+    """`env` as it may be stored: a secret's value becomes null, which means "as inherited"."""
+    return {name: None if is_secret(name, value) else value for name, value in env.items()}

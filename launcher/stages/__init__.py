@@ -1,0 +1,1 @@
+"""Putting the parts together: submitting a run, and carrying out its stages."""

@@ -1,0 +1,37 @@
+"""Ending a run for good, until it is submitted again."""
+
+import contextlib
+import time
+
+from launcher import atomic
+from launcher.cluster import slurm
+from launcher.runs import locks
+from launcher.runs.folder import RunFolder
+from launcher.runs.status import Status, status
+
+
+def cancel(run: RunFolder, patience: float = 60) -> Status:
+    with locks.submitting(run):
+        if status(run, strict=True).active:
+            # The marker reaches a supervisor on any host, and keeps it from requeueing.
+            atomic.write_text(run.cancel_marker, "")
+            submission = run.submission()
+            jobs = set(submission.jobs.values())
+            # The user's own job may have more to do, unless it only waits to continue this run.
+            own = submission.borrowed and slurm.job(submission.borrowed)
+            if not own or own.state == "RUNNING":
+                jobs.discard(submission.borrowed or "")
+            slurm.cancel(jobs)
+        withdraw_waiting_jobs(run)
+    deadline = time.monotonic() + patience
+    while (now := status(run)).active and time.monotonic() < deadline:
+        time.sleep(1)
+    return now
+
+
+def withdraw_waiting_jobs(run: RunFolder) -> None:
+    """Take from the queue the jobs of a run that has ended. Not every site does that itself."""
+    submission = run.submission()
+    waiting = {job for s, job in submission.jobs.items() if run.record(s).state == "pending"}
+    with contextlib.suppress(slurm.SlurmError):  # they would do nothing if they ran
+        slurm.cancel(waiting - {submission.borrowed or ""})

@@ -1,0 +1,138 @@
+"""Carrying out a stage and recording its outcome, in a queued job or in the foreground."""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from launcher import __version__
+from launcher.cluster import environment, layout, slurm
+from launcher.errors import InputError, RunError
+from launcher.models import hub
+from launcher.runs import faults
+from launcher.runs.folder import RunFolder
+from launcher.runs.records import Fault, Stage, State
+from launcher.stages.cancelling import withdraw_waiting_jobs
+from launcher.stages.train import CONTINUE, Outcome, train
+
+
+def job(folder: str, stage: Stage) -> None:
+    """What a queued job calls."""
+    # These would make submitit requeue or give up. Side stages just go on until they are killed,
+    # for a job that exits in its grace time is not requeued.
+    for number in (signal.SIGTERM, signal.SIGCONT, signal.SIGUSR2):
+        signal.signal(number, lambda *_: None)
+    run, own = RunFolder(Path(folder)), os.environ["SLURM_JOB_ID"]
+    _wait_until_responsible(run, stage, own)
+    if stage == "train":
+        state = _recorded(run, stage, lambda: train(run, layout.planned(run.config()), own))
+    else:
+        environment.settle_in(1)
+        state = _recorded(run, stage, lambda: _side_stage(run, stage))
+    if state == "stopped" and run.cancel_marker.exists():
+        slurm.cancel([own])
+    if state != "completed":
+        sys.exit(1)
+
+
+def foreground(run: RunFolder, training: Callable[[], Outcome], job_id: str | None) -> None:
+    """Carry out the stages that no job was queued for. The caller holds the folder's lock."""
+    submission = run.submission()
+    run.logs.mkdir(exist_ok=True)
+    for stage in submission.stages:
+        if submission.jobs.get(stage) != job_id or run.record(stage).state == "completed":
+            continue
+        work = training if stage == "train" else partial(_side_stage, run, stage)
+        with run.stage_log(stage).open("a", buffering=1) as log, contextlib.redirect_stdout(log):
+            if _recorded(run, stage, work) != "completed":
+                return
+
+
+def _recorded(run: RunFolder, stage: Stage, work: Callable[[], Outcome]) -> State:
+    try:
+        if run.cancel_marker.exists():
+            outcome = Outcome("stopped", Fault(kind="stop", message="cancelled", advice=CONTINUE))
+        else:
+            _note(run, stage, Outcome("running"))
+            _check_unchanged(run)
+            if stage == "train":
+                _check_data(run)
+            outcome = work()
+    except KeyboardInterrupt:
+        outcome = Outcome("stopped", Fault(kind="stop", message="received SIGINT", advice=CONTINUE))
+    except Exception as error:
+        if not isinstance(error, InputError | RunError):
+            traceback.print_exc(file=sys.stdout)
+        outcome = Outcome("failed", faults.from_exception(error))
+    if outcome.fault and outcome.state == "failed":
+        outcome.fault.log = outcome.fault.log or str(run.stage_log(stage))
+        print(f"error: {outcome.fault}", flush=True)
+    _note(run, stage, outcome)
+    if outcome.state in ("failed", "stopped"):
+        withdraw_waiting_jobs(run)
+    return outcome.state
+
+
+def _check_data(run: RunFolder) -> None:
+    from launcher.data.cache import Prepared
+    from launcher.data.sources import verify
+
+    data = run.plan().data
+    if not Prepared.exists(data.cache):
+        _side_stage(run, "prepare")  # someone has cleared the cache
+    try:
+        verify(data)
+    except InputError as error:
+        print(f"warning: {error} This run trains on the data as it was submitted.", flush=True)
+
+
+def _side_stage(run: RunFolder, stage: Stage) -> Outcome:
+    if stage == "prepare":
+        from launcher.data.prepare import prepare
+        from launcher.data.sources import verify
+
+        plan = run.plan()
+        verify(plan.data)
+        prepare(run.config(), plan.model, plan.data)
+    else:
+        # Slurm's word that the train job ended well is not enough.
+        if run.record("train").state != "completed":
+            raise RunError("training has not finished, so there is nothing to merge")
+        from launcher.merging.stage import merge_run
+
+        merge_run(run)
+    return Outcome("completed")
+
+
+def _check_unchanged(run: RunFolder) -> None:
+    plan = run.plan()
+    if plan.launcher_version != __version__:
+        raise InputError(
+            f"this run was submitted with launcher {plan.launcher_version}, but the job has "
+            f"{__version__}. Submit it again to check it with this version and continue."
+        )
+    for key, pinned in (("model.name", plan.model), ("adapter.init_from", plan.init_from)):
+        if pinned:
+            now = hub.pin(str(pinned.path), adapter=pinned is plan.init_from, key=key)
+            if pinned.revision is None and now.fingerprint != pinned.fingerprint:
+                raise InputError(f"{key}: {pinned.path} has changed since the run was submitted.")
+
+
+def _note(run: RunFolder, stage: Stage, outcome: Outcome) -> None:
+    record = run.record(stage)
+    record.state, record.fault = outcome.state, outcome.fault
+    run.write(stage, record)
+
+
+def _wait_until_responsible(run: RunFolder, stage: Stage, own: str) -> None:
+    """A job may start before its id is written down, or after another has taken its place."""
+    deadline = time.monotonic() + 120
+    while not (run.exists() and run.submission().jobs.get(stage) == own):
+        if time.monotonic() > deadline:
+            sys.exit(f"error: job {own} is not the {stage} job of {run.path}, so it does nothing")
+        time.sleep(0.5)

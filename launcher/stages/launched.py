@@ -1,0 +1,96 @@
+"""`run` as the program of torchrun or `accelerate launch`, which have started the ranks already.
+
+There is no supervisor here: rank 0 keeps the records, and retries are the launcher's own affair.
+"""
+
+import contextlib
+import os
+import socket
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from launcher.cluster import environment
+from launcher.cluster.layout import launched
+from launcher.config.loading import Loaded
+from launcher.runs.attempts import Mailbox
+from launcher.runs.folder import RunFolder
+from launcher.runs.records import Attempt, Fault
+from launcher.stages import claim, execute, submission
+from launcher.stages.rank import Rank
+from launcher.stages.signals import Received, on_stop_signals
+from launcher.stages.train import Outcome, begin_attempt, end_attempt
+
+if TYPE_CHECKING:
+    from launcher.checks.plan import Report
+    from launcher.training.world import World
+
+
+def is_launched() -> bool:
+    return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+
+
+def serve(loaded: Loaded, restart: bool, show: Callable[["Report"], None]) -> bool:
+    """Do this rank's part. True on rank 0, which is to report the result."""
+    layout, rank = launched(loaded.config), int(os.environ["RANK"])
+    environment.settle_in(layout.ranks_per_node, offline=rank > 0)
+    import torch.distributed as dist
+
+    from launcher.cluster import connect
+
+    device = connect.working_device(rank, layout)
+    world = connect.join(rank, layout, device, None, loaded.config.train.hang_timeout)
+    hosts = [""] * world.size
+    dist.all_gather_object(hosts, socket.gethostname())
+    run = RunFolder(loaded.config.output)
+    if rank > 0:
+        if number := _announced(None):
+            _train(run, number, world)
+        return False
+
+    job = os.environ.get("SLURM_JOB_ID")
+    restart = restart and not int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+    with contextlib.ExitStack() as held:
+        if submission.is_requeued(run):
+            held.enter_context(submission.holding(run))
+        else:
+            show(report := claim.checked(loaded, restart, layout))
+            held.enter_context(submission.taken_on(loaded, report, restart, job, {}))
+
+        def train() -> Outcome:
+            attempt = begin_attempt(run, layout, hosts[:: layout.ranks_per_node], job)
+            _announced(attempt.number)
+            _train(run, attempt.number, world)
+            fault = _fault(run, attempt)
+            return end_attempt(run, fault, Received([])) or Outcome("failed", fault)
+
+        if run.record("train").state == "completed":
+            _announced(0)
+        execute.foreground(run, train, job)
+    return True
+
+
+def _announced(attempt: int | None) -> int | None:
+    import torch.distributed as dist
+
+    box = [attempt]
+    dist.broadcast_object_list(box)
+    return box[0]
+
+
+def _train(run: RunFolder, attempt: int, world: "World") -> None:
+    import torch.distributed as dist
+
+    rank = Rank(run, attempt, world.rank)
+    on_stop_signals(rank.told_to_stop)
+    with run.rank_log(attempt, world.rank).open("a", buffering=1) as log:
+        with contextlib.redirect_stdout(log), rank.reporting():
+            rank.train(world)
+            dist.barrier()
+
+
+def _fault(run: RunFolder, attempt: Attempt) -> Fault | None:
+    if run.adapter.exists():
+        return None
+    return next(
+        iter(Mailbox.of(run, attempt.number).faults()), Fault(kind="stop", message="stopped")
+    )

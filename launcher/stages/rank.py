@@ -1,0 +1,143 @@
+"""One rank of an attempt: `python -m launcher.stages.rank RUN ATTEMPT`.
+
+It reports to its supervisor through the attempt's mailbox, and never exits the ordinary way,
+because tearing down a process group whose peers are gone may not return.
+"""
+
+import contextlib
+import faulthandler
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+from typing import TYPE_CHECKING, NoReturn
+
+from launcher.cluster import environment
+from launcher.cluster.ranks import DUMP_STACKS
+from launcher.cluster.watch import pulse_interval
+from launcher.runs import faults
+from launcher.runs.attempts import Mailbox
+from launcher.runs.folder import RunFolder
+from launcher.runs.records import Fault, Pulse
+from launcher.stages.signals import on_stop_signals
+from launcher.training.control import Control
+
+if TYPE_CHECKING:
+    from launcher.training.world import World
+
+STOPPED_WHILE_LOADING = 75
+
+
+class Rank:
+    def __init__(self, run: RunFolder, attempt: int, rank: int) -> None:
+        self.run, self.rank = run, rank
+        self.config = run.config()
+        self.mailbox = Mailbox.of(run, attempt)
+        self.attempt = self.mailbox.attempt()
+        self.control = Control(self.attempt.token_budget, self.attempt.activation_checkpointing)
+        self.pulse = Pulse(pid=os.getpid(), phase="starting", progress=0, ticks=0)
+
+    def main(self) -> NoReturn:
+        on_stop_signals(self.told_to_stop)
+        faulthandler.enable()
+        faulthandler.register(DUMP_STACKS)
+        threading.Thread(target=self._keep_pulse, daemon=True).start()
+        with self.reporting():
+            environment.settle_in(self.attempt.layout.ranks_per_node)
+            self.train(self._connect())
+        self.exit(0)
+
+    def train(self, world: "World") -> None:
+        from launcher.training.stage import train
+
+        if not train(self.run, world, self.control) and self.control.stop_signal:
+            self._report_stop()
+
+    @contextlib.contextmanager
+    def reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._report(faults.from_exception(error))
+            try:
+                traceback.print_exc()
+            finally:
+                self.exit(1)
+
+    def exit(self, code: int) -> NoReturn:
+        with contextlib.suppress(OSError, RuntimeError):
+            sys.stdout.flush()
+        os._exit(code)
+
+    def _connect(self) -> "World":
+        from launcher.cluster import connect
+
+        layout, nodes = self.attempt.layout, self.attempt.nodes
+        alarm = threading.Timer(self.config.engine.connect_timeout, self._give_up_connecting)
+        alarm.daemon = True
+        alarm.start()
+        # The alarm and the supervisor name the node at fault, so they must ring before torch does.
+        patience = 2 * max(self.config.engine.connect_timeout, self.config.train.hang_timeout, 1800)
+        device = connect.working_device(self.rank, layout)
+        self.pulse.phase = "connecting"
+        self._post_pulse()
+        store = connect.meet(self.rank, layout, self.mailbox, nodes[0], patience)
+        others = (node for node in nodes if node != self.attempt.node_of(self.rank))
+        connect.use_interface_towards(next(others, None))
+        world = connect.join(self.rank, layout, device, store, patience)
+        alarm.cancel()
+        self.pulse.phase = "connected"
+        return world
+
+    def _give_up_connecting(self) -> NoReturn:
+        ready = {rank for rank, pulse in self.mailbox.pulses().items() if pulse.phase != "starting"}
+        late = [rank for rank in range(self.attempt.layout.ranks) if rank not in ready]
+        limit = f"{self.config.engine.connect_timeout} s (engine.connect_timeout)"
+        if late:
+            message = f"it did not start, or did not finish checking its device, within {limit}"
+            advice = "If it is always this node, avoid it with slurm.sbatch: {exclude: NODE}."
+        else:
+            message = f"no all-reduce between {', '.join(self.attempt.nodes)} within {limit}"
+            advice = "Name the network to use with NCCL_SOCKET_IFNAME under slurm.env."
+        self._report(Fault(kind="node", message=message, advice=advice), blamed=late[:1])
+        self.exit(1)
+
+    def told_to_stop(self, number: int, _: FrameType | None) -> None:
+        self.control.stop_signal = number
+        if not self.control.training:
+            self._report_stop()
+            self.exit(STOPPED_WHILE_LOADING)
+
+    def _report_stop(self) -> None:
+        name = signal.Signals(self.control.stop_signal).name
+        self._report(Fault(kind="stop", message=f"received {name}"))
+
+    def _report(self, fault: Fault, blamed: list[int] | None = None) -> None:
+        fault.rank = blamed[0] if blamed else self.rank
+        fault.node = self.attempt.node_of(fault.rank)
+        with contextlib.suppress(OSError):  # the disk may be what failed
+            self.mailbox.post("fault", self.rank, fault)
+
+    def _keep_pulse(self) -> None:
+        while True:
+            self.pulse.ticks += 1
+            # Loading takes as long as it takes, so until training starts being alive is enough.
+            if not self.control.training:
+                self.control.beat()
+            self._post_pulse()
+            time.sleep(pulse_interval(self.config.train.hang_timeout))
+
+    def _post_pulse(self) -> None:
+        self.pulse.progress = self.control.progress
+        with contextlib.suppress(OSError):
+            self.mailbox.post("pulse", self.rank, self.pulse)
+
+
+if __name__ == "__main__":
+    own_rank = int(os.environ.get("RANK") or os.environ["SLURM_PROCID"])
+    Rank(RunFolder(Path(sys.argv[1])), int(sys.argv[2]), own_rank).main()

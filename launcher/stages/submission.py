@@ -1,0 +1,98 @@
+"""Starting the stages of a checked run: as queued jobs, or in this process."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from launcher.cluster import jobs, slurm
+from launcher.config.loading import Loaded
+from launcher.config.schema import Config
+from launcher.config.slurm import Slurm
+from launcher.runs import locks
+from launcher.runs.folder import RunFolder
+from launcher.runs.records import Stage, Submission
+from launcher.stages import execute, requests
+from launcher.stages.claim import AlreadyUnderWay, claimed
+
+if TYPE_CHECKING:
+    from launcher.checks.plan import Report
+
+Requests = dict[Stage, jobs.Request]
+
+
+def job_requests(config: Config, report: "Report", stages: list[Stage]) -> Requests:
+    """What to queue for these stages. Warnings are added to the report."""
+    wanted = {}
+    for stage in stages:
+        wanted[stage], warnings = jobs.fitted(requests.request(stage, config, report))
+        report.warnings.extend(warnings)
+    return wanted
+
+
+def chained_merge(config: Config, report: "Report", job_id: str) -> Requests:
+    """A merge job to follow the user's own job, charged like that unless the config says how."""
+    if not config.slurm and (job := slurm.job(job_id)):
+        fields = {"partition": "Partition", "account": "Account", "qos": "QOS"}
+        site = {key: job.fields[name] for key, name in fields.items()}
+        known = {key: value for key, value in site.items() if value != "(null)"}
+        config = config.model_copy(update={"slurm": Slurm.model_validate({**known, "time": "2h"})})
+    return job_requests(config, report, ["merge"])
+
+
+def queue(loaded: Loaded, report: "Report", wanted: Requests, restart: bool) -> list[Stage]:
+    """Queue a job for each stage that is left, each after the one before. Returns the stages."""
+    run = RunFolder(loaded.config.output)
+    with claimed(loaded, report.plan, list(wanted), restart) as left:
+        if left:
+            _queue_and_record(run, Submission(stages=list(wanted)), {s: wanted[s] for s in left})
+    return left
+
+
+@contextlib.contextmanager
+def taken_on(
+    loaded: Loaded, report: "Report", restart: bool, job_id: str | None, chained: Requests
+) -> Iterator[list[Stage]]:
+    """Hold the run for this process, which is to carry out all stages but the chained ones."""
+    run = RunFolder(loaded.config.output)
+    stages = requests.stages(loaded.config, report.plan)
+    with contextlib.ExitStack() as held:
+        with claimed(loaded, report.plan, stages, restart) as left:
+            if left:
+                held.enter_context(holding(run))
+                submission = Submission(stages=stages, borrowed=job_id)
+                if job_id:
+                    submission.jobs = {stage: job_id for stage in left if stage not in chained}
+                _queue_and_record(run, submission, {s: chained[s] for s in left if s in chained})
+        yield left
+
+
+@contextlib.contextmanager
+def holding(run: RunFolder) -> Iterator[None]:
+    if locks.is_worked_on(run):
+        raise AlreadyUnderWay
+    with locks.working(run):
+        yield
+
+
+def is_requeued(run: RunFolder) -> bool:
+    """Whether this process is the user's own job, come back to a run that it has already taken."""
+    own = os.environ.get("SLURM_JOB_ID")
+    return bool(os.environ.get("SLURM_RESTART_COUNT") and run.exists()) and (
+        run.submission().borrowed == own
+    )
+
+
+def _queue_and_record(run: RunFolder, submission: Submission, wanted: Requests) -> None:
+    queued: list[str] = []
+    after = submission.borrowed if submission.jobs else None
+    try:
+        for stage, request in wanted.items():
+            after = jobs.queue(replace(request, after=after), execute.job, str(run.path), stage)
+            submission.jobs[stage] = after
+            queued.append(after)
+        run.write("submission", submission)
+    except BaseException:
+        slurm.cancel(queued)
+        raise

@@ -1,0 +1,171 @@
+"""The train stage's supervisor: it starts the ranks, and decides what follows when they end.
+
+It imports no torch, so it is there to take signals from the first second of a job.
+"""
+
+import socket
+import time
+from dataclasses import dataclass
+from functools import partial
+
+from launcher.cluster import slurm
+from launcher.cluster.ranks import LocalRanks, Ranks, SrunRanks
+from launcher.cluster.watch import TimeLimit
+from launcher.config.slurm import Resources
+from launcher.runs.attempts import Mailbox
+from launcher.runs.folder import RunFolder, Setup
+from launcher.runs.plan import Layout
+from launcher.runs.records import Attempt, Fault, StageRecord, State
+from launcher.stages.attempt import supervise
+from launcher.stages.signals import Received, noting_stop_signals
+
+CONTINUE = "Give the same command again to continue from the last checkpoint."
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`pending` means that Slurm has the job back, or has ended it."""
+
+    state: State
+    fault: Fault | None = None
+
+
+def train(run: RunFolder, layout: Layout, job: str | None) -> Outcome:
+    """Train in the Slurm job `job`, or without one on this machine."""
+    config = run.config()
+    nodes = slurm.node_names() if job else [socket.gethostname()]
+    limit = TimeLimit(job, config.slurm and config.slurm.stop_margin) if job else None
+    with noting_stop_signals() as received:
+        while not run.adapter.exists():
+            if stuck := _no_progress(run, config.train.retries):
+                return Outcome("failed", stuck)
+            attempt = begin_attempt(run, layout, nodes, job)
+            ranks = _start(run, attempt, config.slurm or Resources())
+            fault = supervise(run, config, attempt, ranks, received, limit)
+            if outcome := end_attempt(run, fault, received):
+                return outcome
+    return Outcome("completed")
+
+
+def begin_attempt(run: RunFolder, layout: Layout, nodes: list[str], job: str | None) -> Attempt:
+    record = run.record("train")
+    attempt = Attempt(
+        number=len(record.attempts) + 1,
+        job=job,
+        layout=layout,
+        nodes=nodes,
+        from_step=_saved_step(run),
+    )
+    if last := next(reversed(_counted(record)), None):
+        attempt.token_budget = last.token_budget
+        attempt.activation_checkpointing = last.activation_checkpointing
+        if last.fault and last.fault.kind == "memory" and (leaner := _leaner(run)):
+            attempt.token_budget, attempt.activation_checkpointing = leaner
+            _say(
+                f"warning: memory ran out, so micro-batches now hold {leaner[0]} tokens"
+                + (" and activations are recomputed." if leaner[1] else ".")
+            )
+    record.attempts.append(attempt)
+    run.write("train", record)
+    Mailbox.of(run, attempt.number).post("attempt", 0, attempt)
+    _say(f"attempt {attempt.number} starts from step {attempt.from_step} on {', '.join(nodes)}")
+    return attempt
+
+
+def end_attempt(run: RunFolder, fault: Fault | None, received: Received) -> Outcome | None:
+    """Record how the attempt ended. None asks for another attempt in the same job."""
+    record = run.record("train")
+    attempt = record.attempts[-1]
+    job = _ask_slurm(attempt.job) if attempt.job and fault else None
+    taken = job is not None and (job.state != "RUNNING" or job.preempted)
+    if job and fault and taken and fault.kind not in ("input", "error", "memory"):
+        fault = Fault(kind="stop", message="preempted" if job.preempted else "ended by Slurm")
+    attempt.ended, attempt.fault = time.time(), fault
+    run.write("train", record)
+    if fault is None:
+        return Outcome("completed")
+    _say(f"attempt {attempt.number} ended at step {_saved_step(run)}: {fault}")
+
+    if run.cancel_marker.exists():
+        return Outcome("stopped", Fault(kind="stop", message="cancelled", advice=CONTINUE))
+    if fault.kind in ("input", "error") or (fault.kind == "memory" and not _leaner(run)):
+        return Outcome("failed", fault)
+    if job and job.state != "RUNNING":
+        return Outcome("pending", fault)  # requeueing now would undo a scancel
+    if received.by_user or (fault.kind == "stop" and not attempt.job):
+        return Outcome("stopped", fault.model_copy(update={"advice": CONTINUE}))
+    if stuck := _no_progress(run, run.config().train.retries):
+        return Outcome("failed", stuck)
+    if attempt.job and (taken or fault.kind in ("stop", "node")):
+        # Exiting instead would be recorded as a failure, and would cancel the merge.
+        if (refusal := _requeue(attempt.job)) is None:
+            return Outcome("pending", fault)
+        if taken or fault.kind == "stop":
+            message = f"{fault}, and Slurm would not requeue the job ({refusal})"
+            return Outcome("stopped", Fault(kind="stop", message=message, advice=CONTINUE))
+    return None
+
+
+def _start(run: RunFolder, attempt: Attempt, resources: Resources) -> Ranks:
+    arguments = ["-u", "-m", "launcher.stages.rank", str(run.path), str(attempt.number)]
+    log = partial(run.rank_log, attempt.number)
+    if attempt.job:
+        return SrunRanks(arguments, attempt.layout, log, resources)
+    return LocalRanks(arguments, attempt.layout, log)
+
+
+def _no_progress(run: RunFolder, retries: int) -> Fault | None:
+    """The fault to give up with, if one more attempt would be one retry too many."""
+    # Running out of memory has its own bound: there is soon nothing left to halve.
+    attempts = [a for a in _counted(run.record("train")) if not a.fault or a.fault.kind != "memory"]
+    saved = _saved_step(run)
+    in_vain = sum(attempt.from_step >= saved for attempt in attempts)
+    if len(attempts) > in_vain:
+        last_useful = attempts[-in_vain - 1].fault
+        in_vain += last_useful is None or last_useful.kind != "stop"
+    if in_vain <= retries:
+        return None
+    last = attempts[-1].fault or Fault(kind="lost", message="the job ended without a word")
+    message = f"{last.message}; gave up at step {saved} after {retries} retries (train.retries)"
+    return last.model_copy(
+        update={"message": message + (" that saved no new step" * (retries > 0))}
+    )
+
+
+def _leaner(run: RunFolder) -> tuple[int, bool] | None:
+    """A token budget and whether to recompute, to need less memory than the last attempt."""
+    setup = run.read("setup", Setup)
+    if setup is None:
+        return None
+    budget, recompute = setup.choice.token_budget, setup.choice.activation_checkpointing
+    if budget > setup.longest_example:
+        return max(budget // 2, setup.longest_example), recompute
+    if not recompute and run.config().engine.activation_checkpointing is not False:
+        return budget, True
+    return None
+
+
+def _ask_slurm(job: str) -> slurm.Job | None:
+    return slurm.patiently(lambda: slurm.job(job))
+
+
+def _requeue(job: str) -> str | None:
+    """Slurm's refusal, if any."""
+    try:
+        slurm.patiently(lambda: slurm.requeue(job))
+    except slurm.SlurmError as error:
+        return str(error)
+    _say(f"job {job} is requeued")
+    return None
+
+
+def _counted(record: StageRecord) -> list[Attempt]:
+    return record.attempts[record.earlier_attempts :]
+
+
+def _saved_step(run: RunFolder) -> int:
+    return max(run.checkpoint_steps(), default=0)
+
+
+def _say(text: str) -> None:
+    print(text, flush=True)
