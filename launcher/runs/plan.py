@@ -16,12 +16,31 @@ class PinnedModel(BaseModel):
     fingerprint: str
 
 
+class PinnedFile(BaseModel):
+    """A file of rows on disk, as it was when it was hashed."""
+
+    path: Path
+    side: Literal["train", "eval"]
+    source: int
+    """Which of the config's sources gave it, counting through `train` and then `eval`."""
+    weight: float
+    columns: dict[str, str]
+    fingerprint: str
+    size: int
+    modified: int
+
+
 class PinnedData(BaseModel):
     """The content that a run was checked with, and where its tokenized form is or will be."""
 
     fingerprints: dict[str, str]
     """By source file, in order: `train:PATH` or `eval:PATH` to a hash of its content."""
     cache: Path
+    files: list[PinnedFile] = Field(default_factory=list)
+    template: str | None = None
+    """The text of the user's template file."""
+    notes: list[str] = Field(default_factory=list)
+    """How the sources were resolved: hub commits, and files that belong to another split."""
 
 
 class EngineRequest(BaseModel):

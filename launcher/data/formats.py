@@ -1,0 +1,271 @@
+"""Reads the records of a file as they were written: no schema is guessed, no value converted."""
+
+import csv
+import gzip
+import io
+import itertools
+import json
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+from launcher.errors import InputError
+
+MAX_ROW = 4 * 2**20
+"""The most characters in one row: about a million tokens."""
+TOO_LARGE = (
+    f"the row is larger than the limit of {MAX_ROW // 2**20} MiB. "
+    "Split it, or look for a missing line break or quote."
+)
+NOT_UTF8 = 'the text is not UTF-8. Save the file as UTF-8 (in a spreadsheet, "CSV UTF-8").'
+
+_JSON, _TABLE, _ARROW = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), (".parquet", ".arrow")
+SUFFIXES = (*_JSON, *_TABLE, *_ARROW)
+_TITLE_ROWS = 20
+_SPACE = re.compile(r"\s*")
+# pandas writes NaN for a missing value.
+_DECODER = json.JSONDecoder(parse_constant=lambda _: None)
+
+
+class Record(NamedTuple):
+    line: int
+    """Where it starts, from 1. In Parquet and Arrow files, the row's number."""
+    value: Any
+    """An `Unreadable` in place of a record that could not be parsed."""
+    size: int
+    done: float
+    """About how much of the file has been read, from 0 to 1."""
+
+
+class Unreadable(NamedTuple):
+    reason: str
+
+
+class _Stop(Exception):
+    """A fault, with its line, after which the rest of the file cannot be read."""
+
+
+def suffix(path: Path) -> str:
+    """The ending that names the format, as `.csv` does in `Rows.CSV.gz`."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def is_compressed(path: Path) -> bool:
+    return path.suffix.lower() in (".gz", ".parquet")
+
+
+def read(path: Path, is_header: Callable[[list[str]], bool]) -> Iterator[Record]:
+    try:
+        if suffix(path) in _ARROW:
+            yield from _arrow_rows(path)
+            return
+        with path.open("rb") as raw:
+            size = max(path.stat().st_size, 1)
+            binary: Any = gzip.GzipFile(fileobj=raw) if is_compressed(path) else raw
+            # Bad bytes are let through here so that they can be reported with their line.
+            text = io.TextIOWrapper(binary, encoding="utf-8-sig", errors="surrogateescape")
+            if suffix(path) in _TABLE:
+                yield from _table_rows(text, lambda: raw.tell() / size, is_header)
+            else:
+                yield from _json_rows(text, lambda: raw.tell() / size)
+    except _Stop as stop:
+        yield Record(stop.args[0], Unreadable(stop.args[1]), 0, 1.0)
+    except (OSError, EOFError, zlib.error) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"{path}: cannot be read: {reason}.") from None
+
+
+def _check_utf8(text: str, line: int) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise _Stop(line + text.count("\n", 0, error.start), NOT_UTF8) from None
+
+
+def _lines(text: TextIO) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW + 1), ""), 1):
+        if len(line) > MAX_ROW:
+            raise _Stop(number, TOO_LARGE)
+        _check_utf8(line, number)
+        yield line
+
+
+def _json_fault(error: ValueError | RecursionError) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}."
+    return "the JSON is nested too deeply, or holds an endless number."
+
+
+def _json_rows(text: TextIO, done: Callable[[], float]) -> Iterator[Record]:
+    """JSON Lines or an array, told apart by content since either goes by either ending."""
+    spans_lines = re.match(r"\s*(\[|\{\s*\n)", text.read(4096))
+    text.seek(0)
+    if spans_lines:
+        yield from _json_values(text, done)
+        return
+    for number, line in enumerate(_lines(text), 1):
+        # Files joined with `cat` keep their byte order marks.
+        if line := line.lstrip("\ufeff").rstrip():
+            try:
+                value = _DECODER.decode(line)
+            except (ValueError, RecursionError) as error:
+                value = Unreadable(_json_fault(error))
+            yield Record(number, value, len(line), done())
+
+
+def _json_values(text: TextIO, done: Callable[[], float]) -> Iterator[Record]:
+    """The items of an array, or indented objects one after another, never all in memory."""
+    buffer, at, line, passed = "", 0, 1, 0
+
+    def read_more() -> bool:
+        nonlocal buffer, at, passed
+        if more := text.read(max(2**16, len(buffer) - at)):
+            _check_utf8(more, line + buffer.count("\n", at))
+            # A short line is kept from its start, so that an error's column is right.
+            cut = max(buffer.rfind("\n", 0, at) + 1, at - 4096)
+            buffer, at, passed = buffer[cut:] + more, at - cut, passed + cut
+        return bool(more)
+
+    def advance(to: int) -> None:
+        nonlocal at, line
+        at, line = to, line + buffer.count("\n", at, to)
+
+    def peek() -> str:
+        while True:
+            advance(_SPACE.match(buffer, at).end())  # type: ignore[union-attr]
+            if at < len(buffer) or not read_more():
+                return buffer[at : at + 1]
+
+    def item() -> Record:
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(buffer, at)
+                break
+            except json.JSONDecodeError as error:
+                cut_off = error.pos > len(buffer) - 16 or error.msg.startswith("Unterminated")
+                if cut_off and len(buffer) - at > MAX_ROW:
+                    raise _Stop(line, TOO_LARGE) from None
+                if not (cut_off and read_more()):
+                    where = line + buffer.count("\n", at, error.pos)
+                    raise _Stop(where, _json_fault(error)) from None
+            except (ValueError, RecursionError) as error:
+                raise _Stop(line, _json_fault(error)) from None
+        if end - at > MAX_ROW:
+            raise _Stop(line, TOO_LARGE)
+        record = Record(line, value, end - at, done() * (passed + end) / (passed + len(buffer)))
+        advance(end)
+        return record
+
+    while first := peek():
+        if first != "[":
+            yield item()
+            continue
+        advance(at + 1)
+        while peek() not in ("]", ""):
+            yield item()
+            if peek() == ",":
+                advance(at + 1)
+            elif peek() not in ("]", ""):
+                raise _Stop(line, "not valid JSON: a comma is missing before this row.")
+        if not peek():
+            raise _Stop(line, 'the file ends before its closing "]". Was it cut short?')
+        advance(at + 1)
+
+
+def _find_header(head: list[str], is_header: Callable[[list[str]], bool]) -> tuple[int, str]:
+    """The header's line (from 0) and the separator: those that give known column names.
+
+    Failing that, those that give the most columns, for the error to show.
+    """
+    guesses = []
+    for number, line in enumerate(head):
+        for separator in ",\t;|":
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            names = [cell.strip() for cell in cells if cell.strip()]
+            guesses.append((is_header(names), len(names), number, separator))
+    if known := [guess for guess in guesses if guess[0]]:
+        return max(known, key=lambda guess: (-guess[2], guess[1]))[2:]
+    return max(guesses, key=lambda guess: (min(guess[1], 2), -guess[2], guess[1]))[2:]
+
+
+def _table_rows(
+    text: TextIO, done: Callable[[], float], is_header: Callable[[list[str]], bool]
+) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
+    lines = _lines(text)
+    head = list(itertools.islice(lines, _TITLE_ROWS))
+    if not head:
+        return
+    skipped, separator = _find_header(head, is_header)
+    reader = csv.reader(
+        itertools.chain(head[skipped:], lines),
+        delimiter=separator,
+        skipinitialspace=f"{separator} " in head[skipped],
+        strict=True,
+    )
+    line = skipped + 1
+    try:
+        header = [name.strip() for name in next(reader)]
+        named = [name.lower() for name in header if name]
+        if twice := [name for name in named if named.count(name) > 1]:
+            raise _Stop(line, f'two columns are named "{twice[0]}". Rename one.')
+        line = skipped + reader.line_num + 1
+        for cells in reader:
+            if any(map(str.strip, cells)) and cells != header:
+                size = sum(map(len, cells))
+                value = _table_row(header, cells) if size <= MAX_ROW else Unreadable(TOO_LARGE)
+                yield Record(line, value, size, done())
+            line = skipped + reader.line_num + 1
+    except csv.Error as error:
+        quotes = 'a quoted cell does not end where it should. Write a " inside a cell as "".'
+        raise _Stop(line, TOO_LARGE if "field limit" in str(error) else quotes) from None
+
+
+def _table_row(header: list[str], cells: list[str]) -> dict[str, str] | Unreadable:
+    width = max((i for i, name in enumerate(header, 1) if name), default=0)
+    if len(cells) < width or any(map(str.strip, cells[width:])):
+        return Unreadable(
+            f"the header has {width} cells and this row has {len(cells)}. "
+            "Put quotes around a cell that holds the separator or a line break."
+        )
+    return {name: cell for name, cell in zip(header, cells, strict=False) if name}
+
+
+def _arrow_rows(path: Path) -> Iterator[Record]:
+    import pyarrow
+    import pyarrow.parquet
+
+    def plain(value: Any, kind: Any) -> Any:
+        if value is None:
+            return None
+        if isinstance(kind, pyarrow.JsonType):
+            return _DECODER.decode(value)
+        if isinstance(value, dict):
+            # A struct has the keys of all rows, with null for those that this row never had.
+            return {k: plain(v, kind.field(k).type) for k, v in value.items() if v is not None}
+        if pyarrow.types.is_map(kind):
+            return {k: plain(v, kind.item_type) for k, v in value}
+        if isinstance(value, list):
+            return [plain(item, kind.value_type) for item in value]
+        return value
+
+    try:
+        with pyarrow.memory_map(str(path)) as file:
+            if suffix(path) == ".parquet":
+                table = pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
+                batches, total = table.iter_batches(batch_size=256), table.metadata.num_rows
+            else:
+                table = pyarrow.ipc.open_stream(file).read_all()
+                batches, total = table.to_batches(max_chunksize=256), table.num_rows
+            number = 0
+            for batch in batches:
+                for row in batch.to_pylist():
+                    number += 1
+                    value = {f.name: plain(row[f.name], f.type) for f in batch.schema}
+                    size = len(str(value))
+                    value_or_fault = value if size <= MAX_ROW else Unreadable(TOO_LARGE)
+                    yield Record(number, value_or_fault, size, number / total)
+    except (pyarrow.ArrowException, ValueError) as error:
+        raise InputError(f"{path}: is not a whole {suffix(path)[1:]} file: {error}") from None

@@ -1,0 +1,195 @@
+"""Tokenizes the data once, into the cache that the ranks read."""
+
+import json
+import shutil
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+from numpy.typing import NDArray
+from rich.console import Console
+from rich.progress import Progress
+
+from launcher import atomic
+from launcher.config.data import Data
+from launcher.config.schema import Config
+from launcher.data import mixing, rows, sources, summary, workers
+from launcher.data.cache import FORMAT, ROW, Prepared
+from launcher.data.formats import Record
+from launcher.data.sources import is_large
+from launcher.data.summary import Summary
+from launcher.data.tokens import Encoded, Encoder, Report
+from launcher.errors import InputError
+from launcher.runs.plan import PinnedData, PinnedModel
+
+__all__ = ["Summary", "is_large", "prepare", "summarize"]
+
+_BATCH = 2**17
+_SAMPLE = 2**21
+_ABANDONED_AFTER = 3600
+
+
+def prepare(config: Config, model: PinnedModel, data: PinnedData) -> Prepared:
+    """The cache for this data, written first if need be."""
+    if not Prepared.exists(data.cache):
+        try:
+            data.cache.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(data.cache.with_suffix(".lock")):
+                if not Prepared.exists(data.cache):
+                    _clear_abandoned(data.cache)
+                    with atomic.new_folder(data.cache) as folder:
+                        _write(folder, config, Encoder(config, model, data), data)
+        except OSError as error:
+            # Where locks do not reach across nodes, another job may have finished first.
+            if not Prepared.exists(data.cache):
+                raise InputError(
+                    f"data.cache: cannot write to {data.cache.parent}: {error.strerror or error}. "
+                    "Set data.cache to a folder with room that all nodes see."
+                ) from None
+    return Prepared(data.cache)
+
+
+def summarize(config: Config, model: PinnedModel, data: PinnedData) -> Summary:
+    """Exact counts, except for large data that is not yet prepared."""
+    if is_large(data) and not Prepared.exists(data.cache):
+        result = _estimate(config, Encoder(config, model, data), data)
+    else:
+        folder = prepare(config, model, data).folder
+        result = Summary.model_validate_json((folder / "summary.json").read_bytes())
+        # The same content may have been prepared under other names.
+        names = json.loads((folder / "cache.json").read_bytes())["files"]
+        for name, file in zip(names, data.files, strict=True):
+            result.warnings = [w.replace(f" {name}:", f" {file.path}:") for w in result.warnings]
+    result.notes += data.notes
+    return result
+
+
+def _clear_abandoned(cache: Path) -> None:
+    for folder in cache.parent.glob(f".{cache.name}{atomic.PARTIAL}"):
+        written = max(path.stat().st_mtime for path in [folder, *folder.iterdir()])
+        if time.time() - written > _ABANDONED_AFTER:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _encode(
+    encoder: Encoder, data: PinnedData, limits: Mapping[int, float | None], read: dict[int, float]
+) -> Iterator[Encoded]:
+    """Encode these files up to their limits, noting in `read` the share of each that was read."""
+
+    def batches() -> Iterator[tuple[int, list[Record]]]:
+        for number, limit in limits.items():
+            batch, size = [], 0
+            for record in rows.records(data.files[number], limit):
+                batch.append(record)
+                size += record.size + 64
+                read[number] = record.done
+                if size > _BATCH:
+                    yield number, batch
+                    batch, size = [], 0
+            yield number, batch
+
+    problems = rows.Problems()
+    size = _SAMPLE if any(limits.values()) else sources.text_size(data.files)
+    for encoded in workers.encode(encoder, batches(), workers.count(size)):
+        for line, error in encoded.problems:
+            problems.add(data.files[encoded.file], line, error)
+        yield encoded
+    problems.report()
+
+
+def _write(folder: Path, config: Config, encoder: Encoder, data: PinnedData) -> None:
+    sources.verify(data)
+    table, report = _write_tokens(folder, encoder, data)
+    # A file that grew while it was read would be cached under the key of its old content.
+    sources.verify(data)
+    sides = mixing.split(table, data.files, config.data.eval_size)
+    _require_rows(sides, config.data, data, report)
+    overlap = _overlap(table, sides, data) if is_large(data) else []
+    sides["train"] = mixing.weigh(sides["train"], table, data.files)
+    if config.data.eval:
+        sides["eval"] = mixing.weigh(sides["eval"], table, data.files)
+    np.save(folder / "rows.npy", table)
+    for side, index in sides.items():
+        np.save(folder / f"{side}.npy", index)
+
+    tokenizer, kinds = encoder.tokenizer, report.kinds
+    if "chat" in kinds or data.template or config.data.template:
+        tokenizer.chat_template = encoder.template.source("tools" in kinds, "system" in kinds)
+    tokenizer.save_pretrained(folder / "tokenizer")
+    about = {
+        "format": FORMAT,
+        "files": [str(file.path) for file in data.files],
+        "vocabulary": len(tokenizer),
+        "new_token_ids": encoder.new_token_ids,
+        "stop_token_ids": encoder.stop_token_ids(kinds),
+    }
+    (folder / "cache.json").write_text(json.dumps(about), encoding="utf-8")
+
+    train = Prepared(folder).train
+    counts = [len(train), len(sides["eval"]), train.lengths.sum(), train.label_counts.sum()]
+    result = summary.describe(config.data, data, encoder, report, counts, train[0])
+    result.longest = int(table["length"][np.concatenate(list(sides.values()))].max())
+    result.warnings += overlap
+    (folder / "summary.json").write_text(result.model_dump_json(), encoding="utf-8")
+
+
+def _write_tokens(
+    folder: Path, encoder: Encoder, data: PinnedData
+) -> tuple[NDArray[np.void], Report]:
+    report, tables = Report(), [np.zeros(0, ROW)]
+    read: dict[int, float] = {}
+    before = np.cumsum([0] + [file.size for file in data.files])
+    # Drawn by this thread, since a second one must not be running when the workers are forked.
+    progress = Progress(
+        console=Console(stderr=True),
+        auto_refresh=False,
+        transient=True,
+        disable=not sys.stderr.isatty(),
+    )
+    bar = progress.add_task("Tokenizing", total=int(before[-1]))
+    with (
+        (folder / "ids.bin").open("wb") as ids,
+        (folder / "trained.bin").open("wb") as trained,
+        progress,
+    ):
+        for encoded in _encode(encoder, data, dict.fromkeys(range(len(data.files))), read):
+            ids.write(encoded.ids.tobytes())
+            trained.write(encoded.trained.tobytes())
+            tables.append(encoded.rows)
+            report.add(encoded.report)
+            done = before[encoded.file] + read.get(encoded.file, 1) * data.files[encoded.file].size
+            progress.update(bar, completed=done, refresh=True)
+    return np.concatenate(tables), report
+
+
+def _require_rows(
+    sides: dict[str, mixing.Index], settings: Data, data: PinnedData, report: Report
+) -> None:
+    train, held_out = len(sides["train"]), len(sides["eval"])
+    if settings.eval_size and bool(train) != bool(held_out):
+        raise InputError(
+            f"data.eval_size: {settings.eval_size} holds out {'all' if held_out else 'none'} of "
+            f"the {train + held_out:,} rows. {'Lower' if held_out else 'Raise'} it."
+        )
+    if not train or (settings.eval and not held_out):
+        raise summary.refuse_empty("eval" if train else "train", settings, data, report)
+
+
+def _overlap(
+    table: NDArray[np.void], sides: dict[str, mixing.Index], data: PinnedData
+) -> list[str]:
+    held_out = table[sides["eval"]]
+    shared = held_out[np.isin(held_out["hash"], table["hash"][sides["train"]])]
+    if not len(shared):
+        return []
+    first = f"{data.files[shared[0]['file']].path}:{shared[0]['line']}"
+    return [rows.overlap_warning(len(shared), len(held_out), first)]
+
+
+def _estimate(config: Config, encoder: Encoder, data: PinnedData) -> Summary:
+    read: dict[int, float] = {}
+    batches = list(_encode(encoder, data, rows.sample(data, _SAMPLE), read))
+    return summary.estimate(config.data, data, encoder, batches, read)

@@ -1,0 +1,156 @@
+"""What the plan says about the data."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, Field
+
+from launcher.config.data import Data
+from launcher.data.tokens import Encoded, Encoder, Report
+from launcher.errors import InputError
+from launcher.runs.plan import PinnedData
+
+
+class Summary(BaseModel):
+    """Examples and tokens are those of one epoch, with the sources' weights applied."""
+
+    exact: bool
+    """If not, the counts are scaled up from a sample."""
+    examples: int
+    eval_examples: int
+    tokens: int
+    trained_tokens: int
+    longest: int
+    """The tokens of the longest example on either side, as it is trained."""
+    truncated: int
+    dropped: int
+    """Left out for their length."""
+    unlabelled: int
+    """Left out because they have no answer, or none within `max_length`."""
+    stop_token_ids: list[int]
+    new_token_ids: list[int]
+    vocabulary: int
+    example: list[tuple[str, bool]]
+    """The first example, as pieces of text and whether each is trained."""
+    notes: list[str] = Field(default_factory=list)
+    warnings: list[str] = Field(default_factory=list)
+
+
+def describe(
+    settings: Data,
+    data: PinnedData,
+    encoder: Encoder,
+    report: Report,
+    counts: Iterable[float],
+    example: tuple[NDArray[Any], NDArray[np.bool_]],
+) -> Summary:
+    examples, eval_examples, tokens, trained_tokens = (round(float(count)) for count in counts)
+    return Summary(
+        exact=True,
+        examples=examples,
+        eval_examples=eval_examples,
+        tokens=tokens,
+        trained_tokens=trained_tokens,
+        longest=min(report.longest, settings.max_length),
+        truncated=report.truncated.count,
+        dropped=report.dropped.count,
+        unlabelled=report.cut_off.count + report.unanswered.count,
+        stop_token_ids=encoder.stop_token_ids(report.kinds),
+        new_token_ids=encoder.new_token_ids,
+        vocabulary=len(encoder.tokenizer),
+        example=_pieces(encoder.tokenizer, *example),
+        notes=_notes(encoder, report),
+        warnings=encoder.template.warnings + _losses(settings, data, report),
+    )
+
+
+def estimate(
+    settings: Data,
+    data: PinnedData,
+    encoder: Encoder,
+    sample: list[Encoded],
+    read: dict[int, float],
+) -> Summary:
+    """Scale a sample up, source by source. `read` is the share that was read of each file."""
+    whole: dict[int, float] = defaultdict(float)
+    sampled: dict[int, float] = defaultdict(float)
+    for number, file in enumerate(data.files):
+        whole[file.source] += file.size
+        sampled[file.source] += file.size * read.get(number, 0)
+    report, unweighted = Report(), 0.0
+    totals = {"train": np.zeros(3), "eval": np.zeros(3)}
+    for batch in sample:
+        file, rows = data.files[batch.file], batch.rows
+        scale = whole[file.source] / max(sampled[file.source], 1)
+        report.add(batch.report, scale)
+        unweighted += scale * len(rows)
+        counts = np.array([len(rows), rows["length"].sum(), rows["labels"].sum()])
+        totals[file.side] += scale * file.weight * counts
+    kept = [batch for batch in sample if len(batch.rows) and data.files[batch.file].side == "train"]
+    if not kept:
+        raise refuse_empty("train", settings, data, report)
+    size = settings.eval_size or 0
+    share = size if size < 1 else min(size / unweighted, 1)
+    examples, tokens, trained = totals["train"] * (1 - share)
+    held_out = totals["eval"][0] + share * unweighted
+    first = slice(kept[0].rows["length"][0])
+    example = kept[0].ids[first], kept[0].trained[first]
+    result = describe(
+        settings, data, encoder, report, [examples, held_out, tokens, trained], example
+    )
+    result.exact = False
+    result.warnings = [f"Estimated. {warning}" for warning in result.warnings]
+    result.notes.append(
+        f"The counts are estimated from {sum(len(batch.rows) for batch in sample):,} rows at the "
+        "start of the files. All rows are checked when the data is prepared."
+    )
+    return result
+
+
+def _pieces(
+    tokenizer: Any, ids: NDArray[Any], trained: NDArray[np.bool_]
+) -> list[tuple[str, bool]]:
+    result, count, shown = [], 0, 0
+    for is_trained, run in groupby(trained):
+        count += len(list(run))
+        # Decoded alone, a piece would lose its leading space to a SentencePiece tokenizer.
+        text = tokenizer.decode(ids[:count].tolist(), clean_up_tokenization_spaces=False)
+        result.append((text[shown:], bool(is_trained)))
+        shown = len(text)
+    return result
+
+
+def _notes(encoder: Encoder, report: Report) -> list[str]:
+    template, kinds = encoder.template, report.kinds
+    chat = template.notes + template.adaptations("tools" in kinds, "system" in kinds)
+    text = ["Rows of plain text are trained whole, with no template."]
+    return chat * ("chat" in kinds) + text * ("text" in kinds)
+
+
+def _losses(settings: Data, data: PinnedData, report: Report) -> list[str]:
+    """What was cut or left out."""
+    limit = f"data.max_length ({settings.max_length:,}; the longest has {report.longest:,} tokens)"
+    sentences = [
+        (report.truncated, f"Rows truncated to {limit}"),
+        (report.dropped, f"Rows dropped for being longer than {limit}"),
+        (report.cut_off, f"Rows dropped because their answer starts beyond {limit}"),
+        (report.unanswered, "Rows dropped because their answer is empty or has weight 0"),
+    ]
+    return [
+        f"{sentence}: {tally.count:,}, the first at {data.files[tally.first[0]].path}:"
+        f"{tally.first[1]}."
+        for tally, sentence in sentences
+        if tally.count
+    ]
+
+
+def refuse_empty(side: str, settings: Data, data: PinnedData, report: Report) -> InputError:
+    reasons = _losses(settings, data, report)
+    advice = " Raise data.max_length." if report.cut_off.count or report.dropped.count else ""
+    return InputError(
+        " ".join([f"data.{side}: no row is left with a token to learn.", *reasons]) + advice
+    )

@@ -1,0 +1,205 @@
+"""Turns a batch of records into token ids, and marks the tokens that are trained."""
+
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from launcher.config.schema import Config
+from launcher.data import shapes
+from launcher.data.cache import ID, ROW
+from launcher.data.formats import Record
+from launcher.data.shapes import BadRow
+from launcher.data.templates import Template
+from launcher.errors import InputError
+from launcher.runs.plan import PinnedData, PinnedModel
+
+
+@dataclass
+class Tally:
+    """How many rows something happened to, and the file number and line of the first."""
+
+    count: int = 0
+    first: tuple[int, int] = (0, 0)
+
+    def add(self, place: tuple[int, int], count: int = 1) -> None:
+        self.first = self.first if self.count else place
+        self.count += count
+
+
+@dataclass
+class Report:
+    """What happened to some rows, apart from their tokens."""
+
+    truncated: Tally = field(default_factory=Tally)
+    dropped: Tally = field(default_factory=Tally)
+    cut_off: Tally = field(default_factory=Tally)
+    """Left without a trained token by truncation."""
+    unanswered: Tally = field(default_factory=Tally)
+    longest: int = 0
+    kinds: set[str] = field(default_factory=set)
+    """Which of `text`, `chat`, `system` and `tools` occur."""
+
+    def add(self, other: "Report", scale: float = 1) -> None:
+        for name, tally in vars(other).items():
+            if isinstance(tally, Tally):
+                getattr(self, name).add(tally.first, round(tally.count * scale))
+        self.longest = max(self.longest, other.longest)
+        self.kinds |= other.kinds
+
+
+@dataclass
+class Encoded:
+    file: int
+    rows: NDArray[np.void]
+    ids: NDArray[np.int32]
+    trained: NDArray[np.bool_]
+    report: Report
+    problems: list[tuple[int, BadRow]]
+
+
+class Encoder:
+    def __init__(self, config: Config, model: PinnedModel, data: PinnedData) -> None:
+        self._settings, self._files = config.data, data.files
+        self.tokenizer = tokenizer = _load_tokenizer(config, model)
+        self.new_token_ids: list[int] = tokenizer.convert_tokens_to_ids(
+            list(dict.fromkeys(config.model.new_tokens))
+        )
+        adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
+        self._bos = tokenizer.bos_token if adds_bos else ""
+        self.template = Template(tokenizer, config.data.template, data.template, self._bos)
+
+    def stop_token_ids(self, kinds: set[str]) -> list[int]:
+        stops = self.template.stops[: None if "tools" in kinds else 1] if "chat" in kinds else []
+        if "text" in kinds and self.tokenizer.eos_token:
+            stops = [*stops, self.tokenizer.eos_token]
+        return self.tokenizer.convert_tokens_to_ids(list(dict.fromkeys(stops)))
+
+    def encode(self, file: int, records: list[Record]) -> Encoded:
+        report, problems, parsed, texts = Report(), [], [], []
+        for record in records:
+            try:
+                row = shapes.parse(record.value, self._files[file].columns)
+                content = shapes.content_hash(row)
+                row, text = self._render(row, report)
+            except BadRow as error:
+                problems.append((record.line, error))
+                continue
+            if row.strip() if isinstance(row, str) else row.trained:
+                parsed.append((record.line, content, row))
+                texts.append(text)
+            else:
+                report.unanswered.add((file, record.line))
+        # The template has written the special tokens; the tokenizer would add a second BOS.
+        batch = self.tokenizer(
+            texts or [""], add_special_tokens=False, return_attention_mask=False, verbose=False
+        )
+        rows, all_ids, masks = [], [], [np.zeros(0, np.bool_)]
+        for i, (line, content, row) in enumerate(parsed):
+            ids, encoding = batch["input_ids"][i], batch.encodings and batch.encodings[i]
+            try:
+                trained = self._keep(row, texts[i], len(ids), encoding, report, (file, line))
+            except BadRow as error:
+                problems.append((line, error))
+                continue
+            if trained is not None:
+                rows.append((len(trained), np.count_nonzero(trained), file, line, content))
+                all_ids += ids[: len(trained)]
+                masks.append(trained)
+        problems.sort(key=lambda problem: problem[0])
+        return Encoded(
+            file,
+            np.array(rows, ROW),
+            np.array(all_ids, ID),
+            np.concatenate(masks),
+            report,
+            problems,
+        )
+
+    def _render(self, row: shapes.Row, report: Report) -> tuple[shapes.Row, str]:
+        if isinstance(row, str):
+            report.kinds.add("text")
+            eos = self.tokenizer.eos_token or ""
+            return row, self._bos + row.removeprefix(self._bos).removesuffix(eos) + eos
+        report.kinds.add("chat")
+        if row.messages[0]["role"] == "system":
+            report.kinds.add("system")
+        row = self.template.fit(row)
+        text = self.template.render(row)
+        if row.uses_tools:
+            report.kinds.add("tools")
+            shapes.as_text(text, "tools")
+        return row, text
+
+    def _keep(
+        self,
+        row: shapes.Row,
+        text: str,
+        length: int,
+        encoding: Any,
+        report: Report,
+        place: tuple[int, int],
+    ) -> NDArray[np.bool_] | None:
+        """The mask of the tokens that stay, or nothing if the row is left out."""
+        limit, policy = self._settings.max_length, self._settings.long_rows
+        report.longest = max(report.longest, length)
+        if length > limit and policy == "refuse":
+            raise BadRow(
+                f"the row has {length:,} tokens, and data.max_length is {limit:,}. Raise that, "
+                "or set data.long_rows to truncate or drop."
+            )
+        if length > limit and policy == "drop":
+            report.dropped.add(place)
+            return None
+        trained = np.zeros(min(length, limit), np.bool_)
+        if isinstance(row, str) or self._settings.train_on_prompt:
+            trained[1:] = True
+        if not isinstance(row, str):
+            answered = False
+            for span in self.template.spans(row, text):
+                first, end = self._tokens_of(span, text, length, encoding)
+                if first >= limit:
+                    break
+                trained[max(first, 1) : end] = answered = True
+            # With train_on_prompt such a row has labels, but would teach only the question.
+            trained &= answered
+        if not trained.any():
+            (report.cut_off if length > limit else report.unanswered).add(place)
+            return None
+        if length > limit:
+            report.truncated.add(place)
+        return trained
+
+    def _tokens_of(
+        self, span: tuple[int, int], text: str, length: int, encoding: Any
+    ) -> tuple[int, int]:
+        """The range of the tokens that hold any of these characters."""
+        if not encoding:  # A tokenizer written in Python gives no offsets.
+            before, through = (len(self.tokenizer.tokenize(text[:at])) for at in span)
+            return before, through
+        chars = encoding.token_to_chars
+        return (
+            bisect_right(range(length), span[0], key=lambda token: chars(token)[1]),
+            bisect_left(range(length), span[1], key=lambda token: chars(token)[0]),
+        )
+
+
+def _load_tokenizer(config: Config, model: PinnedModel) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            model.path, local_files_only=True, trust_remote_code=config.model.trust_remote_code
+        )
+    except Exception as error:  # Each kind of tokenizer fails in its own way.
+        raise InputError(
+            f"model.name: cannot load the tokenizer of {model.name}: {error}"
+        ) from None
+    if not tokenizer.encode("a b", add_special_tokens=False):
+        raise InputError(f"model.name: {model.name} has no tokenizer files. Save them beside it.")
+    if not all(map(str.strip, config.model.new_tokens)):
+        raise InputError("model.new_tokens: a token cannot be empty.")
+    tokenizer.add_tokens(config.model.new_tokens, special_tokens=True)
+    return tokenizer
