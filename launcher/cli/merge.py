@@ -1,0 +1,162 @@
+"""`merge`: fold adapters into their base, here or in a Slurm job."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from pydantic import ValidationError
+
+from launcher.cli.console import out, print_json, warn
+from launcher.cli.options import Json
+from launcher.config.merge import Merge
+from launcher.errors import InputError, RunError
+from launcher.merging import inputs, stage
+from launcher.merging.inputs import AdapterFiles, Job
+from launcher.merging.needs import memory_needed
+from launcher.merging.report import read_complete
+
+
+def _option(field: str) -> Any:
+    return typer.Option(f"--{field.replace('_', '-')}", help=Merge.model_fields[field].description)
+
+
+def merge(
+    adapters: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="ADAPTER...", help="PEFT folders, hub names, run folders or their checkpoints."
+        ),
+    ],
+    base: Annotated[
+        str | None, typer.Option(help="The base model, in place of the one that the adapter names.")
+    ] = None,
+    revision: Annotated[str | None, typer.Option(help="The base's revision on the hub.")] = None,
+    output: Annotated[
+        Path | None, typer.Option(help="ADAPTER-merged by default; for a run, RUN/merged.")
+    ] = None,
+    weight: Annotated[
+        list[float] | None, typer.Option(help="A factor on an adapter's update. Give one for each.")
+    ] = None,
+    dtype: Annotated[str | None, _option("dtype")] = None,
+    format: Annotated[str | None, _option("format")] = None,
+    max_shard_size: Annotated[str | None, _option("max_shard_size")] = None,
+    device: Annotated[str | None, _option("device")] = None,
+    compare: Annotated[bool, _option("compare")] = False,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Replace the output, once the new one is checked.")
+    ] = False,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Let the base's own Python code run.")
+    ] = False,
+    imports: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--import", metavar="MODULE", help="A module that registers a tuner with PEFT."
+        ),
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(help="Queue the merge, with the Slurm resources in this file.")
+    ] = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Follow a queued merge to its end.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Merge adapters into their base model, and check the result."""
+    if weight and len(weight) != len(adapters):
+        raise InputError(
+            f"Give --weight once for each adapter: {len(adapters)} times, not {len(weight)}."
+        )
+    found = list(map(inputs.find_adapter, adapters, weight or [1.0] * len(adapters)))
+    run = found[0].run.config() if found[0].run else None
+    given = {
+        "dtype": dtype,
+        "format": format,
+        "max_shard_size": max_shard_size,
+        "device": device,
+        "compare": compare,
+    }
+    job = Job(
+        adapters=found,
+        options=_options(run.merge if run else None, given),
+        output=(output or _default_output(adapters, found[0])).expanduser().resolve(),
+        base=inputs.find_base(found, base, revision),
+        replace=replace,
+        trust_remote_code=trust_remote_code
+        or bool(run and not base and run.model.trust_remote_code),
+        imports=tuple(imports or ()),
+    )
+    if config and not stage.check(job):
+        job_id = _queue(job, config, wait)
+        if not wait:
+            result = {"state": "pending", "output": job.output, "job": job_id, "logs": _logs(job)}
+            print_json(result) if as_json else out.print(
+                f"Queued as job {job_id}. Its log will be in {_logs(job)}"
+            )
+            return
+        report, skipped = read_complete(job.output), False
+        if not report or report.fingerprint != job.fingerprint:
+            raise RunError(f"Job {job_id} ended without writing {job.output}. See {_logs(job)}")
+    else:
+        # Slurm ends jobs this way, and Python would leave the unfinished files behind.
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit("error: The merge was stopped."))
+        report, skipped = stage.merge(job)
+    for text in report.warnings:
+        warn(text)
+    if as_json:
+        print_json(
+            {"state": "completed", "output": job.output, "skipped": skipped} | report.model_dump()
+        )
+    else:
+        out.print(stage.summary(job, report, skipped))
+
+
+def _options(of_run: Merge | None, given: dict[str, Any]) -> Merge:
+    """A run's own `merge:` section holds for what the command line leaves out."""
+    defaults = of_run.model_dump(mode="json", exclude={"slurm", "device"}) if of_run else {}
+    try:
+        return Merge.model_validate(
+            defaults | {key: value for key, value in given.items() if value}
+        )
+    except ValidationError as error:
+        problems = (
+            f"--{str(e['loc'][0]).replace('_', '-')} {e['input']}: {e['msg'].removeprefix('Value error, ')}."
+            for e in error.errors()
+        )
+        raise InputError(*problems) from None
+
+
+def _default_output(names: list[str], adapter: AdapterFiles) -> Path:
+    if len(names) > 1:
+        raise InputError("Several adapters need an --output.")
+    path = Path(names[0]).expanduser().resolve()
+    if adapter.run and path == adapter.run.path:
+        return adapter.run.merged
+    return Path(f"{adapter.folder if path.exists() else path.name}-merged")
+
+
+def _logs(job: Job) -> Path:
+    run = job.adapters[0].run
+    return run.logs / "merge" if run else job.output.with_name(f"{job.output.name}-logs")
+
+
+def _queue(job: Job, config: Path, wait: bool) -> str:
+    from launcher.cluster.jobs import queue_command
+    from launcher.config.loading import load_resources
+
+    resources = load_resources(config, ())
+    options = job.options.model_dump(mode="json", exclude={"slurm", "compare"})
+    options |= {"base": job.base.name, "revision": job.base.revision, "output": job.output}
+    switches = {
+        "compare": job.options.compare,
+        "replace": job.replace,
+        "trust-remote-code": job.trust_remote_code,
+    }
+    arguments = ["merge", *(str(adapter.folder) for adapter in job.adapters)]
+    arguments += [f"--{key.replace('_', '-')}={value}" for key, value in options.items() if value]
+    arguments += [f"--weight={adapter.weight}" for adapter in job.adapters]
+    arguments += [f"--import={module}" for module in job.imports]
+    arguments += [f"--{name}" for name, on in switches.items() if on]
+    whole = bool(job.adapters[0].why_not_streamed)
+    memory = memory_needed(job.base.path, job.options, whole=whole)
+    return queue_command(arguments, resources, memory=memory, logs=_logs(job), wait=wait)

@@ -1,0 +1,112 @@
+"""The base's files under the model's own names, which transformers derives on loading."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
+
+from launcher.merging.tensors import ALL, Stored, blocks, cut
+
+
+@dataclass(eq=False)
+class Fusion:
+    """Stored tensors that are joined or split on loading, as a layer's experts are."""
+
+    converter: Any
+    first_name: str
+    patterns: dict[str, str] = field(default_factory=dict)
+    """The converter's pattern for each stored key."""
+    names: list[str] = field(default_factory=list)
+
+
+class Checkpoint:
+    def __init__(self, stored: dict[str, Stored], model: PreTrainedModel) -> None:
+        self.stored, self.model = stored, model
+        state = model.state_dict(keep_vars=True)
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in state.items()}
+        self.keys: dict[str, str] = {}
+        self.fusions: dict[str, Fusion] = {}
+        self._match_keys(state)
+        shared: dict[int, list[str]] = {}
+        for name, tensor in state.items():
+            shared.setdefault(id(tensor), []).append(name)
+        self.ties = {name: names for names in shared.values() for name in names}
+        """For each name, all names of the same tensor."""
+
+    def _match_keys(self, state: dict[str, torch.Tensor]) -> None:
+        transforms = get_model_conversion_mapping(self.model)
+        renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
+        converters = [t for t in transforms if isinstance(t, WeightConverter)]
+        prefix = self.model.base_model_prefix
+        for key in sorted(self.stored, key=dot_natural_key):
+            name, pattern = rename_source_key(key, renamings, converters, prefix, state)
+            if name not in state and key in state:
+                name, pattern = key, None
+            if name in state and pattern is None:
+                self.keys[name] = key
+            elif name in state:
+                converter = next(c for c in converters if pattern in c.source_patterns)
+                self.fusions.setdefault(name, Fusion(converter, name)).patterns[key] = pattern
+        # As from_pretrained leaves it, so that only what was converted is converted back.
+        self.model._weight_conversions = [t for t in transforms if t.was_used()]
+        for fusion in list(self.fusions.values()):
+            fusion.names = list(self.fuse(fusion, self.placeholders(fusion)))
+            self.fusions |= dict.fromkeys(fusion.names, fusion)
+
+    def placeholders(self, fusion: Fusion) -> dict[str, torch.Tensor]:
+        return {key: torch.empty(self.stored[key].shape, device="meta") for key in fusion.patterns}
+
+    def fuse(self, fusion: Fusion, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """From stored keys to the model's names."""
+        converter = copy.deepcopy(fusion.converter)
+        for key, pattern in fusion.patterns.items():
+            converter.add_tensor(fusion.first_name, key, pattern, tensors[key])
+        fused = converter.convert(fusion.first_name, model=self.model, config=self.model.config)
+        return {name: t[0] if isinstance(t, list) else t for name, t in fused.items()}
+
+    def unfuse(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """From the model's names to stored keys."""
+        prefix = self.model.base_model_prefix + "."
+        unfused = {}
+        for key, tensor in revert_weight_conversion(self.model, tensors).items():
+            spellings = (key, key.removeprefix(prefix), prefix + key)
+            unfused[next((k for k in spellings if k in self.stored), key)] = tensor
+        return unfused
+
+    def source(self, name: str) -> Stored | None:
+        """A tied tensor is usually stored under one of its names only."""
+        key = next((self.keys[n] for n in (name, *self.ties[name]) if n in self.keys), None)
+        return self.stored[key] if key else None
+
+    def holds(self, name: str) -> bool:
+        source = self.source(name)
+        return name in self.fusions or (source is not None and source.shape == self.shapes[name])
+
+    def read(self, name: str, rows: slice = ALL) -> torch.Tensor:
+        """In float32. Rows that the base lacks hold the mean of those it has, as after resizing."""
+        if fusion := self.fusions.get(name):
+            parts = {key: self.stored[key].read() for key in fusion.patterns}
+            return cut(self.fuse(fusion, parts)[name], rows).float()
+        source, shape = self.source(name), self.shapes[name]
+        if source and source.shape == shape:
+            return source.read(rows).float()
+        start, stop, _ = rows.indices(shape[0])
+        if source is None or source.shape[1:] != shape[1:]:
+            return torch.zeros(stop - start, *shape[1:])
+        old = source.read(slice(start, stop)).float()
+        if len(old) == stop - start:
+            return old
+        mean = (
+            sum(source.read(part).float().sum(0) for part in blocks(source.shape)) / source.shape[0]
+        )
+        return torch.cat([old, torch.as_tensor(mean).expand(stop - start - len(old), *shape[1:])])

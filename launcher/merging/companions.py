@@ -1,0 +1,180 @@
+"""All that a model's folder holds besides weights: config, tokenizer, stop tokens, code."""
+
+import json
+import shutil
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+
+from launcher.merging.headers import read_json
+from launcher.merging.inputs import AdapterFiles, Job
+from launcher.merging.placement import Placement
+from launcher.merging.report import REPORT_FILE
+from launcher.merging.writing import Merged
+
+_WEIGHTS = (
+    "*.safetensors",
+    "*.bin",
+    "*.index.json",
+    "*.pt",
+    "*.pth",
+    "*.ckpt",
+    "*.h5",
+    "*.msgpack",
+    "*.gguf",
+    "*.onnx*",
+    "*.ot",
+    "*.tflite",
+)
+_TRAINING = (
+    "trainer_state.json",
+    "*_results.json",
+    "events.out.*",
+    "*.log",
+    "*.jsonl",
+    "*.pkl",
+    "latest",
+    "zero_to_fp32.py",
+)
+_WRITTEN_HERE = ("config.json", "generation_config.json", "README.md", REPORT_FILE)
+_LEFT_BEHIND = (*_WEIGHTS, *_TRAINING, *_WRITTEN_HERE, "adapter_config.json", ".*")
+_TOKENIZER = ("tokenizer.json", "special_tokens_map.json", "added_tokens.json")
+_TEMPLATES = ("chat_template.*", "additional_chat_templates/*")
+
+
+def write(job: Job, placement: Placement, merged: Merged, dtype: str, folder: Path) -> list[str]:
+    """Returns warnings."""
+    origins = [_origin(adapter) for adapter in job.adapters]
+    files = _files(job.base.path)
+    for origin in reversed(origins):
+        own = _files(origin)
+        # The base's would take precedence over their equals in the adapter's tokenizer.
+        if "tokenizer_config.json" in own:
+            stale = _TOKENIZER + (_TEMPLATES if _has_template(origin, own) else ())
+            files = {name: path for name, path in files.items() if not _matches(name, stale)}
+        files |= own
+    for name, path in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, folder / name)
+    _write_json(folder / "config.json", _config(job, placement, merged, dtype))
+    warnings = []
+    stops = [stop for adapter in job.adapters for stop in _run_stop_tokens(adapter)]
+    if any((origin / "tokenizer_config.json").is_file() for origin in origins):
+        from transformers import AutoTokenizer
+
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=job.trust_remote_code
+            )
+        except Exception as error:
+            warnings.append(f"The adapter's tokenizer came along, but does not load: {error}")
+        else:
+            stops += _stop_tokens(tokenizer)
+            rows = getattr(placement.base.model.config.get_text_config(), "vocab_size", None)
+            if rows and len(tokenizer) > rows:
+                warnings.append(
+                    f"The tokenizer has {len(tokenizer)} tokens, but the model only {rows} rows "
+                    "for them: the adapter was saved without its resized embeddings."
+                )
+    if settings := _generation_config(job, placement, origins, stops):
+        _write_json(folder / "generation_config.json", settings)
+    return warnings
+
+
+def _origin(adapter: AdapterFiles) -> Path:
+    """The folder with the adapter's tokenizer, which a run's checkpoints do not repeat."""
+    if not adapter.run or adapter.folder.parent.name != "checkpoints":
+        return adapter.folder
+    if adapter.run.adapter.is_dir():
+        return adapter.run.adapter
+    from launcher.data.cache import Prepared
+
+    return Prepared(adapter.run.plan().data.cache).tokenizer_folder
+
+
+def _run_stop_tokens(adapter: AdapterFiles) -> list[int]:
+    if not adapter.run or adapter.run.adapter.is_dir():
+        return []
+    from launcher.data.cache import Prepared
+
+    return list(Prepared(adapter.run.plan().data.cache).stop_token_ids)
+
+
+def _matches(name: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatch(name, pattern) for pattern in patterns)
+
+
+def _files(folder: Path) -> dict[str, Path]:
+    paths = [path for path in folder.iterdir() if not _matches(path.name, _LEFT_BEHIND)]
+    paths += folder.glob("additional_chat_templates/*")
+    if (folder / "modules.json").is_file():
+        # sentence-transformers numbers its modules' folders: 1_Pooling, 2_Dense.
+        paths += folder.glob("[0-9]*_*/**/*")
+    return {str(path.relative_to(folder)): path for path in paths if path.is_file()}
+
+
+def _has_template(folder: Path, files: dict[str, Path]) -> bool:
+    inline = read_json(folder / "tokenizer_config.json").get("chat_template")
+    return bool(inline) or any(_matches(name, _TEMPLATES) for name in files)
+
+
+def _config(job: Job, placement: Placement, merged: Merged, dtype: str) -> dict[str, Any]:
+    """The base's file with the least changes, so that whatever read the base reads the merge."""
+    config = read_json(job.base.path / "config.json") | merged.config_changes
+    text = config.get("text_config") or config
+    if job.options.dtype != "auto":
+        config.setdefault("dtype", dtype)
+        for part in [config, *(value for value in config.values() if isinstance(value, dict))]:
+            part.update({key: dtype for key in ("dtype", "torch_dtype") if key in part})
+    if "vocab_size" in placement.sizes:
+        for part in (text, *([config] * ("vocab_size" in config))):
+            part["vocab_size"] = placement.sizes["vocab_size"]
+    if "num_labels" in placement.sizes:
+        config.pop("num_labels", None)
+        config["id2label"] = placement.base.model.config.id2label
+        config["label2id"] = placement.base.model.config.label2id
+    if placement.new_head:
+        config["architectures"] = [type(placement.base.model).__name__]
+    # T5 reads the setting as "scale the decoder's output", and unties what is stored apart anyway.
+    if merged.untied and not hasattr(placement.config, "scale_decoder_outputs"):
+        config["tie_word_embeddings"] = text["tie_word_embeddings"] = False
+    return config
+
+
+def _stop_tokens(tokenizer: Any) -> list[int]:
+    """The end of text, and the special token with which the template ends an answer."""
+    stops = [tokenizer.eos_token_id]
+    turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "ANSWER"}]
+    try:
+        ending = tokenizer.apply_chat_template(turns, tokenize=False).partition("ANSWER")[2]
+    except (ValueError, TypeError, TemplateError):
+        ending = ""
+    first = tokenizer.encode(ending.strip(), add_special_tokens=False)[:1]
+    stops += [token for token in first if token in tokenizer.added_tokens_decoder]
+    return [token for token in stops if token is not None]
+
+
+def _generation_config(
+    job: Job, placement: Placement, origins: list[Path], stops: list[int]
+) -> dict[str, Any]:
+    model = placement.base.model
+    files = (folder / "generation_config.json" for folder in [job.base.path, *reversed(origins)])
+    layers = [read_json(file) for file in files if file.is_file()]
+    if not model.can_generate():
+        return {} if placement.new_head or not layers else layers[0]
+    if not (job.base.path / "generation_config.json").is_file():
+        layers.insert(0, model.generation_config.to_diff_dict())
+    settings = {key: value for layer in layers for key, value in layer.items()}
+    named = [layer.get("eos_token_id") for layer in layers]
+    ends = [t for ids in [*named, stops] for t in (ids if isinstance(ids, list) else [ids])]
+    if ends := [token for token in dict.fromkeys(ends) if token is not None]:
+        settings["eos_token_id"] = ends if len(ends) > 1 or isinstance(named[0], list) else ends[0]
+    # With this mark, transformers would rebuild the settings from config.json.
+    settings.pop("_from_model_config", None)
+    return settings
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

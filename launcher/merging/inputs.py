@@ -1,0 +1,210 @@
+"""What is to be merged, and the checks of it that need no torch."""
+
+import hashlib
+import json
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from launcher.config.merge import Merge
+from launcher.errors import InputError
+from launcher.merging.headers import ADAPTER_FILES, read_header, read_json
+from launcher.models import hub
+from launcher.runs.folder import RunFolder
+from launcher.runs.plan import PinnedModel
+
+_STREAMING_TYPES = {"LORA", "OFT", "BOFT", "HRA", "ROAD", "IA3", "LOHA", "LOKR", "TRAINABLE_TOKENS"}
+_UNUSUAL_LORA = (
+    *("layer_replication", "use_qalora", "use_bdlora"),
+    *("velora_config", "monteclora_config", "megatron_config"),
+)
+_BASE_ALTERING_INITS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+UNGATHERED = (
+    "This happens when it is saved under ZeRO-3 or FSDP without gathering the shards "
+    "(stage3_gather_16bit_weights_on_model_save). Save it again from the training checkpoint."
+)
+
+
+@dataclass(frozen=True)
+class AdapterFiles:
+    name: str
+    weights: Path
+    config_file: Path
+    run: RunFolder | None
+    """The run that it is the result or a checkpoint of."""
+    weight: float
+
+    @property
+    def folder(self) -> Path:
+        return self.weights.parent
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return read_json(self.config_file)
+
+    @property
+    def why_not_streamed(self) -> str | None:
+        if self.config["peft_type"] not in _STREAMING_TYPES:
+            return f"{self.config['peft_type']} adapters are not known to merge layer by layer"
+        setting = next((key for key in _UNUSUAL_LORA if self.config.get(key)), None)
+        return setting and f"the adapter uses {setting}"
+
+
+@dataclass(frozen=True)
+class Job:
+    adapters: list[AdapterFiles]
+    base: PinnedModel
+    output: Path
+    options: Merge
+    replace: bool = False
+    trust_remote_code: bool = False
+    imports: tuple[str, ...] = ()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of all that decides the output's content, wherever the files lie."""
+        settings = self.options.model_dump(include={"dtype", "format", "max_shard_size"})
+        digest = hashlib.sha256(json.dumps([self.base.fingerprint, settings]).encode())
+        for adapter in self.adapters:
+            digest.update(repr(adapter.weight).encode())
+            others = (
+                path for path in adapter.folder.iterdir() if path.suffix in (".json", ".jinja")
+            )
+            for path in [adapter.config_file, adapter.weights, *sorted(others)]:
+                with path.open("rb") as file:
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
+
+
+def find_adapter(name: str, weight: float = 1.0) -> AdapterFiles:
+    """From a PEFT folder or its weights file, a run folder, a run's checkpoint or a hub name."""
+    path = Path(name).expanduser().resolve()
+    if not path.exists():
+        path = hub.pin(name, adapter=True, key="adapter").path
+    else:
+        path = path.parent if path.is_file() else path
+        if (run := _run_at(path)) and not run.adapter.is_dir():
+            steps = run.checkpoint_steps()
+            advice = f", or name {run.checkpoints}/step-{steps[-1]}" if steps else ""
+            raise InputError(f"The run {path} has no adapter yet. Let training finish{advice}.")
+        path = run.adapter if run else path
+        name = str(path)
+    # Federated rounds share one config, in the folder above them.
+    config_files = (folder / "adapter_config.json" for folder in (path, path.parent))
+    config_file = next(filter(Path.is_file, config_files), None)
+    weights = next(filter(Path.is_file, (path / file for file in ADAPTER_FILES)), None)
+    if not config_file:
+        inner = sorted(path.glob("*/adapter_config.json"))
+        advice = f" {inner[-1].parent} has one." if inner else ""
+        raise InputError(f"{path} has no adapter_config.json, so it is not a PEFT adapter.{advice}")
+    if not weights:
+        raise InputError(f"{path} has no weights: neither {' nor '.join(ADAPTER_FILES)}.")
+    run = _run_at(path.parent.parent if path.parent.name == "checkpoints" else path.parent)
+    adapter = AdapterFiles(name, weights, config_file, run, weight)
+    _check_config(adapter)
+    if weights.suffix == ".safetensors":
+        check_sizes(weights, {key: entry.size for key, entry in read_header(weights).items()})
+    return adapter
+
+
+def _run_at(path: Path) -> RunFolder | None:
+    run = RunFolder(path)
+    return run if run.config_file.is_file() and (run.state / "plan.json").is_file() else None
+
+
+def _check_config(adapter: AdapterFiles) -> None:
+    config, where = adapter.config, adapter.config_file
+    if not isinstance(config.get("peft_type"), str):
+        raise InputError(f"{where} names no peft_type, so it was not written by PEFT.")
+    init = str(config.get("init_lora_weights")).lower()
+    if init.startswith(_BASE_ALTERING_INITS) or config.get("kasa_config"):
+        method = "KaSA" if config.get("kasa_config") else init
+        raise InputError(
+            f"{where}: {method} rewrote the base's weights before training, so the adapter is "
+            "wrong for the original base. Convert it to a plain LoRA with PEFT's "
+            "save_pretrained(path_initial_model_for_weight_conversion=...); or set "
+            '"init_lora_weights": true there, and name the rewritten base with --base.'
+        )
+    if config.get("alora_invocation_tokens") or config.get("arrow_config"):
+        raise InputError(
+            f"{where}: an activated or routed LoRA acts differently on each token, which no "
+            "weights can express. Serve it with PEFT, unmerged."
+        )
+
+
+def check_sizes(weights: Path, sizes: dict[str, int]) -> None:
+    if not sizes:
+        raise InputError(f"{weights} is empty: it holds no tensors. {UNGATHERED}")
+    if empty := [key for key, size in sizes.items() if size == 0]:
+        raise InputError(f"{weights} has zero-size tensors: {some(empty)}. {UNGATHERED}")
+
+
+def find_base(adapters: list[AdapterFiles], name: str | None, revision: str | None) -> PinnedModel:
+    """The user's choice, else the model that the adapters were trained on."""
+    if name:
+        return hub.pin(name, revision, key="--base")
+    first, *others = [_trained_on(adapter, revision) for adapter in adapters]
+    if other := next((base for base in others if base.fingerprint != first.fingerprint), None):
+        raise InputError(
+            f"The adapters were trained on different bases, {first.name} and {other.name}. "
+            "Choose one with --base."
+        )
+    return first
+
+
+def _trained_on(adapter: AdapterFiles, revision: str | None) -> PinnedModel:
+    if adapter.run and not revision:
+        return pinned_base(adapter.run)
+    name = adapter.config.get("base_model_name_or_path")
+    if not name:
+        raise InputError(f"{adapter.config_file} names no base model. Name it with --base.")
+    try:
+        key = f"The base named in {adapter.config_file}"
+        return hub.pin(str(name), revision or adapter.config.get("revision"), key=key)
+    except InputError as error:
+        raise InputError(f"{error} To use another copy, name it with --base.") from None
+
+
+def pinned_base(run: RunFolder) -> PinnedModel:
+    """The run's base, if it still is what was trained on. Makes no network request."""
+    base = run.plan().model
+    found = hub.pin(str(base.path), key=f"The base of {run.path}")
+    if base.revision is None and found.fingerprint != base.fingerprint:
+        raise InputError(
+            f"{base.path} has changed since {run.path} was trained on it. Restore it, or merge "
+            "into it all the same with `merge --base`."
+        )
+    return base
+
+
+def check(job: Job) -> None:
+    problems = []
+    config = read_json(job.base.path / "config.json")
+    if any(
+        isinstance(part, dict) and part.get("quantization_config")
+        for part in (config, config.get("text_config"))
+    ):
+        problems.append(
+            f"{job.base.name} is stored quantized, and rounding to its few bits would lose the "
+            "update. Name the unquantized model that it was made from with --base (right for "
+            "QLoRA adapters too), and quantize the merged model afterwards."
+        )
+    weights = [adapter.weight for adapter in job.adapters]
+    if not all(math.isfinite(weight) and weight for weight in weights):
+        problems.append("--weight must be a finite number other than 0.")
+    if weights != [1.0]:
+        problems += [
+            f"{adapter.name} is not a plain sum onto the base, so it cannot be weighted or "
+            "combined. Merge it alone, and the next adapter into the result (--base)."
+            for adapter in job.adapters
+            if adapter.config["peft_type"] != "LORA" or adapter.why_not_streamed
+        ]
+    if problems:
+        raise InputError(*problems)
+
+
+def some(names: list[str]) -> str:
+    """The first few of a list, for a message."""
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

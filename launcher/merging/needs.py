@@ -1,0 +1,43 @@
+"""How much memory a merge job asks for. Worked out from file headers, without torch."""
+
+import re
+from collections import Counter
+from pathlib import Path
+
+from launcher.config.merge import Merge
+from launcher.merging.headers import read_header, read_json, weight_files
+
+ALWAYS_COMPARED = 10**9
+"""Up to this many parameters, logits are compared with plain PEFT's without being asked."""
+_LIBRARIES = 2 * 1024**3
+_WORKING_COPIES = 6
+"""Float32 copies of one tensor, where PEFT needs it whole: DoRA, rotations and experts."""
+
+
+def memory_needed(base: Path, options: Merge, *, whole: bool = False) -> int:
+    """Bytes. `whole` is for adapters that cannot stream."""
+    parameters, largest = _sizes(base)
+    needed = _LIBRARIES + 4 * _WORKING_COPIES * largest
+    if whole:
+        return needed + 10 * parameters
+    if options.compare or parameters <= ALWAYS_COMPARED:
+        # The model in float32, beside its mapped files.
+        return needed + 6 * parameters
+    return needed
+
+
+def _sizes(base: Path) -> tuple[int, int]:
+    """The number of parameters, and of those in the largest tensor as transformers holds it."""
+    files = weight_files(base)
+    if files[0].suffix != ".safetensors":
+        # Only torch reads these. Assume 16 bits each, and that the embedding is the largest.
+        parameters = sum(file.stat().st_size for file in files) // 2
+        config = read_json(base / "config.json")
+        embedding = config.get("vocab_size", 0) * config.get("hidden_size", 0)
+        return parameters, max(embedding, parameters // 50)
+    sizes: Counter[str] = Counter()
+    for file in files:
+        for key, entry in read_header(file).items():
+            # A layer's experts are stored apart, and fused on loading.
+            sizes[re.sub(r"(?<=experts)\..*", "", key)] += entry.size
+    return sizes.total(), max(sizes.values(), default=0)

@@ -1,0 +1,48 @@
+"""The ways in: a job of the `merge` command, and the stage that follows a run's training."""
+
+from launcher.config.merge import Merge
+from launcher.merging import inputs, output
+from launcher.merging.inputs import Job
+from launcher.merging.report import Report
+from launcher.runs.folder import RunFolder
+
+
+def check(job: Job) -> Report | None:
+    """All that can be refused without torch. Returns the report if the merge is done already."""
+    inputs.check(job)
+    return output.finished(job)
+
+
+def merge(job: Job) -> tuple[Report, bool]:
+    """The report, and whether the merge had been done before."""
+    if report := check(job):
+        return report, True
+    with output.claimed(job.output):
+        # Another merge may have ended meanwhile, or an earlier output been put back.
+        if report := output.finished(job):
+            return report, True
+        from launcher.merging import pipeline
+
+        return pipeline.run(job), False
+
+
+def summary(job: Job, report: Report, skipped: bool) -> str:
+    done = "Already merged, nothing to do:" if skipped else "Merged into"
+    return "\n".join([f"{done} {job.output}", *report.summary()])
+
+
+def merge_run(run: RunFolder) -> None:
+    config = run.config()
+    job = Job(
+        adapters=[inputs.find_adapter(str(run.path))],
+        base=inputs.pinned_base(run),
+        output=run.merged.resolve(),
+        options=config.merge or Merge(),
+        # The folder is the run's own. What lies there is a merge of fewer steps, or half of one.
+        replace=True,
+        trust_remote_code=config.model.trust_remote_code,
+    )
+    report, skipped = merge(job)
+    print(
+        summary(job, report, skipped), *(f"warning: {text}" for text in report.warnings), sep="\n"
+    )

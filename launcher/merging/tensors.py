@@ -1,0 +1,190 @@
+"""Tensors in files, read and written by rows. Nothing is mapped, so nothing stays resident."""
+
+import errno
+import json
+import math
+import os
+import pickle
+import shutil
+import zipfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from launcher.config.fields import format_size
+from launcher.config.merge import Merge
+from launcher.errors import InputError, RunError
+from launcher.merging.headers import MODEL_FILES, read_header
+
+BLOCK = 2**19
+"""Elements worked on at once: few enough to stay in the processor's cache."""
+ALL = slice(None)
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+class Spec(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    place: tuple[Path, int] | torch.Tensor
+    """A file and an offset; or the values, where they do not lie in a file in order."""
+
+    def read(self, rows: slice = ALL) -> torch.Tensor:
+        if isinstance(self.place, torch.Tensor):
+            return cut(self.place, rows).clone(memory_format=torch.contiguous_format)
+        path, offset = self.place
+        start, stop, _ = rows.indices(self.shape[0] if self.shape else 1)
+        tensor = torch.empty(
+            (stop - start, *self.shape[1:]) if self.shape else (), dtype=self.dtype
+        )
+        with path.open("rb") as file:
+            file.seek(offset + start * Spec(self.dtype, self.shape[1:]).bytes)
+            if file.readinto(raw(tensor)) != tensor.nbytes:
+                raise RunError(f"{path} was cut short during the merge.")
+        return tensor
+
+    def write(self, start: int, tensor: torch.Tensor) -> None:
+        """Fill the rows from `start` on."""
+        assert isinstance(self.place, tuple) and tensor.dtype == self.dtype
+        path, offset = self.place
+        offset += start * Spec(self.dtype, self.shape[1:]).bytes
+        with path.open("r+b") as file:
+            file.seek(offset)
+            file.write(raw(tensor))
+            file.flush()
+            # Sets the disk to work now, which would otherwise all be waited for at the end.
+            os.posix_fadvise(file.fileno(), offset, tensor.nbytes, os.POSIX_FADV_DONTNEED)
+
+
+def raw(tensor: torch.Tensor) -> memoryview:
+    return tensor.reshape(-1).view(torch.uint8).numpy().data
+
+
+def cut(tensor: torch.Tensor, rows: slice) -> torch.Tensor:
+    return tensor[rows] if tensor.ndim else tensor
+
+
+def blocks(shape: tuple[int, ...]) -> list[slice]:
+    rows = shape[0] if shape else 1
+    step = max(1, BLOCK // max(1, math.prod(shape[1:])))
+    return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+
+
+def open_weights(files: Iterable[Path]) -> dict[str, Stored]:
+    tensors: dict[str, Stored] = {}
+    for path in files:
+        tensors |= _open_safetensors(path) if path.suffix == ".safetensors" else _open_bin(path)
+    return tensors
+
+
+def _open_safetensors(path: Path) -> dict[str, Stored]:
+    header = read_header(path)
+    if odd := {entry.dtype for entry in header.values()} - _DTYPES.keys():
+        raise InputError(f"{path} holds {min(odd)} tensors. Merging needs unquantized weights.")
+    return {key: Stored(_DTYPES[e.dtype], e.shape, (path, e.offset)) for key, e in header.items()}
+
+
+def _open_bin(path: Path) -> dict[str, Stored]:
+    # Files from before torch 1.6 are no archives, and can only be loaded whole.
+    in_place = zipfile.is_zipfile(path)
+    try:
+        state = torch.load(path, map_location="meta" if in_place else "cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise InputError(
+            f"{path} is damaged, or holds Python objects besides tensors, which are never loaded "
+            "because they could run code. Save a plain state dict, or safetensors."
+        ) from None
+    except (RuntimeError, EOFError, OSError, ValueError, IndexError, KeyError):
+        raise InputError(f"{path} is cut short or damaged. Copy or download it again.") from None
+    if not isinstance(state, dict) or not all(map(torch.is_tensor, state.values())):
+        raise InputError(f"{path} is not a state dict: it holds more than named tensors.")
+    if in_place and not all(tensor.is_contiguous() for tensor in state.values()):
+        state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+
+    def place(tensor: torch.Tensor) -> tuple[Path, int] | torch.Tensor:
+        if not tensor.is_meta:
+            return tensor.detach()
+        start = tensor.untyped_storage()._checkpoint_offset  # type: ignore[attr-defined]
+        return path, start + tensor.storage_offset() * tensor.itemsize
+
+    return {key: Stored(t.dtype, tuple(t.shape), place(t)) for key, t in state.items()}
+
+
+def create_weights(folder: Path, layout: dict[str, Spec], options: Merge) -> dict[str, Stored]:
+    """Lay out the files with room for every tensor, to be filled in any order."""
+    total = sum(spec.bytes for spec in layout.values())
+    if total > (free := shutil.disk_usage(folder).free):
+        raise OSError(
+            errno.ENOSPC, f"it needs {format_size(total)}, and {format_size(free)} is free"
+        )
+    shards: list[dict[str, Spec]] = []
+    room = -1
+    for key, spec in layout.items():
+        if spec.bytes > room:
+            shards.append({})
+            room = options.max_shard_size
+        shards[-1][key] = spec
+        room -= spec.bytes
+    single = folder / MODEL_FILES[options.format]
+    files = [single]
+    if len(shards) > 1:
+        files = [
+            single.with_stem(f"{single.stem}-{n + 1:05}-of-{len(shards):05}")
+            for n in range(len(shards))
+        ]
+        weight_map = {
+            key: file.name for file, shard in zip(files, shards, strict=True) for key in shard
+        }
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        Path(f"{single}.index.json").write_text(json.dumps(index, indent=2) + "\n", "utf-8")
+    for file, shard in zip(files, shards, strict=True):
+        (_create_bin if options.format == "bin" else _create_safetensors)(file, shard)
+    return open_weights(files)
+
+
+def _create_safetensors(path: Path, layout: dict[str, Spec]) -> None:
+    names = {dtype: name for name, dtype in _DTYPES.items()}
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    # Widest first, which keeps every tensor aligned for readers that map the file.
+    for key, spec in sorted(layout.items(), key=lambda item: -item[1].dtype.itemsize):
+        span = [end, end := end + spec.bytes]
+        header[key] = {"dtype": names[spec.dtype], "shape": spec.shape, "data_offsets": span}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(8 + len(text) + end)
+
+
+def _create_bin(path: Path, layout: dict[str, Spec]) -> None:
+    # These are never touched, so they take no memory.
+    empty = {key: torch.empty(spec.shape, dtype=spec.dtype) for key, spec in layout.items()}
+    try:
+        with torch.serialization.skip_data():
+            torch.save(empty, path)
+    except RuntimeError as error:
+        raise OSError(errno.ENOSPC, "torch could not write the file") from error

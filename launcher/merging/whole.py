@@ -1,0 +1,66 @@
+"""The merge of what cannot stream: PEFT's `merge_and_unload`, with the model in memory."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from peft import PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
+from transformers.core_model_loading import revert_weight_conversion
+
+from launcher.errors import InputError
+from launcher.merging.placement import Placement
+from launcher.merging.skeleton import plain_name
+from launcher.merging.tensors import Spec
+from launcher.merging.writing import Merged, Piece
+
+
+@torch.no_grad()
+def plan(
+    model: PeftModel,
+    placement: Placement,
+    dtype_of: Callable[[str, torch.dtype | None], torch.dtype],
+) -> Merged:
+    base = placement.base
+    before = {}
+    for path, layer in model.named_modules():
+        if isinstance(layer, BaseTunerLayer):
+            # Merging in place would also change whatever shares the weight, such as a tied head.
+            inner = layer.get_base_layer()
+            for name, parameter in list(inner.named_parameters(recurse=False)):
+                before.setdefault(plain_name(f"{path}.{name}"), parameter.data)
+                setattr(inner, name, torch.nn.Parameter(parameter.clone(), requires_grad=False))
+    try:
+        plain = model.merge_and_unload(safe_merge=True)
+    except (ValueError, NotImplementedError, AttributeError, RuntimeError) as error:
+        raise InputError(f"PEFT cannot merge this adapter: {error}") from None
+    state = plain.state_dict()
+    tied = [(names[0], name) for name, names in base.ties.items() if name != names[0]]
+    untied = any(not torch.allclose(state[first], state[name]) for first, name in tied)
+    omitted = set() if untied else {name for _, name in tied}
+    after = revert_weight_conversion(plain, {n: t for n, t in state.items() if n not in omitted})
+    before = revert_weight_conversion(plain, before)
+    stored = {
+        key: base.stored.get(key) or (base.source(key) if key in base.shapes else None)
+        for key in after
+    }
+
+    def pieces() -> Iterator[Piece]:
+        for key, values in after.items():
+            old, source = before.get(key), stored[key]
+            # Layers that PEFT repeated no longer lie where the base has them.
+            if old is None and source and source.shape == values.shape and not changes:
+                old = source.read().float()
+            yield Piece(key, 0, values, old if values.is_floating_point() else None)
+
+    layers = getattr(plain.config, "num_hidden_layers", None)
+    changes = (
+        {}
+        if layers == getattr(base.model.config, "num_hidden_layers", None)
+        else {"num_hidden_layers": layers}
+    )
+    layout = {}
+    for key, values in after.items():
+        source = stored[key]
+        dtype = source.dtype if source else None if values.is_floating_point() else values.dtype
+        layout[key] = Spec(dtype_of(key, dtype), tuple(values.shape))
+    return Merged(layout, [], [pieces], state.get, untied, changes)

@@ -1,0 +1,152 @@
+"""Rounds merged tensors once, writes them, measures what rounding took, and reads them back."""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import xxhash
+
+from launcher.errors import InputError, RunError
+from launcher.merging.headers import weight_files
+from launcher.merging.report import Survival
+from launcher.merging.tensors import Spec, Stored, blocks, cut, open_weights, raw
+
+Item = TypeVar("Item")
+
+
+class Piece(NamedTuple):
+    """Rows of an output tensor. The pieces of one tensor come in order."""
+
+    key: str
+    start: int
+    values: torch.Tensor
+    before: torch.Tensor | None = None
+    """The base's values in float32, where the adapter may have changed them."""
+
+
+Task = Callable[[], Iterator[Piece]]
+
+
+@dataclass
+class Merged:
+    """A merged model, still to be computed."""
+
+    layout: dict[str, Spec]
+    light: list[Task]
+    """These hold a block of rows at a time, so several run at once."""
+    heavy: list[Task]
+    exact: Callable[[str], torch.Tensor | None]
+    """A parameter before rounding, by the model's name for it."""
+    untied: bool
+    config_changes: dict[str, Any] = field(default_factory=dict)
+    probe_seconds: list[float] = field(default_factory=list)
+
+
+@dataclass
+class Written:
+    """One tensor's checksum, and sums over its update `u` and its rounding error `e`."""
+
+    digest: xxhash.xxh3_64 = field(default_factory=xxhash.xxh3_64)
+    uu: float = 0.0
+    ue: float = 0.0
+    ee: float = 0.0
+
+
+def workers() -> int:
+    return min(len(os.sched_getaffinity(0)), 8)
+
+
+def in_parallel(work: Callable[[Item], None], items: list[Item]) -> None:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    pool = ThreadPoolExecutor(workers())
+    try:
+        list(pool.map(work, items))
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)
+
+
+def write(
+    merged: Merged, targets: dict[str, Stored], advance: Callable[[int], None]
+) -> dict[str, Written]:
+    written = {key: Written() for key in targets}
+
+    def run(task: Task) -> None:
+        for key, start, values, before in task():
+            for rows in blocks(tuple(values.shape)):
+                exact = cut(values, rows)
+                rounded = exact.to(targets[key].dtype).contiguous()
+                targets[key].write(start + rows.start, rounded)
+                written[key].digest.update(raw(rounded))
+                if before is not None and before is not values:
+                    _measure(key, written[key], cut(before, rows), exact, rounded)
+                elif rounded.dtype == torch.float16 != exact.dtype:
+                    _require_range(key, exact, rounded)
+                advance(rounded.nbytes)
+
+    in_parallel(run, merged.light)
+    for task in merged.heavy:
+        run(task)
+    return written
+
+
+def _measure(
+    key: str, sums: Written, before: torch.Tensor, exact: torch.Tensor, rounded: torch.Tensor
+) -> None:
+    update = (exact - before).reshape(-1)
+    sums.uu += float(update @ update)
+    if not math.isfinite(sums.uu):
+        raise InputError(
+            f"{key} would hold NaN or infinity: training diverged. Merge an earlier checkpoint."
+        )
+    if rounded.dtype != exact.dtype:
+        error = rounded.float().sub_(exact).reshape(-1)
+        sums.ue += float(update @ error)
+        sums.ee += float(error @ error)
+        if not math.isfinite(sums.ee):
+            _require_range(key, exact, rounded)
+
+
+def _require_range(key: str, exact: torch.Tensor, rounded: torch.Tensor) -> None:
+    if not rounded.isfinite().equal(exact.isfinite()):
+        raise InputError(
+            f"{key} has values too large for float16. Use --dtype bfloat16 or float32."
+        )
+
+
+def survival(written: dict[str, Written]) -> Survival:
+    """Each tensor counts alike, or one replaced head would hide the loss of all small updates."""
+    changed = {key: sums for key, sums in written.items() if sums.uu}
+    kept = {key: 1 + sums.ue / sums.uu for key, sums in changed.items()}
+    errors = [math.sqrt(sums.ee / sums.uu) for sums in changed.values()]
+    worst = min(kept, key=kept.__getitem__)
+    return Survival(
+        kept=sum(kept.values()) / len(kept),
+        error=sum(errors) / len(errors),
+        worst_tensor=worst,
+        worst_kept=kept[worst],
+    )
+
+
+def read_back(folder: Path, layout: dict[str, Spec], written: dict[str, Written]) -> None:
+    """The finished files, opened afresh, must hold the very bits that were computed."""
+    found = open_weights(weight_files(folder))
+    if {key: Spec(t.dtype, t.shape) for key, t in found.items()} != layout:
+        raise RunError(f"The files in {folder} do not list the tensors that were written.")
+
+    def check(key: str) -> None:
+        digest = xxhash.xxh3_64()
+        for rows in blocks(found[key].shape):
+            digest.update(raw(found[key].read(rows)))
+        if digest.digest() != written[key].digest.digest():
+            raise RunError(
+                f"{key} was read back with other values than were written. Check the disk under {folder.parent}, and merge again."
+            )
+
+    in_parallel(check, list(found))

@@ -1,0 +1,80 @@
+"""Bases, and adapters for them made by plain PEFT with weights that are far from zero."""
+
+import torch
+import transformers
+from peft import PeftModel, get_peft_model
+
+from launcher.config.merge import Merge
+from launcher.merging import inputs, stage
+from tests import tiny
+
+IDS = torch.arange(tiny.VOCABULARY)[None]
+
+
+def make_base(folder, name):
+    if name.startswith("bert"):
+        sizes = {"hidden_size": 32, "intermediate_size": 56, "num_attention_heads": 4}
+        config = transformers.BertConfig(
+            vocab_size=tiny.VOCABULARY, num_hidden_layers=2, initializer_range=0.1, **sizes
+        )
+        kind = transformers.BertModel if name == "bert_bare" else transformers.BertForMaskedLM
+        kind(config).save_pretrained(folder)
+        tiny.tokenizer().save_pretrained(folder)
+    elif name == "tied":
+        tiny.model(folder, tie_word_embeddings=True)
+    elif name == "llama":
+        tiny.model(folder, attention_bias=True)
+    elif name == "mixtral":
+        tiny.model(folder, name, num_local_experts=4)
+    else:
+        tiny.model(folder, name)
+    # Biases start as zeros, which would hide a merge that forgets them.
+    model = load(folder)
+    for key, parameter in model.named_parameters():
+        if key.endswith("bias"):
+            parameter.data.normal_(0, 0.1)
+    model.save_pretrained(folder)
+    return folder
+
+
+def load(folder, kind=None, **options):
+    name = transformers.AutoConfig.from_pretrained(folder).architectures[0]
+    kind = kind or getattr(transformers, name)
+    return kind.from_pretrained(folder, **{"dtype": torch.float32} | options).eval()
+
+
+def make_adapter(base, folder, config, *, rows=None, size=0.1, seed=0, model=None, **saving):
+    """Save the adapter, and return the model as it was in training, unmerged."""
+    torch.manual_seed(seed)
+    model = model or load(base)
+    if rows:
+        model.resize_token_embeddings(rows, mean_resizing=False)
+    model = get_peft_model(model, config).eval()
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data.add_(size * torch.randn_like(parameter))
+    model.save_pretrained(folder, **saving)
+    return model
+
+
+def in_plain_peft(base, adapter, rows=None):
+    model = load(base)
+    if rows:
+        model.resize_token_embeddings(rows, mean_resizing=False)
+    return PeftModel.from_pretrained(model, adapter).eval()
+
+
+def job(adapters, output, *, base=None, weights=None, replace=False, imports=(), **options):
+    adapters = adapters if isinstance(adapters, list) else [adapters]
+    found = list(map(inputs.find_adapter, map(str, adapters), weights or [1.0] * len(adapters)))
+    pinned = inputs.find_base(found, base and str(base), None)
+    return inputs.Job(found, pinned, output, Merge(**options), replace, imports=imports)
+
+
+def merge(adapters, output, **options):
+    return stage.merge(job(adapters, output, **options))[0]
+
+
+@torch.no_grad()
+def difference(one, other, ids=IDS):
+    return float((one(input_ids=ids)[0] - other(input_ids=ids)[0]).abs().max())
