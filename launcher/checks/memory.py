@@ -7,6 +7,8 @@ from launcher.config.schema import Config
 from launcher.runs.plan import Choice, EngineRequest, Layout, ModelSize
 
 MIB, GIB = 1024**2, 1024**3
+MARGIN = 1.5
+"""Slurm kills a job that passes its memory, so this much more than the estimate is asked for."""
 
 _CPU_RUNTIME = 550 * MIB
 """Python with torch, transformers and PEFT imported."""
@@ -110,4 +112,4 @@ def host_memory(
             # Pinned memory is allocated in powers of two.
             weights = size.parameters * _value_bytes(config, layout)
             rank += 2 * weights / _shards(choice.engine, layout)
-    return -(-round(1.5 * rank * layout.ranks_per_node) // (256 * MIB)) * 256 * MIB
+    return -(-round(MARGIN * rank * layout.ranks_per_node) // (256 * MIB)) * 256 * MIB

@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from launcher.checks.memory import estimate
 from launcher.config.fields import format_size
 from launcher.config.schema import Config
+from launcher.errors import InputError
 from launcher.runs.plan import Choice, EngineRequest, Layout, Plan
 
 USABLE = 0.85
 """The share of a GPU that an estimate may fill. The rest is for fragmentation and error."""
+ADVICE = "Use more GPUs with engine.type: auto, model.quantize, engine.offload or shorter rows."
 
 _CPU_BUDGET = 1024
 _GPU_BUDGETS = (16384, 8192, 4096, 2048)
@@ -39,6 +41,19 @@ def choose(
                     return choice
     reason = f"the leanest way, though {format_size(needed)} per GPU may be too much"
     return choice.model_copy(update={"reason": reason})
+
+
+def require_possible(
+    config: Config, plan: Plan, layout: Layout, choice: Choice, device_memory: int | None
+) -> None:
+    """Only the weights' size is certain enough to refuse a run."""
+    weights = estimate(config, plan.size, layout, choice, 0).weights
+    if device_memory and weights > device_memory:
+        raise InputError(
+            f"engine: with {engine_name(choice.engine)}, the weights alone take "
+            f"{format_size(weights)} of a GPU that has {format_size(device_memory)}. {ADVICE} "
+            "If the GPUs are larger, say so in slurm.gpu_memory."
+        )
 
 
 def _engines(

@@ -84,9 +84,9 @@ class Layers:
         except InputError as error:
             raise InputError(*layers.problems, *error.problems) from None
         layers.origins[""] = Origin(str(path), path.parent.resolve())
-        for override in overrides:
+        for number, override in enumerate(overrides, 1):
             try:
-                layers._add(_override(override, layers.problems), Path.cwd())
+                layers._add(_override(override, number, layers.problems), Path.cwd())
             except InputError as error:
                 layers.problems += error.problems
         return layers
@@ -174,7 +174,7 @@ class Layers:
 
     def _unknown(self, name: str, node: Node, shape: Shape, key: str) -> None:
         siblings = [*(shape.section or Config).model_fields, *([] if key else ["extends"])]
-        everywhere = list(Shape.of(Config).keys())
+        everywhere = list(Shape.of(Config).dotted_keys())
         word = name.lower().replace("-", "_")
         elsewhere = [known for known in everywhere if word in (known, known.rpartition(".")[2])]
         meant = _ELSEWHERE.get(word) or min(elsewhere, key=len, default=None)
@@ -202,11 +202,15 @@ def _scalar(node: Node, shape: Shape) -> Any:
     return lowered if lowered in shape.choices else node.value
 
 
-def _override(text: str, problems: list[str]) -> Node:
+def _override(text: str, number: int, problems: list[str]) -> Node:
     key, equals, value = text.partition("=")
     names = key.strip().split(".")
     if not equals or not all(names) or len(names) > tree.MAX_DEPTH:
-        raise InputError(f'{COMMAND_LINE}: "{key}" is not of the form key.path=value.')
+        # Not shown, as it may be a secret that lost its name to a space.
+        raise InputError(
+            f"{COMMAND_LINE}: override {number} is not of the form key.path=value, without "
+            "spaces, such as train.steps=100."
+        )
     if names == ["extends"]:
         raise InputError(f"{COMMAND_LINE}: extends: can only be given in a file.")
     if value.startswith(("[", "{", '"', "'")):

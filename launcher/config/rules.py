@@ -13,7 +13,7 @@ def conflicts(config: Config) -> Iterator[Conflict]:
     train, engine, slurm = config.train, config.engine, config.slurm
     if train.steps and train.epochs:
         yield ("train.epochs", "train.steps"), "cannot be given with train.steps. Keep one."
-    if train.keep_best and not (config.data.eval or getattr(config.data, "eval_size", None)):
+    if train.keep_best and not (config.data.eval or config.data.eval_size):
         yield (
             ("train.keep_best", "data.eval", "data.eval_size"),
             "needs rows to evaluate on. Give data.eval or data.eval_size.",

@@ -64,9 +64,9 @@ class Shape:
             return Shape.of(field.annotation, *field.metadata)
         return Shape.of(Any) if self.section.model_config.get("extra") == "allow" else None
 
-    def keys(self) -> Iterator[str]:
+    def dotted_keys(self) -> Iterator[str]:
         """Every dotted key below."""
         for name in self.section.model_fields if self.section else ():
             yield name
             if child := self.child(name):
-                yield from (f"{name}.{key}" for key in child.keys())  # noqa: SIM118
+                yield from (f"{name}.{key}" for key in child.dotted_keys())

@@ -21,15 +21,18 @@ MAX_VALUES = 10_000
 
 COMMAND_LINE = "command line"
 
+# libyaml, which PyYAML's wheels have, also takes a tab after a colon or at the end of a line.
+_PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 _TAGS = ("str", "int", "float", "bool", "null", "seq", "map")
 _HINTS = {
-    "'\\t'": "Indent with spaces, not tabs.",
+    "tab character": "Indent with spaces.",
+    "any token": "Indent with spaces, not tabs, and quote text that starts with a sign.",
     "mapping values": "Check the indentation here and above, and quote text that holds ': '.",
     "expected ':'": "A key needs a colon and a space after it.",
-    "block end": "Check the indentation and the quotes.",
+    "block": "Check the indentation and the quotes.",
     "alias": "Quote text that starts with *.",
-    "any token": "Quote text that starts with it.",
     "escape": "Use single quotes around text with backslashes.",
 }
 
@@ -93,11 +96,11 @@ def parse(text: str, source: str, problems: list[str]) -> Node:
     """Raises if the text cannot be read at all; adds to `problems` what leaves it readable."""
     reader = _Reader(source, problems)
     try:
-        events = yaml.parse(text, yaml.SafeLoader)
+        events = yaml.parse(text, _PARSER)
         starts = (event for event in events if isinstance(event, yaml.NodeEvent))
         documents = [node for start in starts if not (node := reader.node(start, events)).empty]
     except yaml.reader.ReaderError as error:
-        place = reader.place(text.count("\n", 0, error.position))
+        place = reader.place(text.encode().count(b"\n", 0, error.position))
         raise InputError(f"{place}: holds a control character. Save it as UTF-8 text.") from None
     except yaml.MarkedYAMLError as error:
         raise InputError(_syntax_problem(error, reader)) from None
@@ -109,6 +112,8 @@ def parse(text: str, source: str, problems: list[str]) -> Node:
 def _syntax_problem(error: yaml.MarkedYAMLError, reader: "_Reader") -> str:
     # str(error) quotes the line, which may hold a secret.
     what = f"{error.problem} {error.context or ''}".strip()
+    if "nesting depth" in what:  # The parser's own limit, which it meets while looking ahead.
+        what = _TOO_DEEP
     # A bracket, quote or key that is left open only shows further down.
     left_open = any(word in what for word in ("flow", "simple key", "end of stream"))
     mark = (left_open and error.context_mark) or error.problem_mark
@@ -142,7 +147,7 @@ class _Reader:
         values_before, deepest_before, self.deepest = self.values, self.deepest, 0
         self._count(1, depth, place)
         if isinstance(event, yaml.ScalarEvent):
-            quoted = event.tag.endswith(":str") if event.tag else event.style is not None
+            quoted = event.tag.endswith(":str") if event.tag else bool(event.style)
             node = Node(event.value, place, quoted)
         else:
             items = []
@@ -159,7 +164,7 @@ class _Reader:
         self.values += values
         self.deepest = max(self.deepest, depth)
         if depth > MAX_DEPTH:
-            raise InputError(f"{place}: is nested more than {MAX_DEPTH} levels deep.")
+            raise InputError(f"{place}: {_TOO_DEEP}.")
         if self.values > MAX_VALUES:
             raise InputError(f"{place}: holds more than {MAX_VALUES:,} values, aliases expanded.")
 

@@ -32,8 +32,12 @@ def pin(
     adapter: bool = False,
     weights: bool = True,
     key: str = "model.name",
+    earlier: PinnedModel | None = None,
 ) -> PinnedModel:
-    """Problems start with `key`. Without `weights`, only a hub repository's small files come."""
+    """Problems start with `key`. Without `weights`, only a hub repository's small files come.
+
+    The commit of `earlier` is kept if it was asked for in the same words, though its branch moved.
+    """
     try:
         if name.startswith(("/", ".", "~")) or Path(name).exists():
             folder = Path(name).expanduser().absolute()
@@ -42,8 +46,11 @@ def pin(
             return PinnedModel(
                 name=str(folder), revision=None, path=folder, fingerprint=_digest(folder, files)
             )
-        folder = _fetch(name, revision, adapter, weights)
-        return PinnedModel(name=name, revision=folder.name, path=folder, fingerprint=folder.name)
+        same = earlier and (earlier.name, earlier.asked) == (name, revision)
+        folder = _fetch(name, earlier.revision if earlier and same else revision, adapter, weights)
+        return PinnedModel(
+            name=name, revision=folder.name, asked=revision, path=folder, fingerprint=folder.name
+        )
     except (OSError, ValueError) as error:
         raise InputError(f"{key}: {error}") from None
 
@@ -172,6 +179,10 @@ def _fetch(name: str, revision: str | None, adapter: bool, weights: bool) -> Pat
         patterns = [escape(file) for file in files]
         return Path(str(snapshot_download(name, revision=revision, allow_patterns=patterns)))
 
+    cached = _complete_snapshot(name, revision, adapter)
+    # A commit never changes, so the hub has nothing to add.
+    if cached and cached.name == revision:
+        return cached
     try:
         info = HfApi().model_info(name, revision=revision, timeout=HUB_TIMEOUT)
         names = [file.rfilename for file in info.siblings or []]
@@ -187,9 +198,8 @@ def _fetch(name: str, revision: str | None, adapter: bool, weights: bool) -> Pat
     except errors.RevisionNotFoundError:
         raise ValueError(f'{name} has no revision "{revision}" on the hub.') from None
     except (OSError, errors.HTTPError) as error:
-        with suppress(ValueError):
-            if (cached := _snapshot(name, revision, adapter)) and _weights(cached, adapter):
-                return cached
+        if cached:
+            return cached
         raise ValueError(_hub_problem(name, error)) from None
 
 
@@ -198,6 +208,14 @@ def _snapshot(name: str, revision: str | None, adapter: bool) -> Path | None:
 
     config = try_to_load_from_cache(name, _config_name(adapter), revision=revision)
     return Path(config).parent if isinstance(config, str) else None
+
+
+def _complete_snapshot(name: str, revision: str | None, adapter: bool) -> Path | None:
+    with suppress(ValueError):
+        folder = _snapshot(name, revision, adapter)
+        if folder and _weights(folder, adapter) and (adapter or any(folder.glob("*token*"))):
+            return folder
+    return None
 
 
 def _hub_problem(name: str, error: Exception) -> str:

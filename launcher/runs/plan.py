@@ -12,6 +12,8 @@ class PinnedModel(BaseModel):
     name: str
     revision: str | None
     """The hub commit; none for a folder of the user's."""
+    asked: str | None = None
+    """The branch, tag or commit that the config named."""
     path: Path
     fingerprint: str
 

@@ -1,0 +1,49 @@
+"""What the base model's config.json and the engine rule out. No torch."""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+
+from launcher.checks.sizing import engine_name
+from launcher.config.schema import Config
+from launcher.models import hub
+from launcher.runs.plan import EngineRequest, PinnedModel
+
+_POSITIONS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+
+
+def quantization_problems(config: Config, engine: EngineRequest) -> Iterator[str]:
+    if not config.model.quantize:
+        return
+    if engine.kind not in ("auto", "ddp"):
+        yield (
+            f"model.quantize: does not work with {engine_name(engine)}, which cannot hold "
+            "quantized weights. Use engine.type: ddp, or shard the base without quantizing it."
+        )
+    elif engine.offload_parameters:
+        yield "model.quantize: does not work with engine.offload. Leave out one of them."
+    if not find_spec("bitsandbytes"):
+        yield "model.quantize: needs bitsandbytes. Install it, or this package's `qlora` extra."
+
+
+def model_problems(config: Config, model: PinnedModel) -> Iterator[str]:
+    settings = hub.settings(model.path)
+    text_settings = settings | (settings.get("text_config") or {})
+    if quantization := text_settings.get("quantization_config"):
+        yield (
+            f"model.name: {model.name} is stored quantized "
+            f"({quantization.get('quant_method', 'bitsandbytes')}), and no adapter can be merged "
+            "into it. Name the original model, and set model.quantize: nf4 to save memory."
+        )
+    if settings.get("is_encoder_decoder"):
+        yield f"model.name: {model.name} is an encoder-decoder, not a causal language model."
+
+    positions = next(filter(None, map(text_settings.get, _POSITIONS)), None)
+    rope = text_settings.get("rope_parameters") or text_settings.get("rope_scaling") or {}
+    if positions and rope.get("factor"):
+        unscaled = rope.get("original_max_position_embeddings") or positions
+        positions = max(positions, round(unscaled * rope["factor"]))
+    if positions and 0 < positions < config.data.max_length:
+        yield (
+            f"data.max_length: is {config.data.max_length}, but {model.name} has only {positions} "
+            f"positions. Set it to {positions} or less."
+        )

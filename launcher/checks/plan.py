@@ -1,0 +1,193 @@
+"""Everything that can be found out before the queue: the cheapest checks first, torch last."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from launcher import __version__
+from launcher.checks import base, disk, memory, sizing
+from launcher.checks.problems import Problems
+from launcher.cluster.jobs import check_request
+from launcher.cluster.layout import planned
+from launcher.config.engine_file import engine_request
+from launcher.config.fields import format_size
+from launcher.config.schema import Config
+from launcher.data import rows, sources
+from launcher.data.batches import total_steps
+from launcher.data.prepare import Summary, summarize
+from launcher.models import hub
+from launcher.runs.plan import Choice, EngineRequest, Layout, PinnedModel, Plan
+
+
+class Report(BaseModel):
+    plan: Plan
+    layout: Layout
+    data: Summary
+    steps: int
+    choice: Choice
+    device_memory: int | None
+    """One GPU's, where the config tells it."""
+    estimates: dict[str, int]
+    """Bytes per device, by engine."""
+    host_memory: int
+    """Bytes per node to ask Slurm for."""
+    warnings: list[str]
+
+
+def check(
+    config: Config,
+    *,
+    layout: Layout | None = None,
+    place: Callable[[str], str] | None = None,
+    earlier: Plan | None = None,
+) -> Report:
+    """`layout` is given inside an allocation, and `earlier` for a run that is being continued."""
+    problems, warnings = Problems(place), []
+    with problems.gathered():
+        disk.require_writable(config.output)
+    with problems.gathered():
+        engine, said = engine_request(config)
+        warnings += said
+        problems.add(base.quantization_problems(config, engine))
+    with problems.gathered():
+        if config.slurm and not layout:
+            check_request(config)
+        queued, layout = bool(config.slurm and not layout), layout or planned(config)
+    with problems.gathered():
+        located = sources.locate(config)
+        warnings += rows.check_rows(config, located)
+    if not all(
+        Path(name).is_absolute() for name in (config.model.name, config.adapter.init_from) if name
+    ):
+        problems.stop_if_any()  # rather than keep them waiting for the hub
+    with problems.gathered():
+        init_from = _pin_adapter(config, earlier)
+    with problems.gathered():
+        kept = earlier.model if earlier else None
+        model = hub.pin(config.model.name, config.model.revision, weights=False, earlier=kept)
+        problems.add(base.model_problems(config, model))
+    problems.stop_if_any()
+    assert layout
+    data = sources.pin(config, model, located)
+
+    from launcher.checks import end_token, skeleton, zero
+
+    new_token_ids: list[int] = []
+    with problems.gathered():
+        summary = summarize(config, model, data)
+        new_token_ids = summary.new_token_ids
+    with problems.gathered():
+        adapted, size = skeleton.adapted_skeleton(config, model, init_from, new_token_ids)
+    with problems.gathered():
+        zero.require_valid_tuning(engine)
+    problems.stop_if_any()
+
+    plan = Plan(
+        launcher_version=__version__,
+        model=model,
+        init_from=init_from,
+        data=data,
+        engine=engine,
+        size=size,
+    )
+    report = _report(config, plan, layout, summary, warnings + summary.warnings)
+    with problems.gathered():
+        sizing.require_possible(config, plan, layout, report.choice, report.device_memory)
+    with problems.gathered():
+        disk.require_room(config.output, _output_size(config, plan))
+    problems.stop_if_any()
+    if model.revision:
+        with problems.gathered():
+            hub.pin(model.name, model.revision)
+        problems.stop_if_any()
+
+    report.warnings += end_token.untrained(config, model, adapted, summary.stop_token_ids)
+    report.warnings += _doubts(config, report)
+    if queued or layout.nodes > 1:
+        report.warnings += disk.unshared(_needed_by_nodes(config, plan))
+    report.warnings = [problems.placed(warning) for warning in dict.fromkeys(report.warnings)]
+    return report
+
+
+def _pin_adapter(config: Config, earlier: Plan | None) -> PinnedModel | None:
+    if not (name := config.adapter.init_from):
+        return None
+    kept = earlier.init_from if earlier else None
+    return hub.pin(name, adapter=True, key="adapter.init_from", earlier=kept)
+
+
+def _report(
+    config: Config, plan: Plan, layout: Layout, data: Summary, warnings: list[str]
+) -> Report:
+    device_memory = memory.gpu_memory(config) if layout.gpus else None
+    longest = data.longest if data.exact else config.data.max_length
+    choice = sizing.choose(config, plan, layout, device_memory, longest)
+    engines = [EngineRequest(kind="ddp")]
+    if not config.model.quantize:
+        engines += [EngineRequest(kind="fsdp"), EngineRequest(kind="deepspeed")]
+    estimates = {
+        sizing.engine_name(engine): memory.estimate(
+            config, plan.size, layout, choice.model_copy(update={"engine": engine}), longest
+        ).total
+        for engine in [*engines, choice.engine]
+    }
+    return Report(
+        plan=plan,
+        layout=layout,
+        data=data,
+        steps=total_steps(config.train, data.examples),
+        choice=choice,
+        device_memory=device_memory,
+        estimates=estimates,
+        host_memory=memory.host_memory(config, plan.size, layout, choice, longest),
+        warnings=warnings,
+    )
+
+
+def _output_size(config: Config, plan: Plan) -> int:
+    # The kept ones, the best one and the one being written; each holds Adam's two moments too.
+    checkpoints = (config.train.keep_checkpoints + 2) * 12 * plan.size.trainable
+    stored = hub.settings(plan.model.path)
+    value = 4 if (stored.get("dtype") or stored.get("torch_dtype")) == "float32" else 2
+    merged = value * plan.size.parameters if config.merge else 0
+    return checkpoints + 4 * plan.size.trainable + merged
+
+
+def _needed_by_nodes(config: Config, plan: Plan) -> dict[str, list[Path]]:
+    return {
+        "the output": [config.output],
+        "the model": [plan.model.path],
+        "the first adapter": [plan.init_from.path] if plan.init_from else [],
+        "the data": [file.path for file in plan.data.files] if sources.is_large(plan.data) else [],
+        "the data cache": [plan.data.cache.parent],
+    }
+
+
+def _doubts(config: Config, report: Report) -> Iterator[str]:
+    """What is allowed, but seldom meant."""
+    train, layout = config.train, report.layout
+    if train.warmup_steps >= report.steps:
+        yield (
+            f"train.warmup_steps: the warm-up of {train.warmup_steps} steps lasts for all of the "
+            f"run's {report.steps}."
+        )
+    if train.learning_rate >= 0.1:
+        yield f"train.learning_rate: {train.learning_rate} is very high. 2e-4 is usual."
+    if train.batch_size < layout.ranks:
+        yield (
+            f"train.batch_size: {train.batch_size} examples per step leave some of the "
+            f"{layout.ranks} ranks idle. It counts over all ranks."
+        )
+    needed = report.estimates[sizing.engine_name(report.choice.engine)]
+    if report.device_memory and needed > sizing.USABLE * report.device_memory:
+        yield (
+            f"engine: needs about {format_size(needed)} of a GPU's "
+            f"{format_size(report.device_memory)}, and may run out. {sizing.ADVICE}"
+        )
+    asked = config.slurm and config.slurm.memory
+    if asked and asked < report.host_memory / memory.MARGIN:
+        yield (
+            f"slurm.memory: {format_size(asked)} may be too little: a node's ranks need about "
+            f"{format_size(report.host_memory / memory.MARGIN)}."
+        )

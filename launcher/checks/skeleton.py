@@ -1,0 +1,117 @@
+"""The checks that need torch: the adapter on the model's skeleton, which holds no weights."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from launcher.config.schema import Config
+from launcher.errors import InputError, did_you_mean
+from launcher.models.adapters import peft_config
+from launcher.models.loading import skeleton
+from launcher.runs.plan import ModelSize, PinnedModel
+
+_FUSED_EXPERTS = {"gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"}
+"""PEFT finds these in the fused tensors that transformers makes of a checkpoint's experts."""
+
+
+def adapted_skeleton(
+    config: Config, model: PinnedModel, init_from: PinnedModel | None, new_token_ids: Sequence[int]
+) -> tuple[Any, ModelSize]:
+    adapter = peft_config(config, init_from)
+    base = _base(config, model)
+    if not init_from and (problems := list(_unmatched(adapter, base))):
+        raise InputError(*problems)
+    adapted = skeleton(config, model, init_from, new_token_ids)
+    return adapted, _size(base, adapted)
+
+
+def _base(config: Config, model: PinnedModel) -> Any:
+    trusted = config.model.trust_remote_code
+    try:
+        architecture = AutoConfig.from_pretrained(model.path, trust_remote_code=trusted)
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(architecture, trust_remote_code=trusted)
+    except Exception as error:  # A model's own code may raise anything.
+        cause = " ".join(str(error).split("\n\n")[0].split())[:300]
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"model.trust_remote_code: {model.name} runs only with its own Python code. "
+                "If you trust that code, set this to true."
+            ) from None
+        raise InputError(
+            f"model.name: transformers cannot build {model.name} as a causal model: {cause}"
+        ) from None
+
+
+def _unmatched(adapter: Any, base: nn.Module) -> Iterator[str]:
+    """PEFT objects only when no name at all matches, so one typo would train fewer layers."""
+    modules = [name for name, _ in base.named_modules()]
+    parameters = dict(base.named_parameters(remove_duplicate=False))
+    fused = any(weight.ndim == 3 and "experts" in name for name, weight in parameters.items())
+    layers = {
+        name.split(".")[-2]
+        for name, weight in parameters.items()
+        if weight.ndim > 1 and "." in name
+    }
+    known = f" This model's layers: {', '.join(sorted(layers))}."
+
+    for key in ("target_modules", "modules_to_save", "exclude_modules", "target_parameters"):
+        wanted = getattr(adapter, key, None) or []
+        names = list(parameters) if key == "target_parameters" else modules
+        if isinstance(wanted, str):
+            if wanted.lower() != "all-linear" and not _matches(wanted, names):
+                yield (
+                    f'adapter.{key}: "{wanted}" matches nothing. Text is a regular expression for '
+                    f"a module's whole name; give names as a list, such as [a, b].{known}"
+                    + did_you_mean(wanted, ["all-linear"])
+                )
+            continue
+        for name in sorted(wanted):
+            if fused and key == "target_modules" and name in _FUSED_EXPERTS:
+                continue
+            if not _matches(rf"(.*\.)?{re.escape(name)}", names):
+                hint = did_you_mean(name, layers) + known
+                if name == "all-linear":
+                    hint = " Write all-linear by itself, not in a list."
+                yield f'adapter.{key}: "{name}" matches nothing.{hint}'
+    for key in ("rank_pattern", "alpha_pattern"):
+        for pattern in getattr(adapter, key, None) or {}:
+            if not _matches(rf"(.*\.)?({pattern})", [*modules, *parameters]):
+                yield f'adapter.{key}: "{pattern}" matches nothing.{did_you_mean(pattern, layers)}'
+
+
+def _matches(pattern: str, names: Sequence[str]) -> bool:
+    try:
+        return any(map(re.compile(pattern).fullmatch, names))
+    except re.error:
+        return False
+
+
+def _size(base: Any, adapted: nn.Module) -> ModelSize:
+    by_layer: Counter[str] = Counter()
+    for name, weight in base.named_parameters():
+        layer = re.match(r".*?\.\d+\.", name)
+        by_layer[layer[0] if layer else ""] += weight.numel()
+    outside = by_layer.pop("", 0)
+    text = base.config.get_text_config()
+    vocabulary, hidden = base.get_input_embeddings().weight.shape
+    intermediate = getattr(text, "moe_intermediate_size", None) or getattr(
+        text, "intermediate_size", None
+    )
+    if isinstance(intermediate, list):
+        intermediate = max(intermediate)
+    return ModelSize(
+        parameters=outside + by_layer.total(),
+        trainable=sum(weight.numel() for weight in adapted.parameters() if weight.requires_grad),
+        largest_layer=max(by_layer.values(), default=0),
+        layers=getattr(text, "num_hidden_layers", len(by_layer)),
+        hidden=hidden,
+        vocabulary=vocabulary,
+        intermediate=(intermediate or 4 * hidden) * (getattr(text, "num_experts_per_tok", 1) or 1),
+        embedding=outside,
+    )

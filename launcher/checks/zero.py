@@ -1,0 +1,35 @@
+"""A user's DeepSpeed tuning, checked by DeepSpeed's own schema."""
+
+import sys
+from contextlib import redirect_stdout
+
+from pydantic import ValidationError
+
+from launcher.errors import InputError, did_you_mean
+from launcher.runs.plan import EngineRequest
+
+
+def require_valid_tuning(request: EngineRequest) -> None:
+    tuning = request.deepspeed.get("zero_optimization", {})
+    given = {key: value for key, value in tuning.items() if value != "auto"}
+    if not tuning:
+        return
+    # DeepSpeed logs to stdout, where --json goes.
+    with redirect_stdout(sys.stderr):
+        from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+
+    fields = DeepSpeedZeroConfig.model_fields
+    known = {*fields, *(field.alias for field in fields.values() if field.alias)}
+    where = "engine.config: zero_optimization"
+    if unknown := sorted(tuning.keys() - known):
+        raise InputError(
+            *(
+                f"{where}.{key} is unknown to DeepSpeed.{did_you_mean(key, known)}"
+                for key in unknown
+            )
+        )
+    try:
+        DeepSpeedZeroConfig(**given, stage=request.zero_stage)
+    except ValidationError as failure:
+        errors = ((".".join([where, *map(str, e["loc"])]), e["msg"]) for e in failure.errors())
+        raise InputError(*(f"{key}: {problem}." for key, problem in errors)) from None

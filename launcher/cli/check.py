@@ -1,0 +1,102 @@
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from rich.text import Text
+
+from launcher.checks.sizing import engine_name
+from launcher.cli.console import out, print_json, warn
+from launcher.cli.options import ConfigFile, Json, Overrides
+from launcher.config.fields import format_size
+from launcher.config.loading import load
+
+if TYPE_CHECKING:
+    from launcher.checks.plan import Report
+
+_SHOWN = 1200
+"""The most characters of one piece of the example."""
+
+
+def check(config: ConfigFile, overrides: Overrides = None, json: Json = False) -> None:
+    """Check a run without starting it, and show its plan."""
+    loaded = load(config, overrides or ())
+    from launcher.checks import plan
+
+    report = plan.check(loaded.config, place=loaded.place)
+    if json:
+        print_json(_as_json(report))
+    else:
+        show(report, brief=False)
+
+
+def show(report: "Report", brief: bool) -> None:
+    for label, text in _lines(report, brief):
+        out.print(Text.assemble((f"{label:<10}", "bold"), text))
+    if not brief:
+        out.print("\nThe first example, with its trained tokens in [[ ]]:", style="bold")
+        out.print(Text.assemble(*(_piece(*piece) for piece in report.data.example)))
+    for warning in report.warnings:
+        warn(warning)
+
+
+def _lines(report: "Report", brief: bool) -> Iterator[tuple[str, str]]:
+    model, size, data = report.plan.model, report.plan.size, report.data
+    layout, choice = report.layout, report.choice
+    about = "" if data.exact else "about "
+    commit = f" at {model.revision[:8]}" if model.revision else ""
+    yield "Model", f"{model.name}{commit}, {size.parameters:,} parameters"
+    yield (
+        "Adapter",
+        f"{size.trainable:,} trainable parameters ({size.trainable / size.parameters:.2%})",
+    )
+    yield "Examples", f"{about}{data.examples:,} to train on, {data.eval_examples:,} held out"
+    yield "Tokens", f"{about}{data.tokens:,} per epoch, {data.trained_tokens:,} of them trained"
+    if not brief:
+        yield (
+            "Rows",
+            (
+                f"longest {data.longest:,} tokens; {data.truncated:,} truncated, "
+                f"{data.dropped:,} dropped as too long, {data.unlabelled:,} without an answer"
+            ),
+        )
+    yield "Steps", f"{about}{report.steps:,}"
+    devices = "GPUs" if layout.gpus else "CPUs"
+    yield (
+        "Ranks",
+        f"{layout.ranks} ({layout.nodes} x {layout.ranks_per_node} per node), on {devices}",
+    )
+    yield "Engine", f"{engine_name(choice.engine)}: {choice.reason}"
+    if not brief:
+        recomputed = ", activations recomputed" if choice.activation_checkpointing else ""
+        yield "Batches", f"up to {choice.token_budget:,} tokens at a time{recomputed}"
+        each = ", ".join(f"{name} {format_size(n)}" for name, n in report.estimates.items())
+        limit = f" (a GPU has {format_size(report.device_memory)})" if report.device_memory else ""
+        yield "Memory", f"estimated per rank: {each}{limit}"
+    for note in data.notes:
+        yield "Note", note
+
+
+def _piece(text: str, trained: bool) -> tuple[str, str]:
+    if len(text) > _SHOWN:
+        text = f"{text[: _SHOWN // 2]} ... {text[-_SHOWN // 2 :]}"
+    # A row must not steer the terminal.
+    text = "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+    return (f"[[{text}]]", "green") if trained else (text, "")
+
+
+def _as_json(report: "Report") -> dict[str, Any]:
+    model, choice, data = report.plan.model, report.choice, report.data
+    return {
+        "model": model.model_dump(mode="json", include={"name", "revision", "path"}),
+        "parameters": report.plan.size.parameters,
+        "trainable_parameters": report.plan.size.trainable,
+        **data.model_dump(exclude={"stop_token_ids", "new_token_ids", "vocabulary", "example"}),
+        "steps": report.steps,
+        "nodes": report.layout.nodes,
+        "ranks": report.layout.ranks,
+        "engine": engine_name(choice.engine),
+        **choice.model_dump(exclude={"engine"}),
+        "memory_per_device": report.estimates,
+        "host_memory": report.host_memory,
+        "example": [{"text": text, "trained": trained} for text, trained in data.example],
+        "warnings": report.warnings,
+    }
