@@ -1,6 +1,10 @@
+import os
+import tempfile
+from pathlib import Path
+
 import pytest
 
-from tests import tiny
+from tests import testbed, tiny
 
 
 def pytest_addoption(parser):
@@ -13,6 +17,46 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("left out: the GPU tests (no CUDA device)")
+
+
+def leave_out(what):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"left out: {what}")
+
+
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     return tiny.model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of public data sets that the slow tests train on; see docs/testing.md."""
+    if "LAUNCHER_REAL_DATA" not in os.environ:
+        leave_out("the tests on real data (LAUNCHER_REAL_DATA is not set)")
+    return Path(os.environ["LAUNCHER_REAL_DATA"])
+
+
+@pytest.fixture(scope="session")
+def _cluster():
+    if missing := testbed.what_is_missing():
+        leave_out(f"the tests on a real Slurm cluster ({missing})")
+    # Not under pytest's own folder, whose path may be too long for a socket.
+    with tempfile.TemporaryDirectory(prefix="slurm-") as folder:
+        cluster = testbed.Cluster(folder)
+        try:
+            cluster.start()
+            yield cluster
+        finally:
+            cluster.stop()
+
+
+@pytest.fixture
+def cluster(_cluster):
+    yield _cluster
+    _cluster.run("scancel", "--user=root")

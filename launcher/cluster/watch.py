@@ -16,7 +16,9 @@ def pulse_interval(hang_timeout: int) -> float:
 class HangWatch:
     """It only compares a rank's counters with their last values, so clocks need not agree."""
 
-    def __init__(self, mailbox: Mailbox, attempt: Attempt, timeout: int, start_timeout: int):
+    def __init__(
+        self, mailbox: Mailbox, attempt: Attempt, timeout: int, start_timeout: int
+    ) -> None:
         self._mailbox, self._attempt = mailbox, attempt
         self._timeout, self._start_timeout = timeout, max(timeout, start_timeout)
         self._started = self._looked = time.monotonic()

@@ -1,8 +1,9 @@
 """The `slurm:` section."""
 
 import re
+from typing import Any
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
 from launcher.config.fields import Duration, Section, Size
 
@@ -38,6 +39,11 @@ class Resources(Section):
     """More srun options, such as `--container-image=...`."""
     python: str | None = None
     """The interpreter that srun starts, if not the submitting one (inside a container, say)."""
+
+    @field_validator("setup", "srun", mode="before", json_schema_input_type=list[str] | str)
+    @classmethod
+    def _one_entry(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
 
 
 class Slurm(Resources):

@@ -15,7 +15,7 @@ from launcher.runs.records import Attempt, Fault
 from launcher.stages.signals import STOP_SIGNALS, Received
 
 _LAST_WORDS = 1.5
-"""Seconds for the other ranks to write their own account, or their stacks, before they are killed."""
+"""Seconds for the other ranks to write their account, or their stacks, before they are killed."""
 _TO_REQUEUE = 5
 """Seconds before the time limit at which waiting for a checkpoint would lose the job."""
 

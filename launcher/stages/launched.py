@@ -82,10 +82,10 @@ def _train(run: RunFolder, attempt: int, world: "World") -> None:
 
     rank = Rank(run, attempt, world.rank)
     on_stop_signals(rank.told_to_stop)
-    with run.rank_log(attempt, world.rank).open("a", buffering=1) as log:
-        with contextlib.redirect_stdout(log), rank.reporting():
-            rank.train(world)
-            dist.barrier()
+    log = run.rank_log(attempt, world.rank).open("a", buffering=1)
+    with log, contextlib.redirect_stdout(log), rank.reporting():
+        rank.train(world)
+        dist.barrier()
 
 
 def _fault(run: RunFolder, attempt: Attempt) -> Fault | None:

@@ -1,0 +1,17 @@
+#!/bin/bash
+# Train here, and merge in a small CPU job that follows when training has succeeded.
+#
+#   sbatch slurm/train_then_merge.sbatch run.yaml [key.path=value ...]
+#
+# Give resources in front of the script's name (sbatch --nodes=2 --gres=gpu:4 --time=8:00:00 ...),
+# or copy it and add them below.
+#SBATCH --job-name=train-then-merge
+#SBATCH --time=4:00:00
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+set -e
+# The job inherits your environment. Load modules or activate conda here if it needs more.
+
+# With exec, signals for the batch script reach the launcher.
+exec "${PYTHON:-python}" -m launcher run --chain "$@"

@@ -1,0 +1,117 @@
+"""The batch scripts, read as text or run by bash. Nothing here talks to Slurm."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from launcher import secrets
+from launcher.cluster import environment, jobs, slurm
+from launcher.config.slurm import Resources, Slurm, side_job
+
+SITE = Slurm.model_validate(
+    {
+        "partition": "gpu",
+        "account": "lab",
+        "qos": "high",
+        "constraint": "ib&nvlink",
+        "time": "1-00:00:30",
+        "gpus_per_node": 4,
+        "gpu_type": "a100",
+        "memory": "64G",
+        "sbatch": {"exclusive": True, "mail_type": "END", "gres": "tmp:10G", "hold": False},
+        "srun": ["--container-image=/images/a b.sqsh", "--container-mounts /data:/data"],
+    }
+)
+
+
+def flags(request):
+    lines = jobs.script(request).splitlines()
+    return {line.removeprefix("#SBATCH --") for line in lines if line.startswith("#SBATCH")}
+
+
+def test_every_resource_reaches_the_train_script():
+    request = jobs.Request("a", SITE, Path("/r/train.log"), 2, 4, cpus=4, memory=1, supervises=True)
+    assert flags(request) == {
+        *("partition=gpu", "account=lab", "qos=high", "constraint='ib&nvlink'", "time=1441"),
+        *("nodes=2", "ntasks-per-node=4", "cpus-per-task=4", "mem=65536M"),
+        *("gres=gpu:a100:4,tmp:10G", "exclusive", "mail-type=END", "requeue", "export=ALL"),
+        *("job-name=a", "output=/r/train.log", "open-mode=append", "signal=USR2@0"),
+    }
+
+
+def test_merge_job_is_small_and_keeps_the_sites_settings():
+    resources = side_job(SITE, Resources(partition="cpu"))
+    request = jobs.Request("m", resources, Path("/r/merge.log"), cpus=2, memory=2**30, after="7")
+    asked = flags(request)
+    assert {"partition=cpu", "account=lab", "mail-type=END", "mem=1024M", "time=240"} <= asked
+    assert {"dependency=afterok:7", "kill-on-invalid-dep=yes", "nodes=1"} <= asked
+    assert not [flag for flag in asked if flag.startswith(("gres", "exclusive", "constraint"))]
+    assert "'--container-image=/images/a b.sqsh' --container-mounts /data:/data" in jobs.script(
+        request
+    )
+
+
+@pytest.mark.parametrize("text", ["a b", "$(touch x)", "`id`", 'it\'s "so"', "two\nlines", "\\ %"])
+def test_environment_values_stay_text(text, tmp_path):
+    resources = Resources(env={"NOTE": text}, setup=["NOTE=overridden  # a comment"])
+    script = jobs.script(jobs.Request("a", resources, tmp_path / "log"))
+    script = script.partition("# command")[0] + 'printf %s "$NOTE"'
+    assert subprocess.check_output(["bash", "-c", script], cwd=tmp_path, text=True) == text
+
+
+def test_secret_goes_through_the_environment_and_not_the_script():
+    env = {"HF_TOKEN": "abc123", "https_proxy": "http://me:abc123@proxy", "MAX_TOKENS": "9"}
+    resources = Resources(env=env)
+    script = jobs.script(jobs.Request("a", resources, Path("/r/log")))
+    assert "abc123" not in script
+    assert "export MAX_TOKENS=9" in script
+    assert env.items() <= environment.for_sbatch(resources).items()
+
+
+@pytest.mark.parametrize(
+    ("line", "secret"),
+    [
+        ("export HF_TOKEN=abc", True),
+        ("WANDB_API_KEY='abc' wandb login", True),
+        ("hf auth login --token hf_" + "a" * 30, True),
+        ("export HF_TOKEN=$(cat ~/.token)", False),
+        ('export HF_TOKEN="$MINE"', False),
+        ("export HF_TOKEN_PATH=/home/me/token", False),
+        ("export TOKENIZERS_PARALLELISM=false", False),
+    ],
+)
+def test_secret_in_a_setup_line_is_recognised(line, secret):
+    assert secrets.holds_secret(line) == secret
+
+
+def test_nothing_of_the_submitting_job_reaches_the_new_one(monkeypatch):
+    inherited = ["SLURM_CPU_BIND", "SLURM_MEM_PER_CPU", "SRUN_CPUS_PER_TASK", "SBATCH_PARTITION"]
+    inherited += ["LOCAL_RANK", "MASTER_PORT", "CUDA_VISIBLE_DEVICES"]
+    kept = ["SLURM_CONF", "SBATCH_ACCOUNT", "HF_HOME"]
+    for name in inherited + kept:
+        monkeypatch.setenv(name, "x")
+    passed = environment.for_sbatch(Resources(partition="gpu"))
+    assert [name for name in inherited + kept if name in passed] == kept
+
+
+def test_compile_caches_are_node_local_unless_the_user_set_them(tmp_path):
+    with environment.replaced({"HOME": str(tmp_path), "TRITON_CACHE_DIR": "/mine"}):
+        environment.settle_in(1)
+        settled = environment.for_ranks()
+    assert settled["TRITON_CACHE_DIR"] == "/mine"
+    assert not settled["TORCH_EXTENSIONS_DIR"].startswith(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("asked", "gpus"),
+    [
+        ("gres:gpu", 1),
+        ("gres:gpu:2", 2),
+        ("gres:gpu:a100", 1),
+        ("gres/gpu:a100=8,gres/tmp=5", 8),
+        ("gres:tmp:5", 0),
+    ],
+)
+def test_gpus_of_an_allocation_are_read_in_every_spelling(asked, gpus):
+    assert slurm.Job({"TresPerNode": asked}).gpus_per_node == gpus

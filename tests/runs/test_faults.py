@@ -1,0 +1,32 @@
+import errno
+
+import pytest
+
+from launcher.errors import InputError
+from launcher.runs.attempts import Mailbox
+from launcher.runs.faults import from_exception
+from launcher.runs.records import Fault
+
+
+@pytest.mark.parametrize(
+    ("error", "kind"),
+    [
+        (InputError("out of memory is not a column"), "input"),
+        (KeyError("x"), "error"),
+        (OSError(errno.ENOSPC, "No space left on device"), "error"),
+        (OSError(errno.ESTALE, "Stale file handle"), "node"),
+        (RuntimeError("CUDA error: uncorrectable ECC error encountered"), "node"),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED"), "memory"),
+        (RuntimeError("NCCL error in: NCCLUtils.cpp, remote process exited"), "communication"),
+        (RuntimeError("Connection closed by peer"), "communication"),
+    ],
+)
+def test_only_the_clusters_faults_are_of_a_kind_that_is_retried(error, kind):
+    assert from_exception(error).kind == kind
+
+
+def test_first_real_error_comes_before_echoes_from_a_node_whose_clock_is_behind(tmp_path):
+    mailbox = Mailbox(tmp_path)
+    for rank, (kind, time) in enumerate([("communication", 1), ("error", 9), ("error", 5)]):
+        mailbox.post("fault", rank, Fault(kind=kind, message="", rank=rank, time=time))
+    assert [fault.rank for fault in mailbox.faults()] == [2, 1, 0]

@@ -1,0 +1,113 @@
+"""Runs on this machine, through the command line."""
+
+import json
+import shutil
+import signal
+import socket
+import sys
+
+import psutil
+import pytest
+
+from tests import tiny
+from tests.driver import Run
+from tests.testbed import wait_until
+
+pytestmark = pytest.mark.ranks
+
+
+def test_finished_run_is_reported_and_not_done_again(undisturbed):
+    result = undisturbed.result
+    assert (result["state"], result["step"], result["steps"]) == ("completed", 100, 100)
+    before, after = (line["eval_loss"] for line in undisturbed.lines() if "eval_loss" in line)
+    assert after == result["eval_loss"] < before
+    assert (undisturbed.path / "merged" / "model.safetensors").exists()
+
+    assert "already done" in undisturbed.cli("submit", undisturbed.config)
+    assert len(undisturbed.attempts()) == 1
+    assert "step 100" in undisturbed.cli("logs", undisturbed.path, "--follow")
+    listing = json.loads(undisturbed.cli("status", undisturbed.path.parent, "--json"))
+    assert [run["run"] for run in listing] == [str(undisturbed.path)]
+
+
+def test_run_continues_after_ctrl_c_and_after_its_command_is_killed(tmp_path, llama, undisturbed):
+    run = Run(tmp_path, llama, train={"checkpoint_steps": 7}, engine={"ranks_per_node": 2})
+    command = run.launch("submit", run.config)
+    run.wait_for_training(1)
+    command.send_signal(signal.SIGINT)
+    assert "stopped" in run.finish(command, code=1)
+    assert (run.path / "checkpoints" / f"step-{run.step()}").exists()
+
+    command = run.launch("submit", run.config, "engine.ranks_per_node=1")
+    run.wait_for_training(2)
+    rank = psutil.Process(run.pid(0))
+    command.kill()
+    command.communicate()
+    wait_until(lambda: not rank.is_running() or rank.status() == "zombie", "the orphan's end", 10)
+    assert run.status()["error"] == "the train stage ended without a word"
+
+    torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = ("--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}")
+    program = ("-m", "launcher", "run", run.config, "engine.type=fsdp")
+    run.finish(run.start(*torchrun, *meeting, *program, env={"GLOO_SOCKET_IFNAME": "lo"}))
+    run.assert_ends_like(undisturbed)
+    assert run.status()["state"] == "completed"
+
+
+def test_changed_data_is_refused_and_restart_deletes_nothing(tmp_path, undisturbed):
+    run = Run(tmp_path, undisturbed.path / "merged", steps=100, merge=True)
+    shutil.copytree(undisturbed.path, run.path)
+    tiny.write_jsonl(tmp_path / "train.jsonl", tiny.rows(44))
+    refusal = run.cli("submit", run.config, code=2)
+    assert "data.train: the content of" in refusal
+    assert "model.name: was" in refusal
+    assert "data.eval" not in refusal  # it has only moved
+
+    # A signal while the model loads ends the attempt at once.
+    command = run.launch("submit", run.config, "--restart")
+    run.wait(lambda: (run.path / "earlier").exists() and run.attempts(), "the new run")
+    run.signal(0, signal.SIGTERM)
+    assert "received SIGTERM" in run.finish(command, code=1)
+    assert not run.lines()
+    for old in (path for path in undisturbed.path.rglob("*") if path.is_file()):
+        if ".locks" not in old.parts:
+            kept = run.path / "earlier" / "1" / old.relative_to(undisturbed.path)
+            assert kept.read_bytes() == old.read_bytes()
+
+
+SHORT_OF_MEMORY = """
+import sys
+if "launcher.stages.rank" in sys.orig_argv:
+    import torch
+    embed = torch.nn.Embedding.forward
+    def forward(self, ids):
+        if ids.numel() > 300:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+        return embed(self, ids)
+    torch.nn.Embedding.forward = forward
+"""
+
+
+def test_running_out_of_memory_lowers_the_token_budget(tmp_path, llama, undisturbed):
+    (tmp_path / "sitecustomize.py").write_text(SHORT_OF_MEMORY)
+    run = Run(tmp_path, llama, train={"retries": 0}, engine={"token_budget": 560})
+    result = run.submit(env={"PYTHONPATH": str(tmp_path)})
+    assert [attempt["token_budget"] for attempt in result["attempts"]] == [None, 280]
+    assert "280 tokens" in result["warnings"][0]
+    run.assert_ends_like(undisturbed)
+
+
+@pytest.mark.slow
+def test_run_is_the_program_of_accelerate_launch(tmp_path, llama, undisturbed):
+    run = Run(tmp_path, llama, merge=True)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    # --multi_gpu is how accelerate starts several local processes, with or without GPUs.
+    accelerate = (sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu")
+    place = ("--num_processes=2", "--main_process_ip=127.0.0.1", f"--main_process_port={port}")
+    program = ("-m", "launcher", "run", run.config)
+    run.finish(run.start(*accelerate, *place, *program, env={"GLOO_SOCKET_IFNAME": "lo"}))
+    run.assert_ends_like(undisturbed)
+    assert run.attempts()[0]["layout"]["ranks_per_node"] == 2
+    assert run.status()["merged"]
