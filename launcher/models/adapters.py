@@ -39,7 +39,7 @@ _REFUSED = {
 }
 _PLAIN_INITS = (True, False, "gaussian", "orthogonal")
 _BASE_ALTERING_INITS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
-_POSITIVE = ("r", "lora_alpha", "group_size", "boft_n_butterfly_factor")
+_POSITIVE = ("r", "lora_alpha", "group_size")
 
 
 def peft_config(config: Config, init_from: PinnedModel | None) -> peft.PeftConfig:
@@ -93,6 +93,8 @@ def _refusal(key: str, value: Any) -> str | None:
         if str(value).lower().startswith(_BASE_ALTERING_INITS):
             return _ALTERS_BASE
         return 'the choices are true, false, "gaussian" and "orthogonal"'
+    if key == "boft_n_butterfly_factor" and value != 1:
+        return "PEFT takes it for 1 wherever its CUDA extension is missing, as in the merge job"
     return _REFUSED.get(key) if value else None
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -20,7 +21,9 @@ from transformers import (
 from launcher.config.schema import Config
 from launcher.errors import InputError
 from launcher.models.adapters import peft_config
+from launcher.models.tensors import load_adapter
 from launcher.models.tokens import add_tokens
+from launcher.models.weights import Weights, load_lazily, placeholder, unmap
 from launcher.runs.plan import PinnedModel
 
 _RANDOM = re.compile(r"dropout|pdrop|layerdrop|drop_path|jitter")
@@ -39,7 +42,85 @@ def skeleton(
             _architecture(config, model), trust_remote_code=config.model.trust_remote_code
         )
         add_tokens(base, adapter, new_token_ids)
-        return _adapt(base, adapter, model)
+    return _adapt(base, adapter, model, low_cpu_mem_usage=True)
+
+
+def compute_dtype(config: Config, device: torch.device) -> torch.dtype:
+    if config.model.dtype != "auto":
+        dtype: torch.dtype = getattr(torch, config.model.dtype)
+        return dtype
+    if device.type == "cpu":
+        return torch.float32
+    native = torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if native else torch.float16
+
+
+def load(
+    config: Config,
+    model: PinnedModel,
+    init_from: PinnedModel | None,
+    new_token_ids: Sequence[int],
+    device: torch.device,
+) -> tuple[peft.PeftModel, Weights]:
+    """The adapter has its first values. The base is usable once its weights have been placed."""
+    adapter = peft_config(config, init_from)
+    base, weights = _base(config, model, device)
+    base.requires_grad_(False)
+    for module in base.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+    add_tokens(base, adapter, new_token_ids)
+    for name, module in base.named_modules():
+        if name.endswith(tuple(adapter.modules_to_save or ())):  # PEFT is about to copy these.
+            for parameter in module.parameters():
+                parameter.data = weights.value(parameter)
+    torch.manual_seed(config.train.seed)
+    with _targets_in_float32(adapter):
+        adapted = _adapt(base, adapter, model)
+    for parameter in adapted.parameters():
+        if parameter.requires_grad:
+            weights.place(parameter, "cpu", copy=True)
+    if init_from:
+        load_adapter(adapted, init_from)
+    return adapted, weights
+
+
+def _base(
+    config: Config, model: PinnedModel, device: torch.device
+) -> tuple[PreTrainedModel, Weights]:
+    dtype = compute_dtype(config, device)
+
+    def from_pretrained(**options: Any) -> PreTrainedModel:
+        base, report = AutoModelForCausalLM.from_pretrained(
+            model.path,
+            config=_architecture(config, model),
+            dtype=dtype,
+            trust_remote_code=config.model.trust_remote_code,
+            local_files_only=True,
+            use_kernels=False,  # They would be fetched from the hub.
+            output_loading_info=True,
+            **options,
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise InputError(
+                f"model.name: {model.name} lacks {len(missing)} weights of a causal language "
+                f"model, such as {missing[0]}. They would be random and frozen. Use another base."
+            )
+        return base
+
+    if config.model.quantize == "nf4":
+        quantization = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=dtype,
+        )
+    elif config.model.quantize == "int8":
+        quantization = BitsAndBytesConfig(load_in_8bit=True)
+    else:
+        return load_lazily(partial(from_pretrained, disable_mmap=False), dtype)
+    base = from_pretrained(quantization_config=quantization, device_map={"": device})
+    return base, Weights(dtype, {parameter: parameter.dtype for parameter in base.parameters()})
 
 
 def _architecture(config: Config, model: PinnedModel) -> PreTrainedConfig:
@@ -54,9 +135,33 @@ def _architecture(config: Config, model: PinnedModel) -> PreTrainedConfig:
     return architecture
 
 
-def _adapt(base: PreTrainedModel, adapter: peft.PeftConfig, model: PinnedModel) -> peft.PeftModel:
+@contextmanager
+def _targets_in_float32(adapter: peft.PeftConfig) -> Iterator[None]:
+    """Without this, PEFT rounds an adapter's first values to the dtype of the base's file."""
+    tuner = peft.PEFT_TYPE_TO_TUNER_MAPPING[adapter.peft_type]
+    create = tuner._create_and_replace
+    reads_weights = getattr(adapter, "use_dora", False)
+
+    def create_in_float32(
+        self: Any, config: Any, name: str, target: nn.Module, *args: Any, **kwargs: Any
+    ) -> None:
+        stored = {p: p.data for p in target.parameters() if p.is_floating_point()}
+        for parameter, data in stored.items():
+            parameter.data = data.float() if reads_weights else placeholder(data, torch.float32)
+        create(self, config, name, target, *args, **kwargs)
+        for parameter, data in stored.items():
+            parameter.data = data
+            unmap(data)
+
+    with patch.object(tuner, "_create_and_replace", create_in_float32):
+        yield
+
+
+def _adapt(
+    base: PreTrainedModel, adapter: peft.PeftConfig, model: PinnedModel, **options: Any
+) -> peft.PeftModel:
     try:
-        adapted = peft.get_peft_model(base, adapter)
+        adapted = peft.get_peft_model(base, adapter, **options)
     except (TypeError, ValueError) as error:
         raise InputError(f"adapter: PEFT cannot put this on {model.name}: {error}") from error
     stored = adapted.active_peft_config

@@ -1,0 +1,72 @@
+"""A whole model on every rank, through accelerate. Only the adapter's gradients are exchanged."""
+
+import os
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from accelerate import Accelerator, DistributedDataParallelKwargs
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from launcher.config.schema import Train
+from launcher.engines.engine import MOMENTS, Part, Source, move_buffers
+from launcher.engines.optimizer import Optimizer
+from launcher.errors import RunError
+from launcher.models.tensors import trainable
+from launcher.models.weights import Weights
+from launcher.training.world import World
+
+
+class Ddp:
+    def __init__(self, module: nn.Module, weights: Weights, train: Train, world: World) -> None:
+        for parameter in module.parameters():
+            weights.place(parameter, world.device)
+        move_buffers(module, world.device)
+        self.ranks = world.size
+        self.optimizer = Optimizer(trainable(module), train, world.device)
+        self.wrapped = module if world.size == 1 else _replicate(module, world)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        output: Tensor = self.wrapped(*args, **kwargs)
+        return output
+
+    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        if isinstance(self.wrapped, DistributedDataParallel) and not last:
+            return self.wrapped.no_sync()
+        return nullcontext()
+
+    def backward(self, loss: Tensor, scale: float) -> None:
+        (loss * (scale * self.ranks)).backward()  # DDP averages.
+
+    def step(self, learning_rate: float, scale: float) -> float:
+        return self.optimizer.step(learning_rate, scale)
+
+    def read(self, name: str, part: Part) -> Tensor:
+        return self.optimizer.tensor(name, part)
+
+    def restore(self, source: Source, step: int) -> None:
+        self.optimizer.reset(step)
+        for name in self.optimizer.parameters:
+            for part in ("weight", *MOMENTS):
+                self.optimizer.tensor(name, part).copy_(source(name, part))
+
+
+def _replicate(module: nn.Module, world: World) -> nn.Module:
+    # Under `accelerate launch`, these would switch on a precision or an engine of their own.
+    for name in [name for name in os.environ if name.startswith("ACCELERATE_")]:
+        del os.environ[name]
+    # Every rank has read the base itself; DDP would send all of it from rank 0 once more.
+    untrained = [name for name, one in module.named_parameters() if not one.requires_grad]
+    untrained += [name for name, _ in module.named_buffers()]
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, untrained)
+    options = DistributedDataParallelKwargs(
+        broadcast_buffers=False, find_unused_parameters=True, gradient_as_bucket_view=True
+    )
+    accelerator = Accelerator(cpu=world.device.type == "cpu", kwargs_handlers=[options])
+    wrapped = accelerator.prepare_model(module, device_placement=False)
+    if not isinstance(wrapped, DistributedDataParallel) or accelerator.device.type != world.device.type:
+        raise RunError(
+            f"accelerate did not join the {world.size} ranks on {world.device.type}: it chose "
+            f"{accelerator.distributed_type.value} on {accelerator.device}. Try engine.type=fsdp."
+        )
+    return wrapped

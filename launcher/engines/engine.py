@@ -1,0 +1,55 @@
+"""What the loop needs of an engine, and what engines have in common."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, Literal, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from launcher.config.schema import Train
+
+Part = Literal["weight", "exp_avg", "exp_avg_sq"]
+MOMENTS: tuple[Part, Part] = ("exp_avg", "exp_avg_sq")
+Source = Callable[[str, Part], Tensor]
+"""Gives a whole tensor for the name of a trainable parameter."""
+
+
+class Engine(Protocol):
+    """Every rank makes every call, in the same order."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Call the wrapped module."""
+
+    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        """Around one micro-batch's forward and backward. Only the last need exchange gradients."""
+
+    def backward(self, loss: Tensor, scale: float) -> None:
+        """Add this loss's gradients to the step's, which are summed over the ranks."""
+
+    def step(self, learning_rate: float, scale: float) -> float:
+        """Clip, update and return the gradients' norm. If that is not finite, change nothing."""
+
+    def read(self, name: str, part: Part) -> Tensor:
+        """A whole float32 tensor, valid until the next call."""
+
+    def restore(self, source: Source, step: int) -> None:
+        """Set all trainable weights, and the optimizer's state after so many steps."""
+
+
+def adamw(parameters: list[nn.Parameter], train: Train) -> torch.optim.AdamW:
+    return torch.optim.AdamW(
+        parameters, lr=train.learning_rate, weight_decay=train.weight_decay, fused=True
+    )
+
+
+def blocks(module: nn.Module) -> list[nn.Module]:
+    """A model's layers, which are the units of sharding."""
+    if isinstance(module, nn.ModuleList):
+        return [layer for layer in module if any(True for _ in layer.parameters())]
+    return [block for child in module.children() for block in blocks(child)]
+
+
+def move_buffers(module: nn.Module, device: torch.device) -> None:
+    for buffer in module.buffers():
+        buffer.data = buffer.data.to(device)

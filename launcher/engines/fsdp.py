@@ -1,0 +1,88 @@
+"""FSDP2, layer by layer. It is applied here because accelerate would give DDP on a CPU."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from launcher.config.schema import Train
+from launcher.engines.engine import MOMENTS, Part, Source, blocks, move_buffers
+from launcher.engines.optimizer import Optimizer, local
+from launcher.models.tensors import trainable
+from launcher.models.weights import Weights
+from launcher.runs.plan import EngineRequest
+from launcher.training.world import World
+
+
+class Fsdp:
+    def __init__(
+        self,
+        module: nn.Module,
+        weights: Weights,
+        request: EngineRequest,
+        train: Train,
+        world: World,
+    ) -> None:
+        self.world = world
+        self.mesh = _mesh(request, world)
+        offload = OffloadPolicy()
+        if request.offload_parameters or request.offload_optimizer:  # FSDP has both or neither.
+            offload = CPUOffloadPolicy(pin_memory=world.device.type == "cuda")
+        move_buffers(module, world.device)
+        for unit in [*blocks(module), module]:
+            for parameter in unit.parameters():
+                if not isinstance(parameter, DTensor):
+                    weights.place(parameter, world.device, copy=True)
+            # The root holds the head, which the backward pass needs at once.
+            reshard = request.reshard_after_forward and unit is not module
+            fully_shard(unit, mesh=self.mesh, reshard_after_forward=reshard, offload_policy=offload)
+        assert isinstance(module, FSDPModule)
+        # Ranks whose tokens went to different experts must still exchange the same tensors.
+        module.set_reduce_scatter_unused_params(True)
+        self.module = module
+        self.optimizer = Optimizer(
+            trainable(module), train, world.device, self.mesh.get_group("shards")
+        )
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        output: Tensor = self.module(*args, **kwargs)
+        return output
+
+    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        self.module.set_requires_gradient_sync(last)
+        return nullcontext()
+
+    def backward(self, loss: Tensor, scale: float) -> None:
+        (loss * (scale * self.world.size)).backward()  # FSDP averages.
+
+    def step(self, learning_rate: float, scale: float) -> float:
+        return self.optimizer.step(learning_rate, scale)
+
+    def read(self, name: str, part: Part) -> Tensor:
+        shard = self.optimizer.tensor(name, part).to(self.world.device)
+        assert isinstance(shard, DTensor)
+        return shard.full_tensor()
+
+    def restore(self, source: Source, step: int) -> None:
+        # A forward pass without a backward leaves gathered weights behind, which would be stale.
+        for unit in self.module.modules():
+            if isinstance(unit, FSDPModule):
+                unit.reshard()
+        self.optimizer.reset(step)
+        shards, own = self.mesh["shards"].size(), self.mesh.get_local_rank("shards")
+        for name in self.optimizer.parameters:
+            for part in ("weight", *MOMENTS):
+                slices = source(name, part).chunk(shards)
+                if own < len(slices):
+                    local(self.optimizer.tensor(name, part)).copy_(slices[own])
+
+
+def _mesh(request: EngineRequest, world: World) -> DeviceMesh:
+    layout = world.layout
+    if request.shard_within_node and layout.nodes > 1:
+        shape = (layout.nodes, layout.ranks_per_node)
+        return init_device_mesh(world.device.type, shape, mesh_dim_names=("replicas", "shards"))
+    return init_device_mesh(world.device.type, (world.size,), mesh_dim_names=("shards",))

@@ -1,0 +1,176 @@
+"""DeepSpeed's ZeRO, stages 1 to 3.
+
+DeepSpeed is told of no half precision. The frozen base has its dtype already, the adapter stays
+float32 as under the other engines, and the loss scale is the loop's.
+"""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed import utils as fragments
+from torch import Tensor, nn
+from torch.nn import functional
+
+from launcher.config.schema import Train
+from launcher.engines.engine import MOMENTS, Part, Source, adamw, blocks, move_buffers
+from launcher.errors import RunError
+from launcher.models.tensors import trainable
+from launcher.models.weights import Weights
+from launcher.runs.plan import EngineRequest
+from launcher.training.world import World
+
+
+class Zero:
+    def __init__(
+        self,
+        module: nn.Module,
+        weights: Weights,
+        request: EngineRequest,
+        train: Train,
+        world: World,
+        hidden: int,
+    ) -> None:
+        _join(world)
+        self.world = world
+        self.partitioned = request.zero_stage == 3
+        self.parameters = trainable(module)
+        settings = deepspeed_config(request, train, hidden, world.layout.gpus)
+        move_buffers(module, world.device)
+        if self.partitioned:
+            _partition(module, weights, settings, world)
+        else:
+            for parameter in module.parameters():
+                weights.place(parameter, world.device, copy=True)
+        optimizer = adamw(list(self.parameters.values()), train)
+        self.engine, self.optimizer, _, _ = deepspeed.initialize(
+            model=module, optimizer=optimizer, config=settings, dist_init_required=False
+        )
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        output: Tensor = self.engine(*args, **kwargs)
+        return output
+
+    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def backward(self, loss: Tensor, scale: float) -> None:
+        self.optimizer.override_loss_scale(scale)
+        self.engine.backward(loss * self.world.size)  # DeepSpeed averages.
+
+    def step(self, learning_rate: float, scale: float) -> float:
+        self.optimizer.param_groups[0]["lr"] = learning_rate
+        self.engine.step()
+        return float(self.engine.get_global_grad_norm())
+
+    def read(self, name: str, part: Part) -> Tensor:
+        whole: Tensor
+        if part == "weight":
+            whole = fragments.safe_get_full_fp32_param(self.parameters[name])
+        else:
+            whole = fragments.safe_get_full_optimizer_state(self.parameters[name], part)
+        return whole
+
+    @torch.no_grad()
+    def restore(self, source: Source, step: int) -> None:
+        _reset_adam(self.optimizer, self.partitioned, step)
+        for name, parameter in self.parameters.items():
+            weight = source(name, "weight")
+            # The model's copy of a weight and the optimizer's are set apart.
+            with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):
+                parameter.copy_(weight)
+            if self.partitioned:
+                fragments.safe_set_local_fp32_param(parameter, self._slice(weight))
+            else:
+                fragments.safe_set_full_fp32_param(parameter, weight)
+            for moment in MOMENTS:
+                value = source(name, moment)
+                if self.partitioned:
+                    fragments.safe_set_local_optimizer_state(parameter, self._slice(value), moment)
+                else:
+                    fragments.safe_set_full_optimizer_state(parameter, value, moment)
+
+    def _slice(self, whole: Tensor) -> Tensor:
+        """DeepSpeed's own setters for whole tensors forget this padding."""
+        padded = functional.pad(whole.flatten(), (0, -whole.numel() % self.world.size))
+        return padded.view(self.world.size, -1)[self.world.rank]
+
+
+def deepspeed_config(
+    request: EngineRequest, train: Train, hidden: int, gpus: bool
+) -> dict[str, Any]:
+    """The user's tuning, with "auto" resolved as transformers does, under the run's settings."""
+    automatic = {
+        "reduce_bucket_size": hidden**2,
+        "stage3_prefetch_bucket_size": int(0.9 * hidden**2),
+        "stage3_param_persistence_threshold": 10 * hidden,
+    }
+    tuning = request.deepspeed.get("zero_optimization", {})
+    # DeepSpeed's own bucket of 5e8 numbers is gigabytes, for gradients of an adapter.
+    zero = {"reduce_bucket_size": 2**24} | _resolved(tuning, automatic)
+    zero["stage"] = request.zero_stage
+    offload = {"device": "cpu", "pin_memory": gpus}
+    if request.offload_optimizer:
+        zero["offload_optimizer"] = offload
+    if request.offload_parameters and request.zero_stage == 3:
+        zero["offload_param"] = offload
+    others = {key: value for key, value in request.deepspeed.items() if key != "fp16"}
+    return _resolved(others, {}) | {
+        "zero_optimization": zero,
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        "managed_gradient_accumulation": False,  # Steps differ in their number of micro-batches.
+        "gradient_clipping": train.max_grad_norm,
+        "zero_force_ds_cpu_optimizer": False,  # That one is compiled at the start of each job.
+    }
+
+
+def _resolved(settings: dict[str, Any], automatic: dict[str, int]) -> dict[str, Any]:
+    return {
+        key: _resolved(value, {}) if isinstance(value, dict) else automatic.get(key, value)
+        if value == "auto" else value
+        for key, value in settings.items()
+        if value != "auto" or key in automatic
+    }
+
+
+def _join(world: World) -> None:
+    accelerator = deepspeed.accelerator.get_accelerator().device_name()
+    if accelerator != world.device.type:
+        raise RunError(
+            f"DeepSpeed chose the device {accelerator}, but this rank has {world.device.type}. "
+            f"Set DS_ACCELERATOR={world.device.type} in the job's environment."
+        )
+    # On a CPU, DeepSpeed would otherwise spend a minute compiling a shared-memory all-reduce.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)
+
+
+def _partition(module: nn.Module, weights: Weights, settings: dict[str, Any], world: World) -> None:
+    """One layer at a time, so that no rank ever holds the whole model."""
+    layers = blocks(module)
+    for unit in [*layers, module]:
+        for parameter in unit.parameters():
+            if not hasattr(parameter, "ds_id"):
+                weights.place(parameter, world.device, copy=True)
+        deepspeed.zero.Init(module=unit, config_dict_or_path=settings)
+    # A leaf is gathered as a whole. That is one collective per layer, whichever experts a rank's
+    # tokens choose, and it serves adapters that read weights without calling their module.
+    for layer in layers:
+        fragments.set_z3_leaf_module(layer, True)
+
+
+def _reset_adam(optimizer: Any, partitioned: bool, step: int) -> None:
+    """The one use of DeepSpeed's internals: nothing public creates Adam's state, or sets its step."""
+    if partitioned:
+        flat_groups = optimizer.fp32_partitioned_groups_flat
+    else:
+        flat_groups = optimizer.single_partition_of_fp32_groups
+    for flat in flat_groups:
+        state = optimizer.optimizer.state[flat]
+        state["step"] = torch.tensor(float(step), device=flat.device)
+        for moment in MOMENTS:
+            state.setdefault(moment, torch.zeros_like(flat))
+    if not partitioned:
+        optimizer._lazy_init_hp_params_optimizer_state()

@@ -1,0 +1,90 @@
+"""Cross-entropy from hidden states, with only one chunk of the logits in memory at a time."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+CHUNK_LOGITS = 2**23
+"""Small enough to cost little memory. A chunk has at least CHUNK_ROWS rows, for the matmul."""
+CHUNK_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Head:
+    """A model's output layer, with what its config says happens to the logits afterwards."""
+
+    layer: nn.Module
+    vocabulary: int
+    scale: float
+    cap: float | None
+
+    @classmethod
+    def of(cls, model: PreTrainedModel) -> "Head":
+        config = model.config.get_text_config()
+        scale = 1 / (getattr(config, "logits_scaling", None) or 1)
+        for key in ("logit_scale", "lm_head_multiplier"):
+            scale *= getattr(config, key, None) or 1
+        cap = getattr(config, "final_logit_softcapping", None)
+        return cls(model.get_output_embeddings(), config.vocab_size, scale, cap)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.finish(self.layer(hidden))
+
+    def finish(self, raw: Tensor) -> Tensor:
+        logits = raw.float() if self.scale == 1 else raw.float() * self.scale
+        return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
+
+    def losses(self, hidden: Tensor, labels: Tensor, most_labels: int) -> Tensor:
+        """One loss per label. `most_labels` is the most that any rank has at this moment."""
+        rows = max(CHUNK_LOGITS // self.vocabulary, CHUNK_ROWS)
+        if type(self.layer) is nn.Linear and not self.layer.weight.requires_grad:
+            if self.layer.bias is None or not self.layer.bias.requires_grad:
+                losses: Tensor = _FrozenHeadLoss.apply(hidden, labels, self, rows)
+                return losses
+        # Sharded ranks must call a module equally often.
+        chunks = math.ceil(most_labels / rows)
+        pairs = zip(hidden.tensor_split(chunks), labels.tensor_split(chunks), strict=True)
+        if chunks == 1:
+            return self._losses(hidden, labels)
+        return torch.cat([checkpoint(self._losses, *pair, use_reentrant=False) for pair in pairs])
+
+    def _losses(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        return functional.cross_entropy(self.logits(hidden), labels, reduction="none")
+
+
+class _FrozenHeadLoss(torch.autograd.Function):
+    """Takes each chunk's gradient while its logits are at hand, so none is kept or recomputed."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, labels: Tensor, head: Head, rows: int) -> Tensor:
+        layer: Any = head.layer
+        weight, bias = layer.weight, layer.bias
+        losses = hidden.new_empty(len(labels), dtype=torch.float32)
+        gradient = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
+        for start in range(0, len(labels), rows):
+            chunk = slice(start, start + rows)
+            targets = labels[chunk, None]
+            logits = head.finish(functional.linear(hidden[chunk], weight, bias))
+            slope = None if head.cap is None else 1 - (logits / head.cap).square_()
+            logits -= logits.amax(1, keepdim=True)
+            chosen = logits.gather(1, targets)
+            odds = logits.exp_()
+            total = odds.sum(1, keepdim=True)
+            losses[chunk] = (total.log() - chosen).squeeze(1)
+            if gradient is not None:
+                error = odds.div_(total).scatter_add_(1, targets, -torch.ones_like(total))
+                error = error if slope is None else error.mul_(slope)
+                gradient[chunk] = error.to(weight.dtype) @ weight * head.scale
+        ctx.save_for_backward(gradient)
+        return losses
+
+    @staticmethod
+    def backward(ctx: Any, *outer: Tensor) -> tuple[Tensor, None, None, None]:
+        (gradient,) = ctx.saved_tensors
+        return (gradient * outer[0][:, None]).to(gradient.dtype), None, None, None

@@ -1,0 +1,129 @@
+"""The base's weights stay in their files until an engine places them, one tensor at a time.
+
+transformers maps a checkpoint into memory, and copies only what it casts or converts. With those
+two put off, every rank can have the whole model at hand without holding it.
+"""
+
+import ctypes
+import mmap
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+from transformers import core_model_loading
+from transformers.core_model_loading import WeightConverter
+
+
+@dataclass
+class Weights:
+    dtype: torch.dtype
+    """Of the frozen parameters, unless the architecture wants some in float32."""
+    dtypes: dict[Tensor, torch.dtype] = field(default_factory=dict)
+    fusions: dict[Tensor, Callable[[], Tensor]] = field(default_factory=dict)
+    """For each placeholder, what stacks the experts that it stands for."""
+
+    def value(self, parameter: Tensor) -> Tensor:
+        return self.fusions[parameter]() if parameter in self.fusions else parameter.data
+
+    def place(self, parameter: Tensor, device: torch.device | str, copy: bool = False) -> None:
+        """Give a parameter its values, dtype and device. Whatever is trained is float32."""
+        stored = self.value(parameter)
+        self.fusions.pop(parameter, None)
+        dtype = self.dtypes.pop(parameter, self.dtype)
+        if stored.is_floating_point():
+            dtype = torch.float32 if parameter.requires_grad else dtype
+            parameter.data = stored.to(device, dtype, copy=copy)
+            if parameter.data_ptr() != stored.data_ptr():
+                unmap(stored)
+
+
+def load_lazily(load: Callable[[], nn.Module], dtype: torch.dtype) -> tuple[nn.Module, Weights]:
+    """Run a `from_pretrained`, and return its model with what remains to be done to it."""
+    dtypes: dict[int, torch.dtype] = {}
+    fusions: dict[int, Callable[[], Tensor]] = {}
+    with _casts_put_off(dtypes), _fusions_put_off(dtypes, fusions):
+        model = load()
+    weights = Weights(dtype)
+    for tensor in chain(model.parameters(), model.buffers()):
+        if tensor.data_ptr() in dtypes:
+            weights.dtypes[tensor] = dtypes[tensor.data_ptr()]
+        if tensor.data_ptr() in fusions:
+            weights.fusions[tensor] = fusions[tensor.data_ptr()]
+    for buffer in model.buffers():
+        if buffer in weights.dtypes:
+            weights.place(buffer, "cpu")
+    return model, weights
+
+
+@contextmanager
+def _casts_put_off(dtypes: dict[int, torch.dtype]) -> Iterator[None]:
+    def view(stored: Any, device: Any = None, dtype: torch.dtype | None = None) -> Tensor:
+        tensor: Tensor = stored[...]
+        if dtype is None or not (dtype.is_floating_point and tensor.is_floating_point()):
+            return tensor.to(dtype)
+        dtypes[tensor.data_ptr()] = dtype
+        return tensor
+
+    with patch.object(core_model_loading, "_materialize_copy", view):
+        yield
+
+
+@contextmanager
+def _fusions_put_off(
+    dtypes: dict[int, torch.dtype], fusions: dict[int, Callable[[], Tensor]]
+) -> Iterator[None]:
+    convert = WeightConverter.convert
+
+    def run(converter: Any, sources: dict[str, list[Tensor]], name: str, **context: Any) -> Any:
+        converter.collected_tensors = {key: list(tensors) for key, tensors in sources.items()}
+        results = convert(converter, name, **context)
+        return {key: one[0] if isinstance(one, list) else one for key, one in results.items()}
+
+    def put_off(converter: Any, name: str, **context: Any) -> dict[str, Tensor]:
+        sources = converter.materialize_tensors()
+        parts = list(chain(*sources.values()))
+
+        def fuse(target: str) -> Tensor:
+            fused: Tensor = run(converter, sources, name, **context)[target]
+            for part in parts:
+                unmap(part)
+            return fused
+
+        if len(parts) > len(sources):  # Many tensors of one pattern: a layer's experts.
+            shapes = {key: [one.to("meta") for one in tensors] for key, tensors in sources.items()}
+            results = run(converter, shapes, name, **context)
+            for target, shape in results.items():
+                results[target] = placeholder(shape, shape.dtype)
+                fusions[results[target].data_ptr()] = partial(fuse, target)
+        else:
+            results = run(converter, sources, name, **context)
+        if dtype := dtypes.get(parts[0].data_ptr()):
+            dtypes.update({result.data_ptr(): dtype for result in results.values()})
+        return results
+
+    with patch.object(WeightConverter, "convert", put_off):
+        yield
+
+
+def placeholder(like: Tensor, dtype: torch.dtype) -> Tensor:
+    """A shape without memory. It is NaN, so that using it by mistake cannot go unnoticed."""
+    return torch.full((), torch.nan, dtype=dtype).expand(like.shape)
+
+
+def unmap(tensor: Tensor) -> None:
+    """Take a mapped tensor's pages off this process's account. The file still backs them."""
+    storage = tensor.untyped_storage()
+    if storage.resizable():  # Ordinary memory, which has no file to come back from.
+        return
+    start = -(-storage.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    length = (storage.data_ptr() + storage.nbytes() - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if length > 0:
+        ctypes.CDLL(None).madvise(
+            ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED
+        )

@@ -1,0 +1,155 @@
+"""The train stage of one rank: from a run folder to the adapter in it."""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from transformers.utils import logging
+
+from launcher.checks.sizing import choose
+from launcher.config.schema import Config, Train
+from launcher.data.batches import total_steps
+from launcher.data.cache import Prepared
+from launcher.engines.engine import Engine
+from launcher.errors import InputError, RunError
+from launcher.models.loading import compute_dtype, load
+from launcher.models.weights import Weights
+from launcher.runs.folder import RunFolder, Setup
+from launcher.runs.plan import Choice, EngineRequest, Plan
+from launcher.tasks.sft import Sft
+from launcher.training.adapter import AdapterLayout, publish
+from launcher.training.checkpoints import Checkpoints, Progress
+from launcher.training.control import Control
+from launcher.training.loop import Loop
+from launcher.training.main_rank import on_main, warn
+from launcher.training.metrics import Metrics
+from launcher.training.world import World
+
+
+def train(run: RunFolder, world: World, control: Control) -> bool:
+    """True once the adapter is there; False if a signal stopped the run, after it was saved."""
+    if on_main(world, run.adapter.exists):
+        return True
+    config, plan = run.config(), run.plan()
+    data = Prepared(plan.data.cache)
+    loop = build(run, config, plan, data, world, control)
+    progress = loop.checkpoints.resume()
+    if progress.step > loop.steps:
+        raise InputError(
+            f"train: this run has done {progress.step} steps, more than the {loop.steps} asked for."
+        )
+    if progress.step and world.main:
+        print(f"resuming after step {progress.step}", flush=True)
+    control.training = True
+    if not loop.run(progress):
+        return False
+
+    def finish() -> None:
+        step = _result_step(loop.checkpoints, progress, config.train, world)
+        publish(
+            loop.checkpoints.layout,
+            loop.checkpoints.folder(step),
+            run.adapter,
+            data.tokenizer_folder,
+            plan.model.path,
+            data.stop_token_ids,
+        )
+
+    on_main(world, finish)
+    return True
+
+
+def build(
+    run: RunFolder, config: Config, plan: Plan, data: Prepared, world: World, control: Control
+) -> Loop:
+    """Load the model, and put it under the task and the engine."""
+    logging.disable_progress_bar()
+    dtype = compute_dtype(config, world.device)
+    longest = max(int(part.lengths.max()) for part in (data.train, data.eval) if part is not None)
+    choice = _choose(config, plan, longest, world, control)
+    setup = Setup(
+        steps=total_steps(config.train, len(data.train)),
+        ranks=world.size,
+        dtype=str(dtype).removeprefix("torch."),
+        longest_example=longest,
+        choice=choice,
+    )
+    on_main(world, lambda: run.write("setup", setup))
+
+    model, weights = load(config, plan.model, plan.init_from, data.new_token_ids, world.device)
+    control.beat()
+    if choice.activation_checkpointing:
+        model.get_base_model().activation_checkpointing_enable()
+    task = Sft(model, dtype, world.device)
+    layout = AdapterLayout.of(model, task.module)
+    engine = _engine(task.module, weights, choice.engine, config, plan, world)
+    control.beat()
+    task.module.eval()
+    for warning in task.verify(engine.forward):
+        warn(world, warning)
+    return Loop(
+        task=task,
+        engine=engine,
+        checkpoints=Checkpoints(run, layout, engine, config.train.keep_checkpoints, world, control),
+        metrics=Metrics(run.metrics, setup.steps, writes=world.main),
+        examples=data.train,
+        held_out=data.eval,
+        train=config.train,
+        shuffle=config.data.shuffle,
+        token_budget=choice.token_budget,
+        scales_loss=dtype == torch.float16,
+        world=world,
+        control=control,
+    )
+
+
+def _choose(config: Config, plan: Plan, longest: int, world: World, control: Control) -> Choice:
+    memory = None
+    if world.device.type == "cuda":
+        total = torch.cuda.get_device_properties(world.device).total_memory
+        smallest = torch.tensor(total, device=world.device)
+        dist.all_reduce(smallest, dist.ReduceOp.MIN)
+        memory = int(smallest)
+    choice = on_main(world, lambda: choose(config, plan, world.layout, memory, longest))
+    choice.token_budget = control.token_budget or choice.token_budget
+    choice.activation_checkpointing |= control.activation_checkpointing
+    return choice
+
+
+def _engine(
+    module: nn.Module,
+    weights: Weights,
+    request: EngineRequest,
+    config: Config,
+    plan: Plan,
+    world: World,
+) -> Engine:
+    """Each is imported only if chosen, because that takes seconds."""
+    if request.kind == "ddp":
+        from launcher.engines.ddp import Ddp
+
+        return Ddp(module, weights, config.train, world)
+    if config.model.quantize:
+        raise InputError("model.quantize: a quantized base cannot be sharded. Use engine.type=ddp.")
+    if request.kind == "fsdp":
+        from launcher.engines.fsdp import Fsdp
+
+        return Fsdp(module, weights, request, config.train, world)
+    from launcher.engines.zero import Zero
+
+    return Zero(module, weights, request, config.train, world, plan.size.hidden)
+
+
+def _result_step(checkpoints: Checkpoints, progress: Progress, train: Train, world: World) -> int:
+    candidates = progress.best_first[:1] if train.keep_best else []
+    if candidates:
+        kept = checkpoints.run.checkpoint_steps()
+        candidates += [step for step in progress.best_first[1:] if step in kept]
+    manifest = checkpoints.first_intact(candidates or [progress.step])
+    if manifest is None:
+        raise RunError("The last checkpoint was damaged on its way to the disk. Submit again.")
+    losses = progress.eval_losses
+    if 0 in losses and losses[manifest.step] >= losses[0]:
+        warn(world, f"the held-out loss did not fall: {losses[0]:.4f} to {losses[manifest.step]:.4f}")
+    if manifest.step != progress.step:
+        print(f"the result is step {manifest.step}, which has the lowest eval_loss", flush=True)
+    return manifest.step

@@ -1,0 +1,18 @@
+"""Imported once by the server from which tests/ranks.py forks its CPU ranks."""
+
+import gc
+import importlib
+import os
+
+os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1")
+for module in [
+    "launcher.training.stage",
+    "launcher.engines.ddp",
+    "launcher.engines.fsdp",
+    "launcher.engines.zero",
+    "transformers.models.llama.modeling_llama",
+    "tests.ranks",
+    "tests.training.runs",
+]:
+    importlib.import_module(module)
+gc.freeze()

@@ -1,0 +1,79 @@
+"""Runs a function on several ranks. They are forked with torch imported, so they start at once."""
+
+import multiprocessing
+import os
+import pickle
+import sys
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import wait
+from pathlib import Path
+
+from launcher.runs.plan import Layout
+
+
+class Killed(Exception):
+    """A rank ended without a result."""
+
+
+def on_ranks(ranks, function, *args, nodes=1, gpus=False, timeout=240):
+    """Each rank's `function(world, *args)`, or the first exception. Their output is printed."""
+    context = multiprocessing.get_context("spawn" if gpus else "forkserver")
+    context.set_forkserver_preload(["tests.preload"])
+    layout = Layout(nodes=nodes, ranks_per_node=ranks // nodes, gpus=gpus)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        processes = [
+            context.Process(target=_rank, args=(rank, layout, folder, function, args))
+            for rank in range(ranks)
+        ]
+        for process in processes:
+            process.start()
+        try:
+            return _results(processes, folder, time.monotonic() + timeout)
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+            for log in sorted(folder.glob("*.log")):
+                print(log.read_text(), end="")
+
+
+def _results(processes, folder, deadline):
+    results, running = {}, {process.sentinel: rank for rank, process in enumerate(processes)}
+    while running:
+        ended = wait(running, deadline - time.monotonic())
+        if not ended:
+            raise TimeoutError(f"ranks {list(running.values())} hang")
+        rank = running.pop(ended[0])
+        if not (folder / f"{rank}.result").exists():
+            raise Killed(f"rank {rank}")
+        results[rank] = pickle.loads((folder / f"{rank}.result").read_bytes())
+        if isinstance(results[rank], Exception):
+            raise results[rank]
+    return [results[rank] for rank in sorted(results)]
+
+
+def _rank(rank, layout, folder, function, args):
+    import torch.distributed as dist
+
+    from launcher.cluster import connect
+
+    log = os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.environ.update(
+        GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1", MASTER_PORT="0"
+    )
+    try:
+        device = connect.working_device(rank, layout)
+        store = dist.FileStore(str(folder / "store"), layout.ranks)
+        result = function(connect.join(rank, layout, device, store, 200), *args)
+        dist.barrier()
+    except Exception as error:
+        traceback.print_exc()
+        result = error
+    (folder / f"{rank}.result").write_bytes(pickle.dumps(result))
+    sys.stdout.flush()
+    os._exit(0)

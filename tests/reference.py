@@ -1,0 +1,80 @@
+"""An independent trainer: plain transformers and PEFT, with padded batches in one process.
+
+It shares no code with the launcher, and takes rows in file order.
+"""
+
+import itertools
+from dataclasses import dataclass
+
+import peft
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
+
+
+@dataclass
+class Result:
+    losses: list
+    grad_norms: list
+    learning_rates: list
+    eval_losses: list
+    """Before and after."""
+    adapter: dict
+
+
+def base(folder, **options):
+    options = {"dtype": torch.float32, "attn_implementation": "eager"} | options
+    return AutoModelForCausalLM.from_pretrained(folder, **options).eval()
+
+
+def padded(tokenizer, rows):
+    """The loss is on each answer and the token that ends its turn."""
+    examples = []
+    for row in rows:
+        question = [{"role": "user", "content": row["prompt"]}]
+        prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
+        answer = tokenizer(row["completion"] + tokenizer.eos_token, add_special_tokens=False)
+        examples.append((prompt, answer["input_ids"]))
+    width = max(len(prompt + answer) for prompt, answer in examples)
+
+    def pad(lists, value):
+        return torch.tensor([one + [value] * (width - len(one)) for one in lists])
+
+    return {
+        "input_ids": pad([prompt + answer for prompt, answer in examples], 0),
+        "attention_mask": pad([[1] * len(prompt + answer) for prompt, answer in examples], 0),
+        "labels": pad([[-100] * len(prompt) + answer for prompt, answer in examples], -100),
+    }
+
+
+@torch.no_grad()
+def loss(model, tokenizer, rows):
+    return model(**padded(tokenizer, rows)).loss.item()
+
+
+def train(folder, rows, held_out, adapter, settings, **options):
+    """`adapter` is a PEFT config, and `settings` a config's `train:` section with `steps`."""
+    tokenizer, model = AutoTokenizer.from_pretrained(folder), base(folder, **options)
+    torch.manual_seed(settings.seed)
+    model = peft.get_peft_model(model, adapter).eval()
+    parameters = [one for one in model.parameters() if one.requires_grad]
+    optimizer = torch.optim.AdamW(
+        parameters, lr=settings.learning_rate, weight_decay=settings.weight_decay
+    )
+    name = settings.schedule.replace("constant", "constant_with_warmup")
+    schedule = get_scheduler(name, optimizer, settings.warmup_steps, settings.steps)
+    size = settings.batch_size
+    batches = itertools.cycle(rows[start : start + size] for start in range(0, len(rows), size))
+    result = Result([], [], [], [loss(model, tokenizer, held_out)], {})
+    for batch in itertools.islice(batches, settings.steps):
+        mean = model(**padded(tokenizer, batch)).loss
+        mean.backward()
+        norm = torch.nn.utils.clip_grad_norm_(parameters, settings.max_grad_norm or torch.inf)
+        result.losses.append(mean.item())
+        result.grad_norms.append(norm.item())
+        result.learning_rates.append(schedule.get_last_lr()[0])
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+    result.eval_losses.append(loss(model, tokenizer, held_out))
+    result.adapter = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    return result
