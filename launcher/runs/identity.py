@@ -4,21 +4,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from launcher.config.schema import Config
-from launcher.runs.plan import Plan
+from launcher.runs.plan import PinnedFile, Plan
 
-_DECISIVE: dict[str, Any] = {
-    "model": {"dtype", "quantize", "new_tokens"},
-    "task": True,
-    "data": True,
-    "adapter": True,
-    "train": True,
-}
+_DECISIVE = {"model", "task", "data", "adapter", "train"}
 _FREE = {
     # Files count by their content, so they may move.
+    "model.name",
+    "model.revision",
     "data.train",
     "data.eval",
     "data.cache",
     "adapter.init_from",
+    "model.trust_remote_code",
     "train.eval_steps",
     "train.checkpoint_steps",
     "train.checkpoint_interval",
@@ -48,10 +45,19 @@ def changed_content(before: Plan, after: Plan) -> list[str]:
             changes.append(f"{key}: was {was} and is now {now}.")
     for split in ("train", "eval"):
         old_files, new_files = (_files(plan, split) for plan in (before, after))
-        if list(old_files.values()) != list(new_files.values()):
-            names = [n for n in old_files | new_files if old_files.get(n) != new_files.get(n)]
-            what = f"the content of {', '.join(names[:3])}" if names else "the order of its files"
-            changes.append(f"data.{split}: {what} is not what the run started with.")
+        for what, part in (
+            ("content", "fingerprint"),
+            ("weight", "weight"),
+            ("columns", "columns"),
+        ):
+            had, has = ([(f.path, getattr(f, part)) for f in fs] for fs in (old_files, new_files))
+            if [value for _, value in had] != [value for _, value in has]:
+                odd = [pair for pair in has + had if not (pair in had and pair in has)]
+                which = f"the {what} of {odd[0][0]}" if odd else "the order of its files"
+                changes.append(f"data.{split}: {which} is not what the run started with.")
+                break
+    if before.data.template != after.data.template:
+        changes.append("data.template: its text is not what the run started with.")
     return changes
 
 
@@ -67,9 +73,8 @@ def _flat(dump: dict[str, Any]) -> Iterator[tuple[str, Any]]:
             yield f"{section}.{name}", value
 
 
-def _files(plan: Plan, split: str) -> dict[str, str]:
-    named = ((key.partition(":"), digest) for key, digest in plan.data.fingerprints.items())
-    return {name: digest for (kind, _, name), digest in named if kind == split}
+def _files(plan: Plan, split: str) -> list[PinnedFile]:
+    return [file for file in plan.data.files if file.side == split]
 
 
 def _shown(value: Any) -> str:

@@ -30,7 +30,7 @@ def request(stage: Stage, config: Config, report: "Report") -> Request:
     name, log = f"{run.path.name}-{stage}", run.stage_log(stage)
     requeue = config.slurm.requeue if config.slurm else True
     if stage == "prepare":
-        resources = side_job(config.slurm, config.merge and config.merge.slurm)
+        resources = side_job(config.slurm, config.merge.slurm if config.merge else None)
         resources = resources.model_copy(update={"gpus_per_node": 0, "memory": None})
         return Request(name, resources, log, cpus=8, memory=8 * 2**30, requeue=requeue)
     if stage == "merge":

@@ -11,7 +11,7 @@ from functools import partial
 from launcher.cluster import slurm
 from launcher.cluster.ranks import LocalRanks, Ranks, SrunRanks
 from launcher.cluster.watch import TimeLimit
-from launcher.config.slurm import Resources
+from launcher.config.slurm import Resources, Slurm
 from launcher.runs.attempts import Mailbox
 from launcher.runs.folder import RunFolder, Setup
 from launcher.runs.plan import Layout
@@ -33,14 +33,15 @@ class Outcome:
 def train(run: RunFolder, layout: Layout, job: str | None) -> Outcome:
     """Train in the Slurm job `job`, or without one on this machine."""
     config = run.config()
+    resources = config.slurm or Slurm()
     nodes = slurm.node_names() if job else [socket.gethostname()]
-    limit = TimeLimit(job, config.slurm and config.slurm.stop_margin) if job else None
+    limit = TimeLimit(job, resources.stop_margin) if job else None
     with noting_stop_signals() as received:
         while not run.adapter.exists():
             if stuck := _no_progress(run, config.train.retries):
                 return Outcome("failed", stuck)
             attempt = begin_attempt(run, layout, nodes, job)
-            ranks = _start(run, attempt, config.slurm or Resources())
+            ranks = _start(run, attempt, resources)
             fault = supervise(run, config, attempt, ranks, received, limit)
             if outcome := end_attempt(run, fault, received):
                 return outcome
