@@ -15,7 +15,6 @@ _CPU_RUNTIME = 550 * MIB
 _GPU_RUNTIME = 3 * GIB // 2
 """CUDA's context, workspaces and NCCL's buffers."""
 _GPU_HOST_RUNTIME = 6 * GIB
-_LOGIT_BYTES = 256 * MIB
 
 _QUANTIZED_BYTES = {"nf4": 0.57, "int8": 1.0}
 _GPU_GIB = {
@@ -46,7 +45,7 @@ def gpu_memory(config: Config) -> int | None:
     if not config.slurm or config.slurm.gpu_memory:
         return config.slurm and config.slurm.gpu_memory
     name = (config.slurm.gpu_type or "").lower()
-    if stated := re.search(r"(\d+)gb?(?![a-z0-9.])", name):
+    if stated := re.search(r"(?<![a-z0-9])(\d+)gb?(?![a-z0-9.])", name):
         return int(stated[1]) * GIB
     words = re.findall(r"[a-z0-9]+", name.replace("rtx", " "))
     return next((_GPU_GIB[word] * GIB for word in words if word in _GPU_GIB), None)
@@ -86,13 +85,16 @@ def estimate(
     # In float32: the values and their gradients whole, a master copy and two moments sharded.
     optimizer = 0 if engine.offload_optimizer and layout.gpus else 12 / shards
     training = size.trainable * (8 + optimizer)
+    bucket = engine.deepspeed.get("zero_optimization", {}).get("reduce_bucket_size")
+    if layout.gpus and isinstance(bucket, int):  # On a CPU, its unused pages cost nothing.
+        training += 4 * bucket
 
     # A micro-batch holds at least one example, and at most a rank's share of the step.
     share = -(-config.train.batch_size // layout.ranks) * longest_example
     tokens = max(min(choice.token_budget, share), longest_example)
     layer = (10 * size.hidden + 4 * (size.intermediate or 4 * size.hidden)) * value
     kept = size.hidden * value if choice.activation_checkpointing else layer
-    logits = min(12 * tokens * size.vocabulary, _LOGIT_BYTES)
+    logits = 12 * min(tokens * size.vocabulary, max(2**23, 256 * size.vocabulary))  # one chunk
     activations = tokens * (size.layers * kept + 2 * layer) + logits
 
     runtime = _GPU_RUNTIME if layout.gpus else _CPU_RUNTIME

@@ -31,11 +31,10 @@ _DECIDED_BY = {
 }
 _DECIDER = {key: decider for decider, keys in _DECIDED_BY.items() for key in keys.split()}
 
-_DEEPSPEED_TUNING = "zero_optimization fp16 aio communication_data_type comms_logger".split()  # noqa: SIM905
-_LOSS_SCALING = "loss_scale initial_scale_power loss_scale_window hysteresis min_loss_scale".split()  # noqa: SIM905
+_DEEPSPEED_TUNING = ("zero_optimization", "aio", "communication_data_type", "comms_logger")
 _WITHOUT_EFFECT = re.compile(
     # What only other launchers and trainers read, or what the engines here always do.
-    r"bf16|steps_per_print|wall_clock_breakdown|zero_allow_untested_optimizer"
+    r"steps_per_print|wall_clock_breakdown|zero_allow_untested_optimizer"
     r"|zero_force_ds_cpu_optimizer|compute_environment|debug|downcast_bf16|machine_rank"
     r"|main_training_function|rdzv_backend|same_network|tpu_\w+|use_cpu|enable_cpu_affinity"
     r"|deepspeed_multinode_launcher|zero3_init_flag|zero3_save_16bit_model|fsdp_version"
@@ -212,14 +211,11 @@ def _deepspeed(file: _File, settings: dict[str, Any]) -> dict[str, Any]:
     if offloads["offload_param"] and stage < 3:
         file.warnings.append(f"{file.path}: offload_param is ignored below stage 3.")
 
-    fp16, bf16 = file.mapping(settings, "fp16"), file.mapping(settings, "bf16")
-    for key, precision in (("fp16", fp16), ("bf16", bf16)):
-        if precision.get("enabled", "auto") != "auto":
-            file.overridden.setdefault("model.dtype", []).append(f"{key}.enabled")
+    for key in ("fp16", "bf16"):
+        if any(value != "auto" for value in file.mapping(settings, key).values()):
+            file.overridden.setdefault("model.dtype", []).append(key)
     tuning = {key: settings.pop(key) for key in _DEEPSPEED_TUNING if key in settings}
     tuning["zero_optimization"] = zero
-    if scaling := {key: fp16[key] for key in _LOSS_SCALING if key in fp16}:
-        tuning["fp16"] = scaling
     file.leave(settings)
     if stage == 0:
         file.warnings.append(f"{file.path}: ZeRO stage 0 shards nothing, so the engine is ddp.")

@@ -53,11 +53,10 @@ def test_a_deepspeed_file_gives_stage_offload_and_tuning_and_warns_of_the_rest(r
     assert (request.offload_optimizer, request.offload_parameters) == (True, False)
     assert request.deepspeed == {
         "zero_optimization": {"reduce_bucket_size": 500_000_000, "allgather_bucket_size": "auto"},
-        "fp16": {"initial_scale_power": 12},
     }
     assert "flops_profiler is ignored" in ignored
     assert overridden.endswith(
-        "fp16.enabled (by model.dtype); train_batch_size (by train.batch_size); "
+        "fp16 (by model.dtype); train_batch_size (by train.batch_size); "
         "optimizer (by train.learning_rate with AdamW)."
     )
 

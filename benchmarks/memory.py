@@ -1,0 +1,75 @@
+"""The memory that `check` estimates for a rank, beside the peak that a short run on CPUs reaches.
+
+python benchmarks/memory.py [--model NAME] [CASE ...]
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+CASES = {
+    "ddp": "",
+    "short": "data.max_length=64",
+    "recomputed": "engine.activation_checkpointing=true",
+    "rank-128": "adapter.r=128 data.max_length=128",
+    "fsdp": "engine.type=fsdp engine.ranks_per_node=2",
+    "zero3": "engine.type=zero3 engine.ranks_per_node=2",
+}
+TOLERANCE = 0.25
+LAUNCHER = [sys.executable, "-m", "launcher"]
+
+
+def estimated_and_measured(model: str, overrides: list[str], folder: Path) -> tuple[int, int]:
+    rows = (
+        {"prompt": f"Count from {start}.", "completion": " ".join(map(str, range(start, 400)))}
+        for start in range(8)
+    )
+    (folder / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    config = {
+        "output": "run",
+        "model": {"name": model},
+        "data": {"train": "train.jsonl", "max_length": 256, "cache": "cache"},
+        # The optimizer's state exists from the second step on.
+        "train": {"batch_size": 4, "steps": 2},
+    }
+    (folder / "run.yaml").write_text(json.dumps(config))
+    arguments = [str(folder / "run.yaml"), *overrides, "--json"]
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    with (folder / "log").open("w") as log:
+        checked = subprocess.run(
+            [*LAUNCHER, "check", *arguments], stdout=subprocess.PIPE, stderr=log
+        )
+        training = subprocess.Popen([*LAUNCHER, "submit", *arguments], stdout=log, stderr=log)
+        # This peak is that of the largest process among the descendants, which is a rank.
+        _, status, usage = os.wait4(training.pid, 0)
+    if checked.returncode or status:
+        sys.exit((folder / "log").read_text())
+    plan = json.loads(checked.stdout)
+    return plan["memory_per_device"][plan["engine"]], usage.ru_maxrss * 1024
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
+    options = parser.parse_args()
+    print(f"{'case':<12}{'estimated':>12}{'measured':>12}{'error':>8}")
+    errors = []
+    for case in options.cases:
+        with tempfile.TemporaryDirectory() as folder:
+            estimate, peak = estimated_and_measured(
+                options.model, CASES[case].split(), Path(folder)
+            )
+        errors.append(estimate / peak - 1)
+        print(
+            f"{case:<12}{estimate >> 20:>8} MiB{peak >> 20:>8} MiB{errors[-1]:>+8.0%}", flush=True
+        )
+    sys.exit(max(map(abs, errors)) > TOLERANCE)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,87 @@
+import json
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from launcher.checks import disk
+from launcher.checks.plan import check
+from launcher.config.loading import load
+from launcher.runs.plan import Layout
+from tests import tiny
+
+
+def report(*overrides, **options):
+    return check(load(Path("run.yaml"), overrides).config, **options)
+
+
+def test_the_plan_has_the_counts_of_plain_transformers_and_peft(project, llama, command):
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    overrides = ["adapter.r=4", "train.batch_size=8", "train.epochs=2"]
+    code, printed, _ = command("check", "run.yaml", *overrides, "--json")
+    plan = json.loads(printed)
+
+    base = AutoModelForCausalLM.from_pretrained(llama)
+    assert (code, plan["parameters"]) == (0, base.num_parameters())
+    adapted = get_peft_model(base, LoraConfig(r=4, target_modules="all-linear"))
+    assert plan["trainable_parameters"] == adapted.get_nb_trainable_parameters()[0]
+    chats = [
+        [{"role": "user", "content": a}, {"role": "assistant", "content": b}]
+        for a, b in map(dict.values, tiny.rows(20))
+    ]
+    tokens = sum(map(len, tiny.tokenizer().apply_chat_template(chats)["input_ids"]))
+    assert (plan["examples"], plan["tokens"], plan["steps"]) == (20, tokens, 6)
+    assert plan["memory_per_device"].keys() == {"ddp", "fsdp", "zero3"}
+    assert plan["warnings"] == []
+    assert not (project / "run").exists()
+
+
+def test_the_printed_example_marks_the_answer_and_stays_text(project, command):
+    tiny.write_jsonl(project / "train.jsonl", [{"prompt": "[red]\x1b[2J", "completion": "Yes."}])
+    _, printed, warned = command("check", "run.yaml", "train.warmup_steps=5")
+    assert "[red]\\x1b[2J<|im_end|>\n<|im_start|>assistant\n[[Yes.<|im_end|>]]" in printed
+    assert "command line: train.warmup_steps: " in warned
+
+
+def test_an_end_of_turn_token_that_nothing_trains_is_warned_of(project, llama):
+    from safetensors.torch import load_file, save_file
+
+    file = shutil.copytree(llama, project / "base") / "model.safetensors"
+    weights = load_file(file)
+    weights["lm_head.weight"][2] = 1.01 * weights["lm_head.weight"][-1]
+    save_file(weights, file)
+
+    (warning,) = report("model.name=base").warnings
+    assert 'Set model.new_tokens: ["<|im_end|>"]' in warning
+    assert not report("model.name=base", 'model.new_tokens=["<|im_end|>"]').warnings
+    assert not report("model.name=base", "adapter.modules_to_save=[lm_head]").warnings
+    assert report("model.name=base", "model.new_tokens=[<other>]").warnings
+
+
+def test_targets_of_fused_experts_are_taken_by_their_stored_names(project):
+    tiny.model(project / "experts", "qwen3_moe")
+    sizes = [
+        report("model.name=experts", f"adapter.target_modules=[{names}]").plan.size.trainable
+        for names in ("q_proj", "q_proj,gate_proj,up_proj,down_proj")
+    ]
+    assert sizes[0] < sizes[1]
+
+
+def test_a_disk_without_room_for_the_checkpoints_is_refused(project, command, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=2**30, free=2**16))
+    code, _, said = command("check", "run.yaml")
+    assert code == 2
+    assert "run.yaml:1: output: the run needs about" in said
+    assert "64.0 KiB free" in said
+
+
+@pytest.mark.parametrize(("kind", "warned"), [("ext4", True), ("nfs4", False)])
+def test_a_disk_that_other_nodes_cannot_see_is_warned_of(project, monkeypatch, kind, warned):
+    (project / "mounts").write_text(f"a / lustre rw 0 0\nb {project}/run {kind} rw 0 0\n")
+    monkeypatch.setattr(disk, "_MOUNTS", project / "mounts")
+    warnings = report(layout=Layout(nodes=2, ranks_per_node=1, gpus=False)).warnings
+    assert [f"may not see the output ({project}/run)." in w for w in warnings] == [True] * warned
+    assert not report().warnings

@@ -1,0 +1,108 @@
+from types import SimpleNamespace
+
+import pytest
+
+from launcher.checks import memory, sizing
+from launcher.checks.memory import GIB
+from launcher.config.engine_file import engine_request
+from launcher.config.schema import Config
+from launcher.errors import InputError
+from launcher.runs.plan import Layout, ModelSize
+
+
+def llama(layers, hidden, intermediate):
+    layer = 2 * hidden * (hidden + 1024) + 3 * hidden * intermediate
+    embedding = 2 * 128256 * hidden
+    return ModelSize(
+        parameters=layers * layer + embedding,
+        trainable=16 * layers * (9 * hidden + 2048 + 3 * intermediate),
+        largest_layer=layer,
+        layers=layers,
+        hidden=hidden,
+        vocabulary=128256,
+        intermediate=intermediate,
+        embedding=embedding,
+    )
+
+
+B8, B70, B405 = llama(32, 4096, 14336), llama(80, 8192, 28672), llama(126, 16384, 53248)
+
+
+def config_of(quantize=None, **sections):
+    least = {"output": "run", "data": {"train": "a.jsonl"}, "train": {"batch_size": 1024}}
+    return Config.model_validate(
+        {**least, "model": {"name": "a/b", "quantize": quantize}, **sections}
+    )
+
+
+def choose(size, nodes, gpus, gib, longest=1024, quantize=None, **engine):
+    config = config_of(quantize, engine=engine)
+    plan = SimpleNamespace(size=size, engine=engine_request(config)[0])
+    layout = Layout(nodes=nodes, ranks_per_node=gpus or 1, gpus=gpus > 0)
+    choice = sizing.choose(config, plan, layout, gib and gib * GIB, longest)
+    sizing.require_possible(config, plan, layout, choice, gib and gib * GIB)
+    return choice
+
+
+@pytest.mark.parametrize(
+    ("size", "nodes", "gpus", "gib", "engine"),
+    [
+        (B8, 4, 8, 80, "ddp"),
+        (B8, 4, 4, 16, "fsdp within each node"),
+        (B70, 4, 8, 80, "fsdp within each node"),
+        (B70, 8, 1, 80, "zero3"),
+        (B405, 4, 8, 80, "zero3"),
+        (B8, 2, 0, None, "ddp"),
+    ],
+)
+def test_auto_keeps_the_base_off_the_network_where_memory_allows(size, nodes, gpus, gib, engine):
+    assert sizing.engine_name(choose(size, nodes, gpus, gib).engine) == engine
+
+
+def test_activations_are_recomputed_only_when_asked_for_or_needed():
+    assert not choose(B8, 1, 1, 80).activation_checkpointing
+    assert choose(B8, 1, 1, 80, activation_checkpointing=True).activation_checkpointing
+    assert choose(B8, 1, 1, 80, longest=32768).activation_checkpointing
+    assert choose(B8, 1, 1, 24).activation_checkpointing
+    assert not choose(B8, 1, 1, 24, activation_checkpointing=False).activation_checkpointing
+
+
+def test_the_token_budget_follows_the_device_and_holds_the_longest_example():
+    assert choose(B8, 1, 1, 40).token_budget < choose(B8, 1, 1, 80).token_budget
+    assert choose(B8, 1, 0, None, longest=200).token_budget == 1024
+    assert choose(B8, 1, 0, None, longest=3000).token_budget == 3000
+    assert choose(B8, 1, 1, 80, token_budget=77).token_budget == 77
+
+
+def test_an_engine_that_was_asked_for_is_never_replaced():
+    assert choose(B8, 1, 8, 80, type="zero3").engine.kind == "deepspeed"
+    with pytest.raises(InputError, match=r"with ddp, the weights alone take 131\.4 GiB"):
+        choose(B70, 4, 8, 80, type="ddp")
+
+
+def test_quantizing_or_offloading_fits_a_model_that_otherwise_is_refused():
+    with pytest.raises(InputError, match="weights alone"):
+        choose(B70, 1, 1, 80)
+    assert choose(B70, 1, 1, 80, quantize="nf4").engine.kind == "ddp"
+    offloaded = choose(B70, 1, 1, 80, offload=True)
+    assert sizing.engine_name(offloaded.engine) == "zero3 with offload"
+    layout = Layout(nodes=1, ranks_per_node=1, gpus=True)
+    assert memory.host_memory(config_of(), B70, layout, offloaded, 1024) > 2 * B70.parameters
+
+
+@pytest.mark.parametrize(
+    ("name", "gib"),
+    [
+        ("a100", 40),
+        ("NVIDIA_A100-SXM4-80GB", 80),
+        ("a100_3g.20gb", 20),
+        ("v100-32g", 32),
+        ("rtx3090", 24),
+        ("a10g", 22),
+        ("tesla", None),
+    ],
+)
+def test_a_gpus_memory_is_read_from_its_type(name, gib):
+    slurm = {"gpus_per_node": 1, "gpu_type": name}
+    assert memory.gpu_memory(config_of(slurm=slurm)) == (gib and gib * GIB)
+    assert memory.gpu_memory(config_of(slurm=slurm | {"gpu_memory": "7G"})) == 7 * GIB
