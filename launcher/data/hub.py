@@ -13,8 +13,8 @@ from launcher.data import splits
 from launcher.errors import InputError, did_you_mean
 
 
-def fetch(source: Source, side: str, cache: Path) -> tuple[list[Path], str]:
-    """The files on disk, and a note on where they are from."""
+def fetch(source: Source, side: str, cache: Path, commit: str | None) -> tuple[list[Path], str]:
+    """The files on disk, and their commit. Without the hub, those that were fetched before."""
     from huggingface_hub import HfApi, errors, hf_hub_download
 
     name = source.path
@@ -22,7 +22,7 @@ def fetch(source: Source, side: str, cache: Path) -> tuple[list[Path], str]:
     # The hub's own cache cannot say whether it holds all the files of a split.
     receipt = cache / "hub" / f"{xxhash.xxh3_128_hexdigest(request.encode())}.json"
     try:
-        info = HfApi().dataset_info(name, revision=source.revision, timeout=20)
+        info = HfApi().dataset_info(name, revision=commit or source.revision, timeout=20)
         listed = splits.data_files([file.rfilename for file in info.siblings or []])
         configs = (info.card_data.get("configs") if info.card_data else None) or []
         paths = [
@@ -45,16 +45,15 @@ def fetch(source: Source, side: str, cache: Path) -> tuple[list[Path], str]:
         raise
     except Exception as error:  # The client's network errors share no narrower base.
         if receipt.is_file():
-            commit, paths = json.loads(receipt.read_text(encoding="utf-8"))
-            if all(Path(path).is_file() for path in paths):
-                note = f"The hub is out of reach, so {name} is at commit {commit}, fetched before."
-                return [Path(path) for path in paths], note
+            fetched, paths = json.loads(receipt.read_text(encoding="utf-8"))
+            if commit in (None, fetched) and all(Path(path).is_file() for path in paths):
+                return [Path(path) for path in paths], fetched
         raise InputError(
             f"data.{side}: {name} is not a file or folder, and could not be fetched from the hub: "
             f"{str(error).strip().partition(chr(10))[0] or type(error).__name__}"
         ) from None
     atomic.write_text(receipt, json.dumps([info.sha, paths]))
-    return [Path(path) for path in paths], f"{name} is pinned to commit {info.sha}."
+    return [Path(path) for path in paths], str(info.sha)
 
 
 def _split_files(source: Source, side: str, files: list[str], configs: list[Any]) -> list[str]:

@@ -91,7 +91,10 @@ def find_columns(record: dict[str, Any], columns: dict[str, str]) -> dict[str, s
     filled = tuple(name for name, value in record.items() if value is not None)
     names = _match(filled, mapping)
     if names is None or "text" in names:
-        names = _match(tuple(record), mapping) if len(filled) < len(record) else names
+        # Half of a pair is a mistake, even beside a column of text.
+        with_nulls = _match(tuple(record), mapping)
+        if names is None or any(name in filled for name in (with_nulls or {}).values()):
+            names = with_nulls
     if names is None:
         raise UnknownColumns(_unknown_columns(list(record), columns))
     return names

@@ -33,17 +33,26 @@ def pin(config: Config, model: PinnedModel, located: PinnedData | None = None) -
     return data.model_copy(update={"cache": data.cache / key})
 
 
-def locate(config: Config) -> PinnedData:
-    """Enough to check the rows before the model is fetched. `cache` is still the parent folder."""
+def locate(config: Config, earlier: PinnedData | None = None) -> PinnedData:
+    """Enough to check the rows before the model is fetched. `cache` is still the parent folder.
+
+    A run that is continued keeps the hub commits of its `earlier` plan.
+    """
     root = config.data.cache or _default_cache()
     sources = [(side, source) for side in _SIDES for source in config.data.sources(side)]
     files: list[PinnedFile] = []
     notes: list[str] = []
     problems: list[str] = []
+    commits = dict(earlier.commits) if earlier else {}
     for number, (side, source) in enumerate(sources):
         columns = config.data.columns if source.columns is None else source.columns
         try:
-            paths, note = _resolve(source, side, root)
+            if _is_hub_name(source.path):
+                asked = f"{source.path}@{source.revision or 'main'}"
+                paths, commits[asked] = hub.fetch(source, side, root, commits.get(asked))
+                note: str | None = f"data.{side}: {asked} is pinned to commit {commits[asked]}."
+            else:
+                paths, note = _local_files(source, side)
             notes += [note] if note else []
             for path in paths:
                 status = path.stat()
@@ -73,6 +82,7 @@ def locate(config: Config) -> PinnedData:
         cache=root,
         files=files,
         template=template,
+        commits=commits,
         notes=notes,
     )
 
@@ -113,7 +123,7 @@ def _default_cache() -> Path:
 
 def _fingerprint(path: Path) -> str:
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def _key(config: Config, model: PinnedModel, files: list[PinnedFile], template: str | None) -> str:
@@ -150,15 +160,13 @@ def _template(name: str | None) -> str | None:
     return text
 
 
-def _resolve(source: Source, side: str, cache: Path) -> tuple[list[Path], str | None]:
+def _is_hub_name(name: str) -> bool:
+    is_path = Path(name).exists() or formats.suffix(Path(name)) in formats.SUFFIXES
+    return not is_path and bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name))
+
+
+def _local_files(source: Source, side: str) -> tuple[list[Path], str | None]:
     path, where = Path(source.path), f"data.{side}: {source.path}"
-    is_data_file = formats.suffix(path) in formats.SUFFIXES
-    if (
-        not path.exists()
-        and not is_data_file
-        and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source.path)
-    ):
-        return hub.fetch(source, side, cache)
     for option in ("revision", "subset"):
         if getattr(source, option):
             raise InputError(f"{where}: is not a hub data set, so it has no {option}.")
@@ -167,7 +175,7 @@ def _resolve(source: Source, side: str, cache: Path) -> tuple[list[Path], str | 
     if source.split:
         raise InputError(f"{where}: is not a folder or hub data set, so it has no split.")
     if path.is_file():
-        if not is_data_file:
+        if formats.suffix(path) not in formats.SUFFIXES:
             raise InputError(
                 f"{where}: the format is told by the file's ending, which must be one of "
                 f"{', '.join(formats.SUFFIXES)}; text formats may add .gz."

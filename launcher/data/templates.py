@@ -18,7 +18,7 @@ _ANSWER = {"role": "assistant", "content": "AnswerMark"}
 _SYSTEM = {"role": "system", "content": "SystemMark"}
 _FOLLOW_UP = [{"role": "user", "content": "NextMark"}, {"role": "assistant", "content": "LastMark"}]
 _CALL = {"type": "function", "function": {"name": "call_mark", "arguments": {"x": "y"}}}
-_CALLING = [
+_CALLING: list[Message] = [
     _QUESTION,
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
     {"role": "tool", "content": "ResultMark"},
@@ -119,8 +119,10 @@ class Template:
             )
             if _UNLIKE_ANY_TEXT in changed:
                 start = _common_length(text, changed)
-                header = text.rfind(self._header, earliest, start)
-                return header + len(self._header) if header >= 0 else start
+                header = text.rfind(self._header, earliest, start) if self._header else -1
+                if header >= 0 and not self._ends.search(text, header + len(self._header), start):
+                    return header + len(self._header)
+                return start if prompt.endswith(" ") else len(text[:start].rstrip(" "))
         raise BadRow(f"turn {i + 1}: {self.name} leaves this turn out, so it cannot be trained.")
 
     def _end(self, message: Message, text: str, start: int, last: bool) -> int:
@@ -129,7 +131,7 @@ class Template:
         for words in names or [message["content"].rpartition("</think>")[2].strip()]:
             if (found := text.find(words, start)) >= 0:
                 start = found + len(words)
-        if not (last or names or self._ends_every_turn):
+        if not (last or names or self._earlier_stops):
             return start
         stop = self._ends.search(text, start)
         return stop.end() if stop else len(text)
@@ -170,20 +172,23 @@ class Template:
         return exchange
 
     def _learn_ends(self, exchange: str) -> None:
-        last = self._added.search(exchange.partition("AnswerMark")[2])
-        if last is None:
-            if not self._tokenizer.eos_token:
+        """`stops` end the assistant's last turn; an earlier turn may end otherwise."""
+        eos = self._tokenizer.eos_token
+        last = self._added.findall(exchange.partition("AnswerMark")[2])
+        if not last:
+            if not eos:
                 raise InputError(f"data.template: {self.name} ends an answer with no token.")
             # Jinja drops a template's last line break.
             self._source = self._source.removesuffix("\n") + (
                 "{% if messages[-1]['role'] == 'assistant' %}{{ eos_token }}{% endif %}"
             )
             self.notes.append("The template ends an answer with no special token, so EOS is added.")
-        self.stops: list[str] = [last[0] if last else self._tokenizer.eos_token]
         longer = self._probe([_QUESTION, _ANSWER, *_FOLLOW_UP])
-        earlier = self._added.search(longer.partition("AnswerMark")[2].partition("NextMark")[0])
-        self._ends_every_turn = earlier is not None
-        self._earlier_stops = [earlier[0]] if earlier else []
+        earlier = self._added.findall(longer.partition("AnswerMark")[2].partition("NextMark")[0])
+        if eos in last and eos in earlier:  # Another token may close the answer's text before it.
+            last = earlier = [eos]
+        self.stops: list[str] = last[:1] or [eos]
+        self._earlier_stops = earlier[:1]
 
     def _learn_header(self) -> None:
         """What the generation prompt and every assistant turn both begin with."""
@@ -202,12 +207,20 @@ class Template:
         self._needs_ids = not plain and bool(self._probe(_numbered(_CALLING), _TOOLS))
         calling = _numbered(_CALLING) if self._needs_ids else _CALLING
         text, call = self._probe(calling, _TOOLS), self._probe(calling[:2], _TOOLS)
-        # Some templates show the definitions only while the user has the last word.
         shown = "ToolMark" in text and "ResultMark" in text
         self._lacks_tools = not shown or call.count("call_mark") < 2
-        after_call = call.rpartition("call_mark")[2]
-        if not self._lacks_tools and self.stops[0] not in after_call:
-            self.stops += self._added.findall(after_call)[-1:]
+        before_result = text.partition("ResultMark")[0]
+        ends = self.stops + self._earlier_stops
+        if not (
+            self._lacks_tools or _any_of(ends).search(before_result.rpartition("call_mark")[2])
+        ):
+            # A call has an end of its own, or else the token that opens the result serves.
+            closing = self._added.findall(call.rpartition("call_mark")[2])[-1:]
+            opening = self._added.findall(before_result[len(call.removesuffix(self.stops[0])) :])[
+                :1
+            ]
+            self.stops += opening if closing == self.stops else closing
+            self._lacks_tools = len(self.stops) == 1
         self._ends = _any_of(self.stops + self._earlier_stops)
 
 

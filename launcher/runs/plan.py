@@ -41,6 +41,8 @@ class PinnedData(BaseModel):
     files: list[PinnedFile] = Field(default_factory=list)
     template: str | None = None
     """The text of the user's template file."""
+    commits: dict[str, str] = Field(default_factory=dict)
+    """Of hub data sets, by `NAME@REVISION`."""
     notes: list[str] = Field(default_factory=list)
     """How the sources were resolved: hub commits, and files that belong to another split."""
 

@@ -1,0 +1,103 @@
+"""What rows should become, worked out with transformers alone.
+
+The templates here mark the assistant's turns with `{% generation %}`, from which transformers
+makes the reference mask. The launcher gets them with those marks taken out.
+"""
+
+import json
+import re
+from pathlib import Path
+
+STYLES = ["smollm2", "llama3", "qwen3", "gemma", "mistral"]
+ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+OFFER = (
+    'You can call these tools. To call one, answer with a JSON object of its "name" and '
+    '"arguments".'
+)
+
+
+def marked(style):
+    return (Path(__file__).parent / "templates" / f"{style}.jinja").read_text()
+
+
+def dress(tokenizer, style):
+    """Give a tokenizer the style's template and special tokens."""
+    tokenizer.chat_template = re.sub(r"{%- (end)?generation -%}", "", marked(style))
+    tokens = re.findall(r"<\|\w+\|>|<\w+_of_turn>|</s>|\[/?[A-Z_]{4,}\]", marked(style))
+    tokenizer.add_tokens(sorted(set(tokens)), special_tokens=True)
+    tokenizer.add_special_tokens({"bos_token": "<s>"})
+    return tokenizer
+
+
+def dumps(value):
+    return json.dumps(value, ensure_ascii=False)
+
+
+def conversation(row):
+    if "messages" in row:
+        messages, tools = json.loads(json.dumps(row["messages"])), row.get("tools", [])
+    elif "conversations" in row:
+        messages = [
+            {"role": "assistant", "tool_calls": [{"function": json.loads(turn["value"])}]}
+            if turn["from"] == "function_call"
+            else {"role": ROLES[turn["from"]], "content": turn["value"]}
+            for turn in row["conversations"]
+        ]
+        tools = [{"type": "function", "function": f} for f in json.loads(row.get("tools", "[]"))]
+    else:
+        prompt = [row.get(key) for key in ("question", "instruction", "input", "context")]
+        (answer,) = (row[key] for key in ("answer", "output", "response") if key in row)
+        question = {"role": "user", "content": "\n\n".join(filter(None, prompt))}
+        messages, tools = [question, {"role": "assistant", "content": answer}], []
+    count = 0
+    for message in messages:
+        message["content"] = message.get("content") or ""
+        for call in message.get("tool_calls", []):
+            call["id"], count = f"call{count:05}", count + 1
+            if isinstance(call["function"]["arguments"], str):
+                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+        if message["role"] == "tool":
+            message["tool_call_id"] = f"call{count - 1:05}"
+    return messages, tools
+
+
+def tools_as_text(messages, tools):
+    turns = []
+    for message in messages:
+        role, content = message["role"], message["content"]
+        if role == "tool":
+            role, content = "user", f"Tool result: {content}"
+        calls = [dumps(call["function"]) for call in message.get("tool_calls", [])]
+        turns.append({"role": role, "content": "\n".join(filter(None, [content, *calls]))})
+    if tools:
+        offer = "\n".join([OFFER, *(dumps(tool["function"]) for tool in tools)])
+        system = turns.pop(0)["content"] + "\n\n" if turns[0]["role"] == "system" else ""
+        turns.insert(0, {"role": "system", "content": system + offer})
+    return turns
+
+
+def expected(tokenizer, style, row):
+    messages, tools = conversation(row)
+    if style in ("smollm2", "gemma"):
+        messages, tools = tools_as_text(messages, tools), []
+    if style == "gemma" and messages[0]["role"] == "system":
+        system, first, *rest = messages
+        messages = [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
+    ids = tokenizer.apply_chat_template(messages, tools=tools or None)["input_ids"]
+    with_mask = tokenizer.apply_chat_template(
+        messages,
+        tools=tools or None,
+        chat_template=marked(style),
+        return_assistant_tokens_mask=True,
+    )
+    assert with_mask["input_ids"] == ids
+    return ids, with_mask["assistant_masks"]
+
+
+def assert_matches(examples, tokenizer, style, rows):
+    assert len(examples) == len(rows)
+    for i, row in enumerate(rows):
+        ids, trained = examples[i]
+        assert (ids.tolist(), trained.tolist()) == expected(tokenizer, style, row), examples.origin(
+            i
+        )

@@ -1,0 +1,124 @@
+import subprocess
+import sys
+
+import pytest
+
+from launcher.data import rows, sources
+from launcher.errors import InputError
+from tests import tiny
+
+USER, ANSWER = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
+PARTS = [{"type": "text", "text": "A"}, {"type": "text", "text": "B"}]
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"messages": [USER, ANSWER], "prompt": "unused"}, ["Q", "A"]),
+        ({"messages": [USER, {"Role": "Assistant", "content": PARTS}]}, ["Q", "AB"]),
+        (
+            {
+                "system": "S",
+                "conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}],
+            },
+            ["S", "Q", "A"],
+        ),
+        ({"instruction": "Q", "input": "", "output": "A", "text": "unused"}, ["Q", "A"]),
+        ({"instruction": "Q", "output": "A", "history": [["q", "a"]]}, ["q", "a", "Q", "A"]),
+        ({"prompt": [USER], "completion": [ANSWER]}, ["Q", "A"]),
+        ({"question": "Q", "answer": 42, "response": "unused"}, ["Q", "42"]),
+        ({"messages": None, "prompt": "Q", "completion": "A"}, ["Q", "A"]),
+        ({"prompt": None, "completion": None, "text": "T"}, "T"),
+        ({"text": "T", "id": None}, "T"),
+    ],
+)
+def test_usual_shapes_need_no_configuration(bench, row, expected):
+    assert bench.rows(bench.file([row])) == [expected]
+
+
+def test_named_columns_win_over_usual_ones(bench):
+    path = bench.file([{"question": "Q", "answer": "short", "Worked": "long", "body": "T"}])
+    assert bench.rows(path, columns={"completion": "worked"}) == [["Q", "long"]]
+    assert bench.rows(path, columns={"text": "body"}) == ["T"]
+    assert bench.rows({"path": path, "columns": {}}, columns={"text": "body"}) == [["Q", "short"]]
+    with pytest.raises(InputError, match=r'no row has a column "wroked"\. Did you mean "Worked"'):
+        bench.check(path, columns={"completion": "wroked"})
+
+
+def call(**function):
+    return {"role": "assistant", "tool_calls": [{"function": function}]}
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"ask": "Q", "reply": "A"}, "columns: {prompt: ask, completion: reply}"),
+        ({"prompt": "Q"}, "the row has no completion"),
+        ({"prompt": "Q", "completion": None}, '"completion" must be text, but is null'),
+        ({"prompt": "Q", "completion": None, "text": "T"}, '"completion" must be text'),
+        ({"prompt": "Q", "completion": ["A"]}, '"completion" must be text, but is a list'),
+        ({"messages": []}, '"messages" is empty'),
+        ({"messages": "hello"}, '"messages" must be a list'),
+        ({"messages": [USER]}, "has no assistant turn"),
+        ({"messages": [USER, {"role": "asistant", "content": "A"}]}, 'Did you mean "assistant"?'),
+        ({"messages": [USER, {"role": "assistant", "text": "A"}]}, 'turn 2: it has no "content"'),
+        ({"messages": [{"content": "Q"}, ANSWER]}, 'turn 1: it has no "role"'),
+        ({"messages": [USER, ANSWER | {"weight": 0.5}]}, '"weight" must be 0 or 1'),
+        ({"messages": [USER | {"content": [{"type": "image"}]}, ANSWER]}, 'of type "image"'),
+        ({"messages": [USER, call(name="f", arguments="{x")]}, "is not valid JSON"),
+        ({"messages": [USER, call(arguments="{}")]}, 'the tool call has no "name"'),
+        ({"messages": [USER, ANSWER], "tools": 3}, '"tools" must be a list'),
+    ],
+)
+def test_a_bad_row_is_named_with_its_line_and_cause(bench, row, expected):
+    path = bench.file([*tiny.rows(2), row])
+    with pytest.raises(InputError) as error:
+        bench.check(path)
+    (problem,) = error.value.problems
+    assert problem.startswith(f"{path}:3: ")
+    assert expected in problem
+
+
+def test_many_problems_come_at_once_but_not_without_end(bench):
+    with pytest.raises(InputError) as error:
+        bench.check(bench.file([{"ask": "Q", "reply": "A"}] * 50 + [{"messages": []}] * 50))
+    assert len(error.value.problems) == rows.MAX_PROBLEMS + 1
+    assert sum("columns:" in problem for problem in error.value.problems) == 1
+
+
+def test_overlap_is_counted_whatever_the_shape(bench):
+    train = tiny.rows(5)
+    same = [{"question": row["prompt"], "answer": row["completion"]} for row in train[:2]]
+    held_out = bench.file(tiny.rows(1, seed=1) + same)
+    (warning,) = bench.check(bench.file(train), eval=held_out)
+    assert f"2 of 3 eval rows are also in the training data (the first: {held_out}:2)" in warning
+    assert bench.check(bench.file(train[2:]), eval=held_out) == []
+
+
+def test_a_context_that_would_be_left_out_is_pointed_out(bench):
+    path = bench.file([{"question": "Q", "context": "C", "answer": "A"}])
+    assert '"context" is not used' in bench.check(path)[0]
+    assert bench.check(path, columns={"input": "context"}) == []
+
+
+def test_large_data_is_sampled_by_the_check_and_read_whole_by_prepare(bench, monkeypatch):
+    monkeypatch.setattr(sources, "LARGE", 1000)
+    monkeypatch.setattr(rows, "_CHECKED", 1000)
+    path = bench.file([*tiny.rows(100), {"messages": []}])
+    assert bench.check(path) == []
+    with pytest.raises(InputError, match=":101: "):
+        bench.prepare(path)
+    assert not [path for path in (bench.folder / "cache").iterdir() if path.is_dir()]
+
+
+def test_rows_are_checked_without_the_slow_imports(bench):
+    script = """
+import sys
+from launcher.config.schema import Config
+from launcher.data import prepare, rows, sources
+config = Config(output="x", model={"name": "x"}, data={"train": sys.argv[1:]})
+rows.check_rows(config, sources.locate(config))
+print(*{"torch", "transformers", "datasets", "pyarrow"} & set(sys.modules), end="")
+"""
+    files = [bench.file(tiny.rows(2)), bench.file("text\nT\n", "a.csv")]
+    assert subprocess.check_output([sys.executable, "-c", script, *files], timeout=60) == b""
