@@ -64,7 +64,10 @@ def _replicate(module: nn.Module, world: World) -> nn.Module:
     )
     accelerator = Accelerator(cpu=world.device.type == "cpu", kwargs_handlers=[options])
     wrapped = accelerator.prepare_model(module, device_placement=False)
-    if not isinstance(wrapped, DistributedDataParallel) or accelerator.device.type != world.device.type:
+    if (
+        not isinstance(wrapped, DistributedDataParallel)
+        or accelerator.device.type != world.device.type
+    ):
         raise RunError(
             f"accelerate did not join the {world.size} ranks on {world.device.type}: it chose "
             f"{accelerator.distributed_type.value} on {accelerator.device}. Try engine.type=fsdp."

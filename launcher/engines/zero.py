@@ -127,12 +127,14 @@ def deepspeed_config(
 
 
 def _resolved(settings: dict[str, Any], automatic: dict[str, int]) -> dict[str, Any]:
-    return {
-        key: _resolved(value, {}) if isinstance(value, dict) else automatic.get(key, value)
-        if value == "auto" else value
-        for key, value in settings.items()
-        if value != "auto" or key in automatic
-    }
+    """An "auto" without a rule is left to DeepSpeed's default."""
+    resolved: dict[str, Any] = {}
+    for key, value in settings.items():
+        if value != "auto":
+            resolved[key] = _resolved(value, {}) if isinstance(value, dict) else value
+        elif key in automatic:
+            resolved[key] = automatic[key]
+    return resolved
 
 
 def _join(world: World) -> None:
@@ -159,6 +161,17 @@ def _partition(module: nn.Module, weights: Weights, settings: dict[str, Any], wo
     # tokens choose, and it serves adapters that read weights without calling their module.
     for layer in layers:
         fragments.set_z3_leaf_module(layer, True)
+        if trainable(layer):
+            layer.register_forward_pre_hook(_track_input)
+    # Entering this replaces torch's linear, whose backward would keep every gathered weight alive.
+    with deepspeed.zero.Init(config_dict_or_path=settings):
+        pass
+
+
+def _track_input(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A leaf's gradients are taken once its input has one. Without, that would be too early."""
+    hidden, *others = inputs
+    return hidden if hidden.requires_grad else hidden.detach().requires_grad_(), *others
 
 
 def _reset_adam(optimizer: Any, partitioned: bool, step: int) -> None:

@@ -122,7 +122,9 @@ def _continued(config: Config, init_from: PinnedModel) -> peft.PeftConfig:
         raise InputError(f"{where} has no usable adapter_config.json: {error}") from error
     kind = next((name for name, known in _CLASSES.items() if type(stored) is known), None)
     if kind is None:
-        raise InputError(f"{where} is a {stored.peft_type.value} adapter, which is not trained here.")
+        raise InputError(
+            f"{where} is a {stored.peft_type.value} adapter, which is not trained here."
+        )
     # A stored config names the default type too, so only another type is a contradiction.
     if config.adapter.type not in ("lora", kind):
         raise InputError(f"adapter.type: {init_from.name} is a {kind} adapter. Leave the key out.")

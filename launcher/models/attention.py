@@ -27,8 +27,6 @@ def obstacle(model: PreTrainedModel) -> str | None:
     """What the architecture itself says against packing."""
     config = model.config.get_text_config()
     layer_types = set(getattr(config, "layer_types", None) or ())
-    if getattr(model, "_is_stateful", False):
-        return "it has recurrent layers"
     if others := layer_types - {"full_attention", "sliding_attention"}:
         return f"it has layers of type {min(others)}"
     if not model.is_backend_compatible():

@@ -81,7 +81,9 @@ class AdapterLayout:
                     raise RunError(
                         f"The adapter's {key} is not finite. Lower train.learning_rate, and restart."
                     )
-                changed = changed or (key in self.names and _digest(tensor) != self.first_values[key])
+                changed = changed or (
+                    key in self.names and _digest(tensor) != self.first_values[key]
+                )
         if not changed:
             raise RunError(
                 "Training did not change the adapter. Check that the run is longer than its first "

@@ -68,7 +68,10 @@ class Checkpoints:
         self.saved_step = progress.step
         if progress.step:
             folder, keys = self.folder(progress.step), self.layout.keys
-            with safe_open(folder / WEIGHTS, "pt") as weights, safe_open(folder / OPTIMIZER, "pt") as moments:
+            with (
+                safe_open(folder / WEIGHTS, "pt") as weights,
+                safe_open(folder / OPTIMIZER, "pt") as moments,
+            ):
 
                 def source(name: str, part: Part) -> Tensor:
                     self.control.beat()

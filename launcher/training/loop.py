@@ -126,7 +126,9 @@ class Loop:
 
     def _agree(self, losses: Tensor, examples: Examples, indices: list[int], when: str) -> float:
         """Sum the examples' losses over the ranks. Stop signals and the clock ride along."""
-        late = self.world.main and time.monotonic() - self.saved_at >= self.train.checkpoint_interval
+        late = (
+            self.world.main and time.monotonic() - self.saved_at >= self.train.checkpoint_interval
+        )
         message = torch.cat([losses, losses.new_tensor([self.control.stop_signal, late])])
         dist.all_reduce(message)
         *values, stop, save_due = message.tolist()

@@ -11,5 +11,9 @@ def learning_rate(train: Train, step: int, steps: int) -> float:
     if done < train.warmup_steps:
         return train.learning_rate * done / train.warmup_steps
     progress = (done - train.warmup_steps) / (steps - train.warmup_steps)
-    shares = {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    shares = {
+        "constant": 1,
+        "linear": 1 - progress,
+        "cosine": (1 + math.cos(math.pi * progress)) / 2,
+    }
     return train.learning_rate * shares[train.schedule]

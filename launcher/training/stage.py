@@ -149,7 +149,9 @@ def _result_step(checkpoints: Checkpoints, progress: Progress, train: Train, wor
         raise RunError("The last checkpoint was damaged on its way to the disk. Submit again.")
     losses = progress.eval_losses
     if 0 in losses and losses[manifest.step] >= losses[0]:
-        warn(world, f"the held-out loss did not fall: {losses[0]:.4f} to {losses[manifest.step]:.4f}")
+        warn(
+            world, f"the held-out loss did not fall: {losses[0]:.4f} to {losses[manifest.step]:.4f}"
+        )
     if manifest.step != progress.step:
         print(f"the result is step {manifest.step}, which has the lowest eval_loss", flush=True)
     return manifest.step

@@ -74,7 +74,9 @@ def new_run(folder, base, rows=ROWS, **sections):
         init_from=first and hub.pin(first, adapter=True),
         data=sources.pin(config, model),
         engine=ENGINES["ddp"],
-        size=ModelSize(parameters=1, trainable=1, largest_layer=1, layers=2, hidden=32, vocabulary=1),
+        size=ModelSize(
+            parameters=1, trainable=1, largest_layer=1, layers=2, hidden=32, vocabulary=1
+        ),
     )
     prepare(config, model, plan.data)
     run = RunFolder(config.output)
@@ -147,3 +149,13 @@ def assert_same_run(run, unbroken, tolerance=1e-5):
     assert lines(run) == [pytest.approx(line, abs=10 * tolerance) for line in lines(unbroken)]
     ours, theirs = adapter(run.adapter), adapter(unbroken.adapter)
     torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)
+
+
+def assert_follows_reference(run, expected, dtype):
+    """In half precision: as near as a few roundings allow, with the adapter kept in float32."""
+    step = torch.finfo(getattr(torch, dtype)).eps
+    assert column(run, "loss") == pytest.approx(expected.losses, rel=step)
+    assert column(run, "grad_norm") == pytest.approx(expected.grad_norms, rel=10 * step)
+    for tensor in adapter(run.adapter).values():
+        assert tensor.dtype == torch.float32
+        assert not torch.equal(tensor, tensor.to(getattr(torch, dtype)).float())
