@@ -43,7 +43,7 @@ class Estimate:
 def gpu_memory(config: Config) -> int | None:
     """One GPU's memory, as far as the config tells it."""
     if not config.slurm or config.slurm.gpu_memory:
-        return config.slurm and config.slurm.gpu_memory
+        return config.slurm.gpu_memory if config.slurm else None
     name = (config.slurm.gpu_type or "").lower()
     if stated := re.search(r"(?<![a-z0-9])(\d+)gb?(?![a-z0-9.])", name):
         return int(stated[1]) * GIB

@@ -55,7 +55,7 @@ def check(
             check_request(config)
         queued, layout = bool(config.slurm and not layout), layout or planned(config)
     with problems.gathered():
-        located = sources.locate(config)
+        located = sources.locate(config, earlier.data if earlier else None)
         warnings += rows.check_rows(config, located)
     if not all(
         Path(name).is_absolute() for name in (config.model.name, config.adapter.init_from) if name

@@ -230,8 +230,8 @@ def _deepspeed(file: _File, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _accelerate(file: _File, settings: dict[str, Any]) -> dict[str, Any]:
-    # Unquoted, NO is a switch.
-    kind = settings.pop("distributed_type") or "NO"
+    kind = settings.pop("distributed_type")
+    kind = "NO" if kind is False else kind or ""  # Unquoted, NO is a switch.
     kind = file.choice(
         "distributed_type", kind, ("DEEPSPEED", "FSDP", "MULTI_GPU", "MULTI_CPU", "NO")
     )

@@ -162,26 +162,28 @@ class Layers:
             child, dotted = shape if shape.takes(Any) else shape.child(name), join(key, name)
             if child is None:
                 self._unknown(name, item, shape, key)
-            elif item.empty and child.section and child.takes(NoneType) and not child.takes(list):
+            elif not item.empty or child.takes(str) or not child.holds_more:
+                values[name] = self._lay(item, values.get(name), child, dotted, folder)
+            elif child.section and child.takes(NoneType):
                 self.doubtful.add(dotted)
                 self.problems.append(
                     f"{item.place}: {dotted}: is empty. Indent its keys below it, write "
                     f"`{name}: {{}}` to turn it on with the defaults, or `{name}: null` for off."
                 )
-            elif not (item.empty and (child.section or child.takes(list, dict))):
-                values[name] = self._lay(item, values.get(name), child, dotted, folder)
+            elif item.place == COMMAND_LINE:  # Probably a shell variable that is not set.
+                self.problems.append(f"{item.place}: {dotted}: has no value.")
         return values
 
     def _unknown(self, name: str, node: Node, shape: Shape, key: str) -> None:
         siblings = [*(shape.section or Config).model_fields, *([] if key else ["extends"])]
         everywhere = list(Shape.of(Config).dotted_keys())
-        word = name.lower().replace("-", "_")
+        word = name.strip().lower().replace("-", "_")
         elsewhere = [known for known in everywhere if word in (known, known.rpartition(".")[2])]
         meant = _ELSEWHERE.get(word) or min(elsewhere, key=len, default=None)
         if meant and word not in siblings:
             section, _, last = meant.rpartition(".")
-            home = f"under `{section}:`" if section else "at the top, not indented"
-            advice = f' Did you mean "{last}" {home}?'
+            home = f" under `{section}:`" if section else " at the top, not indented"
+            advice = f' Did you mean "{last}"{home * (section != key)}?'
         elif advice := did_you_mean(word, siblings):
             meant = join(key, advice.split('"')[1])
         else:
@@ -194,7 +196,7 @@ def _scalar(node: Node, shape: Shape) -> Any:
     """A switch or a number only where the schema wants one, so that `account: 007` stays text."""
     if node.null or shape.takes(Any):
         return node.plain()
-    if node.switch is not None and (shape.takes(bool) or (shape.section and not shape.takes(list))):
+    if node.switch is not None and (shape.takes(bool) or (shape.section and not shape.takes(str))):
         return node.switch
     if node.number is not None and shape.takes(int, float) and not shape.takes(str):
         return node.number

@@ -139,6 +139,8 @@ def _explain(error: ErrorDetails, key: str) -> str:
         problem = f"must be {_MUST_BE[kind]}"
     else:
         problem = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
+    if kind == "string_type" and isinstance(given, dict | list):
+        problem += ". Quote text that starts with a bracket or holds ': '"
     if "env" in key.split(".") or isinstance(given, dict | list):
         return problem if problem.endswith((".", "?")) else f"{problem}."
     if problem.endswith((".", "?")):

@@ -53,7 +53,7 @@ def _tables(section: type[BaseModel], key: str, seen: list[type[BaseModel]]) -> 
             inherited.append(f"`{name}`")
             continue
         shape = Shape.of(field.annotation, *field.metadata)
-        meaning = _line(field.description or (shape.section and shape.section.__doc__))
+        meaning = _line(field.description or (shape.section.__doc__ if shape.section else None))
         yield f"| `{name}` | {_type(shape)} | {_default(field, shape)} | {meaning} |"
         if shape.section:
             below.append((shape.section, f"{key}.{name}".lstrip(".")))

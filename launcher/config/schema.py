@@ -76,7 +76,7 @@ class Train(Section):
     """AdamW's weight decay."""
     max_grad_norm: NonNegativeFloat = 1.0
     """Gradients are clipped to this norm; 0 turns that off."""
-    seed: NonNegativeInt = 0
+    seed: NonNegativeInt = Field(default=0, lt=2**63)
     """Decides the adapter's first values and the order of the rows."""
     eval_steps: PositiveInt | None = None
     """Evaluate this often, besides before training and at the end."""

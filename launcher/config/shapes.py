@@ -52,6 +52,10 @@ class Shape:
         return next((one for one in classes if issubclass(one, BaseModel)), None)
 
     @property
+    def holds_more(self) -> bool:
+        return bool(self.section) or self.takes(list, dict)
+
+    @property
     def location(self) -> Location | None:
         marks = self.alternatives + self.items.alternatives
         return next((mark for mark in marks if isinstance(mark, Location)), None)

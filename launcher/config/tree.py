@@ -103,7 +103,11 @@ def parse(text: str, source: str, problems: list[str]) -> Node:
         place = reader.place(text.encode().count(b"\n", 0, error.position))
         raise InputError(f"{place}: holds a control character. Save it as UTF-8 text.") from None
     except yaml.MarkedYAMLError as error:
-        raise InputError(_syntax_problem(error, reader)) from None
+        problem = _syntax_problem(error, reader)
+        if (pasted := text.find("\xa0")) >= 0:
+            place = reader.place(text.count("\n", 0, pasted))
+            problem += f" {place} has a no-break space, which YAML does not take for a space."
+        raise InputError(problem) from None
     if len(documents) > 1:
         raise InputError(f"{documents[1].place}: a second YAML document starts. Remove the `---`.")
     return documents[0] if documents else Node({}, source)

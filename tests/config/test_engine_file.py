@@ -111,9 +111,10 @@ def test_the_runs_config_wins_over_the_file(request_of):
         ('{"a": ' + "[" * 100_000, "is not valid JSON"),
         (ACCELERATE.replace("cpu", "gpu"), ":4: offload_param_device: must be one of"),
         ("distributed_type: MEGATRON_LM", ":1: distributed_type: must be one of"),
+        ("distributed_type:", ":1: distributed_type: must be one of"),
         ("output: run", "has neither"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_wrong_file_is_refused_with_its_line(request_of, text, cause):
     with pytest.raises(InputError, match=cause):

@@ -154,6 +154,13 @@ def test_only_an_explicit_null_turns_slurm_off():
     assert config("train:\nadapter:\n") == config()
 
 
+@pytest.mark.parametrize("key", ["data.train", "output", "model", "model.new_tokens"])
+def test_an_override_from_an_unset_shell_variable_does_not_keep_the_files_value(key):
+    (problem,) = problems(LEAST, f"{key}=")
+    assert problem.startswith(f"command line: {key}: ")
+    assert problem.endswith("has no value.")
+
+
 def test_merge_true_keeps_the_merge_options_of_a_site():
     assert config("merge: {slurm: {qos: low}}\n", "merge=true").merge.slurm.qos == "low"
     assert config("merge: {slurm: {qos: low}}\n", "merge=false").merge is None
@@ -213,9 +220,10 @@ ALIAS_TOWER = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n i
         (LEAST.encode("utf-16"), "run.yaml:1: is not UTF-8"),
         (LEAST + "train:\n\tsteps: 3\n", "run.yaml:7: is not valid YAML"),
         (LEAST + "---\noutput: b\n", "run.yaml:7: a second YAML document"),
+        (LEAST.replace("output: ", "output:\xa0"), "run.yaml:1 has a no-break space"),
         ("- a\n", "run.yaml:1: must hold `key: value` lines"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_what_cannot_be_read_is_refused_with_its_cause(text, cause):
     assert cause in str(problems(text))
