@@ -17,6 +17,7 @@ from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, NoReturn
 
+from launcher import imports
 from launcher.cluster import environment
 from launcher.cluster.ranks import DUMP_STACKS
 from launcher.cluster.watch import pulse_interval
@@ -53,7 +54,8 @@ class Rank:
         self.exit(0)
 
     def train(self, world: "World") -> None:
-        from launcher.training.stage import train
+        with imports.quickly():
+            from launcher.training.stage import train
 
         if not train(self.run, world, self.control) and self.control.stop_signal:
             self._report_stop()
@@ -75,7 +77,8 @@ class Rank:
         os._exit(code)
 
     def _connect(self) -> "World":
-        from launcher.cluster import connect
+        with imports.quickly():
+            from launcher.cluster import connect
 
         layout, nodes = self.attempt.layout, self.attempt.nodes
         alarm = threading.Timer(self.config.engine.connect_timeout, self._give_up_connecting)
