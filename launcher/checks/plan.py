@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from launcher import __version__
+from launcher import __version__, imports
 from launcher.checks import base, disk, memory, sizing
 from launcher.checks.problems import Problems
 from launcher.cluster.jobs import check_request
@@ -71,7 +71,8 @@ def check(
     assert layout
     data = sources.pin(config, model, located)
 
-    from launcher.checks import end_token, skeleton, zero
+    with imports.quickly():
+        from launcher.checks import end_token, skeleton, zero
 
     new_token_ids: list[int] = []
     with problems.gathered():
@@ -148,9 +149,12 @@ def _report(
 def _output_size(config: Config, plan: Plan) -> int:
     # The kept ones, the best one and the one being written; each holds Adam's two moments too.
     checkpoints = (config.train.keep_checkpoints + 2) * 12 * plan.size.trainable
-    stored = hub.settings(plan.model.path)
-    value = 4 if (stored.get("dtype") or stored.get("torch_dtype")) == "float32" else 2
-    merged = value * plan.size.parameters if config.merge else 0
+    merged = 0
+    if config.merge:
+        stored, dtype = hub.settings(plan.model.path), config.merge.dtype
+        if dtype == "auto":
+            dtype = stored.get("dtype") or stored.get("torch_dtype") or dtype
+        merged = plan.size.parameters * (4 if dtype == "float32" else 2)
     return checkpoints + 4 * plan.size.trainable + merged
 
 

@@ -2,17 +2,20 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import peft
 import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from launcher.config.schema import Config
 from launcher.errors import InputError, did_you_mean
 from launcher.models.adapters import peft_config
 from launcher.models.loading import skeleton
+from launcher.models.tensors import saved_tensors
 from launcher.runs.plan import ModelSize, PinnedModel
 
 _FUSED_EXPERTS = {"gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"}
@@ -24,9 +27,15 @@ def adapted_skeleton(
 ) -> tuple[Any, ModelSize]:
     adapter = peft_config(config, init_from)
     base = _base(config, model)
+    # transformers gives BERT a causal head, under which each token would see the next one.
+    is_encoder = base.config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    if is_encoder and not getattr(base.config, "is_decoder", False):
+        raise InputError(f"model.name: {model.name} is an encoder, not a causal language model.")
     if not init_from and (problems := list(_unmatched(adapter, base))):
         raise InputError(*problems)
     adapted = skeleton(config, model, init_from, new_token_ids)
+    if init_from:
+        _require_fit(adapted, init_from, model)
     return adapted, _size(base, adapted)
 
 
@@ -90,6 +99,24 @@ def _matches(pattern: str, names: Sequence[str]) -> bool:
         return any(map(re.compile(pattern).fullmatch, names))
     except re.error:
         return False
+
+
+def _require_fit(adapted: Any, init_from: PinnedModel, model: PinnedModel) -> None:
+    stored, own = peft.load_peft_weights(str(init_from.path), device="cpu"), saved_tensors(adapted)
+
+    def kinds(keys: Iterable[str]) -> dict[str, str]:
+        return {key: re.sub(r"\.\d+\.", ".N.", key) for key in keys}
+
+    # PEFT renames some keys while loading. Those are left for the job to judge.
+    on_both_sides = {*kinds(stored).values()} & {*kinds(own).values()}
+    for key, kind in kinds(stored | own).items():
+        shapes = [list(side[key].shape) if key in side else "missing" for side in (stored, own)]
+        if kind in on_both_sides and shapes[0] != shapes[1]:
+            raise InputError(
+                f"adapter.init_from: {init_from.name} does not fit {model.name}: {key} is "
+                f"{shapes[0]} in the adapter and {shapes[1]} on the model. Name the base that it "
+                "was trained on."
+            )
 
 
 def _size(base: Any, adapted: nn.Module) -> ModelSize:

@@ -1,5 +1,6 @@
 """A user's DeepSpeed tuning, checked by DeepSpeed's own schema."""
 
+import logging
 import sys
 from contextlib import redirect_stdout
 
@@ -14,9 +15,13 @@ def require_valid_tuning(request: EngineRequest) -> None:
     given = {key: value for key, value in tuning.items() if value != "auto"}
     if not tuning:
         return
-    # DeepSpeed logs to stdout, where --json goes.
-    with redirect_stdout(sys.stderr):
-        from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+    # DeepSpeed logs to stdout, where --json goes, and warns that a login node has no GPU.
+    logging.disable(logging.WARNING)
+    try:
+        with redirect_stdout(sys.stderr):
+            from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+    finally:
+        logging.disable(logging.NOTSET)
 
     fields = DeepSpeedZeroConfig.model_fields
     known = {*fields, *(field.alias for field in fields.values() if field.alias)}

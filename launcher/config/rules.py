@@ -34,6 +34,12 @@ def conflicts(config: Config) -> Iterator[Conflict]:
             f"{config.output} holds % or a backslash, which Slurm rewrites in the names of logs. "
             "Choose another folder.",
         )
+    merge = config.merge
+    if merge and merge.device != "cpu" and not (merge.slurm and merge.slurm.gpus_per_node):
+        yield (
+            ("merge.device", "merge.slurm"),
+            "needs a GPU in the merge's own job. Set merge.slurm.gpus_per_node.",
+        )
     if slurm.gpu_memory and not slurm.gpus_per_node:
         yield ("slurm.gpu_memory", "slurm.gpus_per_node"), _NO_GPUS
     if 0 < slurm.gpus_per_node < (engine.ranks_per_node or 0):

@@ -72,6 +72,9 @@ WITHOUT_TORCH = {
         r"run.yaml:8: engine.ranks_per_node: 8 ranks cannot share 4",
         "slurm: {gpus_per_node: 4}\nengine: {ranks_per_node: 8}",
     ),
+    "merge on a GPU it lacks": Mistake(
+        r"run.yaml:8: merge.device: needs a GPU", "slurm: {}\nmerge: {device: cuda}"
+    ),
     "percent in output": Mistake(r"command line: output: .*%", "slurm: {}", "output=run-%j"),
     "no Slurm here": Mistake(r"run.yaml:7: slurm: sbatch is not on the PATH", "slurm: {}"),
     "unset variable": Mistake(r"output: .*NO_SCRATCH is not set", overrides="output=$NO_SCRATCH/a"),
@@ -144,6 +147,7 @@ WITH_TORCH = {
     ),
     "every answer cut off": Mistake(r"run.yaml:5: data.train: .*max_length", "  max_length: 8"),
     "not a language model": Mistake(r"model.name: .*cannot build", base={"model_type": "vit"}),
+    "an encoder": Mistake(r"model.name: .*is an encoder", base={"model_type": "bert"}),
     "untrusted code": Mistake(
         r"model.trust_remote_code: .*set this to true",
         base={"model_type": "own", "auto_map": {"AutoConfig": "own.OwnConfig"}},

@@ -5,14 +5,16 @@ import sys
 import pytest
 
 from tests.checks.mistakes import WITH_TORCH, WITHOUT_TORCH, Mistake
+from tests.driver import Run
 
 MISTAKES = WITHOUT_TORCH | WITH_TORCH
 
 
-@pytest.fixture(autouse=True)
-def _no_slurm(monkeypatch, tmp_path):
+@pytest.fixture
+def project(project, monkeypatch):
     """Slurm's commands may be installed, and must not be run outside the test cluster."""
-    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("PATH", str(project))
+    return project
 
 
 @pytest.mark.parametrize("name", MISTAKES)
@@ -45,3 +47,19 @@ def test_a_cheap_mistake_needs_no_torch_and_shows_no_traceback(name, project, ll
     assert "pydantic" in imported
     assert not imported & {"torch", "transformers", "deepspeed", "peft"}
     assert "Traceback" not in done.stderr
+
+
+@pytest.mark.slurm
+def test_a_mistake_queues_no_job_on_a_real_cluster(cluster, llama, tmp_path):
+    run = Run(tmp_path, llama, cluster, slurm={"partition": "batch"}, merge=True)
+    before = cluster.run("squeue", "--noheader", "--states=all", "--format=%i").split()
+    for override, said in {
+        "slurm.partition=btach": r"command line: slurm.partition: .*invalid partition",
+        "slurm.nodes=99": r"slurm.*: the cluster refuses",
+        "merge.slurm.memory=900T": r"merge.slurm: the cluster refuses the merge job",
+        "data.eval=test.jsonl": r"data.eval: .*no such file",
+    }.items():
+        assert re.search(said, run.cli("submit", run.config, override, code=2))
+    after = cluster.run("squeue", "--noheader", "--states=all", "--format=%i").split()
+    assert set(after) <= set(before)
+    assert not run.path.exists()

@@ -8,6 +8,7 @@ import pytest
 from launcher.checks import disk
 from launcher.checks.plan import check
 from launcher.config.loading import load
+from launcher.errors import InputError
 from launcher.runs.plan import Layout
 from tests import tiny
 
@@ -68,6 +69,20 @@ def test_targets_of_fused_experts_are_taken_by_their_stored_names(project):
         for names in ("q_proj", "q_proj,gate_proj,up_proj,down_proj")
     ]
     assert sizes[0] < sizes[1]
+
+
+@pytest.mark.parametrize("other", [{"num_hidden_layers": 3}, {"intermediate_size": 64}])
+def test_a_first_adapter_must_fit_the_base(project, llama, other):
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    base = AutoModelForCausalLM.from_pretrained(llama)
+    first = get_peft_model(base, LoraConfig(r=2, target_modules=["up_proj"]))
+    first.save_pretrained("first")
+    assert report("adapter.init_from=first").plan.size.trainable == 2 * 2 * (32 + 56)
+    tiny.model(project / "other", **other)
+    with pytest.raises(InputError, match=r"^adapter.init_from: .* does not fit .*up_proj"):
+        report("adapter.init_from=first", "model.name=other")
 
 
 def test_a_disk_without_room_for_the_checkpoints_is_refused(project, command, monkeypatch):
