@@ -105,9 +105,13 @@ def _json_rows(text: TextIO, done: Callable[[], float]) -> Iterator[Record]:
     if spans_lines:
         yield from _json_values(text, done)
         return
+    started = False
     for number, line in enumerate(_lines(text), 1):
         # Files joined with `cat` keep their byte order marks.
         if line := line.lstrip("\ufeff").rstrip():
+            if not (started or line.lstrip().startswith(("{", '"'))):
+                raise _Stop(number, f"not valid JSON: the file starts with {line[:30]!r}.")
+            started = True
             try:
                 value = _DECODER.decode(line)
             except (ValueError, RecursionError) as error:
@@ -179,12 +183,16 @@ def _find_header(head: list[str], is_header: Callable[[list[str]], bool]) -> tup
 
     Failing that, those that give the most columns, for the error to show.
     """
-    guesses = []
+    guesses: list[tuple[bool, int, int, str]] = []
     for number, line in enumerate(head):
         for separator in ",\t;|":
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
             names = [cell.strip() for cell in cells if cell.strip()]
-            guesses.append((is_header(names), len(names), number, separator))
+            # A cell that says "text" is a value, not a header, under a row as wide as its own.
+            is_value = any(is_header([name]) for name in names) and any(
+                guess[1] >= len(names) > 1 and guess[3] == separator for guess in guesses
+            )
+            guesses.append((is_header(names) and not is_value, len(names), number, separator))
     if known := [guess for guess in guesses if guess[0]]:
         return max(known, key=lambda guess: (-guess[2], guess[1]))[2:]
     return max(guesses, key=lambda guess: (min(guess[1], 2), -guess[2], guess[1]))[2:]

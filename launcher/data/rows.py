@@ -72,6 +72,7 @@ def check_rows(config: Config, data: PinnedData) -> list[str]:
     seen: dict[str, None] = {}
     train: set[int] = set()
     held_out: list[tuple[int, str]] = []
+    unasked: list[str] = []
     for number, limit in limits.items():
         file, empty = data.files[number], True
         for record in records(file, limit):
@@ -84,6 +85,8 @@ def check_rows(config: Config, data: PinnedData) -> list[str]:
             seen |= dict.fromkeys(record.value)
             if first:
                 warnings += _unused_input(file, record)
+            if not isinstance(row, str) and row.has_empty_prompt:
+                unasked.append(f"{file.path}:{record.line}")
             if file.side == "eval":
                 held_out.append((shapes.content_hash(row), f"{file.path}:{record.line}"))
             elif config.data.eval:
@@ -92,8 +95,13 @@ def check_rows(config: Config, data: PinnedData) -> list[str]:
             problems.add(file, None, shapes.BadRow("has no rows."))
     problems.report()
     _check_columns_exist(data, list(seen))
+    prefix = "In a sample: " if large else ""
+    if unasked:
+        warnings.append(
+            f"{prefix}Rows with an empty user turn, which are trained as they are: "
+            f"{len(unasked):,}, the first at {unasked[0]}."
+        )
     if shared := [place for content, place in held_out if content in train]:
-        prefix = "In a sample, " if large else ""
         warnings.append(prefix + overlap_warning(len(shared), len(held_out), shared[0]))
     return warnings
 

@@ -45,6 +45,13 @@ class Conversation(NamedTuple):
             "tool_calls" in message or message["role"] == "tool" for message in self.messages
         )
 
+    @property
+    def has_empty_prompt(self) -> bool:
+        return any(
+            m["role"] == "user" and not (m["content"].strip() or "input" in m)
+            for m in self.messages
+        )
+
 
 Row = Conversation | str
 

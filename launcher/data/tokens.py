@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from launcher import imports
 from launcher.config.schema import Config
 from launcher.data import shapes
 from launcher.data.cache import ID, ROW
@@ -187,7 +188,8 @@ class Encoder:
 
 
 def _load_tokenizer(config: Config, model: PinnedModel) -> Any:
-    from transformers import AutoTokenizer
+    with imports.quickly():
+        from transformers import AutoTokenizer
 
     try:
         tokenizer = AutoTokenizer.from_pretrained(
@@ -201,5 +203,7 @@ def _load_tokenizer(config: Config, model: PinnedModel) -> Any:
         raise InputError(f"model.name: {model.name} has no tokenizer files. Save them beside it.")
     if not all(map(str.strip, config.model.new_tokens)):
         raise InputError("model.new_tokens: a token cannot be empty.")
-    tokenizer.add_tokens(config.model.new_tokens, special_tokens=True)
+    # Adding a token again would reset how it treats the spaces around it.
+    missing = [t for t in config.model.new_tokens if t not in tokenizer.added_tokens_encoder]
+    tokenizer.add_tokens(missing, special_tokens=True)
     return tokenizer

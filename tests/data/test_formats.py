@@ -79,6 +79,8 @@ BROKEN = {
     "twice.csv": ("prompt,completion,Prompt\na,b,c\n", ':1: two columns are named "prompt"'),
     "utf16.csv": ("prompt,completion\na,b\n".encode("utf-16"), ":1: the text is not UTF-8"),
     "names.csv": ("Title\nask;reply\na, b, c;d\n", "columns: {prompt: ask, completion: reply}"),
+    "value.csv": ("ask,kind\nWhy?,text\nHow?,code\n", 'the columns "ask", "kind" are of no'),
+    "fenced.json": (f"```json\n{ARRAY}\n```", ":1: not valid JSON: the file starts with '```json'"),
     "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-20], ": cannot be read"),
     "plain.jsonl.gz": (LINES, ": cannot be read"),
     "fake.parquet": (LINES, ": is not a whole parquet file"),

@@ -101,6 +101,11 @@ def test_a_context_that_would_be_left_out_is_pointed_out(bench):
     assert bench.check(path, columns={"input": "context"}) == []
 
 
+def test_an_empty_prompt_is_pointed_out(bench):
+    path = bench.file([*tiny.rows(2), {"prompt": " ", "completion": "A"}])
+    assert f"1, the first at {path}:3" in bench.check(path)[0]
+
+
 def test_large_data_is_sampled_by_the_check_and_read_whole_by_prepare(bench, monkeypatch):
     monkeypatch.setattr(sources, "LARGE", 1000)
     monkeypatch.setattr(rows, "_CHECKED", 1000)
