@@ -15,4 +15,7 @@ for module in [
     "tests.training.runs",
 ]:
     importlib.import_module(module)
+# PEFT imports much more when it makes its first adapter.
+torch, peft = importlib.import_module("torch"), importlib.import_module("peft")
+peft.get_peft_model(torch.nn.Sequential(torch.nn.Linear(1, 1)), peft.LoraConfig(target_modules="0"))
 gc.freeze()

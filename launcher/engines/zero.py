@@ -49,7 +49,13 @@ class Zero:
         )
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        output: Tensor = self.engine(*args, **kwargs)
+        if self.partitioned or not torch.is_grad_enabled():
+            output: Tensor = self.engine(*args, **kwargs)
+            return output
+        # Stages 1 and 2 add up gradients in the order of their arrival, and so mix them up where
+        # ranks use different experts. This term gives every parameter one, last and in one order.
+        nothing = 0 * torch.stack([parameter.sum() for parameter in self.parameters.values()]).sum()
+        output = self.engine(*args, **kwargs) + nothing
         return output
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
@@ -175,7 +181,7 @@ def _track_input(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _reset_adam(optimizer: Any, partitioned: bool, step: int) -> None:
-    """The one use of DeepSpeed's internals: nothing public creates Adam's state, or sets its step."""
+    """The one use of DeepSpeed's internals: nothing public creates Adam's state or its step."""
     if partitioned:
         flat_groups = optimizer.fp32_partitioned_groups_flat
     else:

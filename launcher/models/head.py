@@ -43,15 +43,15 @@ class Head:
     def losses(self, hidden: Tensor, labels: Tensor, most_labels: int) -> Tensor:
         """One loss per label. `most_labels` is the most that any rank has at this moment."""
         rows = max(CHUNK_LOGITS // self.vocabulary, CHUNK_ROWS)
-        if type(self.layer) is nn.Linear and not self.layer.weight.requires_grad:
-            if self.layer.bias is None or not self.layer.bias.requires_grad:
-                losses: Tensor = _FrozenHeadLoss.apply(hidden, labels, self, rows)
-                return losses
+        trained = any(parameter.requires_grad for parameter in self.layer.parameters())
+        if type(self.layer) is nn.Linear and not trained:
+            losses: Tensor = _FrozenHeadLoss.apply(hidden, labels, self, rows)
+            return losses
         # Sharded ranks must call a module equally often.
         chunks = math.ceil(most_labels / rows)
-        pairs = zip(hidden.tensor_split(chunks), labels.tensor_split(chunks), strict=True)
         if chunks == 1:
             return self._losses(hidden, labels)
+        pairs = zip(hidden.tensor_split(chunks), labels.tensor_split(chunks), strict=True)
         return torch.cat([checkpoint(self._losses, *pair, use_reentrant=False) for pair in pairs])
 
     def _losses(self, hidden: Tensor, labels: Tensor) -> Tensor:

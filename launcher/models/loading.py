@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -118,7 +117,7 @@ def _base(
     elif config.model.quantize == "int8":
         quantization = BitsAndBytesConfig(load_in_8bit=True)
     else:
-        return load_lazily(partial(from_pretrained, disable_mmap=False), dtype)
+        return load_lazily(from_pretrained, dtype)
     base = from_pretrained(quantization_config=quantization, device_map={"": device})
     return base, Weights(dtype, {parameter: parameter.dtype for parameter in base.parameters()})
 

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -119,11 +120,19 @@ def placeholder(like: Tensor, dtype: torch.dtype) -> Tensor:
 def unmap(tensor: Tensor) -> None:
     """Take a mapped tensor's pages off this process's account. The file still backs them."""
     storage = tensor.untyped_storage()
-    if storage.resizable():  # Ordinary memory, which has no file to come back from.
-        return
-    start = -(-storage.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    start = storage.data_ptr() + -storage.data_ptr() % mmap.PAGESIZE
     length = (storage.data_ptr() + storage.nbytes() - start) // mmap.PAGESIZE * mmap.PAGESIZE
-    if length > 0:
-        ctypes.CDLL(None).madvise(
-            ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED
-        )
+    # Ordinary memory, such as that of an old pickled checkpoint, would come back as zeros.
+    if length >= 2**18 and not storage.resizable() and _in_a_file(start):
+        libc = ctypes.CDLL(None)
+        libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
+
+
+def _in_a_file(address: int) -> bool:
+    maps = Path("/proc/self/maps")
+    for line in maps.read_bytes().splitlines() if maps.exists() else []:
+        span, _, _, _, inode = line.split(maxsplit=5)[:5]
+        start, end = (int(edge, 16) for edge in span.split(b"-"))
+        if start <= address < end:
+            return inode != b"0"
+    return False

@@ -106,7 +106,7 @@ class Sft:
         expected = forward(alone, logits=True)
         warnings = []
 
-        if self._hidden_states_fit_head():
+        if self.base.base_model is not self.base:
             self.loss.head = head
             if not self._everywhere(self._alike(forward(alone, logits=True), expected)):
                 self.loss.head = None
@@ -120,9 +120,6 @@ class Sft:
         if reason:
             warnings.append(f"this model is trained one example at a time, because {reason}")
         return warnings
-
-    def _hidden_states_fit_head(self) -> bool:
-        return self.base.base_model is not self.base
 
     def _try_packing(
         self,

@@ -78,9 +78,7 @@ class AdapterLayout:
                     found = "is missing" if tensor is None else f"has shape {tuple(tensor.shape)}"
                     raise RunError(f"The adapter's {key} {found}; it should have shape {shape}.")
                 if not tensor.isfinite().all():
-                    raise RunError(
-                        f"The adapter's {key} is not finite. Lower train.learning_rate, and restart."
-                    )
+                    raise RunError(f"The adapter's {key} is not finite. Lower train.learning_rate.")
                 changed = changed or (
                     key in self.names and _digest(tensor) != self.first_values[key]
                 )

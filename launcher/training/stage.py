@@ -1,5 +1,7 @@
 """The train stage of one rank: from a run folder to the adapter in it."""
 
+import warnings
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -63,6 +65,8 @@ def build(
 ) -> Loop:
     """Load the model, and put it under the task and the engine."""
     logging.disable_progress_bar()
+    # DeepSpeed sets this off at every layer of every step.
+    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
     dtype = compute_dtype(config, world.device)
     longest = max(int(part.lengths.max()) for part in (data.train, data.eval) if part is not None)
     choice = _choose(config, plan, longest, world, control)
@@ -81,7 +85,9 @@ def build(
         model.get_base_model().activation_checkpointing_enable()
     task = Sft(model, dtype, world.device)
     layout = AdapterLayout.of(model, task.module)
-    engine = _engine(task.module, weights, choice.engine, config, plan, world)
+    engine = start_engine(
+        task.module, weights, choice.engine, config.train, plan.size.hidden, world
+    )
     control.beat()
     task.module.eval()
     for warning in task.verify(engine.forward):
@@ -115,28 +121,26 @@ def _choose(config: Config, plan: Plan, longest: int, world: World, control: Con
     return choice
 
 
-def _engine(
+def start_engine(
     module: nn.Module,
     weights: Weights,
     request: EngineRequest,
-    config: Config,
-    plan: Plan,
+    train: Train,
+    hidden: int,
     world: World,
 ) -> Engine:
     """Each is imported only if chosen, because that takes seconds."""
     if request.kind == "ddp":
         from launcher.engines.ddp import Ddp
 
-        return Ddp(module, weights, config.train, world)
-    if config.model.quantize:
-        raise InputError("model.quantize: a quantized base cannot be sharded. Use engine.type=ddp.")
+        return Ddp(module, weights, train, world)
     if request.kind == "fsdp":
         from launcher.engines.fsdp import Fsdp
 
-        return Fsdp(module, weights, request, config.train, world)
+        return Fsdp(module, weights, request, train, world)
     from launcher.engines.zero import Zero
 
-    return Zero(module, weights, request, config.train, world, plan.size.hidden)
+    return Zero(module, weights, request, train, world, hidden)
 
 
 def _result_step(checkpoints: Checkpoints, progress: Progress, train: Train, world: World) -> int:
