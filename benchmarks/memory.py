@@ -13,11 +13,11 @@ from pathlib import Path
 
 CASES = {
     "ddp": "",
-    "short": "data.max_length=64",
-    "recomputed": "engine.activation_checkpointing=true",
-    "rank-128": "adapter.r=128 data.max_length=128",
     "fsdp": "engine.type=fsdp engine.ranks_per_node=2",
     "zero3": "engine.type=zero3 engine.ranks_per_node=2",
+    "rank-128": "adapter.r=128",
+    "long": "data.max_length=256",
+    "recomputed": "data.max_length=256 engine.activation_checkpointing=true",
 }
 TOLERANCE = 0.25
 LAUNCHER = [sys.executable, "-m", "launcher"]
@@ -32,7 +32,7 @@ def estimated_and_measured(model: str, overrides: list[str], folder: Path) -> tu
     config = {
         "output": "run",
         "model": {"name": model},
-        "data": {"train": "train.jsonl", "max_length": 256, "cache": "cache"},
+        "data": {"train": "train.jsonl", "max_length": 64, "cache": "cache"},
         # The optimizer's state exists from the second step on.
         "train": {"batch_size": 4, "steps": 2},
     }

@@ -10,7 +10,7 @@ MIB, GIB = 1024**2, 1024**3
 MARGIN = 1.5
 """Slurm kills a job that passes its memory, so this much more than the estimate is asked for."""
 
-_CPU_RUNTIME = 550 * MIB
+_CPU_RUNTIME = 450 * MIB
 """Python with torch, transformers and PEFT imported."""
 _GPU_RUNTIME = 3 * GIB // 2
 """CUDA's context, workspaces and NCCL's buffers."""
@@ -94,6 +94,8 @@ def estimate(
     tokens = max(min(choice.token_budget, share), longest_example)
     layer = (10 * size.hidden + 4 * (size.intermediate or 4 * size.hidden)) * value
     kept = size.hidden * value if choice.activation_checkpointing else layer
+    if not layout.gpus:
+        kept += layer // 2  # Measured: holes that malloc leaves between the tensors that stay.
     logits = 12 * min(tokens * size.vocabulary, max(2**23, 256 * size.vocabulary))  # one chunk
     activations = tokens * (size.layers * kept + 2 * layer) + logits
 

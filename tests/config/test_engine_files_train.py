@@ -1,34 +1,46 @@
-"""Presets and people's own engine files train, to the result of one plain process."""
+"""Presets and people's own engine files train on two ranks, to plain PEFT's result."""
 
 import pytest
 
+from launcher.checks.plan import check
 from launcher.config.engine_file import presets
-from tests.driver import Run
+from launcher.training import stage
+from launcher.training.control import Control
+from tests.ranks import on_ranks
+from tests.training import runs
 
-pytestmark = [pytest.mark.slow, pytest.mark.ranks]
+pytestmark = pytest.mark.ranks
 
 
 @pytest.fixture(scope="module")
-def plain(tmp_path_factory, llama):
-    run = Run(tmp_path_factory.mktemp("plain"), llama, steps=3)
-    run.submit()
-    return run
+def expected(tmp_path_factory, llama):
+    return runs.by_reference(runs.new_run(tmp_path_factory.mktemp("plain"), llama))
 
 
-def assert_trains_like(plain, file, folder, model):
-    run = Run(folder, model, steps=3, engine={"config": str(file), "ranks_per_node": 2})
-    run.submit()
-    run.assert_ends_like(plain)
+def _train(world, run):
+    return stage.train(run, world, Control())
 
 
-@pytest.mark.parametrize("name", presets())
-def test_a_preset_trains(name, plain, llama, tmp_path):
-    assert_trains_like(plain, name, tmp_path, llama)
+def assert_trains(file, folder, model, expected):
+    run = runs.new_run(folder, model, engine={"config": str(file), "ranks_per_node": 2})
+    report = check(run.config())
+    run.write("plan", report.plan)
+    assert on_ranks(2, _train, run) == [True, True]
+    runs.assert_matches_reference(run, expected)
 
 
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[] if name == "zero3" else pytest.mark.slow) for name in presets()],
+)
+def test_a_preset_trains(name, llama, tmp_path, expected):
+    assert_trains(name, tmp_path, llama, expected)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["deepspeed", "accelerate"])
-def test_files_of_other_projects_train_as_they_are(kind, real_data, plain, llama, tmp_path):
+def test_files_of_other_projects_train_as_they_are(kind, real_data, llama, tmp_path, expected):
     files = sorted((real_data / "configs" / kind).iterdir())
     assert files
     for file in files:
-        assert_trains_like(plain, file, tmp_path / file.stem, llama)
+        assert_trains(file, tmp_path / file.stem, llama, expected)
