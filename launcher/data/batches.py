@@ -58,3 +58,18 @@ def deal(lengths: Sequence[int], ranks: int, budget: int) -> list[list[list[int]
             break
     batches = [members for _, _, members in sorted(bins, key=lambda bin: (-bin[0], bin[1]))]
     return [batches[start : start + ranks] for start in range(0, len(batches), ranks)]
+
+
+def deal_padded(pieces: Sequence[Sequence[int]], ranks: int, budget: int) -> list[list[list[int]]]:
+    """As `deal`, for pieces of sequences that are padded to the longest of their micro-batch."""
+    budget = min(budget, math.ceil(sum(map(sum, pieces)) / ranks) * 2 if ranks > 1 else budget)
+    batches: list[list[int]] = []
+    rows = width = 0
+    for position in sorted(range(len(pieces)), key=lambda position: -max(pieces[position])):
+        rows += len(pieces[position])
+        if not batches or rows * width > budget:
+            batches.append([])
+            rows, width = len(pieces[position]), max(pieces[position])
+        batches[-1].append(position)
+    batches += [[] for _ in range(-len(batches) % ranks)]
+    return [batches[start : start + ranks] for start in range(0, len(batches), ranks)]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from launcher.config.schema import Train
-from launcher.engines.engine import MOMENTS, Part, Source, move_buffers
+from launcher.engines.engine import MOMENTS, Part, Source, move_buffers, zero_term
 from launcher.engines.optimizer import Optimizer
 from launcher.errors import RunError
 from launcher.models.tensors import trainable
@@ -36,6 +36,8 @@ class Ddp:
         return nullcontext()
 
     def backward(self, loss: Tensor, scale: float) -> None:
+        if getattr(self.wrapped, "require_backward_grad_sync", False):
+            loss = loss + zero_term(self.optimizer.parameters.values())  # DDP waits for them all.
         (loss * (scale * self.ranks)).backward()  # DDP averages.
 
     def step(self, learning_rate: float, scale: float) -> float:
@@ -59,9 +61,7 @@ def _replicate(module: nn.Module, world: World) -> nn.Module:
     untrained = [name for name, one in module.named_parameters() if not one.requires_grad]
     untrained += [name for name, _ in module.named_buffers()]
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, untrained)
-    options = DistributedDataParallelKwargs(
-        broadcast_buffers=False, find_unused_parameters=True, gradient_as_bucket_view=True
-    )
+    options = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
     accelerator = Accelerator(cpu=world.device.type == "cpu", kwargs_handlers=[options])
     wrapped = accelerator.prepare_model(module, device_placement=False)
     if (

@@ -1,6 +1,6 @@
 """What the loop needs of an engine, and what engines have in common."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, Literal, Protocol
 
@@ -48,6 +48,11 @@ def blocks(module: nn.Module) -> list[nn.Module]:
     if isinstance(module, nn.ModuleList):
         return [layer for layer in module if any(True for _ in layer.parameters())]
     return [block for child in module.children() for block in blocks(child)]
+
+
+def zero_term(parameters: Iterable[nn.Parameter]) -> Tensor:
+    """Added to a loss, it gives a gradient also to what this rank's tokens did not go through."""
+    return 0 * torch.stack([parameter.sum() for parameter in parameters]).sum()
 
 
 def move_buffers(module: nn.Module, device: torch.device) -> None:

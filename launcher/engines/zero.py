@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from launcher.config.schema import Train
-from launcher.engines.engine import MOMENTS, Part, Source, adamw, blocks, move_buffers
+from launcher.engines.engine import MOMENTS, Part, Source, adamw, blocks, move_buffers, zero_term
 from launcher.errors import RunError
 from launcher.models.tensors import trainable
 from launcher.models.weights import Weights
@@ -53,8 +53,8 @@ class Zero:
             output: Tensor = self.engine(*args, **kwargs)
             return output
         # Stages 1 and 2 add up gradients in the order of their arrival, and so mix them up where
-        # ranks use different experts. This term gives every parameter one, last and in one order.
-        nothing = 0 * torch.stack([parameter.sum() for parameter in self.parameters.values()]).sum()
+        # ranks use different experts. Made first, this term is the last to arrive, in one order.
+        nothing = zero_term(self.parameters.values())
         output = self.engine(*args, **kwargs) + nothing
         return output
 

@@ -64,7 +64,7 @@ def packed_attention(
     packing.windows.add(sliding_window)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     examples = zip(*(one.split(packing.lengths, dim=2) for one in (query, key, value)), strict=True)
-    outputs = [_attend(*example, scale, sliding_window, softcap, s_aux) for example in examples]
+    outputs = [_attend(q, k, v, scale, sliding_window, softcap, s_aux) for q, k, v in examples]
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1), None
 
 

@@ -1,24 +1,74 @@
-"""What the loop needs of a task."""
+"""What the loop needs of a task.
+
+A task says what goes through the model and what the outputs cost. It does not know how that is
+spread over ranks and micro-batches, so that cannot change the result.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol
 
 from torch import Tensor, nn
 
 from launcher.data.cache import Examples
 
+Forward = Callable[..., Tensor]
+"""Calls the task's module, as the engine has wrapped it."""
+Turn = Sequence[Sequence[int]]
+"""For each rank, the numbers of the pieces in its micro-batch."""
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """What goes through the model, in any order and on any rank. A piece is never divided."""
+
+    lengths: Sequence[Sequence[int]]
+    """For each piece, the tokens of each of its sequences."""
+    run: Callable[[Forward, Turn, int], Tensor]
+    """One micro-batch, for that rank. A rank without a piece runs one whose output is unused."""
+    together: Literal["packed", "padded", "never"]
+    """How several pieces share a micro-batch."""
+
+
+@dataclass(frozen=True)
+class Work:
+    """A step. Without `joint`, each example is one piece."""
+
+    pieces: Pieces
+    losses: Callable[[Tensor, list[int]], Tensor]
+    """Of the examples at these places in the step, from the outputs of their micro-batch."""
+    joint: bool = False
+    """An example's loss depends on other examples. `losses` then gets one row for every piece."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    pieces: Pieces
+    judge: Callable[[Tensor], tuple[Tensor, dict[str, float]]]
+    """From one row of output for every piece: each example's loss, and further metrics."""
+
 
 class Task(Protocol):
     module: nn.Module
-    """What an engine wraps. Called with a micro-batch, it gives each example's summed loss."""
-    packs: bool
-    """Whether a micro-batch may hold several examples."""
+    """What an engine wraps."""
 
-    def verify(self, forward: Callable[..., Tensor]) -> list[str]:
+    def verify(self, forward: Forward) -> list[str]:
         """Try the shortcuts on the wrapped module, drop those that are wrong, and say which."""
+
+    def start(
+        self,
+        outputs: Callable[[Pieces], Tensor],
+        needed: Callable[[], list[tuple[Examples, list[int]]]],
+        file: Path,
+    ) -> None:
+        """Note what the untrained model says of the `needed` examples. `file` outlives a job."""
+        return None
 
     def count(self, examples: Examples, indices: Sequence[int]) -> int:
         """What the summed loss of these examples is divided by."""
+        return len(indices)
 
-    def micro_batch(self, examples: Examples, turn: Sequence[Sequence[int]], rank: int) -> Any:
-        """The batch of the examples `turn[rank]`. If there are none, one whose loss is unused."""
+    def work(self, examples: Examples, indices: Sequence[int], step: int) -> Work: ...
+
+    def evaluation(self, examples: Examples) -> Evaluation: ...

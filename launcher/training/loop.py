@@ -58,7 +58,7 @@ class Loop:
         while True:
             last = progress.step == self.steps
             if self._evaluation_due(progress) and not self.stopping:
-                self._evaluate(progress)
+                self.evaluate(progress)
             if last or self.stopping or self._checkpoint_due(progress):
                 self.checkpoints.save(progress)
                 self.saved_at, self.save_due = time.monotonic(), False
@@ -95,7 +95,7 @@ class Loop:
         self.metrics.step(step, loss, norm, rate, tokens, time.perf_counter() - started)
 
     @torch.no_grad()
-    def _evaluate(self, progress: Progress) -> None:
+    def evaluate(self, progress: Progress) -> None:
         """If it is interrupted, it leaves no trace, and is done again on resume."""
         examples = self.held_out
         assert examples is not None
@@ -111,6 +111,8 @@ class Loop:
                 total += self._agree(losses, examples, indices, f"evaluation {progress.step}")
         progress.eval_losses[progress.step] = total / self.task.count(examples, everything)
         self.metrics.evaluation(progress.step, progress.eval_losses[progress.step])
+
+    _evaluate = evaluate  # Until evaluation/scoring.py uses the public name.
 
     def _micro_batches(
         self, examples: Examples, indices: list[int]

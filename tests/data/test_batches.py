@@ -1,0 +1,56 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import get_scheduler
+
+from launcher.config.schema import Train
+from launcher.data.batches import deal, step_examples, total_steps
+from launcher.training.schedule import learning_rate
+
+
+@pytest.mark.parametrize(
+    ("train", "steps"),
+    [({}, 50), ({"epochs": 1.1}, 55), ({"epochs": 1e-9}, 1), ({"steps": 7}, 7)],
+)
+def test_steps_follow_from_epochs(train, steps):
+    assert total_steps(Train(batch_size=2, **train), 99) == steps
+
+
+def test_each_epoch_has_every_example_once_in_an_order_of_its_own():
+    def epoch(number, seed):
+        train = Train(batch_size=8, seed=seed)
+        return [step_examples(train, 20, 3 * number + step) for step in (1, 2, 3)]
+
+    epochs = [epoch(0, 0), epoch(1, 0), epoch(0, 1), epoch(0, 2**40)]
+    for batches in epochs:
+        assert [len(batch) for batch in batches] == [8, 8, 4]
+        assert sorted(index for batch in batches for index in batch) == list(range(20))
+    assert len({str(batches) for batches in epochs}) == 4
+    assert epoch(0, 0) == epochs[0]
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.integers(2, 300), min_size=1), st.integers(1, 5), st.integers(1, 500))
+def test_dealing_loses_nothing_and_keeps_to_the_budget(lengths, ranks, budget):
+    turns = deal(lengths, ranks, budget)
+    batches = [batch for turn in turns for batch in turn]
+    assert all(len(turn) == ranks and any(turn) for turn in turns)
+    assert sorted(i for batch in batches for i in batch) == list(range(len(lengths)))
+    assert all(len(batch) == 1 or sum(lengths[i] for i in batch) <= budget for batch in batches)
+
+
+def test_ranks_are_balanced_by_tokens_not_by_examples():
+    lengths = [10, 10, 10, 10, 40]
+    assert sorted(deal(lengths, 2, 100)[0]) == [[0, 1, 2, 3], [4]]
+
+
+@pytest.mark.parametrize("warmup", [0, 3, 10, 12])
+@pytest.mark.parametrize("schedule", ["constant", "linear", "cosine"])
+def test_schedules_are_those_of_transformers(schedule, warmup):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.5)
+    name = schedule.replace("constant", "constant_with_warmup")
+    theirs = get_scheduler(name, optimizer, warmup, 10).lr_lambdas[0]
+    train = Train(learning_rate=0.5, schedule=schedule, warmup_steps=warmup)
+    ours = [learning_rate(train, step, 10) for step in range(1, 11)]
+    assert ours == pytest.approx([0.5 * theirs(done) for done in range(10)])

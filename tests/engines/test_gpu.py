@@ -1,0 +1,32 @@
+"""The same promises on CUDA devices, with NCCL. They use two where there are two."""
+
+import pytest
+import torch
+
+from tests.training import runs
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
+]
+RANKS = min(torch.cuda.device_count(), 2)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("engine", ["ddp", "fsdp", "fsdp-offload", "zero3", "zero3-offload"])
+def test_an_interrupted_run_follows_the_reference(engine, dtype, llama, tmp_path):
+    run = runs.new_run(tmp_path, llama, model={"dtype": dtype})
+    assert not runs.train(run, engine, RANKS, stop_after_lines=4, gpus=True)
+    assert runs.train(run, engine, RANKS, gpus=True)
+    if dtype == "float32":
+        runs.assert_matches_reference(run, runs.by_reference(run))
+    else:
+        runs.assert_follows_reference(run, runs.by_reference(run), dtype)
+
+
+@pytest.mark.parametrize("kind", ["nf4", "int8"])
+def test_qlora_learns(kind, llama, tmp_path):
+    run = runs.new_run(tmp_path, llama, model={"quantize": kind, "dtype": "auto"})
+    assert runs.train(run, "ddp", RANKS, gpus=True)
+    before, after = runs.column(run, "eval_loss")
+    assert after < before - 0.3

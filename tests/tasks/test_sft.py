@@ -1,0 +1,97 @@
+"""Packing and chunked logits are used only where the model proves them right."""
+
+import pytest
+import torch
+
+from launcher.data.cache import Prepared
+from launcher.models import attention
+from launcher.models.loading import load
+from launcher.tasks.sft import Batch, Sft
+from tests import reference, tiny
+from tests.training import runs
+
+CPU = torch.device("cpu")
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+
+
+@pytest.fixture(autouse=True)
+def alone(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "all_reduce", lambda *_: None)
+
+
+def task_on(base, folder, change=lambda model: None):
+    run = runs.new_run(folder, base)
+    model, weights = load(run.config(), run.plan().model, None, [], CPU)
+    for parameter in model.parameters():
+        weights.place(parameter, CPU)
+    change(model.get_base_model())
+    task = Sft(model, torch.float32, CPU)
+    task.module.eval()
+    return task, task.verify(task.module), Prepared(run.plan().data.cache).eval
+
+
+def mean_loss(task, examples):
+    indices = list(range(len(examples)))
+    turns = [[indices]] if task.packs else [[[index]] for index in indices]
+    task.module.train()  # The base's dropout must be off all the same.
+    total = sum(task.module(task.micro_batch(examples, turn, 0)).sum() for turn in turns)
+    return total.item() / task.count(examples, indices)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "packs"),
+    [
+        ("gpt_oss", {"sliding_window": 8, **EXPERTS}, True),  # Attention sinks.
+        ("mistral", {"sliding_window": 8}, True),
+        ("granite", {"logits_scaling": 4.0, "attention_dropout": 0.5}, True),
+        ("cohere", {"logit_scale": 0.5}, True),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, False),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, False),
+    ],
+)
+def test_the_loss_is_the_models_own(architecture, settings, packs, tmp_path):
+    base = tiny.model(tmp_path / "base", architecture, **settings)
+    task, warnings, examples = task_on(base, tmp_path)
+    assert (task.packs, len(warnings)) == (packs, 0 if packs else 1)
+    expected = reference.loss(reference.base(base), tiny.tokenizer(), runs.HELD_OUT)
+    assert mean_loss(task, examples) == pytest.approx(expected, abs=1e-5)
+
+
+def test_an_examples_logits_do_not_change_with_its_neighbours_tokens(llama, tmp_path):
+    task, _, examples = task_on(llama, tmp_path)
+    (ids, trained), second = examples[0], examples[1]
+    after_one, after_other = (
+        task.module(Batch.of([(first, trained), second], 0, CPU), logits=True)
+        for first in (ids, ids[::-1])
+    )
+    own = int(second[1].sum())
+    assert torch.equal(after_one[-own:], after_other[-own:])
+    assert not torch.allclose(after_one[:-own], after_other[:-own])
+
+
+def test_a_faint_leak_that_no_config_declares_is_found(llama, tmp_path):
+    def leak(model):
+        model.model.norm.register_forward_hook(lambda _, __, out: out + 1e-9 * out.cumsum(1))
+
+    task, (warning,), _ = task_on(llama, tmp_path, leak)
+    assert not task.packs and "would influence each other" in warning
+
+
+def test_a_window_that_reaches_attention_only_as_a_mask_is_found(tmp_path):
+    def forget_window(model):
+        for layer in model.model.layers:
+            layer.self_attn.sliding_window = None
+
+    base = tiny.model(tmp_path / "base", "gemma2", sliding_window=40)
+    task, (warning,), _ = task_on(base, tmp_path, forget_window)
+    assert not task.packs and "sliding window" in warning
+    assert task.base.config._attn_implementation != attention.PACKED
+
+
+def test_logits_made_in_an_unknown_way_are_left_to_the_model(tmp_path):
+    """This one multiplies by the key that Granite divides by."""
+    base = tiny.model(tmp_path / "base", "hyperclovax", logits_scaling=2.0)
+    task, (warning,), examples = task_on(base, tmp_path)
+    assert task.packs and "logits in a way of its own" in warning
+    expected = reference.loss(reference.base(base), tiny.tokenizer(), runs.HELD_OUT)
+    assert mean_loss(task, examples) == pytest.approx(expected, abs=1e-5)
