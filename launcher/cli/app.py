@@ -4,7 +4,20 @@ import sys
 
 import typer
 
-from launcher.cli import cancel, check, logs, merge, run, status, submit
+from launcher.cli import (
+    cancel,
+    check,
+    evaluate,
+    logs,
+    merge,
+    report,
+    retrain,
+    rollback,
+    run,
+    schedule,
+    status,
+    submit,
+)
 from launcher.cli.console import err, print_json
 from launcher.errors import InputError, RunError
 
@@ -22,6 +35,11 @@ app.command()(status.status)
 app.command()(logs.logs)
 app.command()(cancel.cancel)
 app.command()(merge.merge)
+app.command()(evaluate.evaluate)
+app.command()(report.report)
+app.command()(retrain.retrain)
+app.command()(rollback.rollback)
+app.command()(schedule.schedule)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -4,18 +4,29 @@ from typing import Annotated, NoReturn
 import typer
 from rich.table import Table
 
+from launcher.cli import history
 from launcher.cli.console import err, out, print_json, warn
 from launcher.cli.options import Json
 from launcher.config.fields import format_duration
 from launcher.runs import status as runs
 from launcher.runs.folder import RunFolder
+from launcher.series.folder import Series
 
 
 def status(
     path: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or a folder of them.")],
     json: Json = False,
 ) -> None:
-    """Show where a run stands, or list the runs in a folder."""
+    """Show where a run or a series stands, or list the runs in a folder."""
+    series = Series(path.absolute())
+    if newest := next(series.newest_first(), None):
+        now = runs.status(newest)
+        if json:
+            print_json(now.model_dump(mode="json") | history.as_json(series))
+        else:
+            history.show(series)
+            show(now, json)
+        return
     inside = [RunFolder(child.absolute()) for child in sorted(path.glob("*/"))]
     listed = [runs.status(run) for run in inside if run.exists()]
     if RunFolder(path).exists() or not listed:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from launcher.config import series_rules
 from launcher.config.schema import Config
 from launcher.config.slurm import Resources
 
@@ -24,6 +25,8 @@ def conflicts(config: Config) -> Iterator[Conflict]:
         yield ("model.revision", "model.name"), "is for hub models, but model.name is a folder."
     if config.merge and config.merge.slurm:
         yield from resource_conflicts(config.merge.slurm, "merge.slurm")
+    yield from series_rules.conflicts(config)
+    yield from _federated_conflicts(config)
     if not slurm:
         return
 
@@ -53,6 +56,32 @@ def conflicts(config: Config) -> Iterator[Conflict]:
             ("slurm.stop_margin", "slurm.time"),
             "must be shorter than slurm.time. A bare number is minutes; write seconds as 90s.",
         )
+
+
+def _federated_conflicts(config: Config) -> Iterator[Conflict]:
+    if not (federated := config.federated):
+        return
+    train = config.train
+    if train.epochs:
+        yield ("train.epochs", "federated"), "is not for clients. Use federated.local_epochs."
+    if train.steps and federated.local_epochs:
+        yield (
+            ("federated.local_epochs", "train.steps"),
+            "cannot be given with train.steps, which are a client's steps in a round. Keep one.",
+        )
+    if train.keep_best:
+        yield (
+            ("train.keep_best", "federated"),
+            "a federation's result is its last round, and all rounds are kept. For a client's "
+            "best adapter, set federated.local_eval_size.",
+        )
+    if federated.client_ranks and federated.aggregation != "svd":
+        yield (
+            ("federated.client_ranks", "federated.aggregation"),
+            "needs aggregation: svd, because factors of different ranks cannot be averaged.",
+        )
+    if str(config.adapter.type) == "none":
+        yield ("adapter.type", "federated"), "a federation exchanges adapters, so it needs one."
 
 
 _NO_GPUS = "is given, but no GPUs are asked for. Set gpus_per_node."

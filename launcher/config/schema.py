@@ -13,9 +13,12 @@ from pydantic import (
 )
 
 from launcher.config.data import Data
+from launcher.config.federated import Federated
 from launcher.config.fields import Duration, LocalPath, PathOrName, Section
 from launcher.config.merge import Merge
+from launcher.config.series import EvaluateOrSwitch, Retrain
 from launcher.config.slurm import Slurm
+from launcher.config.trackers import Trackers
 
 
 class Model(Section):
@@ -125,10 +128,15 @@ class Config(Section):
     data: Data
     adapter: Adapter = Adapter()
     train: Train = Train()
+    federated: Federated | None = None
     engine: Engine = Engine()
     slurm: Slurm | None = None
     merge: Merge | None = None
     """`true`, or a mapping of options, merges the adapter into its base after training."""
+    evaluate: EvaluateOrSwitch = None
+    """`true`, or a mapping of options, compares the result with its base. `retrain` always does."""
+    retrain: Retrain = Retrain()
+    trackers: Trackers = Trackers()
 
     @field_validator("merge", mode="before")
     @classmethod

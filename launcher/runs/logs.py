@@ -4,8 +4,10 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import get_args
 
 from launcher.runs.folder import RunFolder
+from launcher.runs.records import Stage
 
 
 def last_lines(path: Path, start: int = 0) -> list[str]:
@@ -25,7 +27,8 @@ def files(run: RunFolder, ranks: Iterable[int] | None) -> list[Path]:
         (path for who in wanted for path in run.logs.glob(run.rank_log("*", who).name)),
         key=lambda path: [int(number) for number in re.findall(r"\d+", path.name)],
     )
-    ordered = [run.stage_log("prepare"), *attempts, run.stage_log("train"), run.stage_log("merge")]
+    first, *later = map(run.stage_log, get_args(Stage))
+    ordered = [first, *attempts, *later]
     return [path for path in ordered if path.exists()]
 
 

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from launcher.runs.plan import Layout
 
-Stage = Literal["prepare", "train", "merge"]
+Stage = Literal["prepare", "train", "merge", "evaluate", "promote"]
 State = Literal["pending", "running", "completed", "failed", "stopped"]
 FaultKind = Literal[
     "input",  # the user's mistake

@@ -13,6 +13,7 @@ from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Layout, Plan
 from launcher.runs.records import Stage
 from launcher.runs.status import status
+from launcher.series.folder import Series
 from launcher.stages.cancelling import withdraw_waiting_jobs
 
 if TYPE_CHECKING:
@@ -63,6 +64,9 @@ def claimed(
 
 def _done(run: RunFolder, loaded: Loaded, stage: Stage) -> bool:
     trained = run.adapter.exists() and run.record("train").state == "completed"
+    if stage in ("evaluate", "promote"):
+        done = trained and run.record(stage).state == "completed"
+        return done and run.config().evaluate == loaded.config.evaluate
     if stage != "merge":
         return trained
     if not (trained and run.merged.exists() and run.record(stage).state == "completed"):
@@ -74,6 +78,11 @@ def _done(run: RunFolder, loaded: Loaded, stage: Stage) -> bool:
 
 
 def _refuse_conflicts(run: RunFolder, loaded: Loaded, plan: Plan | None, restart: bool) -> None:
+    if Series(run.path).exists():
+        raise InputError(
+            f"{loaded.place('output')}: output: {run.path} is a series of runs. Use `retrain`, or "
+            "choose another folder."
+        )
     if not run.exists():
         cut_short = (run.state / "plan.json").exists()
         outputs = (run.merged, run.adapter, run.checkpoints, run.metrics, run.config_file)
@@ -104,20 +113,21 @@ def _refuse_conflicts(run: RunFolder, loaded: Loaded, plan: Plan | None, restart
         raise AlreadyUnderWay
 
 
-def _entries(run: RunFolder) -> list[Path]:
+def entries(run: RunFolder) -> list[Path]:
     # `state` is last, so that a folder which was half set aside still counts as a run.
-    entries = (run.merged, run.adapter, run.checkpoints, run.metrics, run.logs, run.config_file)
-    return [path for path in (*entries, run.state) if path.exists()]
+    outputs = (run.merged, run.adapter, run.checkpoints, run.metrics, run.logs, run.config_file)
+    extras = (run.path / "tensorboard", run.path / "report.html")
+    return [path for path in (*outputs, *extras, run.state) if path.exists()]
 
 
 def _inputs_inside(run: RunFolder, plan: Plan) -> Path | None:
     inputs = [pinned.path for pinned in (plan.model, plan.init_from) if pinned]
-    return next((p for p in inputs for entry in _entries(run) if p.is_relative_to(entry)), None)
+    return next((p for p in inputs for entry in entries(run) if p.is_relative_to(entry)), None)
 
 
 def _set_aside(run: RunFolder) -> None:
     places = (run.path / "earlier" / str(number) for number in itertools.count(1))
     place = next(place for place in places if not place.exists())
     place.mkdir(parents=True)
-    for entry in _entries(run):
+    for entry in entries(run):
         entry.rename(place / entry.name)

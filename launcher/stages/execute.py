@@ -19,6 +19,7 @@ from launcher.runs.folder import RunFolder
 from launcher.runs.records import Fault, Stage, State
 from launcher.stages.cancelling import withdraw_waiting_jobs
 from launcher.stages.train import CONTINUE, Outcome, train
+from launcher.training import trackers
 
 
 def job(folder: str, stage: Stage) -> None:
@@ -62,7 +63,8 @@ def _recorded(run: RunFolder, stage: Stage, work: Callable[[], Outcome]) -> Stat
             _check_unchanged(run)
             if stage == "train":
                 _check_data(run)
-            outcome = work()
+            with trackers.following(run) if stage == "train" else contextlib.nullcontext():
+                outcome = work()
     except KeyboardInterrupt:
         outcome = Outcome("stopped", Fault(kind="stop", message="received SIGINT", advice=CONTINUE))
     except Exception as error:
@@ -99,6 +101,15 @@ def _side_stage(run: RunFolder, stage: Stage) -> Outcome:
         plan = run.plan()
         verify(plan.data)
         prepare(run.config(), plan.model, plan.data)
+    elif stage == "evaluate":
+        from launcher.evaluation.stage import evaluate_run
+        from launcher.series.folder import rival
+
+        evaluate_run(run, rival(run))
+    elif stage == "promote":
+        from launcher.series.promotion import promote
+
+        promote(run)
     else:
         # Slurm's word that the train job ended well is not enough.
         if run.record("train").state != "completed":

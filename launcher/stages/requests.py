@@ -9,6 +9,7 @@ from launcher.config.slurm import side_job
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Plan
 from launcher.runs.records import Stage
+from launcher.series.folder import Series
 
 if TYPE_CHECKING:
     from launcher.checks.plan import Report
@@ -21,6 +22,8 @@ def stages(config: Config, plan: Plan) -> list[Stage]:
         "prepare": not Prepared.exists(plan.data.cache),
         "train": True,
         "merge": config.merge is not None,
+        "evaluate": config.evaluate is not None,
+        "promote": Series.of(RunFolder(config.output)) is not None,
     }
     return [stage for stage, needed in wanted.items() if needed]
 
@@ -29,10 +32,16 @@ def request(stage: Stage, config: Config, report: "Report") -> Request:
     run = RunFolder(config.output)
     name, log = f"{run.path.name}-{stage}", run.stage_log(stage)
     requeue = config.slurm.requeue if config.slurm else True
-    if stage == "prepare":
+    if stage in ("prepare", "promote"):
         resources = side_job(config.slurm, config.merge.slurm if config.merge else None)
         resources = resources.model_copy(update={"gpus_per_node": 0, "memory": None})
-        return Request(name, resources, log, cpus=8, memory=8 * 2**30, requeue=requeue)
+        cpus = 8 if stage == "prepare" else 1
+        return Request(name, resources, log, cpus=cpus, memory=cpus * 2**30, requeue=requeue)
+    if stage == "evaluate":
+        from launcher.evaluation import needs
+
+        resources, memory = needs.resources(config), needs.memory(config, report.plan)
+        return Request(name, resources, log, cpus=2, memory=memory, requeue=requeue)
     if stage == "merge":
         from launcher.merging.needs import memory_needed
 

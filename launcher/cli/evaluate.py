@@ -1,0 +1,82 @@
+import contextlib
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.table import Table
+
+from launcher.cli.console import err, out, print_json
+from launcher.cli.options import Json, Overrides
+from launcher.cluster import jobs
+from launcher.config.loading import load
+from launcher.errors import InputError
+from launcher.evaluation.results import OF_COMMAND, Evaluation
+from launcher.runs.folder import RunFolder
+from launcher.series.folder import Series
+
+
+def evaluate(
+    path: Annotated[
+        Path, typer.Argument(metavar="RUN", help="A run folder, or a series for its newest model.")
+    ],
+    overrides: Overrides = None,
+    against: Annotated[
+        Path | None,
+        typer.Option(metavar="RUN", help="The current model. In a series, by default its own."),
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Score the base, the current model and a run's on the same held-out rows."""
+    from launcher.evaluation import needs, stage
+
+    run = _trained_run(path)
+    current = RunFolder.open(against.resolve()) if against else _current_beside(run)
+    config = load(run.config_file, overrides or ()).config
+    if not (
+        config.data.eval or config.data.eval_size or (config.evaluate and config.evaluate.command)
+    ):
+        raise InputError(f"{run.path} has no held-out rows. Give some with data.eval=FILE.")
+    if config.slurm and "SLURM_JOB_ID" not in os.environ:
+        resources, memory = needs.resources(config), needs.memory(config, run.plan())
+        arguments = ["evaluate", str(run.path), *(overrides or ())]
+        arguments += ["--against", str(current.path)] if current else []
+        err.print("Waiting for a job to do this. Give slurm=null to evaluate on this machine.")
+        jobs.queue_command(arguments, resources, memory=memory, logs=run.logs / "asked", wait=True)
+        evaluation = run.read(OF_COMMAND, Evaluation)
+        assert evaluation
+    else:
+        with contextlib.redirect_stdout(sys.stderr):
+            evaluation = stage.evaluate(run, config, current)
+        with contextlib.suppress(PermissionError):  # someone else's run
+            run.write(OF_COMMAND, evaluation)
+    if json:
+        print_json(evaluation.model_dump(mode="json"))
+        return
+    table = Table("", *evaluation.metrics, box=None, pad_edge=False)
+    for name in evaluation.names:
+        figures = (own.get(name) for own in evaluation.metrics.values())
+        table.add_row(name, *("" if value is None else f"{value:.4f}" for value in figures))
+    out.print(table)
+    out.print(
+        f"On {evaluation.rows:,} held-out rows, of which {evaluation.answered:,} were answered."
+    )
+
+
+def _trained_run(path: Path) -> RunFolder:
+    runs = Series(path.resolve()).newest_first()
+    trained = (run for run in runs if run.record("train").state == "completed")
+    run = next(trained, None) or RunFolder.open(path.resolve())
+    if run.record("train").state != "completed":
+        raise InputError(f"{path} has not finished training, so there is nothing to score.")
+    return run
+
+
+def _current_beside(run: RunFolder) -> RunFolder | None:
+    """For the current model itself, the one that it replaced."""
+    if not (series := Series.of(run)):
+        return None
+    name = series.current()
+    name = series.history()[run.path.name].against if name == run.path.name else name
+    return series.run(name) if name and series.run(name).exists() else None

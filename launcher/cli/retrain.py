@@ -1,0 +1,112 @@
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from launcher.cli import progress
+from launcher.cli.console import err, out, print_json, warn
+from launcher.cli.options import ConfigFile, Json, Overrides
+from launcher.cluster import layout
+from launcher.config.loading import Loaded, load
+from launcher.config.series import Retrain
+from launcher.errors import InputError, RunError
+from launcher.runs.status import Status, status
+from launcher.series import outcomes
+from launcher.series.folder import Series
+from launcher.stages import cancelling, execute
+from launcher.stages.train import train
+
+if TYPE_CHECKING:
+    from launcher.series.tick import Tick
+
+
+def retrain(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Start a new run even if nothing has changed.")
+    ] = False,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Follow the run that this starts to its outcome.")
+    ] = False,
+    quiet: Annotated[
+        bool, typer.Option("--quiet", help="Print only failures and promotions, for cron's mail.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Train anew if the data, config or base has changed, and promote the model if it is good."""
+    loaded = load(config, overrides or ())
+    series, settings = Series(loaded.config.output), loaded.config.retrain
+    try:
+        done, ended = _tick(loaded, force, wait, quiet, json)
+    except (InputError, RunError, OSError) as error:
+        _announce(series, settings, quiet, json)
+        for warning in outcomes.tell(outcomes.refusal(series, str(error)), settings):
+            warn(warning)
+        raise
+    if ended:
+        outcomes.note_failure(series, ended)
+    told = _announce(series, settings, quiet, json)
+    if done.action == "given up":
+        err.print(f"error: {done.text}", style="red")
+    if json:
+        entry = series.history()[done.run] if done.run else None
+        print_json(
+            {
+                "action": done.action,
+                "text": done.text,
+                "run": str(series.run(done.run).path) if done.run else None,
+                "outcome": entry and entry.outcome,
+                "current": series.current(),
+                "news": [outcome.model_dump(mode="json") for outcome in told],
+            }
+        )
+    raise typer.Exit(int(done.action == "given up" or bool(ended and ended.state != "completed")))
+
+
+def _tick(
+    loaded: Loaded, force: bool, wait: bool, quiet: bool, json: bool
+) -> tuple["Tick", Status | None]:
+    """With the run's last status, if this command saw it to its end."""
+    from launcher.series.tick import for_series, tick
+
+    loaded, series = for_series(loaded), Series(loaded.config.output)
+    with tick(loaded, force) as done:
+        if not quiet:
+            for warning in done.warnings:
+                warn(warning)
+            if done.action != "given up":
+                (err if json else out).print(done.text)
+        if not (done.run and done.action in ("started", "continued")):
+            return done, None
+        run = series.run(done.run)
+        if not loaded.config.slurm:
+            with nullcontext() if quiet else progress.watching(run):
+                execute.foreground(
+                    run, lambda: train(run, layout.planned(run.config()), None), None
+                )
+    if not loaded.config.slurm:
+        return done, status(run)
+    if not wait:
+        return done, None
+    try:
+        err.quiet = quiet
+        now = progress.follow(run)
+    except KeyboardInterrupt:
+        raise typer.Exit(1) from None
+    finally:
+        err.quiet = False
+    cancelling.withdraw_waiting_jobs(run)
+    return done, now
+
+
+def _announce(series: Series, settings: Retrain, quiet: bool, json: bool) -> list[outcomes.Outcome]:
+    news = outcomes.untold(series)
+    for outcome in news:
+        if outcome.event == "failed":
+            err.print(f"error: {outcome.text}", style="red")
+        elif not json and (outcome.event == "promoted" or not quiet):
+            out.print(outcome.text)
+        for warning in outcomes.tell(outcome, settings):
+            warn(warning)
+    return news

@@ -1,0 +1,58 @@
+from typing import Annotated
+
+import typer
+
+from launcher.cli.console import err, print_json, warn
+from launcher.cli.options import ConfigFile, Json, Overrides
+from launcher.cluster.cron import Table, checked_times
+from launcher.cluster.jobs import check_request
+from launcher.config.loading import load
+from launcher.errors import InputError
+from launcher.series import scheduling
+
+
+def schedule(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    cron: Annotated[str, typer.Option(help='When, such as "0 2 * * *" or @daily.')] = "",
+    install: Annotated[
+        bool, typer.Option("--install", help="Add the entry, or replace this config's.")
+    ] = False,
+    remove: Annotated[bool, typer.Option("--remove", help="Remove this config's entry.")] = False,
+    scrontab: Annotated[
+        bool, typer.Option("--scrontab", help="For Slurm's scrontab in place of cron.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Print, install or remove the crontab entry that calls `retrain`."""
+    from launcher.series.tick import for_series
+
+    table, overrides = Table("scrontab" if scrontab else "crontab"), overrides or []
+    key = scheduling.key(config, overrides)
+    if remove:
+        if install:
+            raise InputError("Give --install or --remove, not both.")
+        removed = table.replace(key, "")
+        err.print("Removed the entry." if removed else f"Your {table.program} has no such entry.")
+        if json:
+            print_json({"removed": removed})
+        return
+    times, loaded = checked_times(cron), load(config, overrides)
+    whole = for_series(loaded).config
+    options = scheduling.scron_options(whole) if scrontab else {}
+    if whole.slurm:
+        check_request(whole)
+    # Under scrontab, waiting would hold an allocation for as long as the run lasts.
+    command, warnings = scheduling.command(table, config, overrides, loaded.config, not scrontab)
+    entry = table.entry(key, times, command, options)
+    for warning in warnings:
+        warn(warning)
+    if install:
+        if scrontab:
+            whole.output.mkdir(parents=True, exist_ok=True)  # Slurm makes no folder for a log
+        replaced = table.replace(key, entry)
+        err.print(f"{'Replaced' if replaced else 'Installed'} the entry in your {table.program}.")
+    if json:
+        print_json({"entry": entry, "installed": install})
+    else:
+        print(entry, end="")

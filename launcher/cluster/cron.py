@@ -1,0 +1,112 @@
+"""Entries of a crontab, or of Slurm's scrontab, that leave the user's other lines as they are."""
+
+import hashlib
+import os
+import re
+import shlex
+import subprocess
+from dataclasses import dataclass
+from typing import Literal
+
+from launcher.errors import InputError, RunError
+
+Program = Literal["crontab", "scrontab"]
+
+MAX_COMMAND = 990
+"""Cron refuses, or cuts off, a command of 1,000 bytes."""
+
+_NICKNAMES = ("@hourly", "@daily", "@midnight", "@weekly", "@monthly", "@yearly", "@reboot")
+_FIELDS = {
+    "minute": (0, 59, ""),
+    "hour": (0, 23, ""),
+    "day of the month": (1, 31, ""),
+    "month": (1, 12, "jan feb mar apr may jun jul aug sep oct nov dec"),
+    "day of the week": (0, 7, "sun mon tue wed thu fri sat"),
+}
+
+
+def checked_times(text: str) -> str:
+    fields = text.split()
+    if len(fields) == 1 and fields[0] in _NICKNAMES:
+        return fields[0]
+    if len(fields) != len(_FIELDS):
+        raise InputError(
+            f'--cron: needs five fields in quotes ({", ".join(_FIELDS)}), such as "0 2 * * *".'
+        )
+    for field, (name, (low, high, names)) in zip(fields, _FIELDS.items(), strict=True):
+        values = {word: low + n for n, word in enumerate(names.split())}
+        values |= {f"{n:0{width}}": n for n in range(low, high + 1) for width in (1, 2)}
+        for item in field.lower().split(","):
+            match = re.fullmatch(r"\*(?:/[1-9]\d?)?|(\w+)(?:-(\w+)(?:/[1-9]\d?)?)?", item, re.ASCII)
+            ends = [values.get(end, -1) for end in match.groups() if end] if match else [-1]
+            if -1 in ends or ends != sorted(ends):
+                raise InputError(f'--cron: "{item}" is not a {name} ({low} to {high}) or a range.')
+    return " ".join(fields)
+
+
+@dataclass(frozen=True)
+class Table:
+    program: Program
+
+    def command(self, folder: str, words: list[str]) -> str:
+        if not all(word.isprintable() for word in (folder, *words)):
+            raise InputError("A crontab line cannot hold line breaks or control characters.")
+        return f"cd {self._quoted(folder)} && {' '.join(map(self._quoted, words))}"
+
+    def entry(self, key: str, times: str, command: str, options: dict[str, str]) -> str:
+        """`options` are the sbatch options of a scrontab entry."""
+        if self.program == "crontab" and len(command.encode() + _mark(key).encode()) > MAX_COMMAND:
+            raise InputError(
+                f"The command is longer than the {MAX_COMMAND} characters that cron takes. Move "
+                "overrides into the config, or call it from a copy of slurm/retrain.sh."
+            )
+        lines = [f"#SCRON --{name}={shlex.quote(value)}" for name, value in options.items()]
+        return "\n".join([*lines, f"{times} {command}{_mark(key)}"]) + "\n"
+
+    def replace(self, key: str, entry: str) -> bool:
+        """Put `entry`, which may be empty, in place of the key's. Returns whether there was one."""
+        before = self._run("-l")
+        kept: list[str] = []
+        found = False
+        for line in before.removesuffix("\n").split("\n") if before else []:
+            if line.rstrip().endswith(_mark(key)):
+                found = True
+                # Options belong to the entry that follows them.
+                while kept and kept[-1].startswith("#SCRON"):
+                    kept.pop()
+            else:
+                kept.append(line)
+        if found or entry:
+            # At the end, so that the user's MAILTO and CRON_TZ apply to it.
+            self._run("-", "".join(f"{line}\n" for line in kept) + entry)
+        return found
+
+    def _quoted(self, word: str) -> str:
+        quoted = shlex.quote(word)
+        if self.program == "scrontab":
+            return quoted
+        # To cron, % ends the command, and whether two backslashes are one depends on its make.
+        return quoted.replace("\\", "\\''").replace("%", "\\%")
+
+    def _run(self, argument: str, text: str = "") -> str:
+        try:
+            done = subprocess.run(
+                [self.program, argument],
+                input=os.fsencode(text),
+                capture_output=True,
+                env=os.environ | {"LC_ALL": "C"},
+                timeout=120,
+            )
+        except (FileNotFoundError, subprocess.TimeoutExpired):
+            raise RunError(f"{self.program} is not on the PATH, or does not answer.") from None
+        said = os.fsdecode(done.stderr or done.stdout).strip()
+        if argument == "-l" and said.startswith("no crontab for"):
+            return ""
+        # Any other failure to list must not be taken for an empty table, which would be written.
+        if done.returncode:
+            raise RunError(f"{self.program} refuses: {' '.join(said.split())}")
+        return os.fsdecode(done.stdout)
+
+
+def _mark(key: str) -> str:
+    return f" # launcher-{hashlib.sha256(os.fsencode(key)).hexdigest()[:12]}"

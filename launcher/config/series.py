@@ -1,0 +1,115 @@
+"""The `evaluate:` and `retrain:` sections."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+)
+
+from launcher.config.fields import Duration, LocalPath, Section
+
+
+class Command(Section):
+    """A shell command of yours. Plain text is short for `{run: TEXT}`."""
+
+    run: str = Field(min_length=1)
+    """What bash runs."""
+    folder: LocalPath = Path()
+    """Its working directory. By default the folder of the file that names the command."""
+
+
+def _command(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a shell command, or null for none")
+    value = {"run": value} if isinstance(value, str) else value
+    # The loader makes absolute only what was given.
+    return {"folder": ".", **value} if isinstance(value, dict) else value
+
+
+UserCommand = Annotated[
+    Command | None, BeforeValidator(_command, json_schema_input_type=Command | str | None)
+]
+
+
+class Evaluate(Section):
+    """How the base, the current model and the run's own are compared."""
+
+    generate: NonNegativeInt = 100
+    """For `sft`: how many held-out rows are answered, for `exact_match`. 0 turns that off."""
+    max_new_tokens: PositiveInt | None = None
+    """The longest answer. By default 32 tokens more than twice the length of the row's own."""
+    answer_pattern: str | None = None
+    """A regular expression whose last match, or its first group, is what must be equal."""
+    command: UserCommand = None
+    """A shell command, run once for each model. It prints a JSON object of further metrics."""
+    gpus: NonNegativeInt | None = None
+    """GPUs for the job. One if left out, or none if training has none."""
+    time: Duration | None = None
+    """The job's time limit, if not `slurm.time`."""
+
+    @field_validator("answer_pattern")
+    @classmethod
+    def _compiles(cls, pattern: str | None) -> str | None:
+        try:
+            re.compile(pattern or "")
+        except re.error as error:
+            raise ValueError(f"is not a regular expression: {error}.") from None
+        return pattern
+
+
+def _switch(value: Any) -> Any:
+    return ({} if value else None) if isinstance(value, bool) else value
+
+
+EvaluateOrSwitch = Annotated[
+    Evaluate | None, BeforeValidator(_switch, json_schema_input_type=Evaluate | bool | None)
+]
+
+
+class Gate(Section):
+    """What a new model must reach to be promoted."""
+
+    metric: str = "loss"
+    """The metric in which it must be no worse than the current model, or at first the base."""
+    margin: float = 0.0
+    """How much worse it may be. A negative margin demands that much improvement."""
+    higher_is_better: bool | None = None
+    """If left out, true unless the metric's name holds `loss`, `perplexity` or `error`."""
+    at_least: dict[str, float] = Field(default_factory=dict)
+    """Absolute thresholds, such as `{exact_match: 0.6}`."""
+    at_most: dict[str, float] = Field(default_factory=dict)
+    """Likewise, such as `{loss: 1.2}`."""
+
+
+class Retrain(Section):
+    """How `retrain` keeps a series of runs."""
+
+    min_new_rows: NonNegativeInt = 0
+    """Changed data starts a run only once this many rows were not in the last run's data."""
+    warm_start: bool = False
+    """Start from the current adapter, as long as `model` and `adapter` stay the same."""
+    gate: Gate = Gate()
+    keep: PositiveInt = 5
+    """How many of the newest runs stay, besides the current one and the one before it."""
+    retries: NonNegativeInt = 2
+    """How often in a row a run is submitted again without having come further."""
+    on_promote: UserCommand = None
+    """A shell command that follows each promotion and rollback: to reload a server."""
+    notify: UserCommand = Field(default=None, exclude=True)
+    """A shell command that gets each outcome as JSON on stdin. It is never stored."""
+    webhook: str | None = Field(default=None, exclude=True, repr=False)
+    """A URL to which each outcome is posted as JSON. It is never stored or shown."""
+
+    @field_validator("webhook")
+    @classmethod
+    def _is_url(cls, url: str | None) -> str | None:
+        if url is not None and not re.fullmatch(r"https?://[!-~]+", url):
+            # With the full stop, the loader does not repeat the value.
+            raise ValueError("must be a URL that starts with https:// or http://.")
+        return url

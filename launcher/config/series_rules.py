@@ -1,0 +1,54 @@
+"""What `evaluate:`, `retrain:` and `trackers:` can get wrong."""
+
+import subprocess
+from collections.abc import Iterator
+from importlib.util import find_spec
+
+from launcher import secrets
+from launcher.config.schema import Config
+from launcher.config.series import Evaluate
+from launcher.errors import did_you_mean
+
+Conflict = tuple[tuple[str, ...], str]
+
+
+def conflicts(config: Config) -> Iterator[Conflict]:
+    evaluate = config.evaluate or Evaluate()
+    held_out = config.data.eval or config.data.eval_size
+    if config.evaluate and not (held_out or evaluate.command):
+        yield (
+            ("evaluate", "data.eval", "data.eval_size"),
+            "needs rows to evaluate on. Give data.eval, data.eval_size or evaluate.command.",
+        )
+    yield from _commands(config, evaluate)
+    if config.task.type == "sft" and not evaluate.command:
+        yield from _unknown_metrics(config, ["loss", *["exact_match"] * bool(evaluate.generate)])
+    for name in config.trackers.names:
+        if not find_spec(name):
+            yield ("trackers.use",), f"needs {name}. Install it, or this package's `{name}` extra."
+
+
+def _commands(config: Config, evaluate: Evaluate) -> Iterator[Conflict]:
+    commands = {
+        "evaluate.command": evaluate.command,
+        "retrain.on_promote": config.retrain.on_promote,
+        "retrain.notify": config.retrain.notify,
+    }
+    for key, command in commands.items():
+        if not command:
+            continue
+        if key != "retrain.notify" and secrets.holds_secret(command.run):
+            yield (key,), "this would write a secret into the run folder. Move it into a script."
+        if subprocess.run(["bash", "-n"], input=command.run.encode(), capture_output=True).stderr:
+            yield (key,), "is not a complete shell command."
+
+
+def _unknown_metrics(config: Config, known: list[str]) -> Iterator[Conflict]:
+    gate = config.retrain.gate
+    named = {"metric": [gate.metric], "at_least": gate.at_least, "at_most": gate.at_most}
+    for key, names in named.items():
+        for name in (name for name in names if name not in known):
+            yield (
+                (f"retrain.gate.{key}",),
+                f'"{name}" is not measured, only {" and ".join(known)}.{did_you_mean(name, known)}',
+            )

@@ -1,0 +1,22 @@
+"""The `trackers:` section."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from launcher.config.fields import Section
+
+Tracker = Literal["tensorboard", "wandb", "mlflow"]
+
+
+class Trackers(Section):
+    """Where metrics are sent, besides `metrics.jsonl`. None of these can fail the training."""
+
+    use: list[Tracker] | Tracker = Field(default_factory=list)
+    """One, or a list. Each needs the extra of its name, and reads its own environment variables."""
+    project: str | None = None
+    """W&B's project and MLflow's experiment. By default their variables', else `launcher`."""
+
+    @property
+    def names(self) -> list[Tracker]:
+        return [self.use] if isinstance(self.use, str) else list(dict.fromkeys(self.use))

@@ -1,0 +1,1 @@
+"""Scoring several models on the same held-out rows."""

@@ -1,0 +1,107 @@
+"""Generating answers to held-out rows, and telling whether they are right."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import nn
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel
+
+from launcher.config.series import Evaluate
+from launcher.data.cache import Prepared
+from launcher.evaluation.matching import matches
+from launcher.evaluation.results import Answer
+
+_TOKENS_AT_ONCE = 8192
+
+
+@dataclass(frozen=True)
+class _Question:
+    row: str
+    prompt: list[int]
+    expected: list[int]
+
+
+def answer(
+    module: nn.Module, data: Prepared, settings: Evaluate, device: torch.device
+) -> list[Answer]:
+    """Greedily, to the last turn of rows from all over the held-out data."""
+    model = next(part for part in module.modules() if isinstance(part, PreTrainedModel))
+    # Training's packed attention knows neither padding nor a cache.
+    model.set_attn_implementation("eager")
+    tokenizer = AutoTokenizer.from_pretrained(data.tokenizer_folder, local_files_only=True)
+    own = model.generation_config.eos_token_id
+    stops = [*data.stop_token_ids, *np.ravel([] if own is None else own).tolist()]
+    # A fresh one, or the base's repetition penalty and sampling would apply.
+    model.generation_config = GenerationConfig(eos_token_id=stops, pad_token_id=stops[0])
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
+
+    def allowed(question: _Question) -> int:
+        wanted = settings.max_new_tokens or 2 * len(question.expected) + 32
+        return min(wanted, positions - len(question.prompt))
+
+    def text(ids: list[int]) -> str:
+        end = next((at for at, token in enumerate(ids) if token in stops), len(ids))
+        return str(tokenizer.decode(ids[:end]))
+
+    questions = _questions(data, settings.generate)
+    given = {}
+    waiting = sorted(questions, key=lambda question: -len(question.prompt))
+    while waiting:
+        width = len(waiting[0].prompt)
+        size = max(1, _TOKENS_AT_ONCE // (width + max(map(allowed, waiting))))
+        # Padding must not push a shorter row past the model's last position.
+        batch = [one for one in waiting if width + allowed(one) <= positions][:size]
+        waiting = [one for one in waiting if one not in batch]
+        rows = _generate(model, [one.prompt for one in batch], max(map(allowed, batch)), device)
+        given |= {one.row: text(row[: allowed(one)]) for one, row in zip(batch, rows, strict=True)}
+    return [
+        Answer(
+            row=one.row,
+            prompt=tokenizer.decode(one.prompt),
+            expected=text(one.expected),
+            given=given[one.row],
+            right=matches(given[one.row], text(one.expected), settings.answer_pattern),
+        )
+        for one in questions
+    ]
+
+
+def _questions(data: Prepared, most: int) -> list[_Question]:
+    examples = data.eval
+    assert examples is not None
+    found = {}
+    for index in np.linspace(0, len(examples) - 1, min(most, len(examples))).round().astype(int):
+        ids, trained = examples[index]
+        end = np.flatnonzero(trained)[-1] + 1
+        start = np.flatnonzero(~trained[:end])[-1] + 1
+        # Plain text has no prompt, and an answer that was cut off cannot be matched.
+        if start > 1 and np.isin(ids[start:end], data.stop_token_ids).any():
+            row = examples.origin(index)
+            found[row] = _Question(row, ids[:start].tolist(), ids[start:end].tolist())
+    return list(found.values())
+
+
+@torch.no_grad()
+def _generate(
+    model: PreTrainedModel, prompts: list[list[int]], most: int, device: torch.device
+) -> list[list[int]]:
+    width, pad = max(map(len, prompts)), model.generation_config.pad_token_id
+    ids = [[pad] * (width - len(prompt)) + prompt for prompt in prompts]
+    mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+    # The adapter is float32 whatever the base is.
+    dtype = min((p.dtype for p in model.parameters() if p.is_floating_point()), key=_bytes)
+    with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+        output = model.generate(
+            input_ids=torch.tensor(ids, device=device),
+            attention_mask=torch.tensor(mask, device=device),
+            max_new_tokens=most,
+            do_sample=False,
+            use_cache=True,
+        )
+    rows: list[list[int]] = output[:, width:].tolist()
+    return rows
+
+
+def _bytes(dtype: torch.dtype) -> int:
+    return dtype.itemsize

@@ -1,0 +1,48 @@
+"""What an evaluation runs on: one rank, with one model at a time."""
+
+from launcher.checks.memory import gpu_memory, host_memory
+from launcher.cluster import layout
+from launcher.config.schema import Config
+from launcher.config.series import Evaluate
+from launcher.config.slurm import Resources, side_job
+from launcher.runs.plan import Choice, EngineRequest, Plan
+
+_ROOM_FOR_WEIGHTS = 0.75
+"""The share of a GPU that the base may fill. A larger one stays in the host's memory."""
+
+
+def on_one_rank(config: Config) -> Config:
+    settings, slurm = config.evaluate or Evaluate(), config.slurm
+    if slurm:
+        gpus = min(slurm.gpus_per_node, 1) if settings.gpus is None else settings.gpus
+        sizes = {"nodes": 1, "gpus_per_node": gpus, "time": settings.time or slurm.time}
+        slurm = slurm.model_copy(update=sizes)
+    engine = config.engine.model_copy(update={"ranks_per_node": 1})
+    return config.model_copy(update={"slurm": slurm, "engine": engine})
+
+
+def resources(config: Config) -> Resources:
+    """Training's kind of node, without its size."""
+    slurm = on_one_rank(config).slurm
+    assert slurm
+    kept = {"time", *(["gpus_per_node", "gpu_type", "constraint"] if slurm.gpus_per_node else [])}
+    return side_job(slurm, None).model_copy(update={key: getattr(slurm, key) for key in kept})
+
+
+def engine(config: Config, plan: Plan, device_memory: int | None) -> EngineRequest:
+    size = plan.size.parameters * (4 if config.model.dtype == "float32" else 2)
+    if device_memory and not config.model.quantize and size > _ROOM_FOR_WEIGHTS * device_memory:
+        return EngineRequest(
+            kind="deepspeed", offload_parameters=True, activation_checkpointing=False
+        )
+    return EngineRequest(kind="ddp", activation_checkpointing=False)
+
+
+def memory(config: Config, plan: Plan) -> int:
+    """Bytes of host memory. A GPU of unknown size is taken for a small one."""
+    config = on_one_rank(config)
+    rank = layout.planned(config)
+    request = engine(config, plan, (gpu_memory(config) or 24 * 2**30) if rank.gpus else None)
+    longest = config.data.max_length
+    choice = Choice(engine=request, token_budget=longest, activation_checkpointing=True, reason="")
+    return host_memory(config, plan.size, rank, choice, longest)

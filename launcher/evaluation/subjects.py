@@ -1,0 +1,71 @@
+"""The models to compare, each described as a run that starts from it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from launcher.config.schema import Adapter, Config
+from launcher.data import sources
+from launcher.errors import InputError
+from launcher.evaluation.results import Role
+from launcher.models import hub
+from launcher.runs.folder import RunFolder
+from launcher.runs.plan import PinnedData, Plan
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    config: Config
+    plan: Plan
+    """`init_from` is the adapter to score. `data.cache` is the parent folder still."""
+    whole: Path | None
+    """The same model as one transformers folder, if there is one."""
+
+
+def subjects(run: RunFolder, config: Config, current: RunFolder | None) -> dict[Role, Subject]:
+    """All are given the held-out rows of `config`."""
+    plan = run.plan()
+    data = plan.data.model_copy(update={"cache": plan.data.cache.parent})
+    if config.data != run.config().data:
+        data = sources.locate(config)
+    # A fresh adapter changes nothing, unless it is asked to start from random values.
+    fresh = {k: v for k, v in config.adapter.model_dump().items() if not k.startswith("init_")}
+    base = Subject(
+        plan.model.name,
+        config.model_copy(update={"adapter": Adapter(**fresh)}),
+        plan.model_copy(update={"init_from": None, "data": data}),
+        plan.model.path,
+    )
+    found: dict[Role, Subject] = {"base": base}
+    if current:
+        found["current"] = _trained(current, config, data)
+    return found | {"candidate": _trained(run, config, data)}
+
+
+def _trained(run: RunFolder, asked: Config, data: PinnedData) -> Subject:
+    """A model keeps the base, tokens and template that it was trained with."""
+    if run.record("train").state != "completed":
+        raise InputError(f"{run.path} has not finished training, so there is nothing to score.")
+    own, plan = run.config(), run.plan()
+    if own.task.type != asked.task.type:
+        raise InputError(f"{run.path} was trained for {own.task.type}, not {asked.task.type}.")
+    settings = {
+        "model": own.model,
+        "adapter": Adapter(type=own.adapter.type),
+        "data": asked.data.model_copy(update={"template": own.data.template}),
+    }
+    plan.data = data.model_copy(update={"template": plan.data.template})
+    whole = next((path for path in (run.merged, run.path / "model") if path.exists()), None)
+    if run.adapter.exists() and (_base_is_intact(plan) or not whole):
+        plan.init_from = hub.pin(str(run.adapter), adapter=True, key=str(run.path))
+    else:
+        plan.model, plan.init_from = hub.pin(str(whole), key=str(run.path)), None
+    return Subject(str(run.path), asked.model_copy(update=settings), plan, whole)
+
+
+def _base_is_intact(plan: Plan) -> bool:
+    try:
+        now = hub.pin(str(plan.model.path))
+    except InputError:
+        return False
+    return plan.model.revision is not None or now.fingerprint == plan.model.fingerprint

@@ -1,0 +1,96 @@
+"""Curves as inline SVG, which needs neither a script nor the network."""
+
+import io
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import matplotlib
+from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+Points = Sequence[tuple[float, float]]
+
+_MOST_POINTS = 500
+_BLUE, _ORANGE, _GREY = "#2563eb", "#c2410c", "#64748b"
+_OUTCOMES = {
+    "promoted": ("#15803d", "o"),
+    "rejected": ("#b91c1c", "X"),
+    "rolled back": (_GREY, "v"),
+}
+_STYLE = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,  # a user's metric may have $ in its name
+    "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#94a3b8",
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "#e2e8f0",
+    "legend.frameon": False,
+}
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    svg: Markup
+
+
+@matplotlib.rc_context(_STYLE)
+def curve(
+    title: str, points: Points, unit: str, breaks: Sequence[int], zero: bool = False
+) -> Chart:
+    """`breaks` are where training started again."""
+    axes = _axes(unit)
+    marker = "o" if len(points) <= 30 else None
+    axes.plot(*zip(*thinned(points), strict=True), color=_BLUE, lw=1.4, marker=marker, ms=3.5)
+    for number, step in enumerate(breaks):
+        axes.axvline(step, color=_ORANGE, ls="--", lw=1, label=None if number else "interrupted")
+    if zero:
+        axes.set_ylim(0, 1.1 * max(y for _, y in points) or None)
+    if breaks:
+        axes.legend()
+    return _drawn(title, axes)
+
+
+@matplotlib.rc_context(_STYLE)
+def history(title: str, runs: Sequence[tuple[int, str, float, float]]) -> Chart:
+    """Each run's number, outcome, figure, and the figure that it had to match."""
+    axes = _axes("run")
+    numbers, _, _, bars = zip(*runs, strict=True)
+    axes.plot(numbers, bars, color=_GREY, ls="", marker="_", ms=16, label="to match")
+    for outcome, (colour, marker) in _OUTCOMES.items():
+        if own := [(number, figure) for number, became, figure, _ in runs if became == outcome]:
+            axes.plot(*zip(*own, strict=True), color=colour, ls="", marker=marker, label=outcome)
+    axes.margins(0.08, 0.12)
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, handletextpad=0.3)
+    return _drawn(title, axes)
+
+
+def thinned(points: Points) -> Points:
+    """Means over neighbours, so that a million steps make no larger a page than a thousand."""
+    size = math.ceil(len(points) / _MOST_POINTS)
+    groups = (points[start : start + size] for start in range(0, len(points), size))
+    return [(fmean(x for x, _ in group), fmean(y for _, y in group)) for group in groups]
+
+
+def _axes(unit: str) -> Axes:
+    axes = Figure(figsize=(5.2, 2.3), layout="constrained").subplots()
+    axes.set_xlabel(unit)
+    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+    return axes
+
+
+def _drawn(title: str, axes: Axes) -> Chart:
+    text, figure = io.StringIO(), axes.get_figure()
+    assert isinstance(figure, Figure)
+    unsigned = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+    figure.savefig(text, format="svg", transparent=True, metadata=unsigned)
+    return Chart(title, Markup(text.getvalue()[text.getvalue().index("<svg") :]))

@@ -1,0 +1,113 @@
+"""Gathering what a run's folder knows into the page."""
+
+import json
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from launcher import __version__
+from launcher.config.fields import format_duration
+from launcher.evaluation.results import newest
+from launcher.merging.report import read_complete
+from launcher.report import charts
+from launcher.runs.folder import RunFolder
+from launcher.runs.status import status
+from launcher.series import usage
+from launcher.series.folder import Entry, Series
+
+Line = dict[str, Any]
+
+
+def render(run: RunFolder) -> str:
+    now, series, lines = status(run), Series.of(run), _lines(run.metrics)
+    entries = series.history().runs if series else []
+    config = run.config()
+    trained = sum(usage.seconds(run, attempt) for attempt in now.attempts)
+    hours = {
+        entry.name: usage.gpu_hours(series.run(entry.name)) or entry.gpu_hours or 0
+        for entry in entries
+        if series
+    }
+    rounds = [line for line in lines if "round" in line and "eval_loss" in line]
+    return _template().render(
+        name=f"{series.path.name} / {run.path.name}" if series else run.path.name,
+        now=now,
+        config=config,
+        plan=run.plan(),
+        config_text=run.config_file.read_text(encoding="utf-8"),
+        training_time=format_duration(trained),
+        tokens=sum(line.get("tokens", 0) for line in lines if "loss" in line),
+        gpu_hours=usage.gpu_hours(run),
+        charts=_curves(lines, [attempt.from_step for attempt in now.attempts[1:]]),
+        rounds=rounds,
+        round_keys=list(dict.fromkeys(key for line in rounds for key in line if key != "step")),
+        evaluation=newest(run),
+        merge=read_complete(run.merged),
+        entry=next((entry for entry in entries if entry.name == run.path.name), None),
+        entries=entries,
+        current=series and series.current(),
+        hours=hours,
+        history=_history(entries),
+        version=__version__,
+        written=time.time(),
+    )
+
+
+def _lines(metrics: Path) -> list[Line]:
+    text = metrics.read_text(encoding="utf-8") if metrics.exists() else ""
+    return [json.loads(line) for line in text.splitlines() if line.endswith("}")]
+
+
+def _curves(lines: list[Line], breaks: list[int]) -> list[charts.Chart]:
+    steps = [
+        {**line, "speed": line["tokens"] / line["seconds"]} if line.get("seconds") else line
+        for line in lines
+        if "loss" in line
+    ]
+    evaluations = [line for line in lines if "eval_loss" in line]
+    unit = "round" if evaluations and all("round" in line for line in evaluations) else "step"
+    names = dict.fromkeys(key for line in evaluations for key in line if key.startswith("eval_"))
+    wanted = [
+        ("Training loss", steps, "step", "loss"),
+        *((f"Held-out {name[5:]}", evaluations, unit, name) for name in names),
+        ("Learning rate", steps, "step", "learning_rate"),
+        ("Tokens per second", steps, "step", "speed"),
+    ]
+    return [
+        charts.curve(title, points, x, breaks * (x == "step"), y in ("learning_rate", "speed"))
+        for title, source, x, y in wanted
+        if (points := [(line[x], line[y]) for line in source if x in line and _finite(line.get(y))])
+    ]
+
+
+def _finite(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def _history(entries: list[Entry]) -> charts.Chart | None:
+    judged = [(entry, entry.verdict) for entry in entries if entry.verdict]
+    if not judged:
+        return None
+    metric = judged[-1][1].metric
+    runs = [
+        (entry.number, str(entry.outcome), verdict.candidate, verdict.incumbent)
+        for entry, verdict in judged
+        if verdict.metric == metric
+    ]
+    return charts.history(f"The gate's {metric}, on each run's own held-out rows", runs)
+
+
+def _template() -> jinja2.Template:
+    pages = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    pages.filters["date"] = lambda when: time.strftime("%Y-%m-%d %H:%M", time.localtime(when))
+    pages.filters["figure"] = lambda value: f"{value:.4g}" if isinstance(value, float) else value
+    return pages.get_template("page.html")

@@ -1,0 +1,1 @@
+"""A series of runs on growing data, of which one is the current model."""

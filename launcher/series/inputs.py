@@ -1,0 +1,63 @@
+"""What a run of the series would be made from now, and how that differs from an earlier one."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import xxhash
+
+from launcher.config.schema import Config
+from launcher.data import sources
+from launcher.errors import InputError
+from launcher.models import hub
+from launcher.runs import identity
+from launcher.runs.folder import RunFolder
+from launcher.series import snapshot
+from launcher.series.folder import Inputs
+from launcher.series.snapshot import Part
+
+
+@dataclass(frozen=True)
+class Found:
+    inputs: Inputs
+    parts: list[Part]
+    warnings: list[str]
+
+
+def find(config: Config) -> Found:
+    data = sources.locate(config)
+    parts, warnings = snapshot.parts(data)
+    base = hub.pin(config.model.name, config.model.revision, weights=False)
+    start = config.adapter.init_from and hub.pin(
+        config.adapter.init_from, adapter=True, weights=False, key="adapter.init_from"
+    )
+    # Without the defaults, so that a release which adds a key starts no run.
+    merge = config.merge and config.merge.model_dump(exclude_defaults=True, exclude={"slurm"})
+    assert config.evaluate
+    evaluate = config.evaluate.model_dump(exclude_defaults=True, exclude={"gpus", "time"})
+    inputs = Inputs(
+        data=snapshot.fingerprint([p.file for p in parts], [p.fingerprint() for p in parts]),
+        base=_digest(base.fingerprint, start and start.fingerprint),
+        settings=_digest(data.template, config.data.eval_size, merge),
+        judging=_digest(evaluate, config.retrain.gate.model_dump(exclude_defaults=True)),
+    )
+    return Found(inputs, parts, warnings)
+
+
+def changed_setup(run: RunFolder, before: Inputs, config: Config, now: Inputs) -> list[str]:
+    """Why the run is not one of this config, whatever its data."""
+    changes = ["the base model has changed"] * (before.base != now.base)
+    changes += ["the template, split or merge has changed"] * (before.settings != now.settings)
+    if run.exists():
+        stored = run.config()
+        if stored.task.type != config.task.type and run.adapter.exists():
+            raise InputError("task.type: models of two tasks cannot be compared. Use a new output.")
+        # A stored eval_size is the share that a number of rows stood for.
+        data = stored.data.model_copy(update={"eval_size": config.data.eval_size})
+        settings = identity.changed_settings(stored.model_copy(update={"data": data}), config)
+        changes += [change.removesuffix(".") for change in settings]
+    return changes
+
+
+def _digest(*values: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(values, sort_keys=True, default=str).encode())

@@ -1,0 +1,180 @@
+"""Freezing files that may still be growing, so that a run and its retries see the same rows."""
+
+import json
+import os
+import re
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby, islice
+from pathlib import Path
+
+import xxhash
+
+from launcher.config.data import Data, Source
+from launcher.data import formats, rows, shapes
+from launcher.errors import InputError
+from launcher.runs.folder import RunFolder
+from launcher.runs.plan import PinnedData, PinnedFile
+
+_BLOCK = 2**22
+
+
+@dataclass(frozen=True)
+class Part:
+    """The whole rows at the start of a file."""
+
+    file: PinnedFile
+    length: int
+    ending: bytes = b""
+    """The line break that a whole last row lacks, so that its arrival changes nothing."""
+
+    def blocks(self) -> Iterator[bytes]:
+        with self.file.path.open("rb") as source:
+            for start in range(0, self.length, _BLOCK):
+                yield source.read(min(_BLOCK, self.length - start))
+        yield self.ending
+
+    def fingerprint(self) -> str:
+        if self.length == self.file.size and not self.ending:
+            return self.file.fingerprint
+        digest = xxhash.xxh3_128()
+        for block in self.blocks():
+            digest.update(block)
+        return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    data: Data
+    """The config's section, with the copies in place of the originals."""
+    files: list[PinnedFile]
+    originals: dict[str, str]
+
+    def in_users_terms(self, text: str) -> str:
+        for copy, original in self.originals.items():
+            text = text.replace(copy, original)
+        return text
+
+
+def folder(run: RunFolder) -> Path:
+    return run.path / "data"
+
+
+def parts(data: PinnedData) -> tuple[list[Part], list[str]]:
+    """What there is to train on now, and warnings of what is left for later."""
+    found = [_whole_rows(file) for file in data.files]
+    warnings = [
+        f"{part.file.path}: its last row is unfinished or has no line break, and is left for later."
+        for part in found
+        if part.length < part.file.size
+    ]
+    # Today's file may have been created a moment ago. A source with no rows at all is a mistake.
+    filled = [part for part in found if part.length]
+    for part in found:
+        if part.file.source not in {other.file.source for other in filled}:
+            raise InputError(f"{part.file.path}: has no whole row yet.")
+    return filled, warnings
+
+
+def fingerprint(files: list[PinnedFile], contents: list[str]) -> str:
+    """Of content alone: files may be touched, renamed and moved."""
+    uses = [(file.side, file.source, file.weight, file.columns) for file in files]
+    return xxhash.xxh3_128_hexdigest(json.dumps([uses, contents], sort_keys=True).encode())
+
+
+def take(run: RunFolder, data: Data, found: list[Part], earlier: list[PinnedFile]) -> Snapshot:
+    """A file that an `earlier` snapshot holds already is linked, and takes no more room."""
+    known = {file.fingerprint: file.path for file in earlier}
+    files, originals = [], {}
+    sources: dict[str, list[Source]] = {"train": [], "eval": []}
+    for number, group in groupby(found, lambda part: part.file.source):
+        place = folder(run) / f"source-{number}"
+        place.mkdir(parents=True)
+        for position, part in enumerate(group):
+            copy = place / f"{position}-{part.file.path.name[-200:]}"
+            content = _copy(part, copy, known.get(part.fingerprint()))
+            files.append(part.file.model_copy(update={"path": copy, "fingerprint": content}))
+            originals[str(copy)] = str(part.file.path)
+        # A glob, since in a folder the files' names would choose a split once more.
+        source = Source(path=str(place / "*"), weight=part.file.weight, columns=part.file.columns)
+        sources[part.file.side].append(source)
+    own = {
+        "train": sources["train"],
+        "eval": sources["eval"] or None,
+        # Every run has other data, so a shared cache would only grow.
+        "cache": data.cache or folder(run) / "tokens",
+    }
+    return Snapshot(data.model_copy(update=own), files, originals)
+
+
+def row_hashes(files: list[PinnedFile]) -> list[int]:
+    """Those by which rows are split. Bad rows are left to the checks."""
+    hashes = []
+    for file in files:
+        for record in rows.records(file):
+            try:
+                hashes.append(shapes.content_hash(shapes.parse(record.value, file.columns)))
+            except shapes.BadRow:
+                continue
+    return hashes
+
+
+def share_for(count: int, hashes: list[int]) -> float | None:
+    """The share that holds out just the rows which `eval_size: count` does, if any are left."""
+    ordered = sorted(hashes)
+    above = [value for value in ordered[count:] if value > ordered[count - 1]]
+    return (ordered[count - 1] + above[0]) / 2**65 if above else None
+
+
+def _copy(part: Part, copy: Path, twin: Path | None) -> str:
+    try:
+        if twin:
+            copy.hardlink_to(twin)
+            return part.fingerprint()
+    except OSError:  # not every file system has hard links
+        pass
+    digest = xxhash.xxh3_128()
+    with copy.open("wb") as target:
+        for block in part.blocks():
+            digest.update(block)
+            target.write(block)
+        target.flush()
+        os.fsync(target.fileno())
+    return digest.hexdigest()
+
+
+def _whole_rows(file: PinnedFile) -> Part:
+    """Only JSON Lines and tables grow at their end. Other files are whole, or fail the checks."""
+    kind = formats.suffix(file.path)
+    if formats.is_compressed(file.path) or kind == ".arrow":
+        return Part(file, file.size)
+    with file.path.open("rb") as source:
+        head = source.read(4096).decode("utf-8-sig", "replace")
+        start = source.seek(max(0, file.size - 4 * formats.MAX_ROW))
+        tail = source.read(file.size - start)
+    cut = max(tail.rfind(b"\n"), tail.rfind(b"\r")) + 1
+    if kind in (".csv", ".tsv"):
+        # Half a cell looks like a whole one, so a row counts only with its line break.
+        return _outside_quotes(Part(file, start + cut))
+    if cut == len(tail) or re.match(r"\s*(\[|\{\s*\n)", head):
+        return Part(file, file.size)
+    try:
+        json.loads(tail[cut:].decode("utf-8-sig").strip() or "{}")
+    except (ValueError, RecursionError):
+        return Part(file, start + cut)
+    return Part(file, file.size, b"\n")
+
+
+def _outside_quotes(part: Part) -> Part:
+    """The last line break may lie inside a quoted cell. The reader knows where that row began."""
+    if sum(block.count(b'"') for block in part.blocks()) % 2 == 0:
+        return part
+    last = deque(rows.records(part.file), maxlen=1)
+    with part.file.path.open(encoding="latin-1", newline="") as lines:
+        before = sum(map(len, islice(lines, last[0].line - 1))) if last else part.length
+    # A stray quote further up must reach the checks, and not hide all rows after it.
+    unfinished = (
+        last and isinstance(last[0].value, formats.Unreadable) and (part.length - before < 2**16)
+    )
+    return Part(part.file, min(before, part.length)) if unfinished else part

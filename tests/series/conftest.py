@@ -1,0 +1,1 @@
+from tests.series.story import story  # noqa: F401
