@@ -25,7 +25,7 @@ from launcher.models.tokens import add_tokens
 from launcher.models.weights import Weights, load_lazily, placeholder, unmap
 from launcher.runs.plan import PinnedModel
 
-_RANDOM = re.compile(r"dropout|pdrop|layerdrop|drop_path|jitter")
+_RANDOM = re.compile(r"dropout|pdrop|layerdrop|drop_path")
 
 
 def skeleton(
@@ -123,7 +123,7 @@ def _base(
 
 
 def _architecture(config: Config, model: PinnedModel) -> PreTrainedConfig:
-    """The model's config, without dropout or other noise."""
+    """The model's config, without dropout. Router jitter stays: some models need it to route."""
     architecture = AutoConfig.from_pretrained(
         model.path, trust_remote_code=config.model.trust_remote_code, local_files_only=True
     )
@@ -159,6 +159,14 @@ def _targets_in_float32(adapter: peft.PeftConfig) -> Iterator[None]:
 def _adapt(
     base: PreTrainedModel, adapter: peft.PeftConfig, model: PinnedModel, **options: Any
 ) -> peft.PeftModel:
+    # Some routers pass for linear layers but return several tensors, on which PEFT would crash.
+    routers = {
+        name.rpartition(".")[2]
+        for name, module in base.named_modules()
+        if isinstance(module, nn.Linear) and type(module).__name__.endswith("Router")
+    }
+    if routers and adapter.target_modules == "all-linear":
+        adapter.exclude_modules = getattr(adapter, "exclude_modules", None) or routers
     try:
         adapted = peft.get_peft_model(base, adapter, **options)
     except (TypeError, ValueError) as error:

@@ -45,6 +45,7 @@ def mean_loss(task, examples):
         ("mistral", {"sliding_window": 8}, True),
         ("granite", {"logits_scaling": 4.0, "attention_dropout": 0.5}, True),
         ("cohere", {"logit_scale": 0.5}, True),
+        ("llama4_text", {"intermediate_size_mlp": 32, **EXPERTS}, False),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, False),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, False),
     ],
@@ -52,7 +53,7 @@ def mean_loss(task, examples):
 def test_the_loss_is_the_models_own(architecture, settings, packs, tmp_path):
     base = tiny.model(tmp_path / "base", architecture, **settings)
     task, warnings, examples = task_on(base, tmp_path)
-    assert (task.packs, len(warnings)) == (packs, 0 if packs else 1)
+    assert (task.packs, not warnings) == (packs, packs)
     expected = reference.loss(reference.base(base), tiny.tokenizer(), runs.HELD_OUT)
     assert mean_loss(task, examples) == pytest.approx(expected, abs=1e-5)
 
