@@ -99,8 +99,11 @@ def merge(
             raise RunError(f"Job {job_id} ended without writing {job.output}. See {_logs(job)}")
     else:
         # Slurm ends jobs this way, and Python would leave the unfinished files behind.
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit("error: The merge was stopped."))
-        report, skipped = stage.merge(job)
+        usual = signal.signal(signal.SIGTERM, lambda *_: sys.exit("error: The merge was stopped."))
+        try:
+            report, skipped = stage.merge(job)
+        finally:
+            signal.signal(signal.SIGTERM, usual)
     for text in report.warnings:
         warn(text)
     if as_json:
@@ -120,7 +123,8 @@ def _options(of_run: Merge | None, given: dict[str, Any]) -> Merge:
         )
     except ValidationError as error:
         problems = (
-            f"--{str(e['loc'][0]).replace('_', '-')} {e['input']}: {e['msg'].removeprefix('Value error, ')}."
+            f"--{str(e['loc'][0]).replace('_', '-')} {e['input']}: "
+            f"{e['msg'].removeprefix('Value error, ')}."
             for e in error.errors()
         )
         raise InputError(*problems) from None

@@ -21,6 +21,7 @@ _UNUSUAL_LORA = (
     *("velora_config", "monteclora_config", "megatron_config"),
 )
 _BASE_ALTERING_INITS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+DIVERGED = "Training diverged; merge an earlier checkpoint."
 UNGATHERED = (
     "This happens when it is saved under ZeRO-3 or FSDP without gathering the shards "
     "(stage3_gather_16bit_weights_on_model_save). Save it again from the training checkpoint."

@@ -17,6 +17,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from launcher.errors import InputError, RunError
+from launcher.merging.inputs import DIVERGED
 from launcher.merging.tensors import Stored
 
 PROBES = 2
@@ -67,7 +68,7 @@ class Layer:
             real[id(parameter)] = nn.Parameter(value, requires_grad=False)
         self.layer = copy.deepcopy(layer, real)
         self.base = self.layer.get_base_layer()
-        self.generator = torch.Generator().manual_seed(0)
+        self.inputs: torch.Tensor | None = None
         if isinstance(self.base, nn.Embedding):
             self.base.padding_idx = None
 
@@ -124,16 +125,16 @@ class Layer:
 
     def _probed(self, merge: Callable[[], None]) -> None:
         started = time.perf_counter()
-        inputs = self._inputs()
+        if self.inputs is None or isinstance(self.base, nn.Embedding):
+            self.inputs = self._inputs()
+        inputs = self.inputs
         expected = self._answer(self.layer, inputs)
         paused = time.perf_counter()
         merge()
         started += time.perf_counter() - paused
         size, error = expected.norm(), torch.dist(self._answer(self.base, inputs), expected)
         if not size.isfinite():
-            raise InputError(
-                f"{self.name} gives NaN or infinity with the adapter: training diverged. Merge an earlier checkpoint."
-            )
+            raise InputError(f"{self.name} gives NaN or infinity with the adapter. {DIVERGED}")
         if not error <= TOLERANCE * size:
             raise RunError(
                 f"The merged {self.name} differs from base plus adapter by {error / size:.1e} of "
@@ -163,7 +164,7 @@ class Layer:
         else:
             spans = (k * d for k, d in zip(base.kernel_size, base.dilation, strict=True))
             shape = (PROBES, base.in_channels, *spans)
-        return torch.randn(shape, generator=self.generator).to(self.device)
+        return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(self.device)
 
     @staticmethod
     def _answer(module: nn.Module, inputs: torch.Tensor) -> torch.Tensor:

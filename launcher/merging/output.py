@@ -6,7 +6,7 @@ import glob
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -71,10 +71,21 @@ def claimed(output: Path) -> Iterator[None]:
     with lock:
         if _aside(output).exists() and not output.exists():
             _aside(output).rename(output)
-        partials = output.parent.glob(f".{glob.escape(output.name)}.{'[0-9a-f]' * 8}.partial")
-        for folder in [*partials, _aside(output)]:
+        for folder in _leftovers(output):
             shutil.rmtree(folder, ignore_errors=True)
         yield
+
+
+def tidy(output: Path) -> None:
+    """A merge may have been killed after its swap, with the earlier output still on the disk."""
+    if _leftovers(output):
+        with suppress(RunError, OSError), claimed(output):
+            pass
+
+
+def _leftovers(output: Path) -> list[Path]:
+    partials = output.parent.glob(f".{glob.escape(output.name)}.{'[0-9a-f]' * 8}.partial")
+    return list(filter(Path.exists, [*partials, _aside(output)]))
 
 
 @contextmanager

@@ -76,7 +76,7 @@ def _merge(job: Job, folder: Path) -> Report:
                 "is zero at the start), or the learning rate was 0."
             )
         notes += companions.write(job, placement, merged, dtype, folder)
-    # The probes ran inside the merge, spread over its threads.
+    # The probes and the measures of rounding ran inside the merge, spread over its threads.
     seconds["probe"] = sum(merged.probe_seconds) / (1 if merged.heavy else writing.workers())
     seconds["merge"] -= seconds["probe"]
     with _timed(seconds, "read_back"):
@@ -162,7 +162,8 @@ def _rounding_loss(survival: Survival, dtype: str) -> Iterator[str]:
         yield (
             f"The update is small beside the steps of {dtype}: rounding kept {survival.kept:.0%} "
             f"of it, with an error of {survival.error:.0%} of its size. Merge with --dtype float32"
-            f"{finer} (merge.dtype in a run), and load it in that dtype; or serve the adapter unmerged."
+            f"{finer} (merge.dtype in a run), and load it in that dtype; or serve the adapter "
+            "unmerged."
         )
 
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -48,16 +49,15 @@ class Placement:
     adapters: list[Placed]
     why_not_streamed: str | None = None
 
-    @property
+    @cached_property
     def new_head(self) -> bool:
         """Whether the result is another kind of model than the base, such as a classifier."""
         model = self.base.model
         other = type(model).__name__ not in (self.config.architectures or [type(model).__name__])
-        return other and any(
-            self.base.source(name) is None
-            for name in self.base.shapes
-            if name not in self.base.fusions and any(a.touches(name) for a in self.adapters)
-        )
+        new = [n for n in self.base.shapes if not (self.base.source(n) or n in self.base.fusions)]
+        if not self.adapters:
+            return other and bool(new) and model.base_model is not model
+        return other and any(adapter.touches(name) for adapter in self.adapters for name in new)
 
 
 def place(job: Job) -> Placement:

@@ -110,7 +110,7 @@ def logits(model: PreTrainedModel | PeftModel, inputs: dict[str, torch.Tensor]) 
 def compare(
     job: Job, placement: Placement, folder: Path, merged: Merged, expected: torch.Tensor
 ) -> Logits:
-    """Load the output as a user would. Rounding is taken back, so the bound is tight in any dtype."""
+    """Load the output as a user would. Taking rounding back keeps the bound tight."""
     model, info = _load(job, placement, folder, output_loading_info=True)
     if lost := [name for name in sorted(info["missing_keys"]) if merged.exact(name) is not None]:
         raise RunError(f"transformers does not find {some(lost)} in the merged model.")
@@ -129,7 +129,8 @@ def compare(
     tolerance = TOLERANCE * max(1.0, float(expected.abs().max()))
     if not difference <= tolerance:
         raise RunError(
-            f"The merged model's logits differ from those of base plus adapter by {difference:.1e}, "
-            f"where {tolerance:.1e} is allowed. It was thrown away; serve this adapter unmerged."
+            f"The merged model's logits differ from those of base plus adapter by "
+            f"{difference:.1e}, where {tolerance:.1e} is allowed. It was thrown away; serve this "
+            "adapter unmerged."
         )
     return Logits(difference=difference, tolerance=tolerance, difference_as_stored=as_stored)

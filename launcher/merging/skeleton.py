@@ -52,7 +52,7 @@ def peft_config(adapter: AdapterFiles) -> PeftConfig:
             "it with PEFT, name that with --import MODULE."
         )
     try:
-        config = PEFT_TYPE_TO_CONFIG_MAPPING[kind].from_pretrained(str(where.parent))
+        config = PeftConfig.from_peft_type(**copy.deepcopy(adapter.config))
     except (TypeError, ValueError) as error:
         raise InputError(f"{where}: PEFT refuses it: {error}") from None
     if config.is_prompt_learning or config.is_adaption_prompt:
@@ -60,6 +60,8 @@ def peft_config(adapter: AdapterFiles) -> PeftConfig:
             f"{where}: {kind} learns prompts, not weights, so there is nothing to merge."
         )
     config.inference_mode = True
+    # As from_pretrained would note, which cannot read a file with a byte order mark.
+    config._peft_version_missing = "peft_version" not in adapter.config
     return config
 
 

@@ -1,5 +1,6 @@
 """The ways in: a job of the `merge` command, and the stage that follows a run's training."""
 
+from launcher import imports
 from launcher.config.merge import Merge
 from launcher.merging import inputs, output
 from launcher.merging.inputs import Job
@@ -16,12 +17,14 @@ def check(job: Job) -> Report | None:
 def merge(job: Job) -> tuple[Report, bool]:
     """The report, and whether the merge had been done before."""
     if report := check(job):
+        output.tidy(job.output)
         return report, True
     with output.claimed(job.output):
         # Another merge may have ended meanwhile, or an earlier output been put back.
         if report := output.finished(job):
             return report, True
-        from launcher.merging import pipeline
+        with imports.quickly():
+            from launcher.merging import pipeline
 
         return pipeline.run(job), False
 

@@ -135,7 +135,7 @@ class Stream:
                 if rows.stop > first_new:
                     if not (total := sum(weight for weight, _ in edits)):
                         raise InputError(
-                            f"The weights add up to 0, which leaves no mean for the new values of {name}."
+                            f"The weights add up to 0, so the new values of {name} have no mean."
                         )
                     change[max(first_new - rows.start, 0) :] /= total
                 values = before + change

@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ import xxhash
 
 from launcher.errors import InputError, RunError
 from launcher.merging.headers import weight_files
+from launcher.merging.inputs import DIVERGED
 from launcher.merging.report import Survival
 from launcher.merging.tensors import Spec, Stored, blocks, cut, open_weights, raw
 
@@ -85,7 +87,9 @@ def write(
                 targets[key].write(start + rows.start, rounded)
                 written[key].digest.update(raw(rounded))
                 if before is not None and before is not values:
+                    started = time.perf_counter()
                     _measure(key, written[key], cut(before, rows), exact, rounded)
+                    merged.probe_seconds.append(time.perf_counter() - started)
                 elif rounded.dtype == torch.float16 != exact.dtype:
                     _require_range(key, exact, rounded)
                 advance(rounded.nbytes)
@@ -102,9 +106,7 @@ def _measure(
     update = (exact - before).reshape(-1)
     sums.uu += float(update @ update)
     if not math.isfinite(sums.uu):
-        raise InputError(
-            f"{key} would hold NaN or infinity: training diverged. Merge an earlier checkpoint."
-        )
+        raise InputError(f"{key} would hold NaN or infinity. {DIVERGED}")
     if rounded.dtype != exact.dtype:
         error = rounded.float().sub_(exact).reshape(-1)
         sums.ue += float(update @ error)
@@ -146,7 +148,8 @@ def read_back(folder: Path, layout: dict[str, Spec], written: dict[str, Written]
             digest.update(raw(found[key].read(rows)))
         if digest.digest() != written[key].digest.digest():
             raise RunError(
-                f"{key} was read back with other values than were written. Check the disk under {folder.parent}, and merge again."
+                f"{key} was read back with other values than were written. "
+                f"Check the disk under {folder.parent}, and merge again."
             )
 
     in_parallel(check, list(found))

@@ -64,11 +64,12 @@ def in_plain_peft(base, adapter, rows=None):
     return PeftModel.from_pretrained(model, adapter).eval()
 
 
-def job(adapters, output, *, base=None, weights=None, replace=False, imports=(), **options):
+def job(adapters, output, *, base=None, weights=None, **options):
     adapters = adapters if isinstance(adapters, list) else [adapters]
     found = list(map(inputs.find_adapter, map(str, adapters), weights or [1.0] * len(adapters)))
     pinned = inputs.find_base(found, base and str(base), None)
-    return inputs.Job(found, pinned, output, Merge(**options), replace, imports=imports)
+    settings = {key: options.pop(key) for key in Merge.model_fields if key in options}
+    return inputs.Job(found, pinned, output, Merge(**settings), **options)
 
 
 def merge(adapters, output, **options):

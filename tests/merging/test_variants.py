@@ -84,12 +84,13 @@ UNTYING = {
     "grown_lora",
 }
 ONLY_ON = {
-    # The others have no such biases, or no ties.
+    # The others have no such biases.
     "bias_all": {"llama", "gpt2", "bert"},
     "bias_lora_only": {"llama", "gpt2", "bert"},
     "lora_bias": {"llama", "gpt2", "bert"},
-    "embedding_kept_tied": TIED,
-    "saved_kept_tied": TIED,
+    # PEFT keeps the tie only for an embedding that is called embed_tokens.
+    "embedding_kept_tied": {"tied"},
+    "saved_kept_tied": {"tied"},
     # Elsewhere the head has new values that the adapter would not hold.
     "grown_tokens_only": {"tied", "gpt2"},
     # PEFT has none of these for GPT-2's Conv1D.
