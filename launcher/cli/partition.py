@@ -1,0 +1,58 @@
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from rich.table import Table
+
+from launcher.cli.console import out, print_json
+from launcher.cli.options import Json
+
+_SHOWN = 8
+"""The most categories in a line of the table."""
+
+
+def partition(
+    data: Annotated[str, typer.Argument(help="A file, glob, folder or hub data set.")],
+    output: Annotated[Path, typer.Argument(help="The folder to make.")],
+    clients: Annotated[int, typer.Option(min=1, help="How many clients.")] = 10,
+    by: Annotated[
+        Literal["even", "shards", "dirichlet"],
+        typer.Option(help="At random, by shards of the sorted categories, or by a Dirichlet draw."),
+    ] = "even",
+    column: Annotated[str, typer.Option(help="The column of the categories.")] = "category",
+    shards: Annotated[int, typer.Option(min=1, help="The shards of each client.")] = 2,
+    alpha: Annotated[float, typer.Option(help="Dirichlet's concentration; less is skewer.")] = 0.5,
+    min_rows: Annotated[int, typer.Option(min=1, help="The fewest rows of a client.")] = 1,
+    test_size: Annotated[
+        float, typer.Option(help="The share or number of rows for global_test.json.")
+    ] = 0,
+    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Decides every draw.")] = 0,
+    json: Json = False,
+) -> None:
+    """Split a data set into the clients of a federated run."""
+    from launcher.data import sources
+    from launcher.federated.partition import Options, partition
+
+    options = Options(clients, by, column, shards, alpha, min_rows, test_size, seed)
+    files = partition(sources.files_of(data), output.absolute(), options)
+    if json:
+        listed = [
+            {"file": name, "rows": counts.total(), "categories": dict(_named(counts))}
+            for name, counts in files.items()
+        ]
+        print_json({"output": output.absolute(), "files": listed})
+        return
+    table = Table("file", "rows", "categories", box=None, pad_edge=False)
+    for name, counts in files.items():
+        named = _named(counts)
+        text = ", ".join(f"{category} {count:,}" for category, count in named[:_SHOWN])
+        more = f" and {len(named) - _SHOWN:,} more" * (len(named) > _SHOWN)
+        # A row must not steer the terminal.
+        text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+        table.add_row(name, f"{counts.total():,}", text + more)
+    out.print(table, soft_wrap=False)
+
+
+def _named(counts: Counter[str | None]) -> list[tuple[str, int]]:
+    return [(name, count) for name, count in counts.most_common() if name]

@@ -1,0 +1,42 @@
+"""The `federated:` section."""
+
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
+
+from launcher.config.fields import Section
+
+
+class Federated(Section):
+    """Simulated federation: each file of `data.train` is a client. It gives no privacy."""
+
+    rounds: PositiveInt = 10
+    """How often clients are drawn, trained and aggregated."""
+    client_fraction: float = Field(default=1.0, gt=0, le=1)
+    """The share of the clients in a round, rounded down, but at least one."""
+    local_epochs: PositiveFloat | None = None
+    """A client's passes over its rows in a round. 1 if `train.steps` is left out too."""
+    local_eval_size: int | float = 0
+    """The share (0.1) or number (5) of its rows that a client holds out to pick its best adapter."""
+    aggregation: Literal["fedavg", "ffa", "svd"] = "fedavg"
+    """`fedavg` averages A and B apart, `ffa` freezes A, and `svd` averages the products."""
+    proximal_mu: NonNegativeFloat = 0.0
+    """FedProx: adds `mu / 2` times the squared distance from the global adapter to the loss."""
+    client_ranks: dict[str, PositiveInt] = Field(default_factory=dict)
+    """With `svd`, ranks below `adapter.r` for some clients: `{0: 4, 3: 8}`."""
+    fedit_layout: bool = False
+    """Also write every adapter to `fedit/`, where and as FedIT's scripts expect it."""
+
+    @field_validator("local_eval_size", mode="before")
+    @classmethod
+    def _share_or_number(cls, value: Any) -> Any:
+        if value is None:
+            return 0
+        if not ((type(value) is int and value >= 0) or (type(value) is float and 0 <= value < 1)):
+            raise ValueError("must be a share between 0 and 1, or a whole number of rows")
+        return value
+
+    @field_validator("client_ranks", mode="before")
+    @classmethod
+    def _ids_as_text(cls, value: Any) -> Any:
+        return {str(key): rank for key, rank in value.items()} if isinstance(value, dict) else value

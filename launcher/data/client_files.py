@@ -1,0 +1,61 @@
+"""Which files are clients, and what they are called."""
+
+import os
+import re
+from pathlib import Path
+
+from launcher.config.data import Data, Source
+from launcher.data import formats
+from launcher.errors import InputError
+
+_FEDIT_CLIENT = re.compile(r"local_training_(\w.*)", re.IGNORECASE)
+GLOBAL_TEST = "global_test"
+GLOBAL_TRAINING = "global_training"
+
+
+def stem(path: Path) -> str:
+    return path.name[: path.name.lower().rindex(formats.suffix(path))]
+
+
+def of_clients(source: str, paths: list[Path]) -> tuple[list[Path], str | None]:
+    """The clients among the files of one source, and a note on the others."""
+    chosen = [path for path in paths if stem(path).lower() not in (GLOBAL_TEST, GLOBAL_TRAINING)]
+    named = [path for path in chosen if _FEDIT_CLIENT.fullmatch(stem(path))]
+    others = []
+    if named and Path(source).is_dir():
+        # FedIT keeps its partitions side by side, as data/10 and data/20.
+        own = [path for path in named if path.parent == Path(source).absolute()] or named
+        if len(folders := sorted({str(path.parent) for path in own})) > 1:
+            raise InputError(
+                f"data.train: {source} holds several partitions. Name one: {', '.join(folders[:5])}."
+            )
+        chosen, others = own, [path.name for path in chosen if path not in own]
+    if not chosen:
+        raise InputError(f"data.train: {source} has only global files, and none of a client.")
+    note = f"data.train: {source}: these files are not clients: {', '.join(others[:5])}"
+    return chosen, note if others else None
+
+
+def default_eval(data: Data) -> list[Source]:
+    """FedIT's held-out rows, in the folder of the clients, unless the config has others."""
+    paths = ((one, Path(one.path, f"{GLOBAL_TEST}.json")) for one in data.sources("train"))
+    found = [Source(path=str(path), columns=one.columns) for one, path in paths if path.is_file()]
+    return [] if data.eval or data.eval_size else found
+
+
+def names(paths: list[Path]) -> list[str]:
+    """The shortest form that tells the files apart. Each also names a folder."""
+    root = os.path.commonpath([path.parent for path in paths])
+    stems = [stem(path) for path in paths]
+    ids = [match[1] if (match := _FEDIT_CLIENT.fullmatch(one)) else one for one in stems]
+    places = [path.relative_to(root) for path in paths]
+    for form in (
+        ids,
+        ["-".join([*place.parent.parts, one]) for place, one in zip(places, stems, strict=True)],
+        ["-".join(place.parts) for place in places],
+    ):
+        form = [re.sub(r"^\.", "_", name) for name in form]
+        if len(set(form)) == len(form):
+            return form
+    twice = next(path for path, name in zip(paths, form, strict=True) if form.count(name) > 1)
+    raise InputError(f"data.train: {twice} is there twice. Each file is one client.")

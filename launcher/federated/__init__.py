@@ -1,0 +1,1 @@
+"""Simulated federation: clients train in rounds, and their adapters are aggregated."""

@@ -1,0 +1,110 @@
+"""The clients' examples, who takes part in a round, and how each trains. No torch is needed."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from launcher.config.federated import Federated
+from launcher.config.schema import Config, Train
+from launcher.data.batches import steps_per_epoch, total_steps
+from launcher.data.cache import Examples
+from launcher.data.client_files import names
+from launcher.errors import InputError
+from launcher.runs.plan import PinnedData
+
+
+@dataclass(frozen=True)
+class Client:
+    name: str
+    train: NDArray[np.int64]
+    """Positions among the run's training examples."""
+    held_out: NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One client in one round."""
+
+    round: int
+    client: Client
+    train: Train
+    steps: int
+    steps_before: int
+    """Of all earlier turns, in the order in which a single process takes them."""
+
+
+def settings(config: Config) -> Federated:
+    assert config.federated
+    return config.federated
+
+
+def clients(config: Config, data: PinnedData, examples: Examples) -> list[Client]:
+    files = {number: file.path for number, file in enumerate(data.files) if file.side == "train"}
+    rows, size = examples.rows, settings(config).local_eval_size
+    by_file = np.argsort(rows["file"], kind="stable")
+    starts = np.searchsorted(rows["file"][by_file], np.arange(len(data.files) + 1))
+    found, problems = [], []
+    for (number, path), name in zip(files.items(), names(list(files.values())), strict=True):
+        own = by_file[starts[number] : starts[number + 1]]
+        held = _held_out(rows["hash"][own], size)
+        if not len(own):
+            problems.append(
+                f"data.train: client {name} ({path}) has no row left to train on. Its rows have no "
+                "answer within data.max_length, or are held out by data.eval_size."
+            )
+        elif held.all():
+            problems.append(
+                f"federated.local_eval_size: {size} holds out all {len(own)} rows of client {name} "
+                f"({path}). Lower it."
+            )
+        found.append(Client(name, own[~held], own[held]))
+    if problems:
+        raise InputError(*problems)
+    return found
+
+
+def _held_out(hashes: NDArray[np.uint64], size: float) -> NDArray[np.bool_]:
+    """By content, so that they are the same in every round, and copies stay on one side."""
+    if not size or not len(hashes):
+        return np.zeros(len(hashes), np.bool_)
+    count = int(size) if size >= 1 else max(1, round(size * len(hashes)))
+    held: NDArray[np.bool_] = hashes <= np.sort(hashes)[:count][-1]
+    return held
+
+
+def per_round(federated: Federated, count: int) -> int:
+    # Rounded first, or 0.29 of 100 clients would be 28.
+    return max(math.floor(round(federated.client_fraction * count, 6)), 1)
+
+
+def turns(config: Config, everyone: list[Client], number: int, steps_before: int) -> list[Turn]:
+    """A round's turns, which depend on nothing but the config, the data and its number."""
+    draw = np.random.RandomState([*divmod(config.train.seed, 2**32), number, len(everyone)])
+    drawn = draw.permutation(len(everyone))[: per_round(settings(config), len(everyone))]
+    planned = []
+    for client in (everyone[index] for index in sorted(drawn)):
+        train = local_training(config, client, number)
+        steps = total_steps(train, len(client.train))
+        planned.append(Turn(number, client, train, steps, steps_before))
+        steps_before += steps
+    return planned
+
+
+def local_training(config: Config, client: Client, number: int) -> Train:
+    train = config.train
+    return train.model_copy(
+        update={
+            "epochs": settings(config).local_epochs,
+            # The first round orders the rows as an ordinary run does, and each later one anew.
+            "seed": (train.seed + (number - 1) * 2**40) % 2**63,
+            "eval_steps": train.eval_steps or steps_per_epoch(train, len(client.train)),
+            "keep_best": bool(len(client.held_out)),
+        }
+    )
+
+
+def all_steps(config: Config, everyone: list[Client]) -> int:
+    numbers = range(1, settings(config).rounds + 1)
+    return sum(turn.steps for number in numbers for turn in turns(config, everyone, number, 0))

@@ -1,0 +1,77 @@
+"""metrics.jsonl of a federation. Rank 0 copies the clients' steps into it in one fixed order."""
+
+import json
+from collections import deque
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from launcher import atomic
+from launcher.federated.clients import Turn
+from launcher.federated.store import Store
+from launcher.runs.folder import RunFolder
+from launcher.runs.rounds import RoundRecord
+from launcher.training.main_rank import room_needed
+
+
+class Journal:
+    """Each attempt writes the file anew, so it never disagrees with what is stored."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._turns: deque[Turn] = deque()
+        self._parent = ""
+        self._copied = 0
+        self._earlier: list[str] | None = []
+
+    def begin_round(self, turns: list[Turn], parent: str) -> None:
+        self._turns, self._parent, self._copied = deque(turns), parent, 0
+        self.catch_up()
+
+    def start(self) -> None:
+        """The finished rounds have been told again, and replace the file all at once."""
+        atomic.write_text(self._store.run.metrics, "".join(self._earlier or []))
+        self._earlier = None
+
+    def catch_up(self) -> bool:
+        """Copy as far as the first client that is still training. True if there is none."""
+        while self._turns:
+            turn = self._turns[0]
+            folder = self._store.client_folder(turn)
+            # NFS remembers that a name was missing, but a listing makes it look again.
+            finished = folder in folder.parent.glob("*")
+            source = RunFolder(folder) if finished else self._store.scratch(turn, self._parent)
+            where = {"round": turn.round, "client": turn.client.name}
+            for line in _steps(source.metrics, self._copied):
+                self._copied = step = line["step"]
+                self._write(line | {"step": turn.steps_before + step, **where, "local_step": step})
+            if not finished:
+                return False
+            self._turns.popleft()
+            self._copied = 0
+        return True
+
+    def end_round(self, record: RoundRecord) -> None:
+        self.catch_up()
+        self._turns.clear()
+        line: dict[str, Any] = {"step": record.step, "round": record.round, **record.evaluation}
+        if record.aggregation_error is not None:
+            line["aggregation_error"] = record.aggregation_error
+        self._write(line | {"clients": list(record.weights), "left_out": list(record.left_out)})
+
+    def _write(self, line: dict[str, Any]) -> None:
+        text = json.dumps(line) + "\n"
+        if self._earlier is not None:
+            self._earlier.append(text)
+            return
+        with room_needed(), self._store.run.metrics.open("a", encoding="utf-8") as file:
+            file.write(text)
+
+
+def _steps(path: Path, after: int) -> list[dict[str, Any]]:
+    try:
+        newest_first = map(json.loads, reversed(path.read_bytes().split(b"\n")[:-1]))
+        new = list(takewhile(lambda line: line["step"] > after, newest_first))
+    except (OSError, ValueError):  # Another rank has yet to write or mend it, or has just moved it.
+        return []
+    return [line for line in reversed(new) if "loss" in line]

@@ -1,0 +1,141 @@
+"""One client's turn: the ordinary loop on its rows, from the global adapter."""
+
+import copy
+import math
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from launcher import atomic
+from launcher.config.federated import Federated
+from launcher.engines.engine import Anchor, Part
+from launcher.errors import RunError
+from launcher.federated.clients import Turn
+from launcher.federated.factors import Factors, cut, silence
+from launcher.federated.store import Store, digest
+from launcher.runs.folder import RunFolder
+from launcher.runs.rounds import CLIENT_RECORD, ClientRecord
+from launcher.training.adapter import WEIGHTS, save_tensors
+from launcher.training.checkpoints import Checkpoints, Progress
+from launcher.training.loop import Loop, NotFinite
+from launcher.training.main_rank import on_main
+from launcher.training.metrics import Metrics
+
+
+@dataclass(frozen=True)
+class Relayed(Metrics):
+    """Metrics whose every line is also passed on, on every rank."""
+
+    label: str
+    listener: Callable[[dict[str, float]], object]
+
+    def _report(self, summary: str, **line: float) -> None:
+        super()._report(f"{summary}  {self.label}", **line)
+        self.listener(line)
+
+
+def begin_from(loop: Loop, tensors: dict[str, Tensor]) -> None:
+    """Give the model these weights, and an optimizer that remembers nothing."""
+    keys = loop.checkpoints.layout.keys
+
+    def source(name: str, part: Part) -> Tensor:
+        loop.control.beat()
+        weight = tensors[keys[name]]
+        return weight if part == "weight" else torch.zeros_like(weight)
+
+    loop.engine.restore(source, 0)
+
+
+@dataclass(frozen=True)
+class LocalTraining:
+    loop: Loop
+    """Over the rows of all clients, on the ranks that train one client together."""
+    settings: Federated
+    layers: list[Factors]
+    store: Store
+    after_step: Callable[[], object]
+
+    def train(self, turn: Turn, parent: str) -> bool:
+        """Store the client's result. False if a signal came; what was done by then is saved."""
+        scratch = self.store.scratch(turn, parent)
+        loop = self._own_loop(turn, scratch)
+        progress = loop.checkpoints.resume()
+        self._prepare(loop, turn, fresh=not progress.step)
+        record = ClientRecord(
+            round=turn.round,
+            client=turn.client.name,
+            parent=parent,
+            examples=len(loop.examples),
+            steps=turn.steps,
+        )
+        try:
+            if not loop.run(progress):
+                return False
+        except NotFinite as error:
+            record.left_out = str(error)
+        on_main(loop.world, lambda: self._keep(turn, record, loop.checkpoints, progress))
+        return not loop.stopping
+
+    def _own_loop(self, turn: Turn, scratch: RunFolder) -> Loop:
+        loop, client = self.loop, turn.client
+        label = f"round {turn.round}, client {client.name}"
+        return replace(
+            loop,
+            examples=loop.examples.subset(client.train),
+            held_out=loop.examples.subset(client.held_out) or None,
+            train=turn.train,
+            checkpoints=replace(loop.checkpoints, run=scratch),
+            metrics=Relayed(
+                scratch.metrics, turn.steps, loop.world.main, label, lambda _: self.after_step()
+            ),
+        )
+
+    def _prepare(self, loop: Loop, turn: Turn, fresh: bool) -> None:
+        tensors = load_file(self.store.run.rounds.adapter(turn.round - 1) / WEIGHTS)
+        if rank := self.settings.client_ranks.get(turn.client.name):
+            silence(tensors, self.layers, rank)
+        if fresh:
+            begin_from(loop, tensors)
+        if self.settings.proximal_mu:
+            keys, device = loop.checkpoints.layout.keys, loop.world.device
+            weights = {name: tensors[key].to(device) for name, key in keys.items()}
+            loop.anchor = Anchor(weights, self.settings.proximal_mu)
+
+    def _keep(
+        self, turn: Turn, record: ClientRecord, checkpoints: Checkpoints, progress: Progress
+    ) -> None:
+        scratch = checkpoints.run
+        with atomic.new_folder(self.store.client_folder(turn)) as folder:
+            if not record.left_out:
+                step = (progress.best_first or [progress.step])[0]
+                if not checkpoints.first_intact([step]):
+                    shutil.rmtree(scratch.path)
+                    raise RunError(f"Client {record.client}'s result was damaged. Submit again.")
+                tensors = load_file(checkpoints.folder(step) / WEIGHTS)
+                if all(tensor.isfinite().all() for tensor in tensors.values()):
+                    self._write_adapter(folder, tensors, record.client)
+                    record.result_step, record.eval_loss = step, progress.eval_losses.get(step)
+                    record.sha256 = digest(folder)
+                else:
+                    record.left_out = "Its weights are not finite. Lower train.learning_rate."
+                del tensors  # NFS cannot remove a folder while a file of it is mapped.
+            shutil.copyfile(scratch.metrics, RunFolder(folder).metrics)
+            text = record.model_dump_json(indent=2) + "\n"
+            (folder / CLIENT_RECORD).write_text(text, encoding="utf-8")
+        shutil.rmtree(scratch.path, ignore_errors=True)
+
+    def _write_adapter(self, folder: Path, tensors: dict[str, Tensor], client: str) -> None:
+        config = copy.copy(self.loop.checkpoints.layout.config)
+        if rank := self.settings.client_ranks.get(client):
+            tensors = cut(tensors, self.layers, rank)
+            # It trained at the global adapter's scale, which its own config must give too.
+            share = rank / config.r
+            config.lora_alpha *= math.sqrt(share) if config.use_rslora else share
+            config.r = rank
+        save_tensors(tensors, folder / WEIGHTS)
+        config.save_pretrained(str(folder))

@@ -1,0 +1,200 @@
+"""The rounds: draw clients, have them train, aggregate, evaluate."""
+
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+from safetensors.torch import load_file
+from torch import Tensor
+
+from launcher import atomic
+from launcher.config.schema import Config
+from launcher.errors import RunError
+from launcher.federated import clients, fedit
+from launcher.federated.aggregation import aggregate
+from launcher.federated.clients import Client, Turn
+from launcher.federated.factors import factors_of
+from launcher.federated.journal import Journal
+from launcher.federated.local import LocalTraining, Relayed, begin_from
+from launcher.federated.store import Store, lineage
+from launcher.federated.team import Team
+from launcher.runs.folder import RunFolder, Setup
+from launcher.runs.rounds import RoundRecord
+from launcher.training.adapter import WEIGHTS
+from launcher.training.checkpoints import Progress
+from launcher.training.loop import Loop
+from launcher.training.main_rank import on_main, room_needed, warn
+from launcher.training.world import World
+
+
+class Server:
+    """Every rank runs one. Rank 0's aggregates, and keeps the records."""
+
+    def __init__(
+        self, run: RunFolder, config: Config, everyone: list[Client], loop: Loop, world: World
+    ) -> None:
+        """If the loop's world is one rank of several, each rank trains clients of its own."""
+        self.run, self.config, self.everyone = run, config, everyone
+        self.loop, self.world = loop, world
+        self.settings = clients.settings(config)
+        self.layout = loop.checkpoints.layout
+        self.layers = factors_of(loop.task.module, self.layout.keys)
+        self.store = Store(run)
+        self.journal = Journal(self.store)
+        self.team = Team(world, loop.control, config.train.hang_timeout)
+        self.local = LocalTraining(loop, self.settings, self.layers, self.store, self._after_step)
+
+    def train(self) -> Path | None:
+        """The last round's adapter, or None if a signal stopped the run."""
+        last = on_main(self.world, self._resume)
+        self.loop.control.training = True
+        last = last or self._first_round()
+        while last and last.round < self.settings.rounds:
+            last = self._round(last)
+        if last is None:
+            return None
+        on_main(self.world, self._judge)
+        return self.run.rounds.adapter(last.round)
+
+    def _resume(self) -> RoundRecord | None:
+        setup = self.run.read("setup", Setup)
+        assert setup
+        setup.steps = clients.all_steps(self.config, self.everyone)
+        setup.rounds = self.settings.rounds
+        drawn = clients.per_round(self.settings, len(self.everyone))
+        setup.at_once = min(drawn, self.world.size // self.loop.world.size)
+        self.run.write("setup", setup)
+        last = None
+        for record in self.store.intact_rounds():
+            if last:
+                self.journal.begin_round(self._turns(last), last.lineage)
+            self.journal.end_round(last := record)
+        self.journal.start()
+        if last:
+            print(f"resuming after round {last.round}", flush=True)
+        return last
+
+    def _turns(self, last: RoundRecord) -> list[Turn]:
+        return clients.turns(self.config, self.everyone, last.round + 1, last.step)
+
+    def _first_round(self) -> RoundRecord | None:
+        weights = {}
+        for name in self.layout.keys:
+            whole = self.loop.engine.read(name, "weight")
+            if self.world.main:
+                weights[name] = whole.detach().to("cpu", copy=True).contiguous()
+            self.loop.control.beat()
+
+        def write() -> RoundRecord:
+            self.store.open_round(0, origin := self.store.origin(), [])
+            return self._write(0, origin, 0, weights)
+
+        return self._close(on_main(self.world, write))
+
+    def _round(self, last: RoundRecord) -> RoundRecord | None:
+        number, turns = last.round + 1, self._turns(last)
+
+        def open_round() -> list[str]:
+            finished = self.store.open_round(number, last.lineage, turns)
+            self.journal.begin_round(turns, last.lineage)
+            return finished
+
+        finished = set(on_main(self.world, open_round))
+        waiting = [turn for turn in turns if turn.client.name not in finished]
+        if self.loop.world.size < self.world.size:
+            # The longest first, so that the ranks finish at about the same time.
+            lengths = self.loop.examples.lengths
+            waiting.sort(key=lambda turn: -turn.steps * lengths[turn.client.train].mean())
+            places = iter(lambda: self.team.take(str(number)), None)
+        else:
+            places = count()
+        for place in places:
+            if place >= len(waiting) or not self.local.train(waiting[place], last.lineage):
+                break
+        self.team.meet(f"trained {number}", self._copy_metrics)
+        if on_main(self.world, self.team.told_to_stop):
+            self._copy_metrics()
+            return None
+        with room_needed():
+            record = self._aggregate(last, turns) if self.world.main else last
+        self.team.meet(f"aggregated {number}")
+        return self._close(on_main(self.world, lambda: record))
+
+    def _after_step(self) -> None:
+        self.team.beat()
+        self._copy_metrics()
+
+    def _copy_metrics(self) -> None:
+        if self.world.main:
+            self.journal.catch_up()
+
+    def _aggregate(self, last: RoundRecord, turns: list[Turn]) -> RoundRecord:
+        self.journal.catch_up()
+        sizes, left_out = {}, {}
+        for turn in turns:
+            if (own := self.store.client(turn)) is None:
+                raise RunError(f"Rank 0 cannot see {self.store.client_folder(turn)}. Submit again.")
+            if own.left_out:
+                left_out[own.client] = own.left_out
+                reason = own.left_out[0].lower() + own.left_out[1:]
+                warn(self.world, f"client {own.client} is left out of round {own.round}: {reason}")
+            else:
+                sizes[own.client] = own.examples
+        number, total = last.round + 1, sum(sizes.values())
+        shares = {name: size / total for name, size in sizes.items()}
+        tensors, error = load_file(self.run.rounds.adapter(last.round) / WEIGHTS), None
+        if shares:
+            folder = self.run.rounds.clients(number)
+            tensors, error = aggregate(
+                {folder / name / WEIGHTS: share for name, share in shares.items()},
+                tensors,
+                self.layers,
+                self.settings.aggregation == "svd",
+                self.world.device,
+                self.team.beat,
+            )
+        weights = {name: tensors[key] for name, key in self.layout.keys.items()}
+        step = last.step + sum(turn.steps for turn in turns)
+        record = self._write(number, last.lineage, step, weights)
+        record.weights, record.left_out, record.aggregation_error = shares, left_out, error
+        if self.settings.fedit_layout:
+            fedit.write_round(self.run, number, list(shares))
+        return record
+
+    def _write(
+        self, number: int, parent: str, step: int, weights: dict[str, Tensor]
+    ) -> RoundRecord:
+        adapter = self.run.rounds.adapter(number)
+        with atomic.new_folder(adapter) as folder:
+            self.layout.write(folder, weights)
+        return RoundRecord(round=number, parent=parent, lineage=lineage(parent, adapter), step=step)
+
+    def _close(self, record: RoundRecord) -> RoundRecord | None:
+        """Evaluate the global adapter on all ranks. A round is finished once it has its record."""
+        if self.loop.held_out is not None:
+            begin_from(self.loop, load_file(self.run.rounds.adapter(record.round) / WEIGHTS))
+            metrics = Relayed(self.run.metrics, 0, False, "", record.evaluation.update)
+            replace(self.loop, world=self.world, metrics=metrics).evaluate(Progress(record.step))
+            if record.evaluation.pop("step", None) is None:
+                return None
+
+        def write() -> None:
+            self.store.close_round(record)
+            self.journal.end_round(record)
+            figures = "".join(f"  {name} {value:.4f}" for name, value in record.evaluation.items())
+            print(f"round {record.round}/{self.settings.rounds}{figures}", flush=True)
+
+        on_main(self.world, write)
+        return record
+
+    def _judge(self) -> None:
+        records = self.run.rounds.finished()
+        if not any(record.weights for record in records):
+            client, reason = next(iter(records[1].left_out.items()))
+            raise RunError(
+                f"Every client was left out of every round. Client {client}: {reason} "
+                "Then submit with --restart."
+            )
+        first, last = (record.evaluation.get("eval_loss") for record in (records[0], records[-1]))
+        if first is not None and last is not None and last >= first:
+            warn(self.world, f"the held-out loss did not fall: {first:.4f} to {last:.4f}")

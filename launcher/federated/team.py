@@ -1,0 +1,63 @@
+"""How ranks that work apart share the work, hear of a stop signal and wait for each other.
+
+All of it goes through the ranks' key-value store. In a collective, a rank that waits for a long
+client could not show that it is alive, and would time out.
+"""
+
+import time
+import uuid
+from collections.abc import Callable
+
+import torch.distributed as dist
+
+from launcher.errors import RunError
+from launcher.training.control import Control
+from launcher.training.main_rank import on_main
+from launcher.training.world import World
+
+
+class Team:
+    def __init__(self, world: World, control: Control, hang_timeout: int) -> None:
+        assert dist.group.WORLD
+        prefix = on_main(world, lambda: uuid.uuid4().hex)
+        self._store = dist.PrefixStore(prefix, dist.group.WORLD.get_group_store())
+        self._world, self._control = world, control
+        # A supervisor notices a hang first. Under torchrun there is none.
+        self._patience = 2 * hang_timeout
+
+    def take(self, queue: str) -> int:
+        """The next number, from 0, that no rank has had."""
+        return self._store.add(f"queue {queue}", 1) - 1
+
+    def beat(self) -> None:
+        """Say that this rank is at work, and pass on a stop signal."""
+        self._control.beat()
+        self._store.add("beats", 1)
+        self.told_to_stop()
+
+    def told_to_stop(self) -> bool:
+        """Whether any rank was. From then on, this one counts as signalled too."""
+        if self._control.stop_signal:
+            self._store.set("stop", str(int(self._control.stop_signal)))
+        elif self._store.check(["stop"]):
+            self._control.stop_signal = int(self._store.get("stop"))
+        return bool(self._control.stop_signal)
+
+    def meet(self, place: str, meanwhile: Callable[[], object] = lambda: None) -> None:
+        """Wait for all ranks. Only those that work can hang, so those that wait keep beating."""
+        self.told_to_stop()
+        arrived = self._store.add(f"place {place}", 1)
+        beats, since, pause = -1, 0.0, 0.001
+        while arrived < self._world.size:
+            time.sleep(pause := min(2 * pause, 0.2))
+            self._control.beat()
+            self.told_to_stop()
+            meanwhile()
+            if beats != (beats := self._store.add("beats", 0)):
+                since = time.monotonic()
+            elif time.monotonic() - since > self._patience:
+                raise RunError(
+                    f"The other ranks finished no step for {self._patience} s. If they are only "
+                    "slow, raise train.hang_timeout. Submit again to continue."
+                )
+            arrived = self._store.add(f"place {place}", 0)
