@@ -55,7 +55,7 @@ def shards_base(engine: EngineRequest) -> bool:
     return engine.kind == "fsdp" or (engine.kind == "deepspeed" and engine.zero_stage == 3)
 
 
-def _value_bytes(config: Config, layout: Layout) -> int:
+def value_bytes(config: Config, layout: Layout) -> int:
     dtype = config.model.dtype
     return 4 if dtype == "float32" or (dtype == "auto" and not layout.gpus) else 2
 
@@ -69,7 +69,7 @@ def _shards(engine: EngineRequest, layout: Layout) -> int:
 def estimate(
     config: Config, size: ModelSize, layout: Layout, choice: Choice, longest_example: int
 ) -> Estimate:
-    engine, value = choice.engine, _value_bytes(config, layout)
+    engine, value = choice.engine, value_bytes(config, layout)
     shards = _shards(engine, layout)
 
     weights: float = size.parameters * value
@@ -91,6 +91,7 @@ def estimate(
 
     # A micro-batch holds at least one example, and at most a rank's share of the step.
     share = -(-config.train.batch_size // layout.ranks) * longest_example
+    share *= config.task.sequences_per_example // config.task.sequences_together
     tokens = max(min(choice.token_budget, share), longest_example)
     layer = (10 * size.hidden + 4 * (size.intermediate or 4 * size.hidden)) * value
     kept = size.hidden * value if choice.activation_checkpointing else layer
@@ -114,6 +115,6 @@ def host_memory(
         rank = _GPU_HOST_RUNTIME + 4 * max(size.largest_layer, size.embedding) + 12 * size.trainable
         if choice.engine.offload_parameters:
             # Pinned memory is allocated in powers of two.
-            weights = size.parameters * _value_bytes(config, layout)
+            weights = size.parameters * value_bytes(config, layout)
             rank += 2 * weights / _shards(choice.engine, layout)
     return -(-round(MARGIN * rank * layout.ranks_per_node) // (256 * MIB)) * 256 * MIB

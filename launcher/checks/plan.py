@@ -16,6 +16,7 @@ from launcher.config.schema import Config
 from launcher.data import rows, sources
 from launcher.data.batches import total_steps
 from launcher.data.prepare import Summary, summarize
+from launcher.federated import checks as federation
 from launcher.models import hub
 from launcher.runs.plan import Choice, EngineRequest, Layout, PinnedModel, Plan
 
@@ -93,10 +94,13 @@ def check(
         size=size,
     )
     report = _report(config, plan, layout, summary, warnings + summary.warnings)
+    if config.federated:
+        with problems.gathered():
+            _add_rounds(config, report, adapted.active_peft_config)
     with problems.gathered():
         sizing.require_possible(config, plan, layout, report.choice, report.device_memory)
     with problems.gathered():
-        disk.require_room(config.output, _output_size(config, plan))
+        disk.require_room(config.output, _output_size(config, plan, layout))
     problems.stop_if_any()
     if model.revision:
         with problems.gathered():
@@ -122,7 +126,7 @@ def _report(
     config: Config, plan: Plan, layout: Layout, data: Summary, warnings: list[str]
 ) -> Report:
     device_memory = memory.gpu_memory(config) if layout.gpus else None
-    longest = data.longest if data.exact else config.data.max_length
+    longest = data.longest if data.exact else config.data.max_length * config.task.sequences_together
     choice = sizing.choose(config, plan, layout, device_memory, longest)
     engines = [EngineRequest(kind="ddp")]
     if not config.model.quantize:
@@ -146,13 +150,25 @@ def _report(
     )
 
 
-def _output_size(config: Config, plan: Plan) -> int:
+def _add_rounds(config: Config, report: Report, adapter: object) -> None:
+    clients = federation.expected_clients(config, report.plan.data, report.data.examples)
+    federation.require_suitable(config, adapter, clients)
+    report.steps, line = federation.summary(config, clients)
+    report.data.notes.insert(0, line)
+    at_once = report.layout.ranks if report.choice.engine.kind == "ddp" else 1
+    report.warnings += federation.doubts(config, report.plan, clients, at_once)
+
+
+def _output_size(config: Config, plan: Plan, layout: Layout) -> int:
     # The kept ones, the best one and the one being written; each holds Adam's two moments too.
     checkpoints = (config.train.keep_checkpoints + 2) * 12 * plan.size.trainable
+    checkpoints += federation.stored_size(config, plan) if config.federated else 0
     merged = 0
     if config.merge:
         stored, dtype = hub.settings(plan.model.path), config.merge.dtype
-        if dtype == "auto":
+        if dtype == "auto" and memory.value_bytes(config, layout) == 4:
+            dtype = "float32"
+        elif dtype == "auto":
             dtype = stored.get("dtype") or stored.get("torch_dtype") or dtype
         merged = plan.size.parameters * (4 if dtype == "float32" else 2)
     return checkpoints + 4 * plan.size.trainable + merged
@@ -178,7 +194,8 @@ def _doubts(config: Config, report: Report) -> Iterator[str]:
         )
     if train.learning_rate >= 0.1:
         yield f"train.learning_rate: {train.learning_rate} is very high. 2e-4 is usual."
-    if train.batch_size < layout.ranks:
+    apart = config.federated and report.choice.engine.kind == "ddp"
+    if train.batch_size < layout.ranks and not apart:
         yield (
             f"train.batch_size: {train.batch_size} examples per step leave some of the "
             f"{layout.ranks} ranks idle. It counts over all ranks."

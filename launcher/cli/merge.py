@@ -78,7 +78,7 @@ def merge(
     }
     job = Job(
         adapters=found,
-        options=_options(run.merge if run else None, given),
+        options=_options(stage.options_of(found[0].run) if found[0].run else None, given),
         output=(output or _default_output(adapters, found[0])).expanduser().resolve(),
         base=inputs.find_base(found, base, revision),
         replace=replace,

@@ -5,7 +5,7 @@ from launcher.config.merge import Merge
 from launcher.merging import inputs, output
 from launcher.merging.inputs import Job
 from launcher.merging.report import Report
-from launcher.runs.folder import RunFolder
+from launcher.runs.folder import RunFolder, Setup
 
 
 def check(job: Job) -> Report | None:
@@ -34,13 +34,22 @@ def summary(job: Job, report: Report, skipped: bool) -> str:
     return "\n".join([f"{done} {job.output}", *report.summary()])
 
 
+def options_of(run: RunFolder) -> Merge:
+    options = run.config().merge or Merge()
+    setup = run.read("setup", Setup)
+    # Rounding to the base's 16 bits would give another model than the one that was trained.
+    if options.dtype == "auto" and setup and setup.dtype == "float32":
+        return options.model_copy(update={"dtype": "float32"})
+    return options
+
+
 def merge_run(run: RunFolder) -> None:
     config = run.config()
     job = Job(
         adapters=[inputs.find_adapter(str(run.path))],
         base=inputs.pinned_base(run),
         output=run.merged.resolve(),
-        options=config.merge or Merge(),
+        options=options_of(run),
         # The folder is the run's own. What lies there is a merge of fewer steps, or half of one.
         replace=True,
         trust_remote_code=config.model.trust_remote_code,
