@@ -10,6 +10,7 @@ from launcher.cli import (
     evaluate,
     logs,
     merge,
+    partition,
     report,
     retrain,
     rollback,
@@ -40,6 +41,7 @@ app.command()(report.report)
 app.command()(retrain.retrain)
 app.command()(rollback.rollback)
 app.command()(schedule.schedule)
+app.command()(partition.partition)
 
 
 def main(arguments: list[str] | None = None) -> None:

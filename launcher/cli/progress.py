@@ -43,6 +43,7 @@ class Display:
         figures, total = "", None
         if training and setup and now.seconds_per_step:
             total, left = setup.steps, (setup.steps - now.step) * now.seconds_per_step
+            left /= setup.at_once
             figures = (
                 f"step {now.step}/{total}  loss {now.loss:.4f}  "
                 f"{now.tokens_per_second:,.0f} tokens/s  {format_duration(left)} left"

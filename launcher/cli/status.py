@@ -56,7 +56,9 @@ def show(now: runs.Status, json: bool) -> None:
         figures = f"{_step(now)}, loss {now.loss:.4f}, {now.tokens_per_second:,.0f} tokens/s"
         left = f", {format_duration(now.seconds_left)} left" if now.seconds_left else ""
         rows.append(("step", figures + left))
-    if now.eval_loss is not None:
+    for one in now.rounds[:1] + now.rounds[1:][-10:]:
+        rows.append((f"round {one.round}", _round(one, now.planned_rounds)))
+    if now.eval_loss is not None and not now.rounds:
         rows.append(("eval loss", f"{now.eval_loss:.4f}"))
     if len(now.attempts) > 1:
         for attempt in now.attempts[-5:]:
@@ -81,6 +83,17 @@ def conclude(now: runs.Status, json: bool) -> NoReturn:
     if now.error and (json or not out.is_terminal):
         err.print(f"error: {now.error}", style="red")
     raise typer.Exit(1 if now.state in ("failed", "stopped") else 0)
+
+
+def _round(one: runs.RoundStatus, planned: int | None) -> str:
+    parts = [f"of {planned}, {len(one.clients)} clients" if one.round else "before training"]
+    if one.left_out:
+        parts.append(f"{len(one.left_out)} left out")
+    if one.eval_loss is not None:
+        parts.append(f"eval loss {one.eval_loss:.4f}")
+    if one.aggregation_error is not None:
+        parts.append(f"aggregation error {one.aggregation_error:.2%}")
+    return ", ".join(parts)
 
 
 def _step(now: runs.Status) -> str:

@@ -61,7 +61,7 @@ def submit(
         except KeyboardInterrupt:
             err.print(f"The run goes on. To end it: python -m launcher cancel {_quoted(run)}")
             raise typer.Exit(1) from None
-        cancelling.withdraw_waiting_jobs(run)
+        cancelling.settle(run)
     elif now.active:
         err.print(f"Follow it with: python -m launcher status {_quoted(run)}")
     conclude(now, json)

@@ -13,6 +13,7 @@ from launcher.config.schema import Config
 from launcher.errors import InputError
 from launcher.runs.plan import Choice, Plan
 from launcher.runs.records import Stage, StageRecord, Submission
+from launcher.runs.rounds import Rounds
 
 Record = TypeVar("Record", bound=BaseModel)
 
@@ -25,6 +26,9 @@ class Setup(BaseModel):
     dtype: str
     longest_example: int
     choice: Choice
+    rounds: int | None = None
+    at_once: int = 1
+    """How many steps run side by side, on different clients."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,14 @@ class RunFolder:
         return self.path / "checkpoints"
 
     @property
+    def rounds(self) -> Rounds:
+        return Rounds(self.path / "rounds")
+
+    @property
+    def fedit(self) -> Path:
+        return self.path / "fedit"
+
+    @property
     def logs(self) -> Path:
         return self.path / "logs"
 
@@ -85,6 +97,12 @@ class RunFolder:
         """The steps that have a checkpoint folder, whether intact or not, oldest first."""
         names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.checkpoints.glob("*"))
         return sorted(int(name[1]) for name in names if name)
+
+    def saved_step(self) -> int:
+        """How many steps a new attempt need not do again."""
+        clients = map(RunFolder, self.checkpoints.glob("round-*/*"))
+        begun = sum(max(run.checkpoint_steps(), default=0) for run in (self, *clients))
+        return begun + self.rounds.steps_saved()
 
     def config(self) -> Config:
         stored = yaml.safe_load(self.config_file.read_text(encoding="utf-8"))

@@ -6,7 +6,7 @@ from typing import Any
 from launcher.config.schema import Config
 from launcher.runs.plan import PinnedFile, Plan
 
-_DECISIVE = {"model", "task", "data", "adapter", "train"}
+_DECISIVE = {"model", "task", "data", "adapter", "train", "federated"}
 _FREE = {
     # Files count by their content, so they may move.
     "model.name",
@@ -62,14 +62,15 @@ def changed_content(before: Plan, after: Plan) -> list[str]:
 
 
 def _settings(config: Config) -> dict[str, Any]:
-    free = _FREE - ({"train.eval_steps"} if config.train.keep_best else set())
+    picks_best = config.train.keep_best or (config.federated and config.federated.local_eval_size)
+    free = _FREE - ({"train.eval_steps"} if picks_best else set())
     dump = config.model_dump(mode="json", include=_DECISIVE)
     return {key: value for key, value in _flat(dump) if key not in free}
 
 
 def _flat(dump: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     for section, fields in dump.items():
-        for name, value in fields.items():
+        for name, value in (fields or {}).items():
             yield f"{section}.{name}", value
 
 

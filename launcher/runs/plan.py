@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from launcher.config.task import TaskType
+
 
 class PinnedModel(BaseModel):
     """A model or adapter whose files are on disk, so that jobs need no network."""
@@ -30,6 +32,8 @@ class PinnedFile(BaseModel):
     fingerprint: str
     size: int
     modified: int
+    task: TaskType = "sft"
+    """Whose rows it should hold."""
 
 
 class PinnedData(BaseModel):

@@ -23,6 +23,14 @@ class StageStatus(BaseModel):
     fault: Fault | None = None
 
 
+class RoundStatus(BaseModel):
+    round: int
+    eval_loss: float | None
+    aggregation_error: float | None
+    clients: list[str]
+    left_out: list[str]
+
+
 class Status(BaseModel):
     """What `status --json` prints."""
 
@@ -34,6 +42,10 @@ class Status(BaseModel):
     steps: int | None
     loss: float | None
     eval_loss: float | None
+    round: int | None = None
+    """Of a federated run, the last that is finished."""
+    planned_rounds: int | None = None
+    rounds: list[RoundStatus] = []
     tokens_per_second: float | None
     seconds_left: float | None
     error: str | None
@@ -62,7 +74,10 @@ def status(run: RunFolder, strict: bool = False) -> Status:
                 stage = _looked_into(run, submission, stage)
             except slurm.SlurmError as error:
                 if strict:
-                    raise RunError(f"cannot tell if job {stage.job} is alive: {error}") from None
+                    raise RunError(
+                        f"Cannot tell whether job {stage.job} is alive: {error}. Try again, or "
+                        "end the run with `cancel` on its cluster."
+                    ) from None
                 warnings.append(
                     f"Slurm does not answer ({error}), so this is the last known state."
                 )
@@ -75,19 +90,34 @@ def status(run: RunFolder, strict: bool = False) -> Status:
     current = _current(stages) or stages[-1]
     progress = metrics.progress(run.metrics)
     setup = run.read("setup", Setup)
+    rounds = [
+        RoundStatus(
+            round=record.round,
+            eval_loss=record.evaluation.get("eval_loss"),
+            aggregation_error=record.aggregation_error,
+            clients=list(record.weights),
+            left_out=list(record.left_out),
+        )
+        for record in run.rounds.finished()
+    ]
+    if rounds:
+        progress.eval_loss = rounds[-1].eval_loss
     left = None
     if (
         setup
         and progress.seconds_per_step
         and (current.name, current.state) == ("train", "running")
     ):
-        left = (setup.steps - progress.step) * progress.seconds_per_step
+        left = (setup.steps - progress.step) * progress.seconds_per_step / setup.at_once
     return Status(
         run=str(run.path),
         state=current.state,
         stage=current.name,
         reason=current.reason,
         steps=setup.steps if setup else None,
+        round=rounds[-1].round if rounds else None,
+        planned_rounds=setup.rounds if setup else None,
+        rounds=rounds,
         seconds_left=left,
         error=str(current.fault) if current.fault and current.state == "failed" else None,
         advice=current.fault.advice if current.fault else None,

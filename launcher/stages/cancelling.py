@@ -22,11 +22,25 @@ def cancel(run: RunFolder, patience: float = 60) -> Status:
             if not own or own.state == "RUNNING":
                 jobs.discard(submission.borrowed or "")
             slurm.cancel(jobs)
-        withdraw_waiting_jobs(run)
     deadline = time.monotonic() + patience
     while (now := status(run)).active and time.monotonic() < deadline:
         time.sleep(1)
+    settle(run)
     return now
+
+
+def settle(run: RunFolder) -> None:
+    """Write down how a run ended, if its job could not, so that Slurm need not be asked again."""
+    with locks.submitting(run):
+        now = status(run)
+        if now.active:
+            return
+        withdraw_waiting_jobs(run)
+        ended = next(stage for stage in now.stages if stage.name == now.stage)
+        record = run.record(ended.name)
+        if record.state in ("pending", "running"):
+            record.state, record.fault = ended.state, ended.fault
+            run.write(ended.name, record)
 
 
 def withdraw_waiting_jobs(run: RunFolder) -> None:

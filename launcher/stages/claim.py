@@ -86,7 +86,8 @@ def _refuse_conflicts(run: RunFolder, loaded: Loaded, plan: Plan | None, restart
     if not run.exists():
         cut_short = (run.state / "plan.json").exists()
         outputs = (run.merged, run.adapter, run.checkpoints, run.metrics, run.config_file)
-        if not cut_short and (taken := [path.name for path in outputs if path.exists()]):
+        rounds = (run.rounds.path, run.fedit) if loaded.config.federated else ()
+        if not cut_short and (taken := [p.name for p in (*outputs, *rounds) if p.exists()]):
             raise InputError(
                 f"{loaded.place('output')}: output: {run.path} is not a run folder, but holds "
                 f"{', '.join(taken)}, which a run would overwrite. Choose another folder."
@@ -100,7 +101,7 @@ def _refuse_conflicts(run: RunFolder, loaded: Loaded, plan: Plan | None, restart
             raise InputError(f"{inside} is part of the run that --restart sets aside. Copy it out.")
         return
     # Until something is saved, there is no result that a change could spoil.
-    if now.active or run.checkpoint_steps() or run.adapter.exists():
+    if now.active or run.saved_step() or run.adapter.exists():
         changes = identity.changed_settings(run.config(), loaded.config)
         changes += identity.changed_content(run.plan(), plan) if plan else []
         if changes:
@@ -116,7 +117,7 @@ def _refuse_conflicts(run: RunFolder, loaded: Loaded, plan: Plan | None, restart
 def entries(run: RunFolder) -> list[Path]:
     # `state` is last, so that a folder which was half set aside still counts as a run.
     outputs = (run.merged, run.adapter, run.checkpoints, run.metrics, run.logs, run.config_file)
-    extras = (run.path / "tensorboard", run.path / "report.html")
+    extras = (run.rounds.path, run.fedit, run.path / "tensorboard", run.path / "report.html")
     return [path for path in (*outputs, *extras, run.state) if path.exists()]
 
 

@@ -55,7 +55,7 @@ def begin_attempt(run: RunFolder, layout: Layout, nodes: list[str], job: str | N
         job=job,
         layout=layout,
         nodes=nodes,
-        from_step=_saved_step(run),
+        from_step=run.saved_step(),
     )
     if last := next(reversed(_counted(record)), None):
         attempt.token_budget = last.token_budget
@@ -85,7 +85,7 @@ def end_attempt(run: RunFolder, fault: Fault | None, received: Received) -> Outc
     run.write("train", record)
     if fault is None:
         return Outcome("completed")
-    _say(f"attempt {attempt.number} ended at step {_saved_step(run)}: {fault}")
+    _say(f"attempt {attempt.number} ended at step {run.saved_step()}: {fault}")
 
     if run.cancel_marker.exists():
         return Outcome("stopped", Fault(kind="stop", message="cancelled", advice=CONTINUE))
@@ -119,7 +119,7 @@ def _no_progress(run: RunFolder, retries: int) -> Fault | None:
     """The fault to give up with, if one more attempt would be one retry too many."""
     # Running out of memory has its own bound: there is soon nothing left to halve.
     attempts = [a for a in _counted(run.record("train")) if not a.fault or a.fault.kind != "memory"]
-    saved = _saved_step(run)
+    saved = run.saved_step()
     in_vain = sum(attempt.from_step >= saved for attempt in attempts)
     if len(attempts) > in_vain:
         last_useful = attempts[-in_vain - 1].fault
@@ -162,10 +162,6 @@ def _requeue(job: str) -> str | None:
 
 def _counted(record: StageRecord) -> list[Attempt]:
     return record.attempts[record.earlier_attempts :]
-
-
-def _saved_step(run: RunFolder) -> int:
-    return max(run.checkpoint_steps(), default=0)
 
 
 def _say(text: str) -> None:

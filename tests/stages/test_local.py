@@ -71,7 +71,7 @@ def test_changed_data_is_refused_and_restart_deletes_nothing(tmp_path, undisturb
     assert "received SIGTERM" in run.finish(command, code=1)
     assert not run.lines()
     for old in (path for path in undisturbed.path.rglob("*") if path.is_file()):
-        if ".locks" not in old.parts:
+        if not old.relative_to(undisturbed.path).parts[0].startswith("."):  # locks stay
             kept = run.path / "earlier" / "1" / old.relative_to(undisturbed.path)
             assert kept.read_bytes() == old.read_bytes()
 
@@ -96,6 +96,38 @@ def test_running_out_of_memory_lowers_the_token_budget(tmp_path, llama, undistur
     assert [attempt["token_budget"] for attempt in result["attempts"]] == [None, 280]
     assert "280 tokens" in result["warnings"][0]
     run.assert_ends_like(undisturbed)
+
+
+BROKEN_RANK = """
+import atexit, os, sys, time
+if "launcher.stages.rank" in sys.orig_argv and os.environ["RANK"] == "1":
+    import torch
+    atexit.register(time.sleep, 3600)
+    torch.Tensor.backward = lambda *_, **__: {}["planted"]
+"""
+
+
+def test_first_real_error_ends_all_ranks_and_is_not_retried(tmp_path, llama):
+    (tmp_path / "sitecustomize.py").write_text(BROKEN_RANK)
+    run = Run(tmp_path, llama, engine={"ranks_per_node": 2}, merge=True)
+    result = run.submit(env={"PYTHONPATH": str(tmp_path)}, code=1)
+    assert result["error"] == f"rank 1 on {socket.gethostname()}: KeyError: 'planted'"
+    assert len(result["attempts"]) == 1
+    assert [stage["state"] for stage in result["stages"]] == ["failed", "stopped"]
+    assert "Traceback" in run.cli("logs", run.path)
+
+
+@pytest.mark.slow
+def test_rank_that_never_joins_is_named(tmp_path, llama):
+    stuck = BROKEN_RANK.replace(
+        "atexit.register(time.sleep, 3600)",
+        "torch.device = lambda *_: time.sleep(3600)",
+    )
+    (tmp_path / "sitecustomize.py").write_text(stuck)
+    engine = {"ranks_per_node": 2, "connect_timeout": "20s"}
+    run = Run(tmp_path, llama, engine=engine, train={"retries": 0})
+    error = run.submit(env={"PYTHONPATH": str(tmp_path)}, code=1)["error"]
+    assert error.startswith(f"rank 1 on {socket.gethostname()}: it did not start, or did not")
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Runs on the real test cluster. A requeue takes a while, so each run meets several faults."""
 
 import json
+import shutil
 import signal
 import sys
 import time
@@ -48,6 +49,7 @@ def test_run_outlives_what_a_cluster_does_to_it(tmp_path, llama, cluster, undist
     assert [[s["job"] for s in answer["stages"]] for answer in answers] == [[*jobs.values()]] * 2
     assert sorted(queue(cluster)) == sorted(jobs.values())
     run.config.write_text(run.config.read_text().replace("batch_size: 6", "batch_size: 2"))
+    run.config.with_name("train.jsonl").write_text("")
 
     run.wait_for_training(1, steps=5)
     rank = psutil.Process(run.pid(1)).environ()
@@ -87,6 +89,7 @@ def test_run_outlives_what_a_cluster_does_to_it(tmp_path, llama, cluster, undist
     assert (train["JobState"], train["Restarts"], train["NumNodes"]) == ("COMPLETED", "1", "2")
     assert (merge["JobState"], merge["NumNodes"]) == ("COMPLETED", "1")
     assert run.status()["state"] == "completed"
+    assert "train.jsonl" in run.status()["warnings"][0]
     stored = (path for path in run.path.rglob("*") if path.is_file())
     assert not [path for path in stored if b"s3cr3t" in path.read_bytes()]
 
@@ -217,6 +220,86 @@ def test_wrappers_share_a_node_and_merge(tmp_path, llama, cluster, undisturbed):
     wait_until(lambda: not queue(cluster), "the merge")
     assert {cluster.job(job)["JobState"] for job in jobs.values()} == {"COMPLETED"}
     assert (merged.path / "merged" / "config.json").exists()
+
+
+SLOW_DISK = """
+import os, pathlib, sys, time
+flag = pathlib.Path(__file__).with_name("slow-disk")
+def fsync(descriptor, real=os.fsync):
+    if "launcher.stages.rank" in sys.orig_argv and flag.exists():
+        flag.unlink()
+        time.sleep(40)
+    real(descriptor)
+os.fsync = fsync
+"""
+
+
+@pytest.mark.slow
+def test_slow_save_may_use_most_of_the_grace_time(tmp_path, llama, cluster, undisturbed):
+    (tmp_path / "sitecustomize.py").write_text(SLOW_DISK)
+    slurm = TWO_NODES | {"env": {"PYTHONPATH": str(tmp_path)}}
+    run = Run(tmp_path, llama, cluster, engine={"type": "fsdp"}, slurm=slurm, merge=True)
+    run.submit()
+    run.wait_for_training(1)
+    (tmp_path / "slow-disk").touch()
+    run.preempt()
+    run.wait(lambda: run.state() == "pending", "the requeue")
+    reached = run.step()
+    assert not (tmp_path / "slow-disk").exists()
+    run.wait_for_end("merge")
+    run.assert_ends_like(undisturbed)
+    assert [attempt["from_step"] for attempt in run.attempts()] == [0, reached]
+    assert cluster.job(run.jobs()["train"])["Restarts"] == "1"
+
+
+def test_queued_jobs_check_the_run_folder_for_themselves(tmp_path, llama, cluster):
+    run = Run(tmp_path, llama, cluster, slurm={"sbatch": {"hold": True}}, merge=True)
+    run.submit()
+    jobs = run.jobs()
+    cluster.run("scontrol", "update", f"JobId={jobs['merge']}", "Dependency=")
+    cluster.run("scontrol", "release", jobs["merge"])
+    wait_until(lambda: run.state("merge") == "failed", "the early merge to fail")
+    assert "training has not finished" in run.logs()
+
+    plan = run.path / "state" / "plan.json"
+    plan.write_text(json.dumps(json.loads(plan.read_text()) | {"launcher_version": "0.0.1"}))
+    cluster.run("scontrol", "release", jobs["train"])
+    wait_until(lambda: run.state() == "failed", "the train job to fail")
+    assert "submitted with launcher 0.0.1" in run.status()["error"]
+
+
+COUNTING_HUB = """
+import http.server, sys
+class Hub(http.server.BaseHTTPRequestHandler):
+    def log_request(self, *_):
+        print(self.requestline, flush=True)
+print("listening", flush=True)
+http.server.HTTPServer(("127.0.0.1", 8123), Hub).serve_forever()
+"""
+
+
+@pytest.mark.slow
+def test_no_stage_asks_the_hub(tmp_path, llama, cluster):
+    repository = tmp_path / "hub" / "models--owner--tiny"
+    shutil.copytree(llama, repository / "snapshots" / ("1" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("1" * 40)
+    env = {"HF_HOME": str(tmp_path), "HF_ENDPOINT": "http://127.0.0.1:8123"}
+    adapter = {"modules_to_save": ["lm_head"]}  # which makes PEFT wonder about the base
+    slurm = {"sbatch": {"nodelist": "node1"}}
+    sections = {"adapter": adapter, "slurm": slurm, "merge": {"slurm": slurm}}
+    run = Run(tmp_path, "owner/tiny", cluster, steps=2, **sections)
+    hub = run.start(sys.executable, "-c", COUNTING_HUB, host="node1")
+    try:
+        assert hub.stdout.readline() == "listening\n"
+        assert run.submit("--wait", env=env)["state"] == "completed"
+        ask = "import huggingface_hub as h; h.model_info('proof/of-counting')"
+        run.start(sys.executable, "-c", ask, env=env, host="node1").communicate()
+    finally:
+        hub.kill()
+    requests = hub.communicate()[0].splitlines()
+    assert requests
+    assert all("proof/of-counting" in request for request in requests)
 
 
 @pytest.mark.slow
