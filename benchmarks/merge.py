@@ -1,11 +1,12 @@
 """`merge` beside PEFT's `merge_and_unload` plus `save_pretrained`, as whole processes.
 
-    python benchmarks/merge.py SCRATCH [--pairs 3] [--layers 28]
+    python benchmarks/merge.py SCRATCH [--pairs 3]
     python benchmarks/merge.py SCRATCH --depth
 
 The model has the shapes of Llama 3.2 3B and random bfloat16 weights; the adapter is a LoRA of
 rank 16 on every linear layer. Both stay in SCRATCH (7 GB, and as much again while measuring).
-`--depth` measures the merge's memory at `--layers` and at a tenth of them.
+`--depth` measures the merge's memory at 2 and at 20 layers. Its vocabulary keeps both models
+above 1B parameters, below which a merge also loads the model to compare logits.
 """
 
 import argparse
@@ -29,7 +30,7 @@ model.merge_and_unload().save_pretrained(output)
 IMPORTS = "from peft import PeftModel; from transformers import AutoModelForCausalLM"
 
 
-def build(folder: Path, layers: int) -> None:
+def build(folder: Path, layers: int, vocabulary: int) -> None:
     import torch
     from peft import LoraConfig, get_peft_model
     from transformers import LlamaConfig, LlamaForCausalLM
@@ -38,7 +39,7 @@ def build(folder: Path, layers: int) -> None:
     from launcher.merging.tensors import Spec, blocks, create_weights
 
     config = LlamaConfig(
-        vocab_size=128256,
+        vocab_size=vocabulary,
         hidden_size=3072,
         intermediate_size=8192,
         num_hidden_layers=layers,
@@ -64,11 +65,11 @@ def build(folder: Path, layers: int) -> None:
     model.save_pretrained(folder / "adapter", state_dict=state, save_embedding_layers=False)
 
 
-def prepared(scratch: Path, layers: int) -> Path:
+def prepared(scratch: Path, layers: int, vocabulary: int) -> Path:
     folder = scratch / f"layers-{layers}"
     if not (folder / "adapter" / "adapter_config.json").exists():
         # In a process of its own: a child's peak memory starts at its parent's.
-        command = [sys.executable, __file__, str(folder), f"--layers={layers}", "--build"]
+        command = [sys.executable, __file__, str(folder), "--build", str(layers), str(vocabulary)]
         subprocess.run(command, check=True)
     return folder
 
@@ -125,17 +126,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("scratch", type=Path)
     parser.add_argument("--pairs", type=int, default=3)
-    parser.add_argument("--layers", type=int, default=28)
     parser.add_argument("--depth", action="store_true")
-    parser.add_argument("--build", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--build", type=int, nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.build:
-        return build(options.scratch, options.layers)
+        return build(options.scratch, *options.build)
     if options.depth:
-        for layers in (options.layers // 10, options.layers):
-            show(f"{layers} layers", ours(prepared(options.scratch, layers)))
+        for layers in (2, 20):
+            show(f"{layers} layers", ours(prepared(options.scratch, layers, 270000)))
         return
-    folder = prepared(options.scratch, options.layers)
+    folder = prepared(options.scratch, 28, 128256)
     show("imports alone", dict(zip(("s", "CPU s", "MiB"), measure(["-c", IMPORTS]), strict=True)))
     pairs = []
     for pair in range(options.pairs):

@@ -97,9 +97,7 @@ def shared_permutations() -> Iterator[None]:
     """BOFT gives each layer a dense matrix, which together would outweigh the model."""
     seen: list[torch.Tensor] = []
 
-    def share(
-        module: torch.nn.Module, name: str, buffer: torch.Tensor | None
-    ) -> torch.Tensor | None:
+    def share(module: torch.nn.Module, name: str, buffer: torch.Tensor | None) -> Any:
         if buffer is None or buffer.is_meta or name != "boft_P":
             return None
         if (twin := next((other for other in seen if other.equal(buffer)), None)) is None:

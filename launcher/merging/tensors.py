@@ -127,8 +127,9 @@ def _open_bin(path: Path) -> dict[str, Stored]:
     def place(tensor: torch.Tensor) -> tuple[Path, int] | torch.Tensor:
         if not tensor.is_meta:
             return tensor.detach()
-        start = tensor.untyped_storage()._checkpoint_offset  # type: ignore[attr-defined]
-        return path, start + tensor.storage_offset() * tensor.itemsize
+        start = tensor.untyped_storage()._checkpoint_offset
+        assert start is not None
+        return path, start + int(tensor.storage_offset()) * tensor.itemsize
 
     return {key: Stored(t.dtype, tuple(t.shape), place(t)) for key, t in state.items()}
 

@@ -21,7 +21,7 @@ def plan(
     dtype_of: Callable[[str, torch.dtype | None], torch.dtype],
 ) -> Merged:
     base = placement.base
-    before = {}
+    before: dict[str, torch.Tensor] = {}
     for path, layer in model.named_modules():
         if isinstance(layer, BaseTunerLayer):
             # Merging in place would also change whatever shares the weight, such as a tied head.
