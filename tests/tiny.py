@@ -18,6 +18,13 @@ _DECODER = {
     "head_dim": 8,
     "max_position_embeddings": 2048,
 }
+_ENCODER = {
+    "hidden_size": 32,
+    "intermediate_size": 56,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 128,
+}
 ARCHITECTURES = {
     "llama": _DECODER,
     "qwen3": _DECODER,
@@ -35,6 +42,10 @@ ARCHITECTURES = {
         "num_experts": 4,
         "num_experts_per_tok": 2,
     },
+    "bert": _ENCODER,
+    "roberta": _ENCODER | {"type_vocab_size": 1, "max_position_embeddings": 130},
+    "mpnet": _ENCODER | {"max_position_embeddings": 130, "pad_token_id": 1},
+    "distilbert": {"dim": 32, "hidden_dim": 56, "n_layers": 2, "n_heads": 4},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
 }
 
@@ -73,6 +84,29 @@ def model(folder, architecture="llama", **settings):
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
+    return folder
+
+
+def encoder(folder, architecture="bert", **settings):
+    """Save a masked language model, whose tokenizer frames and pairs texts as BERT's does."""
+    import torch
+    from tokenizers import processors
+    from transformers import AutoConfig, AutoModelForMaskedLM, PreTrainedTokenizerFast
+
+    common = {"vocab_size": VOCABULARY, "pad_token_id": 0, "initializer_range": 0.2}
+    config = AutoConfig.for_model(architecture, **common | ARCHITECTURES[architecture] | settings)
+    torch.manual_seed(0)
+    AutoModelForMaskedLM.from_config(config).save_pretrained(folder)
+    core = tokenizer().backend_tokenizer
+    pad, start = ["<|endoftext|>", "<|im_start|>"][:: -1 if config.pad_token_id else 1]
+    core.post_processor = processors.TemplateProcessing(
+        single=f"{start} $A <|im_end|>",
+        pair=f"{start} $A <|im_end|> $B:1 <|im_end|>:1",
+        special_tokens=[(token, core.token_to_id(token)) for token in (start, "<|im_end|>")],
+    )
+    inputs = ["input_ids", "attention_mask", *["token_type_ids"] * (architecture == "bert")]
+    framed = PreTrainedTokenizerFast(tokenizer_object=core, pad_token=pad, model_input_names=inputs)
+    framed.save_pretrained(folder)
     return folder
 
 

@@ -5,10 +5,9 @@ from importlib.util import find_spec
 
 from launcher.checks.sizing import engine_name
 from launcher.config.schema import Config
-from launcher.models import hub
+from launcher.config.task import RETRIEVAL
+from launcher.models import hub, kinds
 from launcher.runs.plan import EngineRequest, PinnedModel
-
-_POSITIONS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 
 
 def quantization_problems(config: Config, engine: EngineRequest) -> Iterator[str]:
@@ -35,14 +34,11 @@ def model_problems(config: Config, model: PinnedModel) -> Iterator[str]:
             "into it. Name the original model, and set model.quantize: nf4 to save memory."
         )
     if settings.get("is_encoder_decoder"):
-        yield f"model.name: {model.name} is an encoder-decoder, not a causal language model."
+        yield f"model.name: {model.name} is an encoder-decoder, which no task here trains."
 
-    positions = next(filter(None, map(text_settings.get, _POSITIONS)), None)
-    rope = text_settings.get("rope_parameters") or text_settings.get("rope_scaling") or {}
-    if positions and rope.get("factor"):
-        unscaled = rope.get("original_max_position_embeddings") or positions
-        positions = max(positions, round(unscaled * rope["factor"]))
-    if positions and 0 < positions < config.data.max_length:
+    positions = kinds.positions(settings)
+    # Retrieval's texts are cut to the model's positions, as whoever uses the model will cut them.
+    if positions and positions < config.data.max_length and config.task.type not in RETRIEVAL:
         yield (
             f"data.max_length: is {config.data.max_length}, but {model.name} has only {positions} "
             f"positions. Set it to {positions} or less."

@@ -25,6 +25,8 @@ _WINDOW = 1024
 
 def untrained(config: Config, model: PinnedModel, adapted: Any, ids: Sequence[int]) -> list[str]:
     """A warning, if the base never trained one of these tokens and the adapter will not."""
+    if not ids:
+        return []
     head = adapted.get_output_embeddings()
     if any(weight.requires_grad for weight in head.parameters()):
         indices = getattr(adapted.active_peft_config, "trainable_token_indices", None) or ids

@@ -126,7 +126,8 @@ def _report(
     config: Config, plan: Plan, layout: Layout, data: Summary, warnings: list[str]
 ) -> Report:
     device_memory = memory.gpu_memory(config) if layout.gpus else None
-    longest = data.longest if data.exact else config.data.max_length * config.task.sequences_together
+    allowed = config.data.max_length * config.task.sequences_together
+    longest = data.longest if data.exact else allowed
     choice = sizing.choose(config, plan, layout, device_memory, longest)
     engines = [EngineRequest(kind="ddp")]
     if not config.model.quantize:

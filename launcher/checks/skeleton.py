@@ -8,11 +8,11 @@ from typing import Any
 import peft
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM
-from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from transformers import AutoConfig
 
 from launcher.config.schema import Config
 from launcher.errors import InputError, did_you_mean
+from launcher.models import hub, kinds, purpose
 from launcher.models.adapters import peft_config
 from launcher.models.loading import skeleton
 from launcher.models.tensors import saved_tensors
@@ -28,8 +28,7 @@ def adapted_skeleton(
     adapter = peft_config(config, init_from)
     base = _base(config, model)
     # transformers gives BERT a causal head, under which each token would see the next one.
-    is_encoder = base.config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
-    if is_encoder and not getattr(base.config, "is_decoder", False):
+    if kinds.kind(config, model) == "CAUSAL_LM" and kinds.is_encoder(hub.settings(model.path)):
         raise InputError(f"model.name: {model.name} is an encoder, not a causal language model.")
     if not init_from and (problems := list(_unmatched(adapter, base))):
         raise InputError(*problems)
@@ -40,11 +39,11 @@ def adapted_skeleton(
 
 
 def _base(config: Config, model: PinnedModel) -> Any:
-    trusted = config.model.trust_remote_code
+    trusted, kind = config.model.trust_remote_code, kinds.kind(config, model)
     try:
         architecture = AutoConfig.from_pretrained(model.path, trust_remote_code=trusted)
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(architecture, trust_remote_code=trusted)
+            return purpose.auto_class(kind).from_config(architecture, trust_remote_code=trusted)
     except Exception as error:  # A model's own code may raise anything.
         cause = " ".join(str(error).split("\n\n")[0].split())[:300]
         if "trust_remote_code" in str(error):
@@ -53,7 +52,7 @@ def _base(config: Config, model: PinnedModel) -> Any:
                 "If you trust that code, set this to true."
             ) from None
         raise InputError(
-            f"model.name: transformers cannot build {model.name} as a causal model: {cause}"
+            f"model.name: transformers cannot build {model.name} as {kinds.NAMES[kind]}: {cause}"
         ) from None
 
 
@@ -104,12 +103,12 @@ def _matches(pattern: str, names: Sequence[str]) -> bool:
 def _require_fit(adapted: Any, init_from: PinnedModel, model: PinnedModel) -> None:
     stored, own = peft.load_peft_weights(str(init_from.path), device="cpu"), saved_tensors(adapted)
 
-    def kinds(keys: Iterable[str]) -> dict[str, str]:
+    def patterns(keys: Iterable[str]) -> dict[str, str]:
         return {key: re.sub(r"\.\d+\.", ".N.", key) for key in keys}
 
     # PEFT renames some keys while loading. Those are left for the job to judge.
-    on_both_sides = {*kinds(stored).values()} & {*kinds(own).values()}
-    for key, kind in kinds(stored | own).items():
+    on_both_sides = {*patterns(stored).values()} & {*patterns(own).values()}
+    for key, kind in patterns(stored | own).items():
         shapes = [list(side[key].shape) if key in side else "missing" for side in (stored, own)]
         if kind in on_both_sides and shapes[0] != shapes[1]:
             raise InputError(

@@ -18,15 +18,18 @@ COLUMNS = {
     "tools": ("tools", "functions"),
 }
 """The parts of a row, each with the names under which it is found without configuration."""
+_OF_OTHER_TASKS = ("chosen", "rejected", "query", "pos", "neg", "pos_scores", "neg_scores")
 
 
 def _by_part(columns: dict[str, str]) -> dict[str, str]:
     parts = {name: part for part, names in COLUMNS.items() for name in names}
+    parts |= {part: part for part in _OF_OTHER_TASKS}
     for key in columns:
         if key not in parts:
+            known = [*COLUMNS, *_OF_OTHER_TASKS]
             raise ValueError(
-                f'"{key}" is not a part of a row.{did_you_mean(key, COLUMNS)} The keys are '
-                f"{', '.join(COLUMNS)}; the values are the names in your file"
+                f'"{key}" is not a part of a row.{did_you_mean(key, known)} The keys are '
+                f"{', '.join(known)}; the values are the names in your file"
             )
     return {parts[key]: name for key, name in columns.items()}
 

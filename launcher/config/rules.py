@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from launcher.config import series_rules
+from launcher.config import series_rules, task
 from launcher.config.schema import Config
 from launcher.config.slurm import Resources
 
@@ -25,6 +25,7 @@ def conflicts(config: Config) -> Iterator[Conflict]:
         yield ("model.revision", "model.name"), "is for hub models, but model.name is a folder."
     if config.merge and config.merge.slurm:
         yield from resource_conflicts(config.merge.slurm, "merge.slurm")
+    yield from task.conflicts(config.task, config.data, train.batch_size)
     yield from series_rules.conflicts(config)
     yield from _federated_conflicts(config)
     if not slurm:

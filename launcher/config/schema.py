@@ -18,6 +18,7 @@ from launcher.config.fields import Duration, LocalPath, PathOrName, Section
 from launcher.config.merge import Merge
 from launcher.config.series import EvaluateOrSwitch, Retrain
 from launcher.config.slurm import Slurm
+from launcher.config.task import Task
 from launcher.config.trackers import Trackers
 
 
@@ -36,13 +37,6 @@ class Model(Section):
     """Train on a quantized base (QLoRA). Needs the `qlora` extra."""
     new_tokens: list[str] = Field(default_factory=list)
     """Special tokens to add, whose embeddings are trained and saved."""
-
-
-class Task(Section):
-    """What the model learns."""
-
-    type: Literal["sft"] = "sft"
-    """`sft` is supervised fine-tuning of a causal language model."""
 
 
 class Adapter(Section):

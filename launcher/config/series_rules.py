@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from launcher import secrets
 from launcher.config.schema import Config
 from launcher.config.series import Evaluate
+from launcher.config.task import METRICS
 from launcher.errors import did_you_mean
 
 Conflict = tuple[tuple[str, ...], str]
@@ -14,15 +15,16 @@ Conflict = tuple[tuple[str, ...], str]
 
 def conflicts(config: Config) -> Iterator[Conflict]:
     evaluate = config.evaluate or Evaluate()
-    held_out = config.data.eval or config.data.eval_size
+    held_out = config.data.eval or config.data.eval_size or config.federated
     if config.evaluate and not (held_out or evaluate.command):
         yield (
             ("evaluate", "data.eval", "data.eval_size"),
             "needs rows to evaluate on. Give data.eval, data.eval_size or evaluate.command.",
         )
     yield from _commands(config, evaluate)
-    if config.task.type == "sft" and not evaluate.command:
-        yield from _unknown_metrics(config, ["loss", *["exact_match"] * bool(evaluate.generate)])
+    if not evaluate.command:
+        generated = ["exact_match"] * (config.task.type == "sft" and bool(evaluate.generate))
+        yield from _unknown_metrics(config, ["loss", *METRICS[config.task.type], *generated])
     for name in config.trackers.names:
         if not find_spec(name):
             yield ("trackers.use",), f"needs {name}. Install it, or this package's `{name}` extra."

@@ -62,12 +62,13 @@ def deal(lengths: Sequence[int], ranks: int, budget: int) -> list[list[list[int]
 
 def deal_padded(pieces: Sequence[Sequence[int]], ranks: int, budget: int) -> list[list[list[int]]]:
     """As `deal`, for pieces of sequences that are padded to the longest of their micro-batch."""
-    budget = min(budget, math.ceil(sum(map(sum, pieces)) / ranks) * 2 if ranks > 1 else budget)
+    # A step that is smaller than the budget is still shared out.
+    share = math.ceil(len(pieces) / ranks) * max(map(len, pieces)) * max(map(max, pieces))
     batches: list[list[int]] = []
     rows = width = 0
     for position in sorted(range(len(pieces)), key=lambda position: -max(pieces[position])):
         rows += len(pieces[position])
-        if not batches or rows * width > budget:
+        if not batches or rows * width > min(budget, share):
             batches.append([])
             rows, width = len(pieces[position]), max(pieces[position])
         batches[-1].append(position)

@@ -2,14 +2,20 @@
 
 ids.bin, trained.bin    the tokens of all examples, end to end
 rows.npy                where each example lies in those, and where it came from
+parts.npy               the sequences within the rows, for tasks whose rows have several
 train.npy, eval.npy     the rows of each side, repeated or thinned by their source's weight
 cache.json              the format, the source files and what the tokenizer added
 summary.json            the counts that the plan shows
 tokenizer/              the tokenizer, with the new tokens and the template that was used
 """
 
+import copy
 import json
+from collections.abc import Sequence
+from enum import IntEnum
+from functools import cached_property
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,13 +29,46 @@ ID = np.dtype("<i4")
 ROW = np.dtype(
     [("length", "<i4"), ("labels", "<i4"), ("file", "<i4"), ("line", "<i8"), ("hash", "<u8")]
 )
+PART = np.dtype([("length", "<i4"), ("role", "i1"), ("score", "<f4")])
+
+
+class Role(IntEnum):
+    WHOLE = 0
+    CHOSEN = 1
+    REJECTED = 2
+    QUERY = 3
+    LONE_QUERY = 4
+    """Other rows' passages are not its negatives."""
+    POSITIVE = 5
+    NEGATIVE = 6
+
+
+class Part(NamedTuple):
+    """One of a row's sequences."""
+
+    ids: NDArray[Any]
+    marks: NDArray[np.bool_]
+    """The labels for a language model, and the second segment for a classifier."""
+    role: int = Role.WHOLE
+    score: float = 0.0
+    """A teacher's."""
+
+
+def cut(ids: NDArray[Any], marks: NDArray[np.bool_], table: NDArray[np.void]) -> list[Part]:
+    """A row's tokens as the sequences that `table` starts with, or without any as one."""
+    parts, start = [], 0
+    for length, role, score in table.tolist():
+        if start < len(ids):
+            own = slice(start, start := start + length)
+            parts.append(Part(ids[own], marks[own], role, score))
+    return parts or [Part(ids, marks)]
 
 
 class Examples:
     """One side of the data, in file order."""
 
     def __init__(self, folder: Path, side: str, files: list[str]) -> None:
-        self._files = files
+        self._folder, self._files = folder, files
         self._ids = np.memmap(folder / "ids.bin", ID, mode="r")
         self._trained = np.memmap(folder / "trained.bin", np.bool_, mode="r")
         self._rows = np.load(folder / "rows.npy", mmap_mode="r")
@@ -45,6 +84,37 @@ class Examples:
         """The token ids, and for each whether it is predicted from those before it."""
         tokens = slice(self._ends[i] - self.lengths[i], self._ends[i])
         return np.array(self._ids[tokens], np.int64), np.array(self._trained[tokens])
+
+    @cached_property
+    def _parts(self) -> tuple[NDArray[np.void], NDArray[np.int64]]:
+        parts = np.load(self._folder / "parts.npy", mmap_mode="r")
+        return parts, np.cumsum(parts["length"], dtype=np.int64)
+
+    def parts(self, i: int) -> list[Part]:
+        """The example cut into its sequences, whose tokens are read only when they are used."""
+        parts, ends = self._parts
+        span = self._ends[i] - self.lengths[i], self._ends[i]
+        ids, marks = (np.asarray(one[slice(*span)]) for one in (self._ids, self._trained))
+        return cut(ids, marks, parts[slice(*ends.searchsorted(span, "right"))])
+
+    @property
+    def cached_rows(self) -> int:
+        return len(self._rows)
+
+    def numbers(self, indices: Sequence[int]) -> NDArray[np.int64]:
+        """Which of the cache's rows, of either side, these examples are."""
+        return np.array(self._index[list(indices)], np.int64)
+
+    @property
+    def rows(self) -> NDArray[np.void]:
+        """Each example's `ROW`."""
+        return np.asarray(self._rows[self._index])
+
+    def subset(self, indices: NDArray[np.int64]) -> "Examples":
+        some = copy.copy(self)
+        some._index, some._ends = self._index[indices], self._ends[indices]
+        some.lengths, some.label_counts = self.lengths[indices], self.label_counts[indices]
+        return some
 
     def origin(self, i: int) -> str:
         row = self._rows[self._index[i]]
@@ -65,6 +135,11 @@ class Prepared:
         self.stop_token_ids: list[int] = about["stop_token_ids"]
         self.train = Examples(folder, "train", about["files"])
         self.eval = Examples(folder, "eval", about["files"]) or None
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that must share a micro-batch."""
+        return int(json.loads((self.folder / "summary.json").read_bytes())["longest"])
 
     @staticmethod
     def exists(folder: Path) -> bool:

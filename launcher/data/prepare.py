@@ -17,11 +17,12 @@ from launcher import atomic
 from launcher.config.data import Data
 from launcher.config.schema import Config
 from launcher.data import mixing, rows, sources, summary, workers
-from launcher.data.cache import FORMAT, ROW, Prepared
+from launcher.data.cache import FORMAT, PART, ROW, Prepared
+from launcher.data.encoders import AnyEncoder, encoder_for
 from launcher.data.formats import Record
 from launcher.data.sources import is_large
 from launcher.data.summary import Summary
-from launcher.data.tokens import Encoded, Encoder, Report
+from launcher.data.tokens import Encoded, Report
 from launcher.errors import InputError
 from launcher.runs.plan import PinnedData, PinnedModel
 
@@ -41,7 +42,7 @@ def prepare(config: Config, model: PinnedModel, data: PinnedData) -> Prepared:
                 if not Prepared.exists(data.cache):
                     _clear_abandoned(data.cache)
                     with atomic.new_folder(data.cache) as folder:
-                        _write(folder, config, Encoder(config, model, data), data)
+                        _write(folder, config, encoder_for(config, model, data), data)
         except OSError as error:
             # Where locks do not reach across nodes, another job may have finished first.
             if not Prepared.exists(data.cache):
@@ -55,7 +56,7 @@ def prepare(config: Config, model: PinnedModel, data: PinnedData) -> Prepared:
 def summarize(config: Config, model: PinnedModel, data: PinnedData) -> Summary:
     """Exact counts, except for large data that is not yet prepared."""
     if is_large(data) and not Prepared.exists(data.cache):
-        result = _estimate(config, Encoder(config, model, data), data)
+        result = _estimate(config, encoder_for(config, model, data), data)
     else:
         folder = prepare(config, model, data).folder
         result = Summary.model_validate_json((folder / "summary.json").read_bytes())
@@ -75,7 +76,10 @@ def _clear_abandoned(cache: Path) -> None:
 
 
 def _encode(
-    encoder: Encoder, data: PinnedData, limits: Mapping[int, float | None], read: dict[int, float]
+    encoder: AnyEncoder,
+    data: PinnedData,
+    limits: Mapping[int, float | None],
+    read: dict[int, float],
 ) -> Iterator[Encoded]:
     """Encode these files up to their limits, noting in `read` the share of each that was read."""
 
@@ -100,13 +104,13 @@ def _encode(
     problems.report()
 
 
-def _write(folder: Path, config: Config, encoder: Encoder, data: PinnedData) -> None:
+def _write(folder: Path, config: Config, encoder: AnyEncoder, data: PinnedData) -> None:
     sources.verify(data)
     table, report = _write_tokens(folder, encoder, data)
     # A file that grew while it was read would be cached under the key of its old content.
     sources.verify(data)
     sides = mixing.split(table, data.files, config.data.eval_size)
-    _require_rows(sides, config.data, data, report)
+    _require_rows(sides, config.data, encoder, data, report)
     overlap = _overlap(table, sides, data) if is_large(data) else []
     sides["train"] = mixing.weigh(sides["train"], table, data.files)
     if config.data.eval:
@@ -116,9 +120,7 @@ def _write(folder: Path, config: Config, encoder: Encoder, data: PinnedData) -> 
         np.save(folder / f"{side}.npy", index)
 
     tokenizer, kinds = encoder.tokenizer, report.kinds
-    if "chat" in kinds or data.template or config.data.template:
-        tokenizer.chat_template = encoder.template.source("tools" in kinds, "system" in kinds)
-    tokenizer.save_pretrained(folder / "tokenizer")
+    encoder.save(folder / "tokenizer", kinds)
     about = {
         "format": FORMAT,
         "files": [str(file.path) for file in data.files],
@@ -130,16 +132,17 @@ def _write(folder: Path, config: Config, encoder: Encoder, data: PinnedData) -> 
 
     train = Prepared(folder).train
     counts = [len(train), len(sides["eval"]), train.lengths.sum(), train.label_counts.sum()]
-    result = summary.describe(config.data, data, encoder, report, counts, train[0])
-    result.longest = int(table["length"][np.concatenate(list(sides.values()))].max())
+    result = summary.describe(config.data, data, encoder, report, counts, train.parts(0))
+    used = np.concatenate(list(sides.values()))
+    result.longest = report.largest_piece or int(table["length"][used].max())
     result.warnings += overlap
     (folder / "summary.json").write_text(result.model_dump_json(), encoding="utf-8")
 
 
 def _write_tokens(
-    folder: Path, encoder: Encoder, data: PinnedData
+    folder: Path, encoder: AnyEncoder, data: PinnedData
 ) -> tuple[NDArray[np.void], Report]:
-    report, tables = Report(), [np.zeros(0, ROW)]
+    report, tables, parts = Report(), [np.zeros(0, ROW)], [np.zeros(0, PART)]
     read: dict[int, float] = {}
     before = np.cumsum([0] + [file.size for file in data.files])
     # Drawn by this thread, since a second one must not be running when the workers are forked.
@@ -159,14 +162,20 @@ def _write_tokens(
             ids.write(encoded.ids.tobytes())
             trained.write(encoded.trained.tobytes())
             tables.append(encoded.rows)
+            parts.append(encoded.parts)
             report.add(encoded.report)
             done = before[encoded.file] + read.get(encoded.file, 1) * data.files[encoded.file].size
             progress.update(bar, completed=done, refresh=True)
+    np.save(folder / "parts.npy", np.concatenate(parts))
     return np.concatenate(tables), report
 
 
 def _require_rows(
-    sides: dict[str, mixing.Index], settings: Data, data: PinnedData, report: Report
+    sides: dict[str, mixing.Index],
+    settings: Data,
+    encoder: AnyEncoder,
+    data: PinnedData,
+    report: Report,
 ) -> None:
     train, held_out = len(sides["train"]), len(sides["eval"])
     if settings.eval_size and bool(train) != bool(held_out):
@@ -175,7 +184,7 @@ def _require_rows(
             f"the {train + held_out:,} rows. {'Lower' if held_out else 'Raise'} it."
         )
     if not train or (settings.eval and not held_out):
-        raise summary.refuse_empty("eval" if train else "train", settings, data, report)
+        raise summary.refuse_empty("eval" if train else "train", encoder, data, report)
 
 
 def _overlap(
@@ -189,7 +198,7 @@ def _overlap(
     return [rows.overlap_warning(len(shared), len(held_out), first)]
 
 
-def _estimate(config: Config, encoder: Encoder, data: PinnedData) -> Summary:
+def _estimate(config: Config, encoder: AnyEncoder, data: PinnedData) -> Summary:
     read: dict[int, float] = {}
     batches = list(_encode(encoder, data, rows.sample(data, _SAMPLE), read))
     return summary.estimate(config.data, data, encoder, batches, read)

@@ -5,7 +5,8 @@ from itertools import groupby
 
 from launcher.config.data import COLUMNS
 from launcher.config.schema import Config
-from launcher.data import formats, shapes, sources
+from launcher.config.task import RETRIEVAL
+from launcher.data import formats, preferences, retrieval, shapes, sources
 from launcher.data.formats import Record
 from launcher.errors import InputError, did_you_mean
 from launcher.runs.plan import PinnedData, PinnedFile
@@ -13,6 +14,7 @@ from launcher.runs.plan import PinnedData, PinnedFile
 MAX_PROBLEMS = 20
 _CHECKED = 8 * 2**20
 _FILES_SAMPLED = 8
+_READERS = {"sft": shapes, "dpo": preferences, "embedding": retrieval, "reranker": retrieval}
 
 
 class Problems:
@@ -38,8 +40,8 @@ class Problems:
 
 def records(file: PinnedFile, limit: float | None = None) -> Iterator[Record]:
     """The file's records, or the first of them up to about `limit` characters."""
-    size = 0
-    for record in formats.read(file.path, lambda names: shapes.is_header(names, file.columns)):
+    size, is_header = 0, _READERS[file.task].is_header
+    for record in formats.read(file.path, lambda names: is_header(names, file.columns)):
         yield record
         # However short, a row takes some time.
         size += max(record.size, 256)
@@ -67,30 +69,36 @@ def check_rows(config: Config, data: PinnedData) -> list[str]:
     """Raise for rows of a wrong form, and return warnings. Of large data, only a sample is read."""
     large = sources.is_large(data)
     limits = sample(data, _CHECKED) if large else dict.fromkeys(range(len(data.files)))
+    if large and config.federated:  # No client goes unseen.
+        limits = dict.fromkeys(range(len(data.files)), _CHECKED / len(data.files))
     problems = Problems()
     warnings: list[str] = []
     seen: dict[str, None] = {}
     train: set[int] = set()
     held_out: list[tuple[int, str]] = []
     unasked: list[str] = []
+    undecided: list[str] = []
+    content_hash = _READERS[config.task.type].content_hash
     for number, limit in limits.items():
         file, empty = data.files[number], True
         for record in records(file, limit):
             first, empty = empty, False
             try:
-                row = shapes.parse(record.value, file.columns)
+                row = _parse(config, file, record)
             except shapes.BadRow as error:
                 problems.add(file, record.line, error)
                 continue
             seen |= dict.fromkeys(record.value)
             if first:
-                warnings += _unused_input(file, record)
-            if not isinstance(row, str) and row.has_empty_prompt:
+                warnings += _unused(config, file, record)
+            if isinstance(row, shapes.Conversation) and row.has_empty_prompt:
                 unasked.append(f"{file.path}:{record.line}")
+            if isinstance(row, preferences.Preference) and row.chosen == row.rejected:
+                undecided.append(f"{file.path}:{record.line}")
             if file.side == "eval":
-                held_out.append((shapes.content_hash(row), f"{file.path}:{record.line}"))
-            elif config.data.eval:
-                train.add(shapes.content_hash(row))
+                held_out.append((content_hash(row), f"{file.path}:{record.line}"))
+            elif data.files[-1].side == "eval":
+                train.add(content_hash(row))
         if empty:
             problems.add(file, None, shapes.BadRow("has no rows."))
     problems.report()
@@ -101,12 +109,40 @@ def check_rows(config: Config, data: PinnedData) -> list[str]:
             f"{prefix}Rows with an empty user turn, which are trained as they are: "
             f"{len(unasked):,}, the first at {unasked[0]}."
         )
+    if undecided:
+        warnings.append(
+            f"{prefix}Rows whose chosen and rejected answers are the same, which teach nothing: "
+            f"{len(undecided):,}, the first at {undecided[0]}."
+        )
     if shared := [place for content, place in held_out if content in train]:
         warnings.append(prefix + overlap_warning(len(shared), len(held_out), shared[0]))
     return warnings
 
 
-def _unused_input(file: PinnedFile, record: Record) -> list[str]:
+def _parse(config: Config, file: PinnedFile, record: Record) -> object:
+    try:
+        row = _READERS[file.task].parse(record.value, file.columns)
+    except shapes.UnknownColumns:
+        for task, reader in (("dpo", preferences), ("embedding or reranker", retrieval)):
+            if reader.is_header(record.value, {}) and not file.columns:
+                raise shapes.UnknownColumns(
+                    f"these are rows for task.type {task}, but that is {file.task}."
+                ) from None
+        raise
+    if isinstance(row, retrieval.Query):
+        retrieval.require_usable(row, config.task, file.path)
+    return row
+
+
+def _unused(config: Config, file: PinnedFile, record: Record) -> list[str]:
+    if file.task in RETRIEVAL:
+        return [
+            f'{file.path}: the column "{name}" is not used. '
+            + ("To learn from it, set task.distill." if "scores" in name else "See data.columns.")
+            for name in retrieval.unused(record.value, file.columns, config.task.distill)
+        ]
+    if file.task != "sft":
+        return []
     used = shapes.find_columns(record.value, file.columns)
     return [
         f'{file.path}: the column "{name}" is not used. To add it to the prompt, set '

@@ -12,7 +12,8 @@ import xxhash
 
 from launcher.config.data import Source
 from launcher.config.schema import Config
-from launcher.data import formats, hub, splits
+from launcher.config.task import RETRIEVAL
+from launcher.data import client_files, formats, hub, retrieval, splits
 from launcher.data.cache import FORMAT
 from launcher.errors import InputError, did_you_mean
 from launcher.runs.plan import PinnedData, PinnedFile, PinnedModel
@@ -42,6 +43,9 @@ def locate(config: Config, earlier: PinnedData | None = None) -> PinnedData:
     sources = [(side, source) for side in _SIDES for source in config.data.sources(side)]
     files: list[PinnedFile] = []
     notes: list[str] = []
+    for source in client_files.default_eval(config.data) if config.federated else []:
+        sources.append(("eval", source))
+        notes.append(f"The global evaluation is on {source.path}.")
     problems: list[str] = []
     commits = dict(earlier.commits) if earlier else {}
     for number, (side, source) in enumerate(sources):
@@ -53,6 +57,9 @@ def locate(config: Config, earlier: PinnedData | None = None) -> PinnedData:
                 note: str | None = f"data.{side}: {asked} is pinned to commit {commits[asked]}."
             else:
                 paths, note = _local_files(source, side)
+            if config.federated and side == "train":
+                paths, left_out = client_files.of_clients(source.path, paths)
+                note = left_out or (None if client_files.default_eval(config.data) else note)
             notes += [note] if note else []
             for path in paths:
                 status = path.stat()
@@ -65,6 +72,7 @@ def locate(config: Config, earlier: PinnedData | None = None) -> PinnedData:
                     fingerprint=_fingerprint(path),
                     size=status.st_size,
                     modified=status.st_mtime_ns,
+                    task=config.task.type,
                 )
                 files.append(pinned)
         except InputError as error:
@@ -85,6 +93,17 @@ def locate(config: Config, earlier: PinnedData | None = None) -> PinnedData:
         commits=commits,
         notes=notes,
     )
+
+
+def files_of(name: str) -> list[Path]:
+    """The training files of one source, for a command that has no config."""
+    source = Source(path=name)
+    try:
+        if _is_hub_name(name):
+            return hub.fetch(source, "train", _default_cache(), None)[0]
+        return _local_files(source, "train")[0]
+    except InputError as error:
+        raise InputError(*(one.removeprefix("data.train: ") for one in error.problems)) from None
 
 
 def verify(data: PinnedData) -> None:
@@ -140,6 +159,10 @@ def _key(config: Config, model: PinnedModel, files: list[PinnedFile], template: 
         include={"eval_size", "train_on_prompt", "max_length", "long_rows"}
     )
     parts = [FORMAT, tokenizer, config.model.new_tokens, template or config.data.template]
+    if config.task.type in RETRIEVAL:
+        # How the model is to be used is saved with the tokenizer, and may come from the base.
+        settings["task"] = config.task.model_dump(exclude={"temperature"})
+        parts += [model.fingerprint, [retrieval.stands_alone(file.path) for file in files]]
     return xxhash.xxh3_128_hexdigest(
         json.dumps([parts, content, settings], sort_keys=True).encode()
     )

@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
 from launcher.config.data import Data
-from launcher.data.tokens import Encoded, Encoder, Report
+from launcher.data.cache import Part, Role, cut
+from launcher.data.encoders import AnyEncoder
+from launcher.data.tokens import Encoded, Report
 from launcher.errors import InputError
 from launcher.runs.plan import PinnedData
 
@@ -43,10 +45,10 @@ class Summary(BaseModel):
 def describe(
     settings: Data,
     data: PinnedData,
-    encoder: Encoder,
+    encoder: AnyEncoder,
     report: Report,
     counts: Iterable[float],
-    example: tuple[NDArray[Any], NDArray[np.bool_]],
+    example: list[Part],
 ) -> Summary:
     examples, eval_examples, tokens, trained_tokens = (round(float(count)) for count in counts)
     return Summary(
@@ -55,23 +57,23 @@ def describe(
         eval_examples=eval_examples,
         tokens=tokens,
         trained_tokens=trained_tokens,
-        longest=min(report.longest, settings.max_length),
+        longest=report.largest_piece or min(report.longest, settings.max_length),
         truncated=report.truncated.count,
         dropped=report.dropped.count,
         unlabelled=report.cut_off.count + report.unanswered.count,
         stop_token_ids=encoder.stop_token_ids(report.kinds),
         new_token_ids=encoder.new_token_ids,
         vocabulary=len(encoder.tokenizer),
-        example=_pieces(encoder.tokenizer, *example),
-        notes=_notes(encoder, report),
-        warnings=encoder.template.warnings + _losses(settings, data, report),
+        example=_shown(encoder.tokenizer, example),
+        notes=encoder.notes(report.kinds),
+        warnings=encoder.warnings + _losses(encoder, data, report),
     )
 
 
 def estimate(
     settings: Data,
     data: PinnedData,
-    encoder: Encoder,
+    encoder: AnyEncoder,
     sample: list[Encoded],
     read: dict[int, float],
 ) -> Summary:
@@ -92,13 +94,13 @@ def estimate(
         totals[file.side] += scale * file.weight * counts
     kept = [batch for batch in sample if len(batch.rows) and data.files[batch.file].side == "train"]
     if not kept:
-        raise refuse_empty("train", settings, data, report)
+        raise refuse_empty("train", encoder, data, report)
     size = settings.eval_size or 0
     share = size if size < 1 else min(size / unweighted, 1)
     examples, tokens, trained = totals["train"] * (1 - share)
     held_out = totals["eval"][0] + share * unweighted
     first = slice(kept[0].rows["length"][0])
-    example = kept[0].ids[first], kept[0].trained[first]
+    example = cut(kept[0].ids[first], kept[0].trained[first], kept[0].parts)
     result = describe(
         settings, data, encoder, report, [examples, held_out, tokens, trained], example
     )
@@ -109,6 +111,17 @@ def estimate(
         "start of the files. All rows are checked when the data is prepared."
     )
     return result
+
+
+def _shown(tokenizer: Any, parts: list[Part]) -> list[tuple[str, bool]]:
+    if parts[0].role == Role.WHOLE:
+        return _pieces(tokenizer, parts[0].ids, parts[0].marks)
+    shown = []
+    for role, own in groupby(parts, lambda part: part.role):
+        part, name = next(own), Role(role).name.lower().removeprefix("lone_")
+        trained = part.marks & (role in (Role.CHOSEN, Role.REJECTED))
+        shown += [(f"\n{name}: ", False), *_pieces(tokenizer, part.ids, trained)]
+    return shown
 
 
 def _pieces(
@@ -124,16 +137,9 @@ def _pieces(
     return result
 
 
-def _notes(encoder: Encoder, report: Report) -> list[str]:
-    template, kinds = encoder.template, report.kinds
-    chat = template.notes + template.adaptations("tools" in kinds, "system" in kinds)
-    text = ["Rows of plain text are trained whole, with no template."]
-    return chat * ("chat" in kinds) + text * ("text" in kinds)
-
-
-def _losses(settings: Data, data: PinnedData, report: Report) -> list[str]:
+def _losses(encoder: AnyEncoder, data: PinnedData, report: Report) -> list[str]:
     """What was cut or left out."""
-    limit = f"data.max_length ({settings.max_length:,}; the longest has {report.longest:,} tokens)"
+    limit = f"{encoder.limit}; the longest has {report.longest:,} tokens)"
     sentences = [
         (report.truncated, f"Rows truncated to {limit}"),
         (report.dropped, f"Rows dropped for being longer than {limit}"),
@@ -148,8 +154,8 @@ def _losses(settings: Data, data: PinnedData, report: Report) -> list[str]:
     ]
 
 
-def refuse_empty(side: str, settings: Data, data: PinnedData, report: Report) -> InputError:
-    reasons = _losses(settings, data, report)
+def refuse_empty(side: str, encoder: AnyEncoder, data: PinnedData, report: Report) -> InputError:
+    reasons = _losses(encoder, data, report)
     advice = " Raise data.max_length." if report.cut_off.count or report.dropped.count else ""
     return InputError(
         " ".join([f"data.{side}: no row is left with a token to learn.", *reasons]) + advice

@@ -2,7 +2,8 @@
 
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from launcher import imports
 from launcher.config.schema import Config
 from launcher.data import shapes
-from launcher.data.cache import ID, ROW
+from launcher.data.cache import ID, PART, ROW, Part
 from launcher.data.formats import Record
 from launcher.data.shapes import BadRow
 from launcher.data.templates import Template
@@ -40,6 +41,8 @@ class Report:
     """Left without a trained token by truncation."""
     unanswered: Tally = field(default_factory=Tally)
     longest: int = 0
+    largest_piece: int = 0
+    """Of rows with several sequences: the most tokens that must share a micro-batch."""
     kinds: set[str] = field(default_factory=set)
     """Which of `text`, `chat`, `system` and `tools` occur."""
 
@@ -48,7 +51,17 @@ class Report:
             if isinstance(tally, Tally):
                 getattr(self, name).add(tally.first, round(tally.count * scale))
         self.longest = max(self.longest, other.longest)
+        self.largest_piece = max(self.largest_piece, other.largest_piece)
         self.kinds |= other.kinds
+
+
+class Sequences(NamedTuple):
+    """A row that has several."""
+
+    line: int
+    hash: int
+    trained_tokens: int
+    parts: list[Part]
 
 
 @dataclass
@@ -59,18 +72,51 @@ class Encoded:
     trained: NDArray[np.bool_]
     report: Report
     problems: list[tuple[int, BadRow]]
+    parts: NDArray[np.void] = field(default_factory=lambda: np.zeros(0, PART))
+
+    @classmethod
+    def of(
+        cls, file: int, rows: list[Sequences], report: Report, problems: list[tuple[int, BadRow]]
+    ) -> "Encoded":
+        parts = [part for row in rows for part in row.parts]
+        table = [
+            (sum(len(part.ids) for part in row.parts), row.trained_tokens, file, row.line, row.hash)
+            for row in rows
+        ]
+        return cls(
+            file,
+            np.array(table, ROW),
+            np.concatenate([[], *(part.ids for part in parts)]).astype(ID),
+            np.concatenate([[], *(part.marks for part in parts)]).astype(np.bool_),
+            report,
+            problems,
+            np.array([(len(part.ids), part.role, part.score) for part in parts], PART),
+        )
 
 
 class Encoder:
     def __init__(self, config: Config, model: PinnedModel, data: PinnedData) -> None:
         self._settings, self._files = config.data, data.files
-        self.tokenizer = tokenizer = _load_tokenizer(config, model)
+        self.tokenizer = tokenizer = load_tokenizer(config, model)
         self.new_token_ids: list[int] = tokenizer.convert_tokens_to_ids(
             list(dict.fromkeys(config.model.new_tokens))
         )
         adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
         self._bos = tokenizer.bos_token if adds_bos else ""
         self.template = Template(tokenizer, config.data.template, data.template, self._bos)
+        self.warnings = self.template.warnings
+        self.limit = f"data.max_length ({config.data.max_length:,}"
+        self._template_given = bool(data.template or config.data.template)
+
+    def notes(self, kinds: set[str]) -> list[str]:
+        chat = self.template.notes + self.template.adaptations("tools" in kinds, "system" in kinds)
+        text = ["Rows of plain text are trained whole, with no template."]
+        return chat * ("chat" in kinds) + text * ("text" in kinds)
+
+    def save(self, folder: Path, kinds: set[str]) -> None:
+        if "chat" in kinds or self._template_given:
+            self.tokenizer.chat_template = self.template.source("tools" in kinds, "system" in kinds)
+        self.tokenizer.save_pretrained(folder)
 
     def stop_token_ids(self, kinds: set[str]) -> list[int]:
         stops = self.template.stops[: None if "tools" in kinds else 1] if "chat" in kinds else []
@@ -187,7 +233,7 @@ class Encoder:
         )
 
 
-def _load_tokenizer(config: Config, model: PinnedModel) -> Any:
+def load_tokenizer(config: Config, model: PinnedModel) -> Any:
     with imports.quickly():
         from transformers import AutoTokenizer
 

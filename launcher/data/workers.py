@@ -9,14 +9,15 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
+from launcher.data.encoders import AnyEncoder
 from launcher.data.formats import Record
-from launcher.data.tokens import Encoded, Encoder
+from launcher.data.tokens import Encoded
 from launcher.errors import RunError
 
 _MOST = 32
 """The one process that reads the files cannot feed more."""
 
-_encoder: Encoder
+_encoder: AnyEncoder
 
 
 def count(size: int) -> int:
@@ -28,7 +29,7 @@ def count(size: int) -> int:
 
 
 def encode(
-    encoder: Encoder, batches: Iterable[tuple[int, list[Record]]], processes: int
+    encoder: AnyEncoder, batches: Iterable[tuple[int, list[Record]]], processes: int
 ) -> Iterator[Encoded]:
     # The tokenizer's own threads would take every core of the node, and do not survive a fork.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -52,7 +53,7 @@ def encode(
         pool.shutdown(cancel_futures=True)
 
 
-def _start(encoder: Encoder) -> None:
+def _start(encoder: AnyEncoder) -> None:
     global _encoder
     _encoder = encoder
     signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -11,6 +11,7 @@ import os
 import signal
 import sys
 import traceback
+import zlib
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -43,7 +44,12 @@ def _score(folder: RunFolder, world: "World") -> Scores:
     plan.engine = needs.engine(config, plan, gpu.total_memory if gpu else None)
     data = _prepared(config, plan)
     assert data.eval is not None
+    start = folder.path.with_name(f"start-{zlib.crc32(data.eval.lengths.tobytes())}")
+    if not start.exists() and any(start.parent.glob("start-*")):
+        raise InputError("its rows are tokenized unlike the base's, which is their reference.")
     loop = build(folder, config, plan, data, world, Control())
+    # What a task notes of the untrained model, as DPO does its reference, is noted of the base.
+    loop.start(start, trained=[])
     loop.evaluate(Progress())
     line = json.loads(folder.metrics.read_bytes().splitlines()[-1])
     everything = range(len(data.eval))

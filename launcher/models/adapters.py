@@ -9,6 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from launcher.config.schema import Config
 from launcher.errors import InputError, did_you_mean
+from launcher.models import kinds
 from launcher.runs.plan import PinnedModel
 
 _CLASSES = {
@@ -69,7 +70,7 @@ def _checked(kind: str, options: dict[str, Any]) -> dict[str, Any]:
     known = {field.name for field in dataclasses.fields(_CLASSES[kind])} - _BOOKKEEPING
     checked, problems = {}, []
     for key, value in options.items():
-        if (key, value) == ("task_type", "CAUSAL_LM"):
+        if key == "task_type" and value in tuple(kinds.CLASSES):  # The task decides.
             continue
         if key in _BOOKKEEPING:
             problems.append(f"adapter.{key}: the launcher sets this itself. Leave it out.")

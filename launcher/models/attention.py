@@ -4,6 +4,7 @@ Its cost follows the sum of the examples' squared lengths, and no mask of the wh
 """
 
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ class Packing:
     lengths: list[int]
     windows: set[int | None] = field(default_factory=set)
     """The sliding windows that the layers asked for."""
+    causal: bool = True
 
 
 def obstacle(model: PreTrainedModel) -> str | None:
@@ -63,9 +65,28 @@ def packed_attention(
     packing = packing or Packing([query.shape[2]])
     packing.windows.add(sliding_window)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    if not packing.causal:
+        return _attend_both_ways(query, key, value, scale, packing.lengths), None
     examples = zip(*(one.split(packing.lengths, dim=2) for one in (query, key, value)), strict=True)
     outputs = [_attend(q, k, v, scale, sliding_window, softcap, s_aux) for q, k, v in examples]
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1), None
+
+
+def _attend_both_ways(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, lengths: list[int]
+) -> Tensor:
+    """An encoder's texts are short and many, so neighbours of one length share a call."""
+    runs = [(len(list(run)), length) for length, run in groupby(lengths)]
+    sizes = [count * length for count, length in runs]
+    by_token = (one[0].transpose(0, 1).split(sizes) for one in (query, key, value))
+    outputs = []
+    for shape, *parts in zip(runs, *by_token, strict=True):
+        own, keys, values = (part.unflatten(0, shape).transpose(1, 2) for part in parts)
+        attended = functional.scaled_dot_product_attention(
+            own, keys, values, scale=scale, enable_gqa=keys.shape[1] != own.shape[1]
+        )
+        outputs.append(attended.transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs)[None]
 
 
 def _attend(

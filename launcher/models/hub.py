@@ -21,6 +21,7 @@ _SETTINGS = (
     *("*config*.json", "*.index.json", "*processor*.json", "*.py"),
     *("*token*.json", "vocab*", "merges.txt", "*.model", "*.tiktoken"),
     *("chat_template*", "additional_chat_templates/*"),
+    *("modules.json", "*_Pooling/config.json"),
 )
 _LICENCES = ("LICENSE*", "NOTICE*")
 
@@ -72,6 +73,7 @@ def _config_name(adapter: bool) -> str:
 
 def _names(folder: Path) -> list[str]:
     paths = [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]
+    paths += folder.glob("*_Pooling/config.json")
     return sorted(str(path.relative_to(folder)) for path in paths if path.is_file())
 
 

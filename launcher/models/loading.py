@@ -11,7 +11,6 @@ import torch
 from torch import nn
 from transformers import (
     AutoConfig,
-    AutoModelForCausalLM,
     BitsAndBytesConfig,
     PreTrainedConfig,
     PreTrainedModel,
@@ -19,6 +18,7 @@ from transformers import (
 
 from launcher.config.schema import Config
 from launcher.errors import InputError
+from launcher.models import kinds, purpose
 from launcher.models.adapters import peft_config
 from launcher.models.tensors import load_adapter
 from launcher.models.tokens import add_tokens
@@ -36,10 +36,12 @@ def skeleton(
 ) -> peft.PeftModel:
     """The model on the meta device, with the same modules and shapes as in training."""
     adapter = peft_config(config, init_from)
+    kind = kinds.kind(config, model)
     with torch.device("meta"):
-        base = AutoModelForCausalLM.from_config(
+        base = purpose.auto_class(kind).from_config(
             _architecture(config, model), trust_remote_code=config.model.trust_remote_code
         )
+        purpose.fit(adapter, base, kind, bool(init_from))
         add_tokens(base, adapter, new_token_ids)
     return _adapt(base, adapter, model, low_cpu_mem_usage=True)
 
@@ -68,6 +70,7 @@ def load(
     for module in base.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
+    purpose.fit(adapter, base, kinds.kind(config, model), bool(init_from))
     add_tokens(base, adapter, new_token_ids)
     for name, module in base.named_modules():
         if name.endswith(tuple(adapter.modules_to_save or ())):  # PEFT is about to copy these.
@@ -87,10 +90,11 @@ def load(
 def _base(
     config: Config, model: PinnedModel, device: torch.device
 ) -> tuple[PreTrainedModel, Weights]:
-    dtype = compute_dtype(config, device)
+    dtype, kind = compute_dtype(config, device), kinds.kind(config, model)
 
     def from_pretrained(**options: Any) -> PreTrainedModel:
-        base, report = AutoModelForCausalLM.from_pretrained(
+        torch.manual_seed(config.train.seed)  # For a new classification head.
+        base, report = purpose.auto_class(kind).from_pretrained(
             model.path,
             config=_architecture(config, model),
             dtype=dtype,
@@ -98,12 +102,15 @@ def _base(
             local_files_only=True,
             use_kernels=False,  # They would be fetched from the hub.
             output_loading_info=True,
+            ignore_mismatched_sizes=kind == "SEQ_CLS",
             **options,
         )
-        if missing := sorted(report["missing_keys"]):
+        lacking = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+        new = tuple(f"{name}." for name in purpose.expendable(base, kind))
+        if missing := sorted(key for key in lacking if not key.startswith(new)):
             raise InputError(
-                f"model.name: {model.name} lacks {len(missing)} weights of a causal language "
-                f"model, such as {missing[0]}. They would be random and frozen. Use another base."
+                f"model.name: {model.name} lacks {len(missing)} weights of {kinds.NAMES[kind]}, "
+                f"such as {missing[0]}. They would be random and frozen. Use another base."
             )
         return base
 
@@ -127,6 +134,8 @@ def _architecture(config: Config, model: PinnedModel) -> PreTrainedConfig:
     architecture = AutoConfig.from_pretrained(
         model.path, trust_remote_code=config.model.trust_remote_code, local_files_only=True
     )
+    if kinds.kind(config, model) == "SEQ_CLS":
+        architecture.num_labels, architecture.problem_type = 1, None
     for part in (architecture, architecture.get_text_config()):
         for key, value in vars(part).items():
             if isinstance(value, float) and _RANDOM.search(key):

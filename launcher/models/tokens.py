@@ -24,8 +24,8 @@ def add_tokens(base: PreTrainedModel, adapter: peft.PeftConfig, ids: Sequence[in
     names = {module: name for name, module in base.named_modules()}
     embedding, head = base.get_input_embeddings(), base.get_output_embeddings()
     whole = tuple(adapter.modules_to_save or ())
-    frozen = [names[layer] for layer in (embedding, head) if not names[layer].endswith(whole)]
-    tied = embedding.weight is head.weight
+    frozen = [names[one] for one in (embedding, head) if one and not names[one].endswith(whole)]
+    tied = head is not None and embedding.weight is head.weight
     if not frozen:
         return
     if known:
@@ -35,7 +35,7 @@ def add_tokens(base: PreTrainedModel, adapter: peft.PeftConfig, ids: Sequence[in
         )
     if not hasattr(adapter, "trainable_token_indices") or (tied and len(frozen) == 1):
         adapter.modules_to_save = [*whole, *frozen]
-    elif tied:
+    elif tied or head is None:
         adapter.trainable_token_indices = sorted(missing)
     else:
         adapter.trainable_token_indices = dict.fromkeys(frozen, sorted(missing))
@@ -46,6 +46,6 @@ def _grow(base: PreTrainedModel, rows: int, needed: int) -> None:
     """New rows are the mean of the old, which leaves the other tokens' odds nearly as they were."""
     base.resize_token_embeddings(needed, mean_resizing=False)
     layers = (base.get_input_embeddings(), base.get_output_embeddings())
-    for tensor in {tensor for layer in layers for tensor in layer.parameters()}:
+    for tensor in {tensor for layer in layers if layer for tensor in layer.parameters()}:
         total = sum(block.sum(0, dtype=torch.float64) for block in tensor[:rows].split(4096))
         tensor[rows:] = total / rows

@@ -9,10 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 
-from launcher.data.cache import Examples
+from launcher.data.cache import Examples, Part
 from launcher.models.attention import PACKED, Packing, declared_window, obstacle
 from launcher.models.head import Head
+from launcher.models.precision import autocast
+from launcher.tasks.task import Evaluation, Forward, Pieces, Task, Turn, Work
 
 
 @dataclass
@@ -63,24 +66,29 @@ class CausalLoss(nn.Module):
     def forward(self, batch: Batch, logits: bool = False) -> Tensor:
         base = self.model.get_base_model()
         inputs = {"input_ids": batch.ids, "use_cache": False}
+        where: tuple[int | Tensor, Tensor] = 0, batch.predictors
         if base.config._attn_implementation == PACKED:
             inputs |= {"position_ids": batch.positions, "packing": batch.packing}
-        half = self.dtype != torch.float32
-        with torch.autocast(batch.ids.device.type, self.dtype, enabled=half, cache_enabled=False):
+        elif len(batch.packing.lengths) > 1:  # No token looks ahead, so the padding needs no mask.
+            rows = batch.ids[0].split(batch.packing.lengths)
+            inputs["input_ids"] = pad_sequence(list(rows), batch_first=True)
+            row = (batch.positions[0] == 0).cumsum(0) - 1
+            where = row[batch.predictors], batch.positions[0, batch.predictors]
+        with autocast(batch.ids.device, self.dtype):
             if self.head is None:
-                own: Tensor = base(**inputs).logits[0, batch.predictors].float()
+                own: Tensor = base(**inputs).logits[where].float()
                 if logits:
                     return own
                 losses = functional.cross_entropy(own, batch.labels, reduction="none")
             else:
-                hidden = base.base_model(**inputs)[0][0, batch.predictors]
+                hidden = base.base_model(**inputs)[0][where]
                 if logits:
                     return self.head.logits(hidden)
                 losses = self.head.losses(hidden, batch.labels, batch.most_labels)
         return torch.stack([part.sum() for part in losses.split(batch.label_counts)])
 
 
-class Sft:
+class Sft(Task):
     def __init__(self, model: peft.PeftModel, dtype: torch.dtype, device: torch.device) -> None:
         self.loss = CausalLoss(model, dtype)
         self.module: nn.Module = self.loss
@@ -94,6 +102,34 @@ class Sft:
     def micro_batch(self, examples: Examples, turn: Sequence[Sequence[int]], rank: int) -> Batch:
         rows = [examples[index] for index in turn[rank]] or [_row([0, 0])]
         return Batch.of(rows, max(self.count(examples, part) for part in turn), self.device)
+
+    def work(self, examples: Examples, indices: Sequence[int], step: int) -> Work:
+        return Work(self._pieces(examples, indices), lambda summed, places: summed)
+
+    def evaluation(self, examples: Examples) -> Evaluation:
+        return Evaluation(self._pieces(examples, range(len(examples))), lambda summed: (summed, {}))
+
+    def _pieces(self, examples: Examples, indices: Sequence[int]) -> Pieces:
+        def run(forward: Forward, turn: Turn, rank: int) -> Tensor:
+            members = [[indices[place] for place in part] for part in turn]
+            return forward(self.micro_batch(examples, members, rank))
+
+        lengths = examples.lengths[list(indices), None].tolist()
+        return Pieces(lengths, run, "packed" if self.packs else "never")
+
+    def pieces_of(self, pieces: Sequence[Sequence[Part]], logits: bool = False) -> Pieces:
+        """For other tasks. Each sequence gives its summed loss, or the logit of its one label."""
+
+        def run(forward: Forward, turn: Turn, rank: int) -> Tensor:
+            rows = [[(one.ids, one.marks) for n in part for one in pieces[n]] for part in turn]
+            most = max(sum(int(marks.sum()) for _, marks in part) for part in rows)
+            batch = Batch.of(rows[rank] or [_row([0, 0])], most, self.device)
+            if logits:
+                return forward(batch, logits=True).gather(1, batch.labels[:, None])[:, 0]
+            return forward(batch)
+
+        lengths = [[len(one.ids) for one in piece] for piece in pieces]
+        return Pieces(lengths, run, "packed" if self.packs else "never")
 
     @torch.no_grad()
     def verify(self, forward: Callable[..., Tensor]) -> list[str]:

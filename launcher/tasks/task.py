@@ -12,6 +12,7 @@ from typing import Literal, Protocol
 from torch import Tensor, nn
 
 from launcher.data.cache import Examples
+from launcher.training.world import World
 
 Forward = Callable[..., Tensor]
 """Calls the task's module, as the engine has wrapped it."""
@@ -61,6 +62,7 @@ class Task(Protocol):
         outputs: Callable[[Pieces], Tensor],
         needed: Callable[[], list[tuple[Examples, list[int]]]],
         file: Path,
+        world: World,
     ) -> None:
         """Note what the untrained model says of the `needed` examples. `file` outlives a job."""
         return None

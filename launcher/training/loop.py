@@ -2,30 +2,32 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from launcher.config.schema import Train
-from launcher.data.batches import deal, step_examples, total_steps
+from launcher.data.batches import step_examples, steps_per_epoch, total_steps
 from launcher.data.cache import Examples
-from launcher.engines.engine import Engine
+from launcher.engines.engine import Anchor, Engine
 from launcher.errors import RunError
 from launcher.tasks.task import Task
 from launcher.training.checkpoints import Checkpoints, Progress
 from launcher.training.control import Control
 from launcher.training.metrics import Metrics
+from launcher.training.passes import Passes, Stopped
 from launcher.training.schedule import learning_rate
 from launcher.training.world import World
 
-EVAL_EXAMPLES_PER_RANK = 256
-"""Evaluation deals this many at a time, because dealing is slow for very many."""
 LOSS_SCALE_STEPS = 500
 """The loss scale doubles this often."""
+
+
+class NotFinite(RunError):
+    """A loss or gradient is not finite. Every rank raises it at the same point."""
 
 
 @dataclass
@@ -42,6 +44,7 @@ class Loop:
     scales_loss: bool
     world: World
     control: Control
+    anchor: Anchor | None = None
     stopping: bool = False
     """Whether the ranks have agreed to stop."""
     save_due: bool = False
@@ -51,6 +54,26 @@ class Loop:
     @property
     def steps(self) -> int:
         return total_steps(self.train, len(self.examples))
+
+    @property
+    def passes(self) -> Passes:
+        return Passes(self.engine, self.token_budget, self.world, self.control)
+
+    def start(self, file: Path, trained: Iterable[int] | None = None) -> None:
+        """Show the task the model before anything is trained or restored. By default it is
+        shown all examples that the steps take, else those `trained`; and all held-out ones."""
+
+        def needed() -> list[tuple[Examples, list[int]]]:
+            size = len(self.examples)
+            steps = range(1, min(self.steps, steps_per_epoch(self.train, size)) + 1)
+            taken = (i for n in steps for i in step_examples(self.train, size, n, self.shuffle))
+            sides = [(self.examples, list(taken if trained is None else trained))]
+            if self.held_out is not None:
+                sides.append((self.held_out, list(range(len(self.held_out)))))
+            return sides
+
+        self.task.module.eval()
+        self.task.start(self.passes.outputs, needed, file, self.world)
 
     def run(self, progress: Progress) -> bool:
         """Train from `progress` on. False if a signal stopped that, after saving."""
@@ -69,20 +92,18 @@ class Loop:
     def _step(self, progress: Progress) -> None:
         started, step = time.perf_counter(), progress.step + 1
         indices = step_examples(self.train, len(self.examples), step, self.shuffle)
+        work = self.task.work(self.examples, indices, step)
         count = self.task.count(self.examples, indices)
         rate = learning_rate(self.train, step, self.steps)
         self.task.module.train()
         while True:
             scale = progress.loss_scale if self.scales_loss else 1.0
-            torch.manual_seed(hash((self.train.seed, step, self.world.rank)))  # For dropout.
-            losses = torch.zeros(len(indices), device=self.world.device)
-            for own, batch, last in self._micro_batches(self.examples, indices):
-                with self.engine.accumulating(last):
-                    summed = self.engine.forward(batch)
-                    self.engine.backward(summed.sum() * (bool(own) / count), scale)
-                losses[own] = summed.detach()[: len(own)]
+            seed = hash((self.train.seed, step))
+            losses = self.passes.backward(work, len(indices), count, scale, seed)
+            if self.anchor:
+                self.engine.pull(self.anchor, scale)
             norm = self.engine.step(rate, scale)
-            loss = self._agree(losses, self.examples, indices, f"step {step}") / count
+            loss = _total(self._agree(losses), self.examples, indices, f"step {step}") / count
             if math.isfinite(norm):
                 break
             if scale <= 1:
@@ -91,7 +112,7 @@ class Loop:
         if self.scales_loss and step % LOSS_SCALE_STEPS == 0:
             progress.loss_scale *= 2
         progress.step = step
-        tokens = int(self.examples.lengths[indices].sum())
+        tokens = sum(map(sum, work.pieces.lengths))
         self.metrics.step(step, loss, norm, rate, tokens, time.perf_counter() - started)
 
     @torch.no_grad()
@@ -100,44 +121,30 @@ class Loop:
         examples = self.held_out
         assert examples is not None
         self.task.module.eval()
-        everything, total = list(range(len(examples))), 0.0
-        size = EVAL_EXAMPLES_PER_RANK * self.world.size
-        for indices in (everything[start : start + size] for start in everything[::size]):
-            for own, batch, _ in self._micro_batches(examples, indices):
-                if self.stopping:
-                    return
-                losses = torch.zeros(len(indices), device=self.world.device)
-                losses[own] = self.engine.forward(batch)[: len(own)]
-                total += self._agree(losses, examples, indices, f"evaluation {progress.step}")
+        evaluation, everything = self.task.evaluation(examples), list(range(len(examples)))
+        try:
+            outputs = self.passes.outputs(evaluation.pieces, self._told_to_stop)
+        except Stopped:
+            return
+        losses, others = evaluation.judge(outputs)
+        total = _total(losses.tolist(), examples, everything, f"evaluation {progress.step}")
         progress.eval_losses[progress.step] = total / self.task.count(examples, everything)
-        self.metrics.evaluation(progress.step, progress.eval_losses[progress.step])
+        self.metrics.evaluation(progress.step, progress.eval_losses[progress.step], **others)
 
-    _evaluate = evaluate  # Until evaluation/scoring.py uses the public name.
+    def _told_to_stop(self) -> bool:
+        self._agree(torch.zeros(0, device=self.world.device))
+        return self.stopping
 
-    def _micro_batches(
-        self, examples: Examples, indices: list[int]
-    ) -> Iterator[tuple[list[int], Any, bool]]:
-        """This rank's positions in `indices`, their batch, and whether it is the last."""
-        budget = self.token_budget if self.task.packs else 1
-        turns = deal(examples.lengths[indices].tolist(), self.world.size, budget)
-        for turn in turns:
-            members = [[indices[position] for position in part] for part in turn]
-            batch = self.task.micro_batch(examples, members, self.world.rank)
-            yield turn[self.world.rank], batch, turn is turns[-1]
-            self.control.beat()
-
-    def _agree(self, losses: Tensor, examples: Examples, indices: list[int], when: str) -> float:
-        """Sum the examples' losses over the ranks. Stop signals and the clock ride along."""
+    def _agree(self, losses: Tensor) -> list[float]:
+        """Sum each example's loss over the ranks. Stop signals and the clock ride along."""
         late = (
             self.world.main and time.monotonic() - self.saved_at >= self.train.checkpoint_interval
         )
         message = torch.cat([losses, losses.new_tensor([self.control.stop_signal, late])])
-        dist.all_reduce(message)
+        self.world.all_reduce(message)
         *values, stop, save_due = message.tolist()
         self.stopping, self.save_due = stop > 0, save_due > 0
-        if bad := [i for i, value in zip(indices, values, strict=True) if not math.isfinite(value)]:
-            raise _not_finite(f"The loss of {when}", examples, bad)
-        return math.fsum(values)
+        return values
 
     def _evaluation_due(self, progress: Progress) -> bool:
         step, every = progress.step, self.train.eval_steps or self.steps
@@ -150,10 +157,16 @@ class Loop:
         return regular or [progress.step] == progress.best_first[:1]
 
 
+def _total(losses: list[float], examples: Examples, indices: list[int], when: str) -> float:
+    if bad := [i for i, loss in zip(indices, losses, strict=True) if not math.isfinite(loss)]:
+        raise _not_finite(f"The loss of {when}", examples, bad)
+    return math.fsum(losses)
+
+
 def _not_finite(what: str, examples: Examples, indices: list[int]) -> RunError:
     rows = ", ".join(examples.origin(index) for index in indices[:16])
     more = f" and {len(indices) - 16} more" if len(indices) > 16 else ""
-    return RunError(
+    return NotFinite(
         f"{what} is not finite, on the rows {rows}{more}. Look at those rows, lower "
         "train.learning_rate, or use a model.dtype other than float16."
     )

@@ -22,8 +22,9 @@ def on_main(world: World, work: Callable[[], Result]) -> Result:
                 outcome[0] = work()
         except (InputError, RunError) as error:
             outcome[0] = error
-    dist.broadcast_object_list(outcome, device=world.device)
-    dist.barrier()  # Rank 0's broadcast may return before the others have it.
+    if world.size > 1:
+        dist.broadcast_object_list(outcome, device=world.device)
+        dist.barrier()  # Rank 0's broadcast may return before the others have it.
     if isinstance(outcome[0], Exception):
         raise outcome[0]
     result: Result = outcome[0]

@@ -28,8 +28,10 @@ class Metrics:
             seconds=seconds,
         )
 
-    def evaluation(self, step: int, loss: float) -> None:
-        self._report(f"eval_loss {loss:.4f}", step=step, eval_loss=loss)
+    def evaluation(self, step: int, loss: float, **others: float) -> None:
+        named = {f"eval_{name}": value for name, value in {"loss": loss, **others}.items()}
+        summary = "  ".join(f"{name} {value:.4f}" for name, value in named.items())
+        self._report(summary, step=step, **named)
 
     def _report(self, summary: str, **line: float) -> None:
         if self.writes:

@@ -1,6 +1,9 @@
 """The train stage of one rank: from a run folder to the adapter in it."""
 
+import hashlib
 import warnings
+from dataclasses import replace
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -13,11 +16,13 @@ from launcher.data.batches import total_steps
 from launcher.data.cache import Prepared
 from launcher.engines.engine import Engine
 from launcher.errors import InputError, RunError
+from launcher.federated.factors import freeze_random_factor
+from launcher.federated.stage import federate
 from launcher.models.loading import compute_dtype, load
 from launcher.models.weights import Weights
 from launcher.runs.folder import RunFolder, Setup
 from launcher.runs.plan import Choice, EngineRequest, Plan
-from launcher.tasks.sft import Sft
+from launcher.tasks.choice import task_for
 from launcher.training.adapter import AdapterLayout, publish
 from launcher.training.checkpoints import Checkpoints, Progress
 from launcher.training.control import Control
@@ -34,6 +39,10 @@ def train(run: RunFolder, world: World, control: Control) -> bool:
     config, plan = run.config(), run.plan()
     data = Prepared(plan.data.cache)
     loop = build(run, config, plan, data, world, control)
+    every_row = range(len(data.train)) if config.federated else None
+    replace(loop, world=world).start(_start_file(run, config, plan), every_row)
+    if config.federated:
+        return federate(run, data, loop, world)
     progress = loop.checkpoints.resume()
     if progress.step > loop.steps:
         raise InputError(
@@ -68,7 +77,7 @@ def build(
     # DeepSpeed sets this off at every layer of every step.
     warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
     dtype = compute_dtype(config, world.device)
-    longest = max(int(part.lengths.max()) for part in (data.train, data.eval) if part is not None)
+    longest = data.longest
     choice = _choose(config, plan, longest, world, control)
     setup = Setup(
         steps=total_steps(config.train, len(data.train)),
@@ -78,12 +87,16 @@ def build(
         choice=choice,
     )
     on_main(world, lambda: run.write("setup", setup))
+    if config.federated and choice.engine.kind == "ddp":
+        world = world.alone()  # Each rank has the whole model, and trains clients of its own.
 
     model, weights = load(config, plan.model, plan.init_from, data.new_token_ids, world.device)
     control.beat()
+    if config.federated and config.federated.aggregation == "ffa":
+        freeze_random_factor(model, weights)
     if choice.activation_checkpointing:
         model.get_base_model().activation_checkpointing_enable()
-    task = Sft(model, dtype, world.device)
+    task = task_for(config, plan.model, model, dtype, world)
     layout = AdapterLayout.of(model, task.module)
     engine = start_engine(
         task.module, weights, choice.engine, config.train, plan.size.hidden, world
@@ -106,6 +119,14 @@ def build(
         world=world,
         control=control,
     )
+
+
+def _start_file(run: RunFolder, config: Config, plan: Plan) -> Path:
+    """Named after the untrained model and its data, which may change until a step is saved."""
+    models = [model and model.fingerprint for model in (plan.model, plan.init_from)]
+    settings = config.model_dump_json(include={"model": True, "adapter": True, "train": {"seed"}})
+    name = hashlib.sha256(f"{models} {plan.data.cache.name} {settings}".encode()).hexdigest()
+    return run.state / f"start-{name[:16]}.bin"
 
 
 def _choose(config: Config, plan: Plan, longest: int, world: World, control: Control) -> Choice:

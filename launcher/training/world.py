@@ -1,8 +1,10 @@
 """The ranks of an attempt, as one of them sees them."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from launcher.runs.plan import Layout
 
@@ -22,3 +24,11 @@ class World:
     @property
     def main(self) -> bool:
         return self.rank == 0
+
+    def alone(self) -> "World":
+        """This rank working by itself. Nothing that is given this world waits for the others."""
+        return World(0, Layout(nodes=1, ranks_per_node=1, gpus=self.layout.gpus), self.device)
+
+    def all_reduce(self, tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM) -> None:
+        if self.size > 1:
+            dist.all_reduce(tensor, op)

@@ -42,17 +42,18 @@ ENGINES = {
 }
 
 
-def new_run(folder, base, rows=ROWS, **sections):
+def new_run(folder, base, rows=ROWS, held_out=HELD_OUT, **sections):
     """Each keyword is a section of the config, and adds to these defaults."""
     folder.mkdir(parents=True, exist_ok=True)
     defaults = {
         "model": {"name": str(base), "dtype": "float32"},
         "data": {
             "train": str(tiny.write_jsonl(folder / "train.jsonl", rows)),
-            "eval": str(tiny.write_jsonl(folder / "eval.jsonl", HELD_OUT)),
+            "eval": str(tiny.write_jsonl(folder / "eval.jsonl", held_out)),
             "cache": folder / "cache",
             "shuffle": False,
         },
+        "task": {},
         "adapter": {},
         "train": {
             "steps": 8,

@@ -1,0 +1,57 @@
+"""Finds the columns of a preference or retrieval row."""
+
+import ast
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from launcher.data.formats import Unreadable
+from launcher.data.shapes import BadRow, UnknownColumns, fold
+from launcher.errors import did_you_mean
+
+Names = Mapping[str, Sequence[str]]
+"""For each part of a row, its usual names."""
+
+
+def find(keys: Iterable[str], usual: Names, columns: dict[str, str]) -> dict[str, str]:
+    """The row's own name for each part that it has. `columns` are the user's."""
+    by_name = {fold(key): key for key in keys}
+    found = {part: by_name[fold(name)] for part, name in columns.items() if fold(name) in by_name}
+    for part, names in usual.items():
+        free = [by_name[n] for n in names if n in by_name and by_name[n] not in found.values()]
+        if free and part not in found:
+            found[part] = free[0]
+    return found
+
+
+def require(
+    record: Any, usual: Names, columns: dict[str, str], needed: Sequence[str]
+) -> dict[str, str]:
+    if isinstance(record, Unreadable):
+        raise BadRow(record.reason)
+    if not isinstance(record, dict):
+        raise BadRow("a row must be an object with named columns.")
+    names = find((key for key, value in record.items() if value is not None), usual, columns)
+    for part in needed:
+        if part in names:
+            continue
+        if name := find(record, usual, columns).get(part):
+            raise BadRow(f'"{name}" is null.')
+        shown = ", ".join(json.dumps(key[:40], ensure_ascii=False) for key in list(record)[:20])
+        wanted = columns.get(part, part)
+        raise UnknownColumns(
+            f'the row has no "{wanted}": its columns are {shown or "none"}.'
+            f"{did_you_mean(wanted, record)} If it has another name, set data.columns.{part}."
+        )
+    return names
+
+
+def listed(value: Any) -> Any:
+    """The list that a table's cell spells out, as JSON or as pandas writes it; else the value."""
+    if isinstance(value, str) and value.strip()[:1] + value.strip()[-1:] == "[]":
+        for read in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                if isinstance(items := read(value.strip()), list):
+                    return items
+    return value

@@ -1,0 +1,203 @@
+"""Tokenizes a query with its passages: apart for a bi-encoder, and in pairs for a reranker."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from launcher.config.schema import Config
+from launcher.data import retrieval
+from launcher.data.cache import Part, Role
+from launcher.data.formats import Record
+from launcher.data.shapes import BadRow
+from launcher.data.tokens import Encoded, Report, Sequences, load_tokenizer
+from launcher.errors import InputError
+from launcher.models import usage
+from launcher.runs.plan import PinnedData, PinnedModel
+
+_LEAST_TEXT = 4
+"""Tokens that a limit must leave for the text, beside special tokens and fixed words."""
+
+_Sequence = tuple[list[int], list[int] | None]
+"""Token ids, and their marks if they have any."""
+
+
+class RetrievalEncoder:
+    def __init__(self, config: Config, model: PinnedModel, data: PinnedData) -> None:
+        self._task, self._policy, self._files = config.task, config.data.long_rows, data.files
+        self.tokenizer = load_tokenizer(config, model)
+        self.new_token_ids: list[int] = self.tokenizer.convert_tokens_to_ids(
+            list(dict.fromkeys(config.model.new_tokens))
+        )
+        self.warnings: list[str] = []
+        self._usage: usage.BiEncoder | usage.Reranker
+        if config.task.type == "embedding":
+            self._usage = own = usage.BiEncoder.of(config, model)
+            self.limit = f"their limits ({own.query_max_length:,} for a query and "
+            self.limit += f"{own.passage_max_length:,} for a passage"
+            for side in ("query", "passage"):
+                fixed = self.tokenizer.encode(getattr(own, f"{side}_instruction"))
+                _require_room(f"task.{side}_max_length", getattr(own, f"{side}_max_length"), fixed)
+        else:
+            self._usage = usage.Reranker.of(config, model)
+            self.limit = f"their limits ({self._usage.max_length:,} for a query with a passage"
+            self._frame = self._frame_of(self._usage.question)
+            fixed = [token for part in self._frame for token in part]
+            _require_room("data.max_length", self._usage.max_length, fixed)
+
+    def stop_token_ids(self, kinds: set[str]) -> list[int]:
+        return []
+
+    def notes(self, kinds: set[str]) -> list[str]:
+        if isinstance(own := self._usage, usage.BiEncoder):
+            similarity = "cosine" if own.normalize else "dot product"
+            return [f"Embeddings are made by {own.pooling} pooling, and compared by {similarity}."]
+        if own.question is None:
+            return ["A passage's score comes from a classification head, which is trained whole."]
+        answer = self.tokenizer.decode(self._frame[-1][-1:])
+        return [f'A passage\'s score is the logit of the last token, "{answer}".']
+
+    def save(self, folder: Path, kinds: set[str]) -> None:
+        # Whoever uses the model pads, and positions in training count from the first token.
+        self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
+        self.tokenizer.padding_side = self.tokenizer.init_kwargs["padding_side"] = "right"
+        if isinstance(self._usage, usage.BiEncoder):
+            self.tokenizer.chat_template = None  # sentence-transformers would wrap each text in it.
+        self.tokenizer.save_pretrained(folder)
+        self._usage.save(folder)
+
+    def encode(self, file: int, records: list[Record]) -> Encoded:
+        report, rows, problems = Report(), [], []
+        path = self._files[file].path
+        asking = Role.LONE_QUERY if retrieval.stands_alone(path) else Role.QUERY
+        for record in records:
+            try:
+                row = retrieval.parse(record.value, self._files[file].columns)
+                retrieval.require_usable(row, self._task, path)
+                parts = self._parts(row, asking, report, (file, record.line))
+            except BadRow as error:
+                problems.append((record.line, error))
+                continue
+            if parts:
+                drawn = self._drawn(parts, report)
+                rows.append(Sequences(record.line, retrieval.content_hash(row), drawn, parts))
+        return Encoded.of(file, rows, report, problems)
+
+    def _parts(
+        self, row: retrieval.Query, asking: Role, report: Report, place: tuple[int, int]
+    ) -> list[Part]:
+        own, passages = self._usage, row.positives + row.negatives
+        query = (own.query_instruction if row.instruction is None else row.instruction) + row.text
+        texts = [own.passage_instruction + passage.text for passage in passages]
+        roles = [Role.POSITIVE] * len(row.positives) + [Role.NEGATIVE] * len(row.negatives)
+        scores = [passage.score or 0.0 for passage in passages]
+        if isinstance(own, usage.BiEncoder):
+            roles, scores = [asking, *roles], [0.0, *scores]
+            sequences, uncut = self._apart(own, query, texts)
+        elif own.question is None:
+            sequences, uncut = self._paired(own, query, texts)
+        else:
+            sequences, uncut = self._asked(own, query, texts)
+        if not all(ids for ids, _ in sequences):
+            raise BadRow("the tokenizer makes no token of one of its texts.")
+        report.longest = max(report.longest, *uncut)
+        if cut := [n for n, (ids, _) in zip(uncut, sequences, strict=True) if n > len(ids)]:
+            if self._policy == "refuse":
+                raise BadRow(
+                    f"a text of {max(cut):,} tokens is past {self.limit}). Raise them, or set "
+                    "data.long_rows to truncate or drop."
+                )
+            (report.dropped if self._policy == "drop" else report.truncated).add(place)
+            if self._policy == "drop":
+                return []
+        return [
+            Part(np.array(ids), np.array(marks or [0] * len(ids), np.bool_), role, score)
+            for (ids, marks), role, score in zip(sequences, roles, scores, strict=True)
+        ]
+
+    def _apart(
+        self, own: usage.BiEncoder, query: str, passages: list[str]
+    ) -> tuple[list[_Sequence], list[int]]:
+        """The sequences, and the lengths that they would have without truncation."""
+        texts = [query, *passages]
+        limits = [own.query_max_length] + [own.passage_max_length] * len(passages)
+        whole = self.tokenizer(texts, verbose=False)["input_ids"]
+        # Only the tokenizer knows which special tokens must stay at the end.
+        kept = [
+            ids
+            if len(ids) <= most
+            else self.tokenizer.encode(text, truncation=True, max_length=most)
+            for text, ids, most in zip(texts, whole, limits, strict=True)
+        ]
+        return [(ids, None) for ids in kept], [len(ids) for ids in whole]
+
+    def _paired(
+        self, own: usage.Reranker, query: str, passages: list[str]
+    ) -> tuple[list[_Sequence], list[int]]:
+        pairs = self.tokenizer([query] * len(passages), passages, verbose=False)
+        uncut = [len(ids) for ids in pairs["input_ids"]]
+        if max(uncut) > own.max_length or own.query_max_length or own.passage_max_length:
+            pairs = self.tokenizer(
+                [self._shortened(query, own.query_max_length)] * len(passages),
+                [self._shortened(passage, own.passage_max_length) for passage in passages],
+                truncation="longest_first",
+                max_length=own.max_length,
+            )
+        segments = pairs.get("token_type_ids") or [None] * len(passages)
+        return list(zip(pairs["input_ids"], segments, strict=True)), uncut
+
+    def _asked(
+        self, own: usage.Reranker, query: str, passages: list[str]
+    ) -> tuple[list[_Sequence], list[int]]:
+        start, between, end = self._frame
+        fixed = len(start + between + end)
+        room = own.max_length - fixed
+        asked, *offered = self._ids([f"A: {query}", *(f"B: {passage}" for passage in passages)])
+        kept = asked[: own.query_max_length]
+        # All passages of a query get the same query, or their scores would not compare.
+        kept = kept[: max(room * 3 // 4, room - max(map(len, offered)))]
+        sequences: list[_Sequence] = []
+        for passage in offered:
+            ids = (
+                start + kept + between + passage[: own.passage_max_length][: room - len(kept)] + end
+            )
+            sequences.append((ids, [0] * (len(ids) - 1) + [1]))
+        return sequences, [fixed + len(asked) + len(passage) for passage in offered]
+
+    def _frame_of(self, question: str | None) -> list[list[int]]:
+        """The tokens before, between and after a query and its passage, as FlagEmbedding's."""
+        if question is None:
+            return [[0] * self.tokenizer.num_special_tokens_to_add(pair=True)]
+        newline, asking, yes = self._ids(["\n", question, "Yes"])
+        bos = self.tokenizer.bos_token_id
+        start = [] if bos in (None, self.tokenizer.pad_token_id) else [bos]
+        return [start, newline, newline + asking + yes[:1]]
+
+    def _ids(self, texts: list[str]) -> Any:
+        return self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def _shortened(self, text: str, most: int | None) -> str:
+        (ids,) = self._ids([text])
+        return self.tokenizer.decode(ids[:most]) if most and len(ids) > most else text
+
+    def _drawn(self, parts: list[Part], report: Report) -> int:
+        """The tokens that a step takes of this row on average."""
+        most = {Role.NEGATIVE: self._task.group_size - 1}
+        average = largest = 0.0
+        for role in {part.role for part in parts}:
+            lengths = sorted((len(part.ids) for part in parts if part.role == role), reverse=True)
+            taken = lengths[: most.get(role, 1)]
+            average += len(taken) * sum(lengths) / len(lengths)
+            largest += sum(taken)
+        longest = max(len(part.ids) for part in parts)
+        together = longest if self._task.type == "embedding" else round(largest)
+        report.largest_piece = max(report.largest_piece, together, longest)
+        return round(average)
+
+
+def _require_room(key: str, limit: int, fixed: list[int]) -> None:
+    if limit < len(fixed) + _LEAST_TEXT:
+        raise InputError(
+            f"{key}: {limit} tokens leave no room for the text, since {len(fixed)} are taken by "
+            "special tokens and the instruction or question. Raise it."
+        )

@@ -1,0 +1,37 @@
+"""What changes in a base and its adapter when it is not used as a language model."""
+
+from typing import Any
+
+import peft
+import transformers
+from transformers import PreTrainedModel
+
+from launcher.models import kinds
+from launcher.models.kinds import Kind
+
+
+def auto_class(kind: Kind) -> Any:
+    return getattr(transformers, kinds.CLASSES[kind])
+
+
+def expendable(base: PreTrainedModel, kind: Kind) -> list[str]:
+    """The modules that a checkpoint may lack: a classifier trains them, a bi-encoder skips them."""
+    if kind == "CAUSAL_LM":
+        return []
+    body = base.base_model
+    parts = [getattr(body, "pooler", None)]
+    if body is not base:
+        parts += [child for child in base.children() if child is not body]
+    return [
+        name for name, module in base.named_modules() if module in parts and [*module.parameters()]
+    ]
+
+
+def fit(adapter: peft.PeftConfig, base: PreTrainedModel, kind: Kind, continued: bool) -> None:
+    """Change the adapter's config in place."""
+    adapter.task_type, names = kind, expendable(base, kind)
+    if kind == "SEQ_CLS":
+        adapter.modules_to_save = list(dict.fromkeys([*(adapter.modules_to_save or ()), *names]))
+    elif names and not continued and getattr(adapter, "exclude_modules", True) is None:
+        inner = (name for name, _ in base.named_modules() if name.partition(".")[0] in names)
+        adapter.exclude_modules = set(inner)

@@ -1,0 +1,29 @@
+"""The task that a config asks for, on a loaded model."""
+
+import torch
+from torch import nn
+
+from launcher.config.schema import Config
+from launcher.models import kinds, usage
+from launcher.runs.plan import PinnedModel
+from launcher.tasks.dpo import Dpo
+from launcher.tasks.embedding import Embedding
+from launcher.tasks.pooling import Pooled
+from launcher.tasks.reranker import Classifier, Reranker
+from launcher.tasks.sft import Sft
+from launcher.tasks.task import Task
+from launcher.training.world import World
+
+
+def task_for(
+    config: Config, base: PinnedModel, model: nn.Module, dtype: torch.dtype, world: World
+) -> Task:
+    if config.task.type == "embedding":
+        pooling = usage.BiEncoder.of(config, base).pooling
+        return Embedding(Pooled(model, pooling, dtype, world), config)
+    if kinds.kind(config, base) == "SEQ_CLS":
+        return Reranker(Classifier(model, dtype, world.device), config)
+    language = Sft(model, dtype, world.device)
+    if config.task.type == "reranker":
+        return Reranker(language, config)
+    return Dpo(language, config.task.beta) if config.task.type == "dpo" else language

@@ -1,0 +1,107 @@
+"""Direct preference optimization.
+
+The reference's log-probabilities are taken once, from the model itself before it is trained. That
+needs no second model, costs nothing in later epochs, and is right whatever the run starts from.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from launcher import atomic
+from launcher.data.cache import Examples
+from launcher.errors import RunError
+from launcher.tasks.sft import Sft
+from launcher.tasks.task import Evaluation, Forward, Pieces, Task, Work
+from launcher.training.main_rank import on_main
+from launcher.training.world import World
+
+PAIRS_PER_RANK = 64
+SAVE_SECONDS = 60
+"""The reference is taken for that many pairs at a time, and saved this often."""
+
+
+class Dpo(Task):
+    def __init__(self, language: Sft, beta: float) -> None:
+        self.language, self.beta = language, beta
+        self.module = language.module
+        self.reference: NDArray[np.float32]
+        """For each row of the cache, its answers' negative log-probabilities; NaN if not taken."""
+
+    def verify(self, forward: Forward) -> list[str]:
+        return self.language.verify(forward)
+
+    def start(
+        self,
+        outputs: Callable[[Pieces], Tensor],
+        needed: Callable[[], list[tuple[Examples, list[int]]]],
+        file: Path,
+        world: World,
+    ) -> None:
+        sides = needed()
+        self.reference = on_main(world, lambda: _read(file, sides[0][0].cached_rows))
+        saved_at, size = on_main(world, time.monotonic), PAIRS_PER_RANK * world.size
+        for examples, indices in sides:
+            unknown = np.isnan(self.reference[examples.numbers(indices), 0])
+            missing = np.array(indices, np.int64)[unknown].tolist()
+            for start in range(0, len(missing), size):
+                some, done = missing[start : start + size], min(start + size, len(missing))
+                summed = outputs(self._apart(examples, some)).view(-1, 2)
+                self.reference[examples.numbers(some)] = summed.cpu().numpy()
+                late = on_main(world, time.monotonic) - saved_at > SAVE_SECONDS
+                if late or done == len(missing):
+                    saved_at = on_main(world, lambda: self._save(file))
+                    if world.main:
+                        print(f"reference: {done:,}/{len(missing):,} pairs", flush=True)
+
+    def work(self, examples: Examples, indices: Sequence[int], step: int) -> Work:
+        def losses(summed: Tensor, places: list[int]) -> Tensor:
+            margins = self._margins(summed, examples, [indices[place] for place in places])
+            return -functional.logsigmoid(margins)
+
+        return Work(self.language.pieces_of([examples.parts(i) for i in indices]), losses)
+
+    def evaluation(self, examples: Examples) -> Evaluation:
+        everything = range(len(examples))
+
+        def judge(summed: Tensor) -> tuple[Tensor, dict[str, float]]:
+            margins = self._margins(summed, examples, everything)
+            # Until the model has moved, a margin's sign is that of its rounding error.
+            tied = margins.abs() <= 1e-5 * self.beta * summed.view(-1, 2).sum(1)
+            right = (margins > 0).double().masked_fill(tied, 0.5)
+            metrics = {"accuracy": right.mean().item(), "margin": margins.mean().item()}
+            return -functional.logsigmoid(margins), metrics
+
+        return Evaluation(self._apart(examples, everything), judge)
+
+    def _apart(self, examples: Examples, indices: Sequence[int]) -> Pieces:
+        return self.language.pieces_of([[part] for i in indices for part in examples.parts(i)])
+
+    def _margins(self, summed: Tensor, examples: Examples, indices: Sequence[int]) -> Tensor:
+        reference = torch.from_numpy(self.reference[examples.numbers(indices)]).to(summed.device)
+        chosen, rejected = (reference - summed.view(-1, 2)).unbind(1)
+        return self.beta * (chosen - rejected)
+
+    def _save(self, file: Path) -> float:
+        partial = atomic.partial_path(file)
+        partial.write_bytes(self.reference.tobytes())
+        atomic.sync(partial)
+        partial.replace(file)
+        return time.monotonic()
+
+
+def _read(file: Path, rows: int) -> NDArray[np.float32]:
+    if not file.exists():
+        return np.full((rows, 2), np.nan, "<f4")
+    if file.stat().st_size != rows * 8:
+        raise RunError(
+            f"{file} does not hold the reference for these {rows:,} rows. Delete it if it is "
+            "damaged. Models that are compared must keep the same rows within data.max_length."
+        )
+    return np.fromfile(file, "<f4").reshape(rows, 2)

@@ -1,0 +1,125 @@
+"""A bi-encoder: each query picks its positive from all passages of the step."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from launcher.config.schema import Config
+from launcher.config.task import METRICS
+from launcher.data.cache import Examples, Part, Role
+from launcher.tasks import ranking
+from launcher.tasks.pooling import Pooled
+from launcher.tasks.task import Evaluation, Forward, Pieces, Task, Turn, Work
+
+_SCORES_AT_ONCE = 2**22
+
+
+class _Table:
+    """Queries against passages. A text that occurs several times is embedded once."""
+
+    def __init__(self, rows: list[ranking.Row], groups: list[list[Part]], pool: bool) -> None:
+        """In a `pool`, each distinct passage of the rows is a candidate once."""
+        self.rows, self.groups = rows, groups
+        self.texts: list[Part] = []
+        self._numbers: dict[bytes, int] = {}
+        self.queries = [self._number(row.query) for row in rows if row.query]
+        self.columns: list[int] = []
+        """The text of each candidate."""
+        copies: dict[bytes, list[int]] = defaultdict(list)
+
+        def column(passage: Part) -> int:
+            own = copies[passage.ids.tobytes()]
+            if not (pool and own):
+                own.append(len(self.columns))
+                self.columns.append(self._number(passage))
+            return own[-1]
+
+        self.members = [[column(passage) for passage in group] for group in groups]
+        for passage in (passage for row in rows for passage in row.positives if pool):
+            column(passage)
+        self.relevant = [
+            sorted({n for passage in row.positives for n in copies[passage.ids.tobytes()]})
+            for row in rows
+        ]
+
+    def _number(self, text: Part) -> int:
+        number = self._numbers.setdefault(text.ids.tobytes(), len(self.texts))
+        if number == len(self.texts):
+            self.texts.append(text)
+        return number
+
+    def negatives(self, places: Sequence[int]) -> Tensor:
+        """For each of these queries, which candidates count against it."""
+        counts = torch.ones(len(places), len(self.columns), dtype=torch.bool)
+        for own, place in zip(counts, places, strict=True):
+            if (query := self.rows[place].query) and query.role == Role.LONE_QUERY:
+                own.fill_(False)[self.members[place]] = True
+            own[self.relevant[place]] = False
+        return counts
+
+
+class Embedding(Task):
+    def __init__(self, pooled: Pooled, config: Config) -> None:
+        self.module = self.pooled = pooled
+        self.settings, self.seed = config.task, config.train.seed
+
+    def verify(self, forward: Forward) -> list[str]:
+        reason = self.pooled.try_packing(forward)
+        return [f"this model's texts are padded, not packed, because {reason}"] * bool(reason)
+
+    def work(self, examples: Examples, indices: Sequence[int], step: int) -> Work:
+        rows, size = [ranking.Row.of(examples, i) for i in indices], self.settings.group_size
+        groups = [row.drawn(size, self.seed, step, i) for row, i in zip(rows, indices, strict=True)]
+        table = _Table(rows, groups, pool=False)
+        return Work(self._pieces(table), lambda *given: self._losses(table, *given), joint=True)
+
+    def evaluation(self, examples: Examples) -> Evaluation:
+        """Each query searches the passages of all held-out rows."""
+        rows = [ranking.Row.of(examples, index) for index in range(len(examples))]
+        table = _Table(rows, [row.positives[:1] + row.negatives for row in rows], pool=True)
+
+        def judge(vectors: Tensor) -> tuple[Tensor, dict[str, float]]:
+            losses, ranks = [], []
+            for share in torch.arange(len(rows)).split(1 + _SCORES_AT_ONCE // len(vectors)):
+                places = share.tolist()
+                losses.append(self._losses(table, vectors, places))
+                scores = self._scores(table, vectors, places).cpu()
+                for place, own, counts in zip(places, scores, table.negatives(places), strict=True):
+                    ranks.append(ranking.ranks(own[table.relevant[place]], own[counts]))
+            return torch.cat(losses), ranking.metrics(ranks, METRICS["embedding"])
+
+        return Evaluation(self._pieces(table), judge)
+
+    def _pieces(self, table: _Table) -> Pieces:
+        def run(forward: Forward, turn: Turn, rank: int) -> Tensor:
+            return forward([table.texts[number] for number in turn[rank]])
+
+        lengths = [[len(text.ids)] for text in table.texts]
+        return Pieces(lengths, run, "packed" if self.pooled.packs else "padded")
+
+    def _scores(self, table: _Table, vectors: Tensor, places: list[int]) -> Tensor:
+        if self.settings.normalize:
+            vectors = functional.normalize(vectors, dim=1)
+        queries = vectors[[table.queries[place] for place in places]]
+        return queries @ vectors[table.columns].T / self.settings.temperature
+
+    def _losses(self, table: _Table, vectors: Tensor, places: list[int]) -> Tensor:
+        device = vectors.device
+        members = [torch.tensor(table.members[place]) for place in places]
+        own = torch.nn.utils.rnn.pad_sequence(members, True, -1).to(device)
+        targets = own[:, :1]
+        ignored = ~table.negatives(places).to(device).scatter(1, targets, True)
+        by_dimension = []
+        for dimension in self.settings.matryoshka or [vectors.shape[1]]:
+            scores = self._scores(table, vectors[:, :dimension], places)
+            candidates = scores.masked_fill(ignored, -math.inf)
+            losses = functional.cross_entropy(candidates, targets[:, 0], reduction="none")
+            if self.settings.distill:
+                in_group = scores.gather(1, own.clamp(min=0)).masked_fill(own < 0, -math.inf)
+                losses = losses + ranking.distillation(in_group, [table.groups[n] for n in places])
+            by_dimension.append(losses)
+        return torch.stack(by_dimension).mean(0)

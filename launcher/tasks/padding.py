@@ -1,0 +1,40 @@
+"""Sequences as a padded batch, which every model takes."""
+
+import inspect
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from launcher.data.cache import Part
+
+
+def filler(model: nn.Module) -> Part:
+    """For a rank that has nothing to do."""
+    return Part(np.full(2, int(pad_token(model) == 0)), np.zeros(2, np.bool_))
+
+
+def pad_token(model: nn.Module) -> int:
+    return getattr(model.config, "pad_token_id", None) or 0
+
+
+def has_segments(model: nn.Module) -> bool:
+    """Decoders that take segment ids would add a token's embedding for them."""
+    known = "token_type_ids" in inspect.signature(model.forward).parameters
+    return known and bool(getattr(model.config, "type_vocab_size", 0))
+
+
+def padded(parts: Sequence[Part], model: nn.Module, device: torch.device) -> dict[str, Tensor]:
+    """On the right, so that each token has the position that it would have alone."""
+    lengths = np.array([len(part.ids) for part in parts])
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    ids, segments = np.full(mask.shape, pad_token(model)), np.zeros(mask.shape)
+    ids[mask] = np.concatenate([part.ids for part in parts])
+    segments[mask] = np.concatenate([part.marks for part in parts])
+    inputs = {"input_ids": ids, "attention_mask": mask}
+    if has_segments(model):
+        inputs["token_type_ids"] = segments
+    return {
+        name: torch.tensor(one, dtype=torch.long, device=device) for name, one in inputs.items()
+    }

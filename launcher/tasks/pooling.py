@@ -1,0 +1,103 @@
+"""A model that gives one vector for each sequence."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from launcher.config.task import Pooling
+from launcher.data.cache import Part
+from launcher.models import kinds
+from launcher.models.attention import PACKED, Packing, declared_window, obstacle
+from launcher.models.precision import autocast
+from launcher.tasks import padding
+from launcher.tasks.task import Forward
+from launcher.training.world import World
+
+
+class Pooled(nn.Module):
+    def __init__(
+        self, model: nn.Module, pooling: Pooling, dtype: torch.dtype, world: World
+    ) -> None:
+        super().__init__()
+        self.model, self.pooling, self.dtype, self.world = model, pooling, dtype, world
+        settings = self.base.config.to_dict()
+        self.causal = not kinds.is_encoder(settings)
+        self.first_position = kinds.first_position(settings)
+
+    @property
+    def base(self) -> Any:
+        return self.model.get_base_model()
+
+    @property
+    def packs(self) -> bool:
+        return bool(self.base.config._attn_implementation == PACKED)
+
+    def forward(self, parts: Sequence[Part]) -> Tensor:
+        parts = parts or [padding.filler(self.base)]
+        lengths = torch.tensor([len(part.ids) for part in parts], device=self.world.device)
+        hidden, ends = self._hidden(parts), lengths.cumsum(0)
+        if self.pooling == "mean":
+            return torch.segment_reduce(hidden.float(), "mean", lengths=lengths)
+        return hidden[ends - 1 if self.pooling == "last" else ends - lengths].float()
+
+    def _hidden(self, parts: Sequence[Part]) -> Tensor:
+        """Of all tokens, end to end."""
+        base, device = self.base, self.world.device
+        inputs = self._packed(parts) if self.packs else padding.padded(parts, base, device)
+        options = {"use_cache": False} if self.causal else {}
+        with autocast(device, self.dtype):
+            hidden: Tensor = base(**inputs, **options)[0]
+        return hidden[0] if self.packs else hidden[inputs["attention_mask"].bool()]
+
+    def _packed(self, parts: Sequence[Part]) -> dict[str, Any]:
+        lengths = [len(part.ids) for part in parts]
+        rows = {
+            "input_ids": np.concatenate([part.ids for part in parts]),
+            "position_ids": np.concatenate([np.arange(n) for n in lengths]) + self.first_position,
+        }
+        if padding.has_segments(self.base):  # The model's own zeros end at its last position.
+            rows["token_type_ids"] = np.zeros(sum(lengths))
+        inputs: dict[str, Any] = {
+            name: torch.tensor(row, dtype=torch.long, device=self.world.device)[None]
+            for name, row in rows.items()
+        }
+        self.packing = Packing(lengths, causal=self.causal)
+        return inputs | {"packing": self.packing}
+
+    @torch.no_grad()
+    def try_packing(self, forward: Forward) -> str | None:
+        """Pack from now on if the model then gives its own vectors, or else say why not."""
+        base, window = self.base, declared_window(self.base)
+        if reason := obstacle(base):
+            return reason
+        if "position_ids" not in inspect.signature(base.forward).parameters:
+            return "it takes no positions"
+        ids = 4 + np.random.RandomState(0).randint(
+            base.config.get_text_config().vocab_size // 2, size=24
+        )
+        first, second = (Part(part, np.zeros(len(part), np.bool_)) for part in (ids[:7], ids[7:]))
+
+        def poison_first(module: nn.Module, inputs: object, embedded: Tensor) -> Tensor:
+            """Any leak, however weak and in whatever dtype, carries a NaN along."""
+            embedded = embedded.clone()
+            embedded[:, : len(first.ids)] = torch.nan
+            return embedded
+
+        expected, own_attention = forward([second])[0], base.config._attn_implementation
+        base.set_attn_implementation(PACKED)
+        with base.get_input_embeddings().register_forward_hook(poison_first):
+            error = (forward([first, second])[1] - expected).norm() / expected.norm()
+        alike = (error <= (1e-4 if self.dtype == torch.float32 else 5e-2)).int()
+        self.world.all_reduce(alike, dist.ReduceOp.MIN)
+        if not (self.packs and alike):
+            reason = "packed texts would get other embeddings"
+        elif window and not (self.causal and window in self.packing.windows):
+            reason = "its sliding window exists only as a mask"
+        if reason:
+            base.set_attn_implementation(own_attention)
+        return reason

@@ -1,0 +1,80 @@
+"""A reranker: a query and a passage go in together, and a score comes out."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from launcher.config.schema import Config
+from launcher.config.task import METRICS
+from launcher.data.cache import Examples, Part
+from launcher.models.precision import autocast
+from launcher.tasks import padding, ranking
+from launcher.tasks.sft import Sft
+from launcher.tasks.task import Evaluation, Forward, Pieces, Task, Turn, Work
+
+
+class Classifier(nn.Module):
+    def __init__(self, model: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__()
+        self.model, self.dtype, self.device = model, dtype, device
+
+    def forward(self, parts: Sequence[Part]) -> Tensor:
+        base = self.model.get_base_model()
+        with autocast(self.device, self.dtype):
+            logits: Tensor = base(
+                **padding.padded(parts or [padding.filler(base)], base, self.device)
+            ).logits
+        return logits[:, 0].float()
+
+    def pieces_of(self, pieces: Sequence[Sequence[Part]]) -> Pieces:
+        def run(forward: Forward, turn: Turn, rank: int) -> Tensor:
+            return forward([part for number in turn[rank] for part in pieces[number]])
+
+        return Pieces([[len(part.ids) for part in piece] for piece in pieces], run, "padded")
+
+
+class Reranker(Task):
+    def __init__(self, scorer: Classifier | Sft, config: Config) -> None:
+        self.scorer, self.settings, self.seed = scorer, config.task, config.train.seed
+        self.module = scorer.module if isinstance(scorer, Sft) else scorer
+
+    def verify(self, forward: Forward) -> list[str]:
+        return self.scorer.verify(forward) if isinstance(self.scorer, Sft) else []
+
+    def work(self, examples: Examples, indices: Sequence[int], step: int) -> Work:
+        size = self.settings.group_size
+        groups = [ranking.Row.of(examples, i).drawn(size, self.seed, step, i) for i in indices]
+
+        def losses(scores: Tensor, places: list[int]) -> Tensor:
+            own = [groups[place] for place in places]
+            return self._losses(scores.split([len(group) for group in own]), own)
+
+        return Work(self._pieces(groups), losses)
+
+    def evaluation(self, examples: Examples) -> Evaluation:
+        """Each query ranks all of its own passages."""
+        rows = [ranking.Row.of(examples, index) for index in range(len(examples))]
+        sides = [side for row in rows for side in (row.positives, row.negatives)]
+
+        def judge(scores: Tensor) -> tuple[Tensor, dict[str, float]]:
+            by_side = scores.cpu().split([len(side) for side in sides])
+            pairs = list(zip(by_side[::2], by_side[1::2], strict=True))
+            losses = self._losses(
+                [torch.cat([positives[:1], negatives]) for positives, negatives in pairs],
+                [row.positives[:1] + row.negatives for row in rows],
+            )
+            ranks = [ranking.ranks(*pair) for pair in pairs]
+            return losses, ranking.metrics(ranks, METRICS["reranker"])
+
+        return Evaluation(self._pieces([[part] for side in sides for part in side]), judge)
+
+    def _pieces(self, groups: Sequence[Sequence[Part]]) -> Pieces:
+        if isinstance(self.scorer, Sft):
+            return self.scorer.pieces_of(groups, logits=True)
+        return self.scorer.pieces_of(groups)
+
+    def _losses(self, by_group: Sequence[Tensor], groups: Sequence[Sequence[Part]]) -> Tensor:
+        scores = ranking.in_groups(by_group)
+        losses = -scores.log_softmax(1)[:, 0]
+        return losses + ranking.distillation(scores, groups) if self.settings.distill else losses
