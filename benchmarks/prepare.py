@@ -100,8 +100,10 @@ def measure(tool: str, rows: Path, model: str, processes: int) -> dict[str, floa
     with tempfile.TemporaryFile("w+") as log:
         child, peak = psutil.Popen(command, stdout=log, stderr=log), 0
         while child.poll() is None:
+            before = time.process_time()
             peak = max(peak, memory(child))
-            time.sleep(0.25)
+            # Reading the page tables is slow, and must not take the CPU from what is measured.
+            time.sleep(max(0.25, 30 * (time.process_time() - before)))
         log.seek(0)
         output = log.read()
     if child.returncode:
@@ -148,10 +150,13 @@ def main() -> None:
                 f"(CPU {result['cpu']:5.1f} s) {result['peak'] / 1e9:5.2f} GB",
                 flush=True,
             )
-    first, trl_alone, trl_parallel, tenfold, last = (result["seconds"] for result in results)
-    usual = statistics.mean([first, last])
-    print(f"Ten times the rows take {tenfold / usual:.1f} times as long.")
-    print(f"TRL at its best takes {min(trl_alone, trl_parallel) / usual:.1f} times as long.")
+    for clock, name in {"seconds": "By the clock", "cpu": "In CPU time"}.items():
+        first, trl_alone, trl_parallel, tenfold, last = (result[clock] for result in results)
+        usual = statistics.mean([first, last])
+        print(
+            f"{name}, ten times the rows take {tenfold / usual:.1f} times as long, "
+            f"and TRL at its best {min(trl_alone, trl_parallel) / usual:.1f} times."
+        )
 
 
 if __name__ == "__main__":

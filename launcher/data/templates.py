@@ -8,6 +8,7 @@ alone renders a conversation as training did.
 import re
 from collections.abc import Iterator
 from importlib import resources
+from itertools import pairwise
 from typing import Any
 
 from launcher.data.shapes import BadRow, Conversation, Message
@@ -93,10 +94,21 @@ class Template:
     def spans(self, row: Conversation, text: str) -> Iterator[tuple[int, int]]:
         """Where in `text` each trained turn lies: after its prompt, through its end-of-turn."""
         source, end = self._source_for(row), 0
+        if self._alternates and self._lacks_tools:
+            self._check_joined_calls(row)
         for i in row.trained:
             start = self._start(row, i, source, text, end)
             end = self._end(row.messages[i], text, start, last=i == len(row.messages) - 1)
             yield start, end
+
+    def _check_joined_calls(self, row: Conversation) -> None:
+        """Where roles must alternate, a call becomes part of an assistant turn just before it."""
+        for i, (before, turn) in enumerate(pairwise(row.messages)):
+            joined = before["role"] == "assistant" and "tool_calls" in turn
+            if joined and before["content"] and (i in row.trained) != (i + 1 in row.trained):
+                raise BadRow(
+                    f"turns {i + 1} and {i + 2} are one turn in {self.name}, so need one weight."
+                )
 
     def _source_for(self, row: Conversation) -> str:
         return self.source(row.uses_tools, row.messages[0]["role"] == "system")
@@ -203,6 +215,9 @@ class Template:
 
     def _learn_tools(self) -> None:
         self._as_text, self._as_user = _shipped("tools_as_text"), _shipped("system_as_user")
+        self._alternates = not self._probe([_QUESTION, _ANSWER, _ANSWER])
+        if self._alternates:
+            self._as_text = "{%- set roles_alternate = true -%}\n" + self._as_text
         plain = self._probe(_CALLING, _TOOLS)
         self._needs_ids = not plain and bool(self._probe(_numbered(_CALLING), _TOOLS))
         calling = _numbered(_CALLING) if self._needs_ids else _CALLING

@@ -61,13 +61,15 @@ def conversation(row):
     return messages, tools
 
 
-def tools_as_text(messages, tools):
+def tools_as_text(messages, tools, alternate):
     turns = []
     for message in messages:
         role, content = message["role"], message["content"]
         if role == "tool":
             role, content = "user", f"Tool result: {content}"
         calls = [dumps(call["function"]) for call in message.get("tool_calls", [])]
+        if alternate and calls and turns[-1]["role"] == "assistant":
+            calls, content = [content, *calls], turns.pop()["content"]
         turns.append({"role": role, "content": "\n".join(filter(None, [content, *calls]))})
     if tools:
         offer = "\n".join([OFFER, *(dumps(tool["function"]) for tool in tools)])
@@ -79,7 +81,7 @@ def tools_as_text(messages, tools):
 def expected(tokenizer, style, row):
     messages, tools = conversation(row)
     if style in ("smollm2", "gemma"):
-        messages, tools = tools_as_text(messages, tools), []
+        messages, tools = tools_as_text(messages, tools, style == "gemma"), []
     if style == "gemma" and messages[0]["role"] == "system":
         system, first, *rest = messages
         messages = [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]

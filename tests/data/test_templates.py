@@ -53,6 +53,7 @@ ROWS = [
         calls("weather", {"city": "Rome"}),
         tools=TOOLS,
     ),
+    chat("Oslo?", "I will look.", calls("weather", {}) | {"role": "assistant"}, tools=TOOLS),
 ]
 
 
@@ -106,6 +107,13 @@ def test_a_turn_of_weight_zero_or_in_the_prompt_is_context_only(bench):
     prepared = bench.prepare(bench.file([row, split]))
     assert trained_text(prepared, 0) == trained_text(prepared, 1) == ["1<|im_end|>"]
     assert "wrong" in whole_text(prepared)
+
+
+def test_turns_that_a_template_joins_cannot_differ_in_weight(bench):
+    bench.use(reference.dress(tiny.tokenizer(), "gemma"))
+    row = chat("Oslo?", "I will look.", calls("weather", {}) | {"role": "assistant", "weight": 0})
+    with pytest.raises(InputError, match="turns 2 and 3 are one turn"):
+        bench.prepare(bench.file([row]))
 
 
 def test_train_on_prompt_trains_every_token_that_has_one_before_it(bench):
