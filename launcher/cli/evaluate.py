@@ -34,13 +34,12 @@ def evaluate(
     run = _trained_run(path)
     current = RunFolder.open(against.resolve()) if against else _current_beside(run)
     config = load(run.config_file, overrides or ()).config
-    if not (
-        config.data.eval or config.data.eval_size or (config.evaluate and config.evaluate.command)
-    ):
-        raise InputError(f"{run.path} has no held-out rows. Give some with data.eval=FILE.")
+    needs.require_something_to_measure(config)
     if config.slurm and "SLURM_JOB_ID" not in os.environ:
         resources, memory = needs.resources(config), needs.memory(config, run.plan())
-        arguments = ["evaluate", str(run.path), *(overrides or ())]
+        # Arguments are stored with the job. The environment, with its secrets, is handed over.
+        public = (one for one in overrides or () if not one.startswith(("slurm.env", "retrain")))
+        arguments = ["evaluate", str(run.path), *public]
         arguments += ["--against", str(current.path)] if current else []
         err.print("Waiting for a job to do this. Give slurm=null to evaluate on this machine.")
         jobs.queue_command(arguments, resources, memory=memory, logs=run.logs / "asked", wait=True)

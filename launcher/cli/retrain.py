@@ -1,4 +1,5 @@
 from contextlib import nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -26,9 +27,7 @@ def retrain(
     force: Annotated[
         bool, typer.Option("--force", help="Start a new run even if nothing has changed.")
     ] = False,
-    wait: Annotated[
-        bool, typer.Option("--wait", help="Follow the run that this starts to its outcome.")
-    ] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Follow the run to its outcome.")] = False,
     quiet: Annotated[
         bool, typer.Option("--quiet", help="Print only failures and promotions, for cron's mail.")
     ] = False,
@@ -77,17 +76,15 @@ def _tick(
                 warn(warning)
             if done.action != "given up":
                 (err if json else out).print(done.text)
-        if not (done.run and done.action in ("started", "continued")):
-            return done, None
-        run = series.run(done.run)
-        if not loaded.config.slurm:
+        run, own = series.run(done.run or ""), done.action in ("started", "continued")
+        if own and not loaded.config.slurm:
+            training = partial(train, run, layout.planned(loaded.config), None)
             with nullcontext() if quiet else progress.watching(run):
-                execute.foreground(
-                    run, lambda: train(run, layout.planned(run.config()), None), None
-                )
-    if not loaded.config.slurm:
+                execute.foreground(run, training, None)
+    if own and not loaded.config.slurm:
         return done, status(run)
-    if not wait:
+    # Cron's ticks would pile up behind a long run.
+    if not (wait and (own or (done.action == "under way" and done.run and not quiet))):
         return done, None
     try:
         err.quiet = quiet

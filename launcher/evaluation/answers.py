@@ -45,7 +45,7 @@ def answer(
         return str(tokenizer.decode(ids[:end]))
 
     questions = _questions(data, settings.generate)
-    given = {}
+    given: dict[str, str] = {}
     waiting = sorted(questions, key=lambda question: -len(question.prompt))
     while waiting:
         width = len(waiting[0].prompt)
@@ -90,7 +90,8 @@ def _generate(
     ids = [[pad] * (width - len(prompt)) + prompt for prompt in prompts]
     mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
     # The adapter is float32 whatever the base is.
-    dtype = min((p.dtype for p in model.parameters() if p.is_floating_point()), key=_bytes)
+    dtypes = (one.dtype for one in model.parameters() if one.is_floating_point())
+    dtype = min(dtypes, key=lambda dtype: dtype.itemsize)
     with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
         output = model.generate(
             input_ids=torch.tensor(ids, device=device),
@@ -101,7 +102,3 @@ def _generate(
         )
     rows: list[list[int]] = output[:, width:].tolist()
     return rows
-
-
-def _bytes(dtype: torch.dtype) -> int:
-    return dtype.itemsize

@@ -5,10 +5,22 @@ from launcher.cluster import layout
 from launcher.config.schema import Config
 from launcher.config.series import Evaluate
 from launcher.config.slurm import Resources, side_job
+from launcher.data import client_files
+from launcher.errors import InputError
 from launcher.runs.plan import Choice, EngineRequest, Plan
 
 _ROOM_FOR_WEIGHTS = 0.75
 """The share of a GPU that the base may fill. A larger one stays in the host's memory."""
+
+
+def has_held_out_rows(config: Config) -> bool:
+    beside_clients = config.federated and client_files.default_eval(config.data)
+    return bool(config.data.eval or config.data.eval_size or beside_clients)
+
+
+def require_something_to_measure(config: Config) -> None:
+    if not (has_held_out_rows(config) or (config.evaluate and config.evaluate.command)):
+        raise InputError("evaluate: the run has no held-out rows. Give some with data.eval=FILE.")
 
 
 def on_one_rank(config: Config) -> Config:
@@ -43,6 +55,6 @@ def memory(config: Config, plan: Plan) -> int:
     config = on_one_rank(config)
     rank = layout.planned(config)
     request = engine(config, plan, (gpu_memory(config) or 24 * 2**30) if rank.gpus else None)
-    longest = config.data.max_length
+    longest = config.data.max_length * config.task.sequences_together
     choice = Choice(engine=request, token_budget=longest, activation_checkpointing=True, reason="")
     return host_memory(config, plan.size, rank, choice, longest)

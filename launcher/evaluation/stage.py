@@ -30,11 +30,12 @@ def evaluate_run(run: RunFolder, current: RunFolder | None) -> None:
 
 def evaluate(run: RunFolder, config: Config, current: RunFolder | None) -> Evaluation:
     started, settings = time.monotonic(), config.evaluate or Evaluate()
+    needs.require_something_to_measure(config)
     config = needs.on_one_rank(config)
     models = subjects(run, config, current)
     with tempfile.TemporaryDirectory(prefix="launcher-evaluate-") as name:
         scratch, scores = Path(name), {role: Scores() for role in models}
-        if config.data.eval or config.data.eval_size:
+        if needs.has_held_out_rows(config):
             scores = _scored(models, scratch)
         own = scores["candidate"]
         if settings.command:

@@ -11,6 +11,9 @@ from launcher.models import hub
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import PinnedData, Plan
 
+_HOW_IT_IS_USED = {"pooling", "normalize", "question", "query_instruction", "passage_instruction"}
+"""The task's settings that belong to a model. The others define the loss, so all share them."""
+
 
 @dataclass(frozen=True)
 class Subject:
@@ -51,6 +54,7 @@ def _trained(run: RunFolder, asked: Config, data: PinnedData) -> Subject:
         raise InputError(f"{run.path} was trained for {own.task.type}, not {asked.task.type}.")
     settings = {
         "model": own.model,
+        "task": asked.task.model_copy(update=own.task.model_dump(include=_HOW_IT_IS_USED)),
         "adapter": Adapter(type=own.adapter.type),
         "data": asked.data.model_copy(update={"template": own.data.template}),
     }

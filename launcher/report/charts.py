@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
 import matplotlib
 from markupsafe import Markup
@@ -21,7 +22,7 @@ _OUTCOMES = {
     "rejected": ("#b91c1c", "X"),
     "rolled back": (_GREY, "v"),
 }
-_STYLE = {
+_STYLE: Any = {
     "svg.fonttype": "none",
     "text.parse_math": False,  # a user's metric may have $ in its name
     "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
@@ -84,7 +85,7 @@ def thinned(points: Points) -> Points:
 def _axes(unit: str) -> Axes:
     axes = Figure(figsize=(5.2, 2.3), layout="constrained").subplots()
     axes.set_xlabel(unit)
-    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+    axes.xaxis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
     return axes
 
 

@@ -40,7 +40,7 @@ def delete(run: RunFolder) -> None:
             with contextlib.suppress(OSError):
                 inner.rmdir()
     own = [snapshot.folder(run), run.path / ".locks", *run.path.glob(atomic.PARTIAL)]
-    own += entries(run)
+    own += [run.path / ".merged.lock", *entries(run)]
     # Without its state the folder is no run, and a model's folder in it is what others left.
     leave = models if stock or not run.state.exists() else []
     for path in (path for path in own if path not in leave):

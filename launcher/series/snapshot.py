@@ -6,12 +6,13 @@ import re
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby, islice
+from itertools import accumulate, groupby, takewhile
 from pathlib import Path
 
 import xxhash
 
 from launcher.config.data import Data, Source
+from launcher.config.schema import Config
 from launcher.data import formats, rows, shapes
 from launcher.errors import InputError
 from launcher.runs.folder import RunFolder
@@ -89,32 +90,35 @@ def take(run: RunFolder, data: Data, found: list[Part], earlier: list[PinnedFile
     files, originals = [], {}
     sources: dict[str, list[Source]] = {"train": [], "eval": []}
     for number, group in groupby(found, lambda part: part.file.source):
-        place = folder(run) / f"source-{number}"
-        place.mkdir(parents=True)
-        for position, part in enumerate(group):
-            copy = place / f"{position}-{part.file.path.name[-200:]}"
+        place, own = folder(run) / f"source-{number}", list(group)
+        root = os.path.commonpath([part.file.path.parent for part in own])
+        for part in own:
+            copy = place / part.file.path.relative_to(root)
             content = _copy(part, copy, known.get(part.fingerprint()))
             files.append(part.file.model_copy(update={"path": copy, "fingerprint": content}))
             originals[str(copy)] = str(part.file.path)
         # A glob, since in a folder the files' names would choose a split once more.
-        source = Source(path=str(place / "*"), weight=part.file.weight, columns=part.file.columns)
+        path = str(place / "**" / "*" if len(own) > 1 else copy)
+        source = Source(path=path, weight=part.file.weight, columns=part.file.columns)
         sources[part.file.side].append(source)
-    own = {
+    copied = {
         "train": sources["train"],
         "eval": sources["eval"] or None,
         # Every run has other data, so a shared cache would only grow.
         "cache": data.cache or folder(run) / "tokens",
     }
-    return Snapshot(data.model_copy(update=own), files, originals)
+    return Snapshot(data.model_copy(update=copied), files, originals)
 
 
-def row_hashes(files: list[PinnedFile]) -> list[int]:
+def row_hashes(config: Config, files: list[PinnedFile]) -> list[int]:
     """Those by which rows are split. Bad rows are left to the checks."""
     hashes = []
     for file in files:
         for record in rows.records(file):
             try:
-                hashes.append(shapes.content_hash(shapes.parse(record.value, file.columns)))
+                hashes.append(
+                    rows._READERS[file.task].content_hash(rows._parse(config, file, record))
+                )
             except shapes.BadRow:
                 continue
     return hashes
@@ -128,6 +132,7 @@ def share_for(count: int, hashes: list[int]) -> float | None:
 
 
 def _copy(part: Part, copy: Path, twin: Path | None) -> str:
+    copy.parent.mkdir(parents=True, exist_ok=True)
     try:
         if twin:
             copy.hardlink_to(twin)
@@ -170,11 +175,16 @@ def _outside_quotes(part: Part) -> Part:
     """The last line break may lie inside a quoted cell. The reader knows where that row began."""
     if sum(block.count(b'"') for block in part.blocks()) % 2 == 0:
         return part
-    last = deque(rows.records(part.file), maxlen=1)
     with part.file.path.open(encoding="latin-1", newline="") as lines:
-        before = sum(map(len, islice(lines, last[0].line - 1))) if last else part.length
-    # A stray quote further up must reach the checks, and not hide all rows after it.
-    unfinished = (
-        last and isinstance(last[0].value, formats.Unreadable) and (part.length - before < 2**16)
-    )
-    return Part(part.file, min(before, part.length)) if unfinished else part
+        ends = [0, *takewhile(lambda end: end <= part.length, accumulate(map(len, lines)))]
+    begun = takewhile(lambda record: record.line < len(ends), rows.records(part.file))
+    for last in deque(begun, maxlen=1):
+        start = ends[last.line - 1]
+        if isinstance(last.value, formats.Unreadable):
+            # A stray quote further up must reach the checks, and not hide all rows after it.
+            unfinished = part.length - start < 2**16
+        else:
+            unfinished = last.line + "".join(last.value.values()).count("\n") >= len(ends)
+        if unfinished:
+            return Part(part.file, start)
+    return part

@@ -14,6 +14,7 @@ from launcher.config.merge import Merge
 from launcher.config.schema import Adapter, Config
 from launcher.config.series import Evaluate
 from launcher.errors import InputError
+from launcher.evaluation import needs
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import PinnedFile
 from launcher.runs.records import StageRecord
@@ -43,9 +44,9 @@ def for_series(loaded: Loaded) -> Loaded:
         problems["output"] = "holds a single run. A series needs a folder of its own."
     if series.link.exists() and not (series.link.is_symlink() and series.exists()):
         problems["output"] = f"{series.link} is not the launcher's link. Move it away."
-    if not (config.data.eval or config.data.eval_size or evaluate.command):
+    if not (needs.has_held_out_rows(config) or evaluate.command):
         problems["data"] = "the gate needs held-out rows. Give data.eval or data.eval_size."
-    elif not (config.data.eval or config.data.eval_size) and config.retrain.gate.metric == "loss":
+    elif not needs.has_held_out_rows(config) and config.retrain.gate.metric == "loss":
         problems["retrain.gate.metric"] = "without held-out rows, name one of evaluate.command's."
     for source in (*config.data.sources("train"), *config.data.sources("eval")):
         root, recursive, _ = source.path.partition("/**")
@@ -105,7 +106,7 @@ class _Ticker:
     def _after(self, last: Entry, now: Status | None, found: Found) -> Tick:
         run = self.series.run(last.name)
         if changes := inputs.changed_setup(run, last.inputs, self.config, found.inputs):
-            return self._start(found, "; ".join(changes))
+            return self._seen_before(found) or self._start(found, "; ".join(changes))
         new_data = last.inputs.data != found.inputs.data
         new_gate = last.inputs.judging != found.inputs.judging
         if now and now.state != "completed" and last.outcome != "rolled back":
@@ -121,11 +122,23 @@ class _Ticker:
             return self._continue(last, now, found, 0)
         if not new_data:
             return Tick("unchanged", last.name, f"Nothing has changed since {last.name}.")
+        if seen := self._seen_before(found):
+            return seen
         least = self.config.retrain.min_new_rows
         if least and (count := self._new_rows(found)) is not None and count < least:
             text = f"{count:,} rows are new, and retrain.min_new_rows is {least:,}."
             return Tick("too few rows", last.name, text)
         return self._start(found, "the data has changed")
+
+    def _seen_before(self, found: Found) -> Tick | None:
+        """Inputs that were put back would make the current model again, or undo a rollback."""
+        for entry in self.series.history().runs:
+            run = self.series.run(entry.name)
+            settled = entry.outcome == "rolled back" or entry.name == self.series.current()
+            alike = settled and entry.inputs.data == found.inputs.data and run.exists()
+            if alike and not inputs.changed_setup(run, entry.inputs, self.config, found.inputs):
+                return Tick("unchanged", entry.name, f"The inputs are again those of {entry.name}.")
+        return None
 
     def _last(self) -> Entry | None:
         """The newest run, once what a killed tick left of a newer one is gone."""
@@ -204,7 +217,7 @@ class _Ticker:
             return size
         history = self.series.history()
         share = history.shares.get(size) if len(history.runs) > 1 else None
-        if share := share or snapshot.share_for(size, snapshot.row_hashes(files)):
+        if share := share or snapshot.share_for(size, snapshot.row_hashes(self.config, files)):
             with self.series.editing() as history:
                 history.shares[size] = share
         return share or size  # the checks refuse a number that leaves nothing to train on
@@ -230,10 +243,8 @@ class _Ticker:
             return None
         files = [part.file for part in found.parts if part.file.side == "train"]
         unchanged = {file.fingerprint for file in files} & {file.fingerprint for file in before}
-        now, then = (
-            set(snapshot.row_hashes([f for f in side if f.fingerprint not in unchanged]))
-            for side in (files, before)
-        )
+        sides = ([f for f in side if f.fingerprint not in unchanged] for side in (files, before))
+        now, then = (set(snapshot.row_hashes(self.config, side)) for side in sides)
         return len(now - then)
 
     def _files(self, entry: Entry) -> list[PinnedFile]:
@@ -243,4 +254,4 @@ class _Ticker:
 
 def _reached(run: RunFolder, now: Status) -> tuple[int, int]:
     stages = sum(stage.state == "completed" and stage.name != "prepare" for stage in now.stages)
-    return stages, max(run.checkpoint_steps(), default=0)
+    return stages, run.saved_step()

@@ -58,7 +58,9 @@ def story(tmp_path_factory, llama, _cluster):
     seen.second = team.current()
 
     team.shuffle_answers()
-    seen.mail = team.cli("retrain", team.config, "--wait", "--quiet")
+    seen.mail = team.cli("retrain", team.config, "--quiet")
+    seen.when_killed = team.kill("run-0003", "evaluate")
+    seen.recovery = team.tick("--wait")
     seen.after_rejection = team.current()
 
     team.cli("rollback", team.output)

@@ -82,6 +82,20 @@ class Team(Run):
         path = self.output / run / "state" / f"{stage}.json"
         return json.loads(path.read_text())["state"] if path.exists() else None
 
+    def kill(self, run, stage, when=lambda: True):
+        """Kill that stage's job in mid-work, and return the current run."""
+
+        def working():
+            assert self.stage(run, stage) not in ("completed", "failed"), self.logs()
+            return self.stage(run, stage) == "running" and when()
+
+        wait_until(working, f"{stage} to run", 400)
+        job = json.loads((self.output / run / "state/submission.json").read_text())["jobs"][stage]
+        self.cluster.run("scancel", "--signal=KILL", "--full", job)
+        ended = ("CANCELLED", "FAILED")
+        wait_until(lambda: self.cluster.job(job)["JobState"] in ended, "the job's end")
+        return self.current()
+
     def logs(self):
         paths = sorted(self.output.glob("run-*/logs/*.log"))
         return "".join(f"\n== {path}\n{path.read_text(errors='replace')[-1500:]}" for path in paths)

@@ -47,6 +47,12 @@ def test_shuffled_answers_are_rejected_and_cron_mails_only_the_promotion(story):
     assert "run-0002 was promoted: loss is" in line
 
 
+def test_next_tick_continues_a_killed_run_without_training_again(story):
+    assert story.when_killed == "run-0002"
+    assert story.recovery["text"] == "Continued run-0003 at evaluate."
+    assert len(list(story.team.output.glob("run-0003/logs/train.attempt-*.rank-0.log"))) == 1
+
+
 def test_rollback_is_not_undone_and_each_outcome_is_told_once(story):
     team = story.team
     assert (story.after_rollback["action"], team.current()) == ("unchanged", "run-0001")
@@ -55,6 +61,7 @@ def test_rollback_is_not_undone_and_each_outcome_is_told_once(story):
     assert team.told() == [
         ("promoted", "run-0001"),
         ("promoted", "run-0002"),
+        ("failed", "run-0003"),
         ("rejected", "run-0003"),
         ("rolled back", "run-0002"),
     ]

@@ -1,0 +1,104 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from launcher.cli.app import main
+from launcher.cluster.cron import checked_times
+from launcher.errors import InputError
+from tests.series.story import ODD_NAME
+from tests.series.team import PrivateCron, Team
+from tests.testbed import wait_until
+
+
+def schedule(capsys, *arguments, code=0):
+    with pytest.raises(SystemExit) as ended:
+        main(["schedule", *map(str, arguments)])
+    said = capsys.readouterr()
+    assert ended.value.code == code, said
+    return said
+
+
+@pytest.mark.parametrize("times", ["0 2 * * *", "*/15 8-18/2 1,15 JAN-jun mon-fri", "@daily"])
+def test_times_that_cron_takes_pass(times):
+    assert checked_times(f" {times}\n") == times
+
+
+@pytest.mark.parametrize(
+    "times",
+    ["", "0 2 * *", "0 24 * * *", "*/0 * * * *", "5-1 * * * *", "* * * * * rm", "0 2 * * %"],
+)
+def test_times_that_cron_would_not_take_are_refused(times):
+    with pytest.raises(InputError, match="--cron"):
+        checked_times(times)
+
+
+def test_entry_carries_what_the_config_needs_but_no_secret(tmp_path, monkeypatch, capsys):
+    variables = {"ROWS": str(tmp_path), "HF_HOME": "/hub", "HF_TOKEN": "hunter2", "OTHER": "1"}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    webhook = "http://127.0.0.1:9/hunter2"
+    team = Team(tmp_path, "m", data={"train": "${ROWS}/rows.jsonl"}, retrain={"webhook": webhook})
+    said = schedule(capsys, team.config, "--cron", "0 2 * * *")
+    assert f" ROWS={tmp_path} " in said.out
+    assert " HF_HOME=/hub " in said.out
+    assert "OTHER" not in said.out
+    assert "HF_TOKEN is a secret" in said.err
+    refusal = schedule(capsys, team.config, f"retrain.webhook={webhook}", "--cron=@daily", code=2)
+    assert "hunter2" not in said.out + said.err + refusal.err
+
+
+def test_table_that_cannot_be_read_is_not_overwritten(tmp_path, monkeypatch, capsys):
+    crontab = tmp_path / "crontab"
+    crontab.write_text('#!/bin/sh\necho "$1" >> "$0.calls"; echo "Permission denied" >&2; exit 1')
+    crontab.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    said = schedule(capsys, Team(tmp_path, "m").config, "--cron=@daily", "--install", code=1)
+    assert "Permission denied" in said.err
+    assert (tmp_path / "crontab.calls").read_text() == "-l\n"
+
+
+def test_wrapper_passes_a_failure_on_from_a_bare_environment(tmp_path):
+    team = Team(tmp_path / ODD_NAME, "m", data={"train": "missing.jsonl"})
+    wrapper = Path(__file__).parents[2] / "slurm" / "retrain.sh"
+    bare = {"PYTHON": sys.executable, "HOME": str(tmp_path)}
+    done = subprocess.run([wrapper, team.config], env=bare, capture_output=True, text=True)
+    assert done.returncode == 2
+    assert f"{ODD_NAME}/missing.jsonl: no such file" in done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.slurm
+def test_cron_fires_by_the_clock_through_a_login_shell(tmp_path, llama, cluster):
+    slurm = {"time": "10m", "setup": ["true"]}
+    team = Team(tmp_path / ODD_NAME, llama, cluster, tmp_path / "models", slurm=slurm)
+    cron = PrivateCron(tmp_path / "cron", cluster)
+    command = (sys.executable, "-m", "launcher", "schedule", team.config, "--cron=* * * * *")
+    team.finish(team.start(*cron.inside, *command, "--install"))
+    with cron.running():
+        wait_until(team.told, "cron's tick to end", 600)
+    assert team.told() == [("promoted", "run-0001")]
+    assert len(team.history()) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.slurm
+def test_scrontab_fires_a_tick_and_keeps_other_entries(tmp_path, llama, cluster):
+    with (cluster.folder / "slurm.conf").open("a") as settings:
+        settings.write("ScronParameters=enable\n")
+    cluster.run("scontrol", "reconfigure")
+    others = "#SCRON --time=1\n15 3 1 1 * true\n"
+    (tmp_path / "others").write_text(others)
+    cluster.run("scrontab", tmp_path / "others")
+    slurm = {"time": "10m", "partition": "batch"}
+    team = Team(tmp_path / ODD_NAME, llama, cluster, tmp_path / "my models", slurm=slurm)
+    for times in ("@daily", "* * * * *"):
+        team.cli("schedule", team.config, "--scrontab", "--cron", times, "--install")
+    assert cluster.run("scrontab", "-l").count("launcher retrain") == 1
+    wait_until(team.told, "a later tick to tell the outcome", 600)
+    team.cli("schedule", team.config, "--scrontab", "--remove")
+    assert cluster.run("scrontab", "-l") == others.strip()
+    assert team.told() == [("promoted", "run-0001")]
+    cluster.run("scrontab", "-r")
