@@ -1,4 +1,4 @@
-"""The two kinds of failure that are shown without a traceback."""
+"""The kinds of failure that are shown without a traceback."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -17,6 +17,10 @@ class InputError(Exception):
 
 class RunError(Exception):
     """The work failed for a known reason (exit code 1), which trying again would not change."""
+
+
+class NodeError(Exception):
+    """Something is wrong with this node, so another may do better."""
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

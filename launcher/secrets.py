@@ -4,9 +4,13 @@ import re
 from collections.abc import Mapping
 
 _SECRET_NAME = re.compile(
-    r"(TOKEN|SECRET|PASSWORD|PASSWD|PASS|CREDENTIALS?|KEY|JWT|AUTH)(_|$)", re.IGNORECASE
+    r"(TOKEN|SECRET|PASSWORD|PASSWD|PASS|CREDENTIALS?|KEY|JWT|AUTH|_PAT)(_|$)", re.IGNORECASE
 )
-_SECRET_VALUE = re.compile(r"://[^/\s:@]+:[^/\s@$]+@|\bhf_[A-Za-z0-9]{20}")
+_SECRET_VALUE = re.compile(
+    r"://[^/\s:@]*:[^/\s@$][^/\s@]*@"  # a URL's password, unless it is a shell variable
+    r"|\b(hf_|gh[pous]_|github_pat_|glpat-|sk-)[\w-]{20}"
+    r"|(--(token|password|api-key)|\bwandb login)\s+[\"']?[^\s$\"'`-]"
+)
 
 
 def is_secret(name: str, value: str | None) -> bool:

@@ -3,8 +3,8 @@
 #
 #   sbatch slurm/train_zero3.sbatch run.yaml [key.path=value ...]
 #
-# Give resources in front of the script's name (sbatch --nodes=2 --gres=gpu:4 --time=8:00:00 ...),
-# or copy it and add them below.
+# Give resources in front of the script's name, or copy it and add them below:
+# --nodes=2 --gres=gpu:4 --cpus-per-gpu=4 --mem=128G --time=8:00:00
 #SBATCH --job-name=train-zero3
 #SBATCH --time=4:00:00
 #SBATCH --requeue

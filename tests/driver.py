@@ -24,6 +24,11 @@ class Run:
         folder.mkdir(parents=True, exist_ok=True)
         self.cluster, self.steps = cluster, steps
         self.path, self.config = folder / "run", folder / "run.yaml"
+        self.environment = {
+            "OMP_NUM_THREADS": "1",
+            "PYTHON": sys.executable,
+            "XDG_STATE_HOME": str(folder),
+        }
         settings = {
             "output": "run",
             "model": {"name": str(model)},
@@ -45,7 +50,7 @@ class Run:
         prefix = self.cluster.on(host) if self.cluster else []
         return subprocess.Popen(
             [*prefix, *map(str, command)],
-            env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHON": sys.executable} | (env or {}),
+            env=os.environ | self.environment | (env or {}),
             cwd=self.config.parent,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,

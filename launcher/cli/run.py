@@ -1,5 +1,5 @@
 import os
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Annotated, Any
 
 import typer
@@ -13,7 +13,7 @@ from launcher.config.loading import Loaded, load
 from launcher.errors import InputError, RunError
 from launcher.runs.folder import RunFolder
 from launcher.runs.status import status
-from launcher.stages import claim, execute, launched, submission
+from launcher.stages import claim, execute, launched, own_job, submission
 from launcher.stages.train import train
 
 
@@ -27,10 +27,12 @@ def run(
     json: Json = False,
 ) -> None:
     """Carry out a run in your own allocation, or as the program of torchrun or accelerate."""
-    loaded = load(config, overrides or ())
+    earlier = own_job.earlier_run()
+    loaded = load(earlier.config_file) if earlier else load(config, overrides or ())
     if chain and not loaded.config.merge:
         loaded = load(config, [*(overrides or ()), "merge=true"])
     folder = RunFolder(loaded.config.output)
+    own_job.remember(folder)
     try:
         if not launched.is_launched():
             _in_allocation(loaded, chain, restart, json)
@@ -47,6 +49,7 @@ def run(
     if folder.record("train").state == "pending":
         show(now, json)
         raise typer.Exit(1)
+    own_job.forget()
     conclude(now, json)
 
 
@@ -60,11 +63,11 @@ def _in_allocation(loaded: Loaded, chain: bool, restart: bool, json: bool) -> No
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         raise InputError("`run` starts the ranks itself. Leave out the srun in front of it.")
     folder, ranks = RunFolder(loaded.config.output), layout.allocated(loaded.config)
-    held: AbstractContextManager[Any]
-    if submission.is_requeued(folder):
-        held = submission.holding(folder)  # with the stored config, whatever became of the file
-    else:
+    # After a requeue the job's id proves whose run it is. A dead node may still hold the lock.
+    held: AbstractContextManager[Any] = nullcontext()
+    if not own_job.is_requeued(folder):
         report = claim.checked(loaded, restart, ranks)
+        report.warnings += layout.shortages(ranks, report.host_memory)
         chained = submission.chained_merge(loaded.config, report, job) if chain else {}
         show_plan(report, json)
         held = submission.taken_on(loaded, report, restart, job, chained)

@@ -9,7 +9,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from launcher.errors import RunError
+from launcher.errors import NodeError, RunError
 from launcher.runs.attempts import Address, Mailbox
 from launcher.runs.plan import Layout
 from launcher.training.world import World
@@ -27,7 +27,7 @@ def working_device(rank: int, layout: Layout) -> torch.device:
     bound = visible == 1 and {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND"} & os.environ.keys()
     index = 0 if bound else rank % layout.ranks_per_node
     if index >= visible:
-        raise RunError(
+        raise (NodeError if torch.version.cuda or torch.version.hip else RunError)(
             f"this job is to train on GPUs, but torch {torch.__version__} sees {visible} on "
             f"{socket.gethostname()}. Check that it is a CUDA build and that the driver is loaded "
             "(slurm.setup), or avoid the node with slurm.sbatch: {exclude: NODE}."
@@ -37,7 +37,7 @@ def working_device(rank: int, layout: Layout) -> torch.device:
     torch.cuda.set_device(device)
     ones = torch.ones(64, 64, device=device)
     if (ones @ ones).mean().item() != 64:
-        raise RunError(f"GPU {index} of {socket.gethostname()} multiplies wrongly.")
+        raise NodeError(f"GPU {index} of {socket.gethostname()} multiplies wrongly.")
     return device
 
 
@@ -95,5 +95,5 @@ def join(
     total = torch.tensor(rank + 1, device=device)
     dist.all_reduce(total)
     if total.item() != layout.ranks * (layout.ranks + 1) // 2:
-        raise RunError(f"an all-reduce gave a wrong sum on {socket.gethostname()}.")
+        raise NodeError(f"an all-reduce gave a wrong sum on {socket.gethostname()}.")
     return World(rank, layout, device)

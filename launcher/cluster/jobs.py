@@ -22,6 +22,7 @@ from launcher.errors import InputError, RunError
 
 _OURS = {
     "array": "submit one run for each setting",
+    "clusters": "submit from a login node of that cluster",
     "cpus-per-task": "set cpus_per_task",
     "error": "logs go to the run folder",
     "export": "set env",
@@ -179,12 +180,6 @@ def _mistakes(section: str, resources: Resources) -> list[str]:
     for name in resources.env:
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
             problems.append(f"{section}.env.{name}: is not the name of a variable.")
-    for key, lines in (("setup", resources.setup), ("srun", resources.srun)):
-        if any(secrets.holds_secret(line) for line in lines):
-            problems.append(
-                f"{section}.{key}: this would write a secret into the run folder. Put it under "
-                f"{section}.env, which hands it to the job without storing it."
-            )
     for number, line in enumerate(resources.setup, 1):
         if subprocess.run(["bash", "-n"], input=line, capture_output=True, text=True).returncode:
             problems.append(f"{section}.setup: entry {number} is not a complete shell command.")

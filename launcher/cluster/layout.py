@@ -6,6 +6,7 @@ import shutil
 import subprocess
 
 from launcher.cluster import slurm
+from launcher.config.fields import format_size
 from launcher.config.schema import Config
 from launcher.errors import InputError
 from launcher.runs.plan import Layout
@@ -44,6 +45,23 @@ def launched(config: Config) -> Layout:
 def allocated_cpus() -> int:
     """The CPUs of the allocation's smallest node, from a list such as `8(x2),4`."""
     return min(map(int, re.findall(r"(?:^|,)(\d+)", os.environ["SLURM_JOB_CPUS_PER_NODE"])))
+
+
+def shortages(ranks: Layout, memory: int) -> list[str]:
+    """Warnings about an allocation that is too small, as Slurm's defaults often are."""
+    warnings = []
+    if (cpus := allocated_cpus()) < ranks.ranks_per_node:
+        warnings.append(
+            f"{ranks.ranks_per_node} ranks share {cpus} CPUs on a node. Ask sbatch for more, "
+            "with --cpus-per-gpu or --ntasks-per-node."
+        )
+    per_cpu, per_node = (int(os.environ.get(f"SLURM_MEM_PER_{s}", 0)) for s in ("CPU", "NODE"))
+    if 0 < (granted := (per_node or per_cpu * cpus) * 2**20) < memory:
+        warnings.append(
+            f"This job has {format_size(granted)} of memory on a node, and may need "
+            f"{format_size(memory)}. Ask sbatch for more with --mem."
+        )
+    return warnings
 
 
 def _layout(config: Config, nodes: int, gpus: int, cpu_ranks: int = 1) -> Layout:

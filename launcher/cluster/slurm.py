@@ -47,7 +47,8 @@ def command(*arguments: str, stdin: str = "") -> str:
 
 def is_away(error: SlurmError) -> bool:
     """Whether the same request may work in a moment."""
-    return bool(re.search("Unable to contact|timed out|try again|temporarily", str(error)))
+    wording = "unable to contact|timed out|try again|temporarily|zero bytes|standby|communication"
+    return bool(re.search(wording, str(error), re.IGNORECASE))
 
 
 def patiently(request: Callable[[], Answer], seconds: float = 600) -> Answer:

@@ -40,9 +40,12 @@ class HangWatch:
         absent = [r for r in range(self._attempt.layout.ranks) if r not in self._progress]
         if absent and now - self._started > self._start_timeout:
             return self._hang(absent[0], f"it did not start within {self._start_timeout} s")
-        if all(now - since <= self._timeout for _, since in self._progress.values()):
+        # A rank may wait long for a slower one, so it is enough that any of them gets on.
+        moved = max((since for _, since in self._progress.values()), default=now)
+        silent = {rank: now - since for rank, (_, since) in self._ticks.items()}
+        if max([now - moved, *silent.values()]) <= self._timeout:
             return None
-        frozen = [r for r, (_, since) in self._ticks.items() if now - since > self._timeout / 2]
+        frozen = [rank for rank, seconds in silent.items() if seconds > self._timeout / 2]
         what = "its process was frozen" if frozen else "the ranks made no progress"
         return self._hang(min(frozen, default=None), f"{what} for {self._timeout} s")
 
@@ -64,7 +67,7 @@ class TimeLimit:
         self._job_id, self._chosen_margin = job_id, margin
         self._end = math.inf
         self._next_question = 0.0
-        self.margin = 0.0
+        self.margin = self.whole = 0.0
 
     def seconds_left(self) -> float:
         now = time.monotonic()
@@ -79,6 +82,6 @@ class TimeLimit:
         if job is None or job.limit is None or job.seconds_left is None:
             self._end, self._next_question = math.inf, now + 1800
             return
-        self._end = now + job.seconds_left
+        self._end, self.whole = now + job.seconds_left, job.limit
         self.margin = self._chosen_margin or min(180, job.limit / 4)
         self._next_question = now + min(max((job.seconds_left - self.margin) / 2, 30), 1800)

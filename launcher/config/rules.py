@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from launcher import secrets
 from launcher.config import series_rules, task
 from launcher.config.schema import Config
 from launcher.config.slurm import Resources
@@ -91,3 +92,10 @@ _NO_GPUS = "is given, but no GPUs are asked for. Set gpus_per_node."
 def resource_conflicts(resources: Resources, key: str) -> Iterator[Conflict]:
     if resources.gpu_type and not resources.gpus_per_node:
         yield (f"{key}.gpu_type", f"{key}.gpus_per_node"), _NO_GPUS
+    for field in ("setup", "srun"):
+        if any(map(secrets.holds_secret, getattr(resources, field))):
+            yield (
+                (f"{key}.{field}",),
+                f"this would write a secret into the run folder. Put it under {key}.env, which "
+                "hands it to the job without storing it.",
+            )

@@ -3,7 +3,7 @@
 import errno
 import re
 
-from launcher.errors import InputError, RunError
+from launcher.errors import InputError, NodeError, RunError
 from launcher.runs.records import Fault, FaultKind
 
 _BY_WORDING: list[tuple[FaultKind, str, str]] = [
@@ -20,12 +20,13 @@ _BY_WORDING: list[tuple[FaultKind, str, str]] = [
     (
         "node",
         r"ECC error|NVLink error|unspecified launch failure|busy or unavailable|fallen off the bus"
+        r"|CUDA unknown error|driver initialization failed"
         rf"|\[Errno ({errno.EIO}|{errno.ESTALE})\]",
         "If it is always this node, avoid it with slurm.sbatch: {exclude: NODE}.",
     ),
     (
         "communication",
-        r"^Dist(Backend|Network|Store)?Error|NCCL (error|communicator)|gloo/transport"
+        r"^Dist(Backend|Network|Store)?Error|NCCL (error|communicator)|Watchdog caught|gloo/transport"
         r"|Connection (closed|reset) by peer",
         "Check the network between the nodes. NCCL_DEBUG=INFO under slurm.env shows more.",
     ),
@@ -35,6 +36,8 @@ _BY_WORDING: list[tuple[FaultKind, str, str]] = [
 def from_exception(error: BaseException) -> Fault:
     if isinstance(error, InputError):
         return Fault(kind="input", message=str(error))
+    if isinstance(error, NodeError):
+        return Fault(kind="node", message=str(error))
     if isinstance(error, RunError):
         return Fault(kind="error", message=str(error))
     return from_text(f"{type(error).__name__}: {error}".strip()[:2000])

@@ -87,6 +87,10 @@ class RunFolder:
     def cancel_marker(self) -> Path:
         return self.state / "cancelled"
 
+    def holds(self, output: Path) -> bool:
+        """Unlike `exists`, this makes NFS look again, where it remembers a name as missing."""
+        return output in self.path.iterdir()
+
     def stage_log(self, stage: Stage) -> Path:
         return self.logs / f"{stage}.log"
 

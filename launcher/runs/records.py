@@ -85,6 +85,6 @@ class Pulse(BaseModel):
     pid: int
     phase: Literal["starting", "connecting", "connected"]
     progress: int
-    """Rises while the rank loads, and after that only when it gets work done."""
+    """Rises when the rank gets work done."""
     ticks: int
     """Rises unless the process is frozen."""

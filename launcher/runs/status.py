@@ -124,8 +124,8 @@ def status(run: RunFolder, strict: bool = False) -> Status:
         log=current.fault.log if current.fault else None,
         stages=stages,
         attempts=run.record("train").attempts,
-        adapter=str(run.adapter) if run.adapter.exists() else None,
-        merged=str(run.merged) if run.merged.exists() else None,
+        adapter=str(run.adapter) if run.holds(run.adapter) else None,
+        merged=str(run.merged) if run.holds(run.merged) else None,
         warnings=warnings,
         **progress.model_dump(exclude={"seconds_per_step"}),
     )
@@ -155,7 +155,7 @@ def _looked_into(run: RunFolder, submission: Submission, stage: StageStatus) -> 
     if record.state in ("pending", "running"):
         stage.state, stage.fault = _ended_without_a_word(run, stage.name, record, job)
     output = {"train": run.adapter, "merge": run.merged}.get(stage.name)
-    if stage.state == "completed" and output and not output.exists():
+    if stage.state == "completed" and output and not run.holds(output):
         stage.state, stage.fault = "failed", Fault(kind="lost", message=f"{output} is gone")
     if stage.state == "stopped" and stage.fault:
         stage.reason = str(stage.fault)

@@ -49,7 +49,7 @@ def supervise(
         death = ranks.first_death()
     finally:
         ranks.kill()
-    if run.adapter.exists():
+    if run.holds(run.adapter):
         return None
     fault = hang or _cause(run, attempt, mailbox, death, stop or reason_to_stop())
     log = run.rank_log(attempt.number, fault.rank or 0)
@@ -107,13 +107,21 @@ def _silent_death(run: RunFolder, attempt: Attempt, death: Death, started: bool)
         )
         advice = None if started or away else "Check slurm.srun and slurm.python."
         return Fault(kind="error" if advice else "node", message=death.how, advice=advice)
+    said = logs.last_lines(run.rank_log(attempt.number, death.rank))
     if death.how in {signal.strsignal(number) for number in STOP_SIGNALS}:
         fault = Fault(kind="stop", message=f"a signal came as it started: {death.how}")
+    elif death.by_signal and (aborted := _abort_message(said)):
+        fault = faults.from_text(aborted)
+        fault.kind = "killed" if fault.kind == "error" else fault.kind
     elif death.by_signal:
         advice = "If the node ran out of memory, raise slurm.memory."
         fault = Fault(kind="killed", message=f"its process died: {death.how}", advice=advice)
     else:
-        said = logs.last_lines(run.rank_log(attempt.number, death.rank))[-1:]
-        fault = faults.from_text(": ".join([death.how, *said]))
+        fault = faults.from_text(": ".join([death.how, *said[-1:]]))
     fault.rank, fault.node = death.rank, attempt.node_of(death.rank)
     return fault
+
+
+def _abort_message(log: list[str]) -> str | None:
+    """NCCL's watchdog thread ends the process with a C++ exception that Python never sees."""
+    return next((line.partition("what():")[2].strip() for line in log if "what():" in line), None)

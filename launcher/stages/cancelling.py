@@ -10,9 +10,9 @@ from launcher.runs.folder import RunFolder
 from launcher.runs.status import Status, status
 
 
-def cancel(run: RunFolder, patience: float = 60) -> Status:
+def cancel(run: RunFolder, patience: float = 120) -> Status:
     with locks.submitting(run):
-        if status(run, strict=True).active:
+        if (now := status(run, strict=True)).active:
             # The marker reaches a supervisor on any host, and keeps it from requeueing.
             atomic.write_text(run.cancel_marker, "")
             submission = run.submission()
@@ -21,10 +21,16 @@ def cancel(run: RunFolder, patience: float = 60) -> Status:
             own = submission.borrowed and slurm.job(submission.borrowed)
             if not own or own.state == "RUNNING":
                 jobs.discard(submission.borrowed or "")
+            # A supervisor takes the time that saving needs, which scancel would not leave it.
+            if now.stage == "train" and now.state == "running":
+                jobs.discard(submission.jobs.get("train", ""))
             slurm.cancel(jobs)
     deadline = time.monotonic() + patience
     while (now := status(run)).active and time.monotonic() < deadline:
         time.sleep(1)
+    if now.active and run.cancel_marker.exists():
+        submission = run.submission()
+        slurm.cancel(set(submission.jobs.values()) - {submission.borrowed or ""})
     settle(run)
     return now
 

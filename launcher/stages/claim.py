@@ -51,6 +51,10 @@ def claimed(
         left = [stage for stage in stages if not _done(run, loaded, stage)]
         if left:
             run.cancel_marker.unlink(missing_ok=True)
+            if "train" in left and not run.saved_step():
+                # The settings may have changed, and with them the loss before training.
+                for stale in (run.metrics, run.state / "setup.json"):
+                    stale.unlink(missing_ok=True)
             run.store(loaded.config, plan)
         for stage in left:
             record = run.record(stage)

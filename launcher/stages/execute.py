@@ -18,6 +18,7 @@ from launcher.runs import faults
 from launcher.runs.folder import RunFolder
 from launcher.runs.records import Fault, Stage, State
 from launcher.stages.cancelling import withdraw_waiting_jobs
+from launcher.stages.own_job import requeued_at_the_limit
 from launcher.stages.train import CONTINUE, Outcome, train
 from launcher.training import trackers
 
@@ -49,7 +50,11 @@ def foreground(run: RunFolder, training: Callable[[], Outcome], job_id: str | No
         if submission.jobs.get(stage) != job_id or run.record(stage).state == "completed":
             continue
         work = training if stage == "train" else partial(_side_stage, run, stage)
-        with run.stage_log(stage).open("a", buffering=1) as log, contextlib.redirect_stdout(log):
+        with contextlib.ExitStack() as stack:
+            log = stack.enter_context(run.stage_log(stage).open("a", buffering=1))
+            stack.enter_context(contextlib.redirect_stdout(log))
+            if job_id and stage != "train":
+                stack.enter_context(requeued_at_the_limit(job_id))
             if _recorded(run, stage, work) != "completed":
                 return
 

@@ -5,7 +5,10 @@ There is no supervisor here: rank 0 keeps the records, and retries are the launc
 
 import contextlib
 import os
+import signal
 import socket
+import threading
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -15,7 +18,7 @@ from launcher.config.loading import Loaded
 from launcher.runs.attempts import Mailbox
 from launcher.runs.folder import RunFolder
 from launcher.runs.records import Attempt, Fault
-from launcher.stages import claim, execute, submission
+from launcher.stages import claim, execute, own_job, submission
 from launcher.stages.rank import Rank
 from launcher.stages.signals import Received, on_stop_signals
 from launcher.stages.train import Outcome, begin_attempt, end_attempt
@@ -50,9 +53,7 @@ def serve(loaded: Loaded, restart: bool, show: Callable[["Report"], None]) -> bo
     job = os.environ.get("SLURM_JOB_ID")
     restart = restart and not int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
     with contextlib.ExitStack() as held:
-        if submission.is_requeued(run):
-            held.enter_context(submission.holding(run))
-        else:
+        if not own_job.is_requeued(run):
             show(report := claim.checked(loaded, restart, layout))
             held.enter_context(submission.taken_on(loaded, report, restart, job, {}))
 
@@ -81,11 +82,20 @@ def _train(run: RunFolder, attempt: int, world: "World") -> None:
     import torch.distributed as dist
 
     rank = Rank(run, attempt, world.rank)
+    rank.pulse.phase = "connected"
     on_stop_signals(rank.told_to_stop)
+    if world.main:
+        threading.Thread(target=_await_cancel, args=[run, rank], daemon=True).start()
     log = run.rank_log(attempt, world.rank).open("a", buffering=1)
     with log, contextlib.redirect_stdout(log), rank.reporting():
         rank.train(world)
         dist.barrier()
+
+
+def _await_cancel(run: RunFolder, rank: Rank) -> None:
+    while not run.cancel_marker.exists():
+        time.sleep(2)
+    rank.control.stop_signal = signal.SIGTERM
 
 
 def _fault(run: RunFolder, attempt: Attempt) -> Fault | None:

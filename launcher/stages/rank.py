@@ -7,6 +7,7 @@ because tearing down a process group whose peers are gone may not return.
 import contextlib
 import faulthandler
 import os
+import resource
 import signal
 import sys
 import threading
@@ -65,7 +66,10 @@ class Rank:
         try:
             yield
         except Exception as error:
-            self._report(faults.from_exception(error))
+            fault = faults.from_exception(error)
+            if fault.kind == "memory" and self.pulse.phase != "connected":
+                fault.kind = "node"  # nothing is loaded yet, so something else fills the device
+            self._report(fault)
             try:
                 traceback.print_exc()
             finally:
@@ -127,10 +131,15 @@ class Rank:
             self.mailbox.post("fault", self.rank, fault)
 
     def _keep_pulse(self) -> None:
+        pages = 0
         while True:
             self.pulse.ticks += 1
-            # Loading takes as long as it takes, so until training starts being alive is enough.
-            if not self.control.training:
+            usage = resource.getrusage(resource.RUSAGE_SELF)
+            before, pages = pages, usage.ru_minflt + usage.ru_majflt
+            # Connecting has a limit of its own. The libraries report no progress while they load,
+            # but loading touches new memory all the time, which a stuck collective does not.
+            loading = not self.control.training and pages - before > 32
+            if loading or self.pulse.phase != "connected":
                 self.control.beat()
             self._post_pulse()
             time.sleep(pulse_interval(self.config.train.hang_timeout))

@@ -1,7 +1,6 @@
 """Starting the stages of a checked run: as queued jobs, or in this process."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -60,28 +59,14 @@ def taken_on(
     with contextlib.ExitStack() as held:
         with claimed(loaded, report.plan, stages, restart) as left:
             if left:
-                held.enter_context(holding(run))
+                if locks.is_worked_on(run):
+                    raise AlreadyUnderWay
+                held.enter_context(locks.working(run))
                 submission = Submission(stages=stages, borrowed=job_id)
                 if job_id:
                     submission.jobs = {stage: job_id for stage in left if stage not in chained}
                 _queue_and_record(run, submission, {s: chained[s] for s in left if s in chained})
         yield left
-
-
-@contextlib.contextmanager
-def holding(run: RunFolder) -> Iterator[None]:
-    if locks.is_worked_on(run):
-        raise AlreadyUnderWay
-    with locks.working(run):
-        yield
-
-
-def is_requeued(run: RunFolder) -> bool:
-    """Whether this process is the user's own job, come back to a run that it has already taken."""
-    own = os.environ.get("SLURM_JOB_ID")
-    return bool(os.environ.get("SLURM_RESTART_COUNT") and run.exists()) and (
-        run.submission().borrowed == own
-    )
 
 
 def _queue_and_record(run: RunFolder, submission: Submission, wanted: Requests) -> None:

@@ -20,6 +20,7 @@ from launcher.stages.attempt import supervise
 from launcher.stages.signals import Received, noting_stop_signals
 
 CONTINUE = "Give the same command again to continue from the last checkpoint."
+_RETRIED = ("killed", "hang", "communication")
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,10 @@ def end_attempt(run: RunFolder, fault: Fault | None, received: Received) -> Outc
         return Outcome("stopped", fault.model_copy(update={"advice": CONTINUE}))
     if stuck := _no_progress(run, run.config().train.retries):
         return Outcome("failed", stuck)
-    if attempt.job and (taken or fault.kind in ("stop", "node")):
+    # Starting again in place saves the wait in the queue, but twice in vain points to the nodes.
+    in_vain = [a.fault for a in _counted(record) if a.fault and a.from_step >= run.saved_step()]
+    twice = [earlier.kind in _RETRIED for earlier in in_vain[-2:]] == [True, True]
+    if attempt.job and (taken or twice or fault.kind in ("stop", "node")):
         # Exiting instead would be recorded as a failure, and would cancel the merge.
         if (refusal := _requeue(attempt.job)) is None:
             return Outcome("pending", fault)
@@ -138,7 +142,10 @@ def _leaner(run: RunFolder) -> tuple[int, bool] | None:
     setup = run.read("setup", Setup)
     if setup is None:
         return None
-    budget, recompute = setup.choice.token_budget, setup.choice.activation_checkpointing
+    # The last attempt may have ended before it could say what it chose.
+    last = run.record("train").attempts[-1]
+    budget = last.token_budget or setup.choice.token_budget
+    recompute = last.activation_checkpointing or setup.choice.activation_checkpointing
     if budget > setup.longest_example:
         return max(budget // 2, setup.longest_example), recompute
     if not recompute and run.config().engine.activation_checkpointing is not False:

@@ -131,6 +131,19 @@ def test_rank_that_never_joins_is_named(tmp_path, llama):
 
 
 @pytest.mark.slow
+def test_hang_while_loading_is_noticed(tmp_path, llama):
+    stuck = BROKEN_RANK.replace(
+        "atexit.register(time.sleep, 3600)",
+        "torch.nn.Embedding.forward = lambda *_: time.sleep(3600)",
+    )
+    (tmp_path / "sitecustomize.py").write_text(stuck)
+    train = {"retries": 0, "hang_timeout": "10s"}
+    run = Run(tmp_path, llama, engine={"ranks_per_node": 2}, train=train)
+    assert "made no progress" in run.submit(env={"PYTHONPATH": str(tmp_path)}, code=1)["error"]
+    assert "sitecustomize.py" in (run.path / "logs" / "train.attempt-1.rank-1.log").read_text()
+
+
+@pytest.mark.slow
 def test_run_is_the_program_of_accelerate_launch(tmp_path, llama, undisturbed):
     run = Run(tmp_path, llama, merge=True)
     with socket.create_server(("127.0.0.1", 0)) as free:

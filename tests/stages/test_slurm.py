@@ -183,7 +183,7 @@ def test_chain_wrapper_outlives_its_time_limit(tmp_path, llama, cluster, undistu
     wrapper = ROOT / "slurm" / "train_then_merge.sbatch"
     job = run.sbatch("--nodes=2", "--time=2", wrapper, run.config)
     run.wait_for_training(1)
-    run.config.write_text(run.config.read_text().replace("batch_size: 6", "batch_size: 2"))
+    run.config.unlink()
     # However fast this machine is, the run is not to fit into the limit.
     rank = psutil.Process(run.pid(0))
     while rank.is_running() and run.attempts()[0]["fault"] is None:
@@ -300,6 +300,17 @@ def test_no_stage_asks_the_hub(tmp_path, llama, cluster):
     requests = hub.communicate()[0].splitlines()
     assert requests
     assert all("proof/of-counting" in request for request in requests)
+
+
+@pytest.mark.slow
+def test_cancel_saves_and_stays_cancelled(tmp_path, llama, cluster):
+    run = Run(tmp_path, llama, cluster, steps=5000, slurm=TWO_NODES, merge=True)
+    run.submit()
+    run.wait_for_training(1)
+    assert json.loads(run.cli("cancel", run.path, "--json"))["reason"] == "cancelled"
+    assert (run.path / "checkpoints" / f"step-{run.step()}").exists()
+    wait_until(lambda: not queue(cluster), "the jobs to leave")
+    assert {cluster.job(job)["JobState"] for job in run.jobs().values()} == {"CANCELLED"}
 
 
 @pytest.mark.slow
