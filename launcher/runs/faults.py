@@ -26,8 +26,8 @@ _BY_WORDING: list[tuple[FaultKind, str, str]] = [
     ),
     (
         "communication",
-        r"^Dist(Backend|Network|Store)?Error|NCCL (error|communicator)|Watchdog caught|gloo/transport"
-        r"|Connection (closed|reset) by peer",
+        r"^Dist(Backend|Network|Store)?Error|NCCL (error|communicator)|Watchdog caught"
+        r"|gloo/transport|Connection (closed|reset) by peer",
         "Check the network between the nodes. NCCL_DEBUG=INFO under slurm.env shows more.",
     ),
 ]
