@@ -17,7 +17,7 @@ class Federated(Section):
     local_epochs: PositiveFloat | None = None
     """A client's passes over its rows in a round. 1 if `train.steps` is left out too."""
     local_eval_size: int | float = 0
-    """The share (0.1) or number (5) of its rows that a client holds out to pick its best adapter."""
+    """The share (0.1) or number (5) of its rows that a client holds out, to pick its best step."""
     aggregation: Literal["fedavg", "ffa", "svd"] = "fedavg"
     """`fedavg` averages A and B apart, `ffa` freezes A, and `svd` averages the products."""
     proximal_mu: NonNegativeFloat = 0.0

@@ -27,7 +27,7 @@ def of_clients(source: str, paths: list[Path]) -> tuple[list[Path], str | None]:
         own = [path for path in named if path.parent == Path(source).absolute()] or named
         if len(folders := sorted({str(path.parent) for path in own})) > 1:
             raise InputError(
-                f"data.train: {source} holds several partitions. Name one: {', '.join(folders[:5])}."
+                f"data.train: {source} has several partitions. Name one: {', '.join(folders[:5])}."
             )
         chosen, others = own, [path.name for path in chosen if path not in own]
     if not chosen:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from launcher.config.schema import Train
-from launcher.engines.engine import MOMENTS, Part, Source, move_buffers, zero_term
+from launcher.engines.engine import MOMENTS, Anchor, Part, Source, move_buffers, zero_term
 from launcher.engines.optimizer import Optimizer
 from launcher.errors import RunError
 from launcher.models.tensors import trainable
@@ -39,6 +39,10 @@ class Ddp:
         if getattr(self.wrapped, "require_backward_grad_sync", False):
             loss = loss + zero_term(self.optimizer.parameters.values())  # DDP waits for them all.
         (loss * (scale * self.ranks)).backward()  # DDP averages.
+
+    def pull(self, anchor: Anchor, scale: float) -> None:
+        for name, weight in anchor.weights.items():
+            self.optimizer.pull(name, weight, anchor.strength * scale)
 
     def step(self, learning_rate: float, scale: float) -> float:
         return self.optimizer.step(learning_rate, scale)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,13 @@ Part = Literal["weight", "exp_avg", "exp_avg_sq"]
 MOMENTS: tuple[Part, Part] = ("exp_avg", "exp_avg_sq")
 Source = Callable[[str, Part], Tensor]
 """Gives a whole tensor for the name of a trainable parameter."""
+
+
+class Anchor(NamedTuple):
+    """A term of the loss: `strength / 2` times the squared distance from these weights."""
+
+    weights: dict[str, Tensor]
+    strength: float
 
 
 class Engine(Protocol):
@@ -26,6 +33,9 @@ class Engine(Protocol):
 
     def backward(self, loss: Tensor, scale: float) -> None:
         """Add this loss's gradients to the step's, which are summed over the ranks."""
+
+    def pull(self, anchor: Anchor, scale: float) -> None:
+        """After a step's last backward, add the gradient of the anchor's term."""
 
     def step(self, learning_rate: float, scale: float) -> float:
         """Clip, update and return the gradients' norm. If that is not finite, change nothing."""

@@ -9,7 +9,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, 
 from torch.distributed.tensor import DTensor
 
 from launcher.config.schema import Train
-from launcher.engines.engine import MOMENTS, Part, Source, blocks, move_buffers
+from launcher.engines.engine import MOMENTS, Anchor, Part, Source, blocks, move_buffers
 from launcher.engines.optimizer import Optimizer, local
 from launcher.models.tensors import trainable
 from launcher.models.weights import Weights
@@ -57,6 +57,12 @@ class Fsdp:
 
     def backward(self, loss: Tensor, scale: float) -> None:
         (loss * (scale * self.world.size)).backward()  # FSDP averages.
+
+    def pull(self, anchor: Anchor, scale: float) -> None:
+        shards, own = self.mesh["shards"].size(), self.mesh.get_local_rank("shards")
+        for name, weight in anchor.weights.items():
+            if own < len(slices := weight.chunk(shards)):
+                self.optimizer.pull(name, slices[own], anchor.strength * scale)
 
     def step(self, learning_rate: float, scale: float) -> float:
         return self.optimizer.step(learning_rate, scale)

@@ -30,6 +30,15 @@ class Optimizer:
         self.shards = shards
 
     @torch.no_grad()
+    def pull(self, name: str, towards: Tensor, strength: float) -> None:
+        """`towards` is cut as this rank's part of the parameter is."""
+        parameter = self.parameters[name]
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        own = local(parameter)
+        local(parameter.grad).add_(own - towards.to(own.device), alpha=strength)
+
+    @torch.no_grad()
     def step(self, learning_rate: float, scale: float) -> float:
         for parameter in self.parameters.values():
             if parameter.grad is None:  # AdamW would skip it, where DeepSpeed sees zeros.

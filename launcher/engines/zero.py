@@ -14,7 +14,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from launcher.config.schema import Train
-from launcher.engines.engine import MOMENTS, Part, Source, adamw, blocks, move_buffers, zero_term
+from launcher.engines.engine import (
+    MOMENTS,
+    Anchor,
+    Part,
+    Source,
+    adamw,
+    blocks,
+    move_buffers,
+    zero_term,
+)
 from launcher.errors import RunError
 from launcher.models.tensors import trainable
 from launcher.models.weights import Weights
@@ -64,6 +73,17 @@ class Zero:
     def backward(self, loss: Tensor, scale: float) -> None:
         self.optimizer.override_loss_scale(scale)
         self.engine.backward(loss * self.world.size)  # DeepSpeed averages.
+
+    def pull(self, anchor: Anchor, scale: float) -> None:
+        pairs = [(parameter, anchor.weights[name]) for name, parameter in self.parameters.items()]
+        if not self.partitioned:
+            squares = torch.stack([(own - towards).square().sum() for own, towards in pairs])
+            self.backward(anchor.strength / 2 * squares.sum() / self.world.size, scale)
+            return
+        for own, towards in pairs:
+            distance = fragments.safe_get_local_fp32_param(own).detach() - self._slice(towards)
+            gradient = _summed_gradient(self.optimizer, own)
+            gradient.add_(distance.to(gradient), alpha=anchor.strength * scale)
 
     def step(self, learning_rate: float, scale: float) -> float:
         self.optimizer.param_groups[0]["lr"] = learning_rate
@@ -180,8 +200,15 @@ def _track_input(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     return hidden if hidden.requires_grad else hidden.detach().requires_grad_(), *others
 
 
+def _summed_gradient(optimizer: Any, parameter: nn.Parameter) -> Tensor:
+    """This rank's slice, from DeepSpeed's internals: the public setter is lost under offload."""
+    slices = optimizer._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
+    gradient: Tensor = slices[vars(parameter)["ds_id"]]
+    return gradient
+
+
 def _reset_adam(optimizer: Any, partitioned: bool, step: int) -> None:
-    """The one use of DeepSpeed's internals: nothing public creates Adam's state or its step."""
+    """By DeepSpeed's internals: nothing public creates Adam's state or its step."""
     if partitioned:
         flat_groups = optimizer.fp32_partitioned_groups_flat
     else:

@@ -41,7 +41,7 @@ class Server:
         self.layers = factors_of(loop.task.module, self.layout.keys)
         self.store = Store(run)
         self.journal = Journal(self.store)
-        self.team = Team(world, loop.control, config.train.hang_timeout)
+        self.team = Team(world, loop.control, 2 * max(config.train.hang_timeout, 1800))
         self.local = LocalTraining(loop, self.settings, self.layers, self.store, self._after_step)
 
     def train(self) -> Path | None:

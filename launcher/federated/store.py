@@ -73,18 +73,16 @@ class Store:
         (rounds.folder(number) / ROUND_RECORD).unlink(missing_ok=True)
         by_name = {turn.client.name: turn for turn in turns}
         for leftover in [
+            rounds.adapter(number),
             *rounds.folder(number).glob(atomic.PARTIAL),
             *rounds.clients(number).glob(atomic.PARTIAL),
             *(path for path in self.run.checkpoints.glob("round-*") if path != scratch),
         ]:
-            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
-        shutil.rmtree(rounds.adapter(number), ignore_errors=True)
+            shutil.rmtree(leftover, ignore_errors=True)
         finished = []
         for path in sorted(rounds.clients(number).glob("*")):
             record = self.client(by_name[path.name]) if path.name in by_name else None
-            if not record or (record.round, record.client, record.parent) != (
-                (number, path.name, parent)
-            ):
+            if not record or (record.client, record.parent) != (path.name, parent):
                 self._set_aside(path, "it was not trained in this round of this run")
             elif record.sha256 != digest(path):
                 self._set_aside(path, "it does not match its checksum")

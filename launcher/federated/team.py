@@ -17,13 +17,12 @@ from launcher.training.world import World
 
 
 class Team:
-    def __init__(self, world: World, control: Control, hang_timeout: int) -> None:
+    def __init__(self, world: World, control: Control, patience: float) -> None:
+        """`patience` is for torchrun. Elsewhere the supervisor notices a hang long before."""
         assert dist.group.WORLD
         prefix = on_main(world, lambda: uuid.uuid4().hex)
         self._store = dist.PrefixStore(prefix, dist.group.WORLD.get_group_store())
-        self._world, self._control = world, control
-        # A supervisor notices a hang first. Under torchrun there is none.
-        self._patience = 2 * hang_timeout
+        self._world, self._control, self._patience = world, control, patience
 
     def take(self, queue: str) -> int:
         """The next number, from 0, that no rank has had."""
@@ -47,15 +46,16 @@ class Team:
         """Wait for all ranks. Only those that work can hang, so those that wait keep beating."""
         self.told_to_stop()
         arrived = self._store.add(f"place {place}", 1)
-        beats, since, pause = -1, 0.0, 0.001
+        beats, in_vain, pause = -1, 0.0, 0.001
         while arrived < self._world.size:
             time.sleep(pause := min(2 * pause, 0.2))
             self._control.beat()
             self.told_to_stop()
             meanwhile()
-            if beats != (beats := self._store.add("beats", 0)):
-                since = time.monotonic()
-            elif time.monotonic() - since > self._patience:
+            # Not by the clock, which goes on while Slurm has the job suspended.
+            before, beats = beats, self._store.add("beats", 0)
+            in_vain = in_vain + pause if beats == before else 0
+            if in_vain > self._patience:
                 raise RunError(
                     f"The other ranks finished no step for {self._patience} s. If they are only "
                     "slow, raise train.hang_timeout. Submit again to continue."

@@ -53,7 +53,7 @@ def read(path: Path, kind: type[Record]) -> Record | None:
 
 @dataclass(frozen=True)
 class Rounds:
-    """Rounds count from 1. Round 0 has no clients, and holds the adapter that the run began with."""
+    """Rounds count from 1. Round 0 has no clients, and holds the first adapter."""
 
     path: Path
 

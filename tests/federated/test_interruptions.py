@@ -1,0 +1,171 @@
+"""Stops, strangers' files and clients that go wrong."""
+
+import json
+import shutil
+import signal
+import time
+from dataclasses import dataclass
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
+
+from launcher.errors import RunError
+from launcher.federated.team import Team
+from launcher.runs.folder import RunFolder
+from launcher.training import stage
+from launcher.training.control import Control
+from tests.federated.runs import CLIENTS, assert_same, client, new_run, train
+from tests.ranks import on_ranks
+from tests.training.runs import adapter, metrics, use
+
+pytestmark = pytest.mark.ranks
+
+SETTINGS = {"federated": {"rounds": 2, "local_epochs": 2, "proximal_mu": 5}}
+WEIGHTS = "adapter_model.safetensors"
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, llama):
+    run = new_run(tmp_path_factory.mktemp("unbroken"), llama, **SETTINGS)
+    train(run)
+    return run
+
+
+@dataclass
+class StopsOnce(Control):
+    """Is signalled as soon as something matches the pattern."""
+
+    run: RunFolder | None = None
+    pattern: str = ""
+
+    def beat(self):
+        if self.training and any(self.run.path.glob(self.pattern)):
+            self.stop_signal = signal.SIGTERM
+
+
+def _until(world, run, patterns):
+    saved = []
+    for pattern in patterns:
+        # Only the last rank gets the signal.
+        signalled = world.rank == world.size - 1
+        control = StopsOnce(run=run, pattern=pattern) if signalled else Control()
+        assert not stage.train(run, world, control)
+        saved.append(run.saved_step())
+    return saved
+
+
+def stop(run, *patterns, engine="ddp", ranks=1):
+    use(run, engine)
+    return on_ranks(ranks, _until, run, patterns)[0]
+
+
+def written(run):
+    return {
+        path: path.stat().st_mtime_ns for path in run.rounds.path.glob(f"*/clients/*/{WEIGHTS}")
+    }
+
+
+def test_run_stopped_anywhere_continues_under_any_engine_and_repeats_no_step(
+    tmp_path, llama, unbroken, capsys
+):
+    run = new_run(tmp_path, llama, **SETTINGS)
+    saved = stop(run, "rounds/0/adapter", "checkpoints/round-1-*/0", "rounds/1/clients/1")
+    assert saved[0] == 0 < saved[1] < client(run, 1, "0").steps < saved[2]
+    finished = written(run)
+    saved += stop(run, "checkpoints/round-2-*/*", ranks=2)
+    assert saved[2] < 12 < saved[3] < 24
+    train(run, engine="fsdp", ranks=2)
+    assert_same(run, unbroken)
+    assert finished and finished.items() < written(run).items()
+    printed = capsys.readouterr().out.splitlines()
+    assert len([line for line in printed if line.startswith("step ")]) == 24
+    assert not list(run.checkpoints.iterdir())
+
+
+def test_files_of_an_earlier_round_or_run_are_not_used(tmp_path, llama, unbroken, capsys):
+    run = new_run(tmp_path / "ours", llama, **SETTINGS)
+    other = new_run(tmp_path / "other", llama, train={"learning_rate": 1e-2}, **SETTINGS)
+    stop(run, "rounds/1/clients/0")
+    train(other)
+    # That run began with the very same adapter.
+    torch.testing.assert_close(*(adapter(one.rounds.adapter(0)) for one in (run, other)))
+    shutil.copytree(other.rounds.clients(1) / "2", run.rounds.clients(1) / "2")
+    shutil.copytree(other.rounds.clients(1) / "2", run.rounds.clients(1) / "7")
+    shutil.copytree(other.rounds.folder(2), run.rounds.folder(2))
+    shutil.rmtree(run.rounds.clients(2) / "0")
+    shutil.copytree(run.rounds.clients(1) / "0", run.rounds.clients(2) / "0")
+    shutil.copy(other.rounds.clients(1) / "0" / WEIGHTS, run.rounds.clients(1) / "0")
+    train(run)
+    assert_same(run, unbroken)
+    said = capsys.readouterr().out
+    assert said.count("was not trained in this round of this run") == 5
+    assert said.count("does not match its checksum") == 1
+    assert len(list(run.rounds.path.glob("unused/*"))) == 6
+
+
+def test_damaged_global_adapter_is_made_again_from_its_clients(tmp_path, llama, unbroken):
+    run = new_run(tmp_path, llama, **SETTINGS)
+    stop(run, "rounds/2/clients/0")
+    finished = written(run)
+    (run.rounds.adapter(1) / WEIGHTS).write_bytes(b"")
+    train(run)
+    assert_same(run, unbroken)
+    assert finished.items() < written(run).items()
+
+
+@pytest.fixture(scope="module")
+def poisoned(tmp_path_factory, llama):
+    """A model for which any text with a `#` has no finite loss."""
+    folder = shutil.copytree(llama, tmp_path_factory.mktemp("poisoned") / "model")
+    weights = load_file(folder / "model.safetensors")
+    token = AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids("#")
+    weights["model.embed_tokens.weight"][token] = torch.inf
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+BAD = [*CLIENTS["2"][:4], {"prompt": "Add # and 1", "completion": "No."}]
+
+
+@pytest.mark.parametrize("engine", ["ddp", "zero3", pytest.param("fsdp", marks=pytest.mark.slow)])
+def test_client_that_is_not_finite_is_left_out_and_spoils_no_other(
+    tmp_path, poisoned, unbroken, capsys, engine
+):
+    clients = {"0": CLIENTS["0"], "0a": BAD} | CLIENTS
+    run = new_run(tmp_path, poisoned, clients, **SETTINGS)
+    train(run, engine=engine, ranks=2)
+    torch.testing.assert_close(adapter(run.adapter), adapter(unbroken.adapter), atol=1e-5, rtol=0)
+    assert [line["left_out"] for line in metrics(run) if "clients" in line] == [[], ["0a"], ["0a"]]
+    assert (
+        "warning: client 0a is left out of round 2: the loss of step 2" in capsys.readouterr().out
+    )
+    assert "local_training_0a.json:1" in client(run, 1, "0a").left_out
+    assert not (run.rounds.clients(1) / "0a" / WEIGHTS).exists()
+
+
+def test_run_without_any_finite_client_fails(tmp_path, poisoned):
+    run = new_run(tmp_path, poisoned, {"0": BAD})
+    with pytest.raises(RunError, match="Every client was left out"):
+        train(run)
+    assert not run.adapter.exists()
+    assert json.loads((run.rounds.folder(2) / "round.json").read_text())["weights"] == {}
+
+
+def _one_is_late(world, works):
+    control = Control()
+    team = Team(world, control, patience=30 if works else 0.5)
+    for _ in range(10 if works else 600) if world.rank else []:
+        time.sleep(0.1)
+        if works:
+            team.beat()
+    before = control.progress
+    team.meet("here")
+    return control.progress - before
+
+
+def test_waiting_rank_keeps_beating_but_does_not_wait_for_ever():
+    assert on_ranks(2, _one_is_late, True)[0] > 1
+    with pytest.raises(RunError, match="finished no step"):
+        on_ranks(2, _one_is_late, False)
