@@ -36,6 +36,10 @@ def model_problems(config: Config, model: PinnedModel) -> Iterator[str]:
     if settings.get("is_encoder_decoder"):
         yield f"model.name: {model.name} is an encoder-decoder, which no task here trains."
 
+    if kinds.saved_as(settings, "ForMaskedLM") and config.task.type not in RETRIEVAL:
+        yield kinds.encoder_refusal(model)
+        return
+
     positions = kinds.positions(settings)
     # Retrieval's texts are cut to the model's positions, as whoever uses the model will cut them.
     if positions and positions < config.data.max_length and config.task.type not in RETRIEVAL:

@@ -29,7 +29,7 @@ def adapted_skeleton(
     base = _base(config, model)
     # transformers gives BERT a causal head, under which each token would see the next one.
     if kinds.kind(config, model) == "CAUSAL_LM" and kinds.is_encoder(hub.settings(model.path)):
-        raise InputError(f"model.name: {model.name} is an encoder, not a causal language model.")
+        raise InputError(kinds.encoder_refusal(model))
     if not init_from and (problems := list(_unmatched(adapter, base))):
         raise InputError(*problems)
     adapted = skeleton(config, model, init_from, new_token_ids)

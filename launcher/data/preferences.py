@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from launcher.config.data import COLUMNS
 from launcher.data import columns as find_columns
 from launcher.data import shapes
-from launcher.data.shapes import BadRow, Conversation
+from launcher.data.shapes import BadRow, Conversation, UnknownColumns
 
 _SIDES = ("chosen", "rejected")
 _NAMES = {
@@ -25,6 +25,10 @@ class Preference(NamedTuple):
     chosen: Conversation
     rejected: Conversation
 
+    @property
+    def has_empty_prompt(self) -> bool:
+        return self.chosen.has_empty_prompt
+
 
 def parse(record: Any, columns: dict[str, str]) -> Preference:
     columns = _as_prompt(columns)
@@ -36,6 +40,8 @@ def parse(record: Any, columns: dict[str, str]) -> Preference:
     for side in _SIDES:
         try:
             sides.append(_conversation(parts, parts[side], names.get("prompt", "prompt")))
+        except UnknownColumns:
+            raise
         except BadRow as error:
             raise BadRow(f'with "{names[side]}": {error}') from None
     chosen, rejected = sides
@@ -91,13 +97,20 @@ def _messages(value: Any) -> Any:
     if isinstance(value, dict):
         return [value]
     items = find_columns.listed(value)
-    is_turns = isinstance(items, list) and items and all(isinstance(one, dict) for one in items)
+    # An answer may itself be JSON, such as a list of tool calls.
+    is_turns = items and isinstance(items, list) and all(map(_is_turn, items))
     return items if is_turns else value
+
+
+def _is_turn(item: Any) -> bool:
+    return isinstance(item, dict) and bool({"role", "from"} & item.keys())
 
 
 def _transcript(text: str) -> list[dict[str, str]]:
     """Anthropic's HH-RLHF has each conversation as one text."""
     before, *turns = _SPEAKER.split(text)
     if before.strip() or not turns:
-        raise BadRow('the row has no "prompt". If it has another name, set data.columns.prompt.')
+        raise UnknownColumns(
+            'the row has no "prompt". If it has another name, set data.columns.prompt.'
+        )
     return [{"role": r, "content": c} for r, c in zip(turns[::2], turns[1::2], strict=True)]

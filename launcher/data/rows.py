@@ -91,7 +91,7 @@ def check_rows(config: Config, data: PinnedData) -> list[str]:
             seen |= dict.fromkeys(record.value)
             if first:
                 warnings += _unused(config, file, record)
-            if isinstance(row, shapes.Conversation) and row.has_empty_prompt:
+            if getattr(row, "has_empty_prompt", False):
                 unasked.append(f"{file.path}:{record.line}")
             if isinstance(row, preferences.Preference) and row.chosen == row.rejected:
                 undecided.append(f"{file.path}:{record.line}")

@@ -29,7 +29,7 @@ def kind(config: Config, model: PinnedModel) -> Kind:
         return "FEATURE_EXTRACTION"
     if config.task.type == "reranker":
         settings = hub.settings(model.path)
-        if is_encoder(settings) or _saved_as(settings, "ForSequenceClassification"):
+        if is_encoder(settings) or saved_as(settings, "ForSequenceClassification"):
             return "SEQ_CLS"
     return "CAUSAL_LM"
 
@@ -40,6 +40,13 @@ def is_encoder(settings: dict[str, Any]) -> bool:
     known = settings.get("model_type") in MODEL_FOR_MASKED_LM_MAPPING_NAMES
     masked = known or any("MaskedLM" in name for name in settings.get("auto_map") or ())
     return masked and not settings.get("is_decoder")
+
+
+def encoder_refusal(model: PinnedModel) -> str:
+    return (
+        f"model.name: {model.name} is an encoder, not a causal language model. It can be trained "
+        "with task.type embedding or reranker."
+    )
 
 
 def first_position(settings: dict[str, Any]) -> int:
@@ -59,5 +66,5 @@ def positions(settings: dict[str, Any]) -> int | None:
     return count - first_position(settings) if count > 0 else None
 
 
-def _saved_as(settings: dict[str, Any], ending: str) -> bool:
+def saved_as(settings: dict[str, Any], ending: str) -> bool:
     return any(name.endswith(ending) for name in settings.get("architectures") or ())

@@ -180,6 +180,7 @@ def _adapt(
         adapted = peft.get_peft_model(base, adapter, **options)
     except (TypeError, ValueError) as error:
         raise InputError(f"adapter: PEFT cannot put this on {model.name}: {error}") from error
+    purpose.freeze_offset(adapted, adapter.task_type)
     stored = adapted.active_peft_config
     stored.base_model_name_or_path, stored.revision = model.name, model.revision
     return adapted

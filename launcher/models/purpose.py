@@ -4,6 +4,7 @@ from typing import Any
 
 import peft
 import transformers
+from torch import nn
 from transformers import PreTrainedModel
 
 from launcher.models import kinds
@@ -35,3 +36,13 @@ def fit(adapter: peft.PeftConfig, base: PreTrainedModel, kind: Kind, continued: 
     elif names and not continued and getattr(adapter, "exclude_modules", True) is None:
         inner = (name for name, _ in base.named_modules() if name.partition(".")[0] in names)
         adapter.exclude_modules = set(inner)
+
+
+def freeze_offset(model: nn.Module, kind: Kind) -> None:
+    """A bias on the score cancels within each group, so its gradient is rounding error alone.
+
+    Adam would turn that into full steps, which differ with the engine and the number of ranks.
+    """
+    for module in model.modules() if kind == "SEQ_CLS" else ():
+        if isinstance(module, nn.Linear) and module.out_features == 1 and module.bias is not None:
+            module.bias.requires_grad_(False)

@@ -57,9 +57,9 @@ def rows_of(kind, **options):
     return make(7, **options), make(5, seed=1, **options)
 
 
-def new_run(folder, kind, model=None, rows=None, task=None, train=None, **sections):
+def new_run(folder, kind, given=None, rows=None, task=None, train=None, **sections):
     architecture, settings = KINDS[kind]
-    model = model or base(folder / "base", architecture)
+    given = given or base(folder / "base", architecture)
     train = {"steps": 4, "warmup_steps": 0, "learning_rate": 5e-4} | (train or {})
     rows = rows or rows_of(kind)
-    return runs.new_run(folder, model, *rows, task=settings | (task or {}), train=train, **sections)
+    return runs.new_run(folder, given, *rows, task=settings | (task or {}), train=train, **sections)

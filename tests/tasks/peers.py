@@ -27,7 +27,10 @@ def assert_step(run, model, loss, step=1):
     )
     largest = max(float(one.abs().max()) for one in expected.values())
     ours = gradients(run, step)
-    assert ours.keys() == expected.keys() and largest > 1e-3
+    # A score's bias is not trained, since its gradient is zero.
+    assert all(expected[key].shape == (1,) for key in expected.keys() ^ ours.keys())
+    assert largest > 1e-3
+    ours = {key: ours.get(key, 0) for key in expected}
     loss_error = abs(runs.column(run, "loss")[step - 1] - loss.item())
     error = max(float((ours[key] - expected[key]).abs().max()) for key in ours)
     print(f"loss {loss.item():.4f} +-{loss_error:.1e}; gradients {largest:.1e} +-{error:.1e}")
