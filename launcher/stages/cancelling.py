@@ -7,6 +7,7 @@ from launcher import atomic
 from launcher.cluster import slurm
 from launcher.runs import locks
 from launcher.runs.folder import RunFolder
+from launcher.runs.records import Stage
 from launcher.runs.status import Status, status
 
 
@@ -49,9 +50,10 @@ def settle(run: RunFolder) -> None:
             run.write(ended.name, record)
 
 
-def withdraw_waiting_jobs(run: RunFolder) -> None:
+def withdraw_waiting_jobs(run: RunFolder, after: Stage | None = None) -> None:
     """Take from the queue the jobs of a run that has ended. Not every site does that itself."""
     submission = run.submission()
-    waiting = {job for s, job in submission.jobs.items() if run.record(s).state == "pending"}
+    stages = submission.stages[submission.stages.index(after) + 1 if after else 0 :]
+    waiting = {submission.jobs.get(s, "") for s in stages if run.record(s).state == "pending"}
     with contextlib.suppress(slurm.SlurmError):  # they would do nothing if they ran
-        slurm.cancel(waiting - {submission.borrowed or ""})
+        slurm.cancel(waiting - {"", submission.borrowed})

@@ -81,7 +81,7 @@ def _recorded(run: RunFolder, stage: Stage, work: Callable[[], Outcome]) -> Stat
         print(f"error: {outcome.fault}", flush=True)
     _note(run, stage, outcome)
     if outcome.state in ("failed", "stopped"):
-        withdraw_waiting_jobs(run)
+        withdraw_waiting_jobs(run, after=stage)
     return outcome.state
 
 
@@ -100,12 +100,14 @@ def _check_data(run: RunFolder) -> None:
 
 def _side_stage(run: RunFolder, stage: Stage) -> Outcome:
     if stage == "prepare":
-        from launcher.data.prepare import prepare
+        from launcher.data.prepare import summarize_all
         from launcher.data.sources import verify
 
         plan = run.plan()
         verify(plan.data)
-        prepare(run.config(), plan.model, plan.data)
+        summary = summarize_all(run.config(), plan.model, plan.data, partial(print, flush=True))
+        warnings = (f"warning: {warning}" for warning in summary.warnings)
+        print(summary.counts(), *summary.notes, *warnings, sep="\n", flush=True)
     elif stage == "evaluate":
         from launcher.evaluation.stage import evaluate_run
         from launcher.series.folder import rival
