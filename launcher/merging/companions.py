@@ -8,6 +8,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from launcher.errors import InputError
 from launcher.merging.headers import read_json
 from launcher.merging.inputs import AdapterFiles, Job
 from launcher.merging.placement import Placement
@@ -44,17 +45,59 @@ _TOKENIZER = ("tokenizer.json", "special_tokens_map.json", "added_tokens.json")
 _TEMPLATES = ("chat_template.*", "additional_chat_templates/*")
 
 
-def write(job: Job, placement: Placement, merged: Merged, dtype: str, folder: Path) -> list[str]:
-    """Returns warnings."""
-    origins = [_origin(adapter) for adapter in job.adapters]
+def check(job: Job) -> list[str]:
+    """Refuses files that do not go together, before any weights are written. Returns warnings."""
+    chosen, *others = _origins(job)
+    tokens, warnings = _added_tokens(chosen), []
+    for other in others:
+        for number, token in _added_tokens(other).items():
+            if tokens.get(number) != token:
+                raise InputError(
+                    f"Token {number} is {token!r} in {other}, but {tokens.get(number)!r} in "
+                    f"{chosen}. Adapters with different new tokens cannot be combined."
+                )
+        if _template(other) and _template(other) != _template(chosen):
+            warnings.append(
+                f"The chat templates of {chosen} and {other} differ. The first is used."
+            )
+    files = _gathered(job)
+    listing = files.get("modules.json")
+    for module in json.loads(listing.read_text(encoding="utf-8-sig")) if listing else []:
+        needs_files = module["path"] and not module["type"].endswith("Normalize")
+        if needs_files and not any(name.startswith(module["path"] + "/") for name in files):
+            raise InputError(
+                f"{listing} lists {module['path']}, which is missing. Copy that folder there too."
+            )
+    return warnings
+
+
+def _origins(job: Job) -> list[Path]:
+    """In order of precedence: the tokenizer with the most tokens, then as the user named them."""
+    return sorted(map(_origin, job.adapters), key=lambda folder: -len(_added_tokens(folder)))
+
+
+def _added_tokens(folder: Path) -> dict[int, str]:
+    if (file := folder / "tokenizer.json").is_file():
+        return {token["id"]: token["content"] for token in read_json(file).get("added_tokens", [])}
+    file = folder / "added_tokens.json"
+    return {number: token for token, number in read_json(file).items()} if file.is_file() else {}
+
+
+def _gathered(job: Job) -> dict[str, Path]:
     files = _files(job.base.path)
-    for origin in reversed(origins):
+    for origin in reversed(_origins(job)):
         own = _files(origin)
         # The base's would take precedence over their equals in the adapter's tokenizer.
         if "tokenizer_config.json" in own:
-            stale = _TOKENIZER + (_TEMPLATES if _has_template(origin, own) else ())
+            stale = _TOKENIZER + (_TEMPLATES if _template(origin) else ())
             files = {name: path for name, path in files.items() if not _matches(name, stale)}
         files |= own
+    return files
+
+
+def write(job: Job, placement: Placement, merged: Merged, dtype: str, folder: Path) -> list[str]:
+    """Returns warnings."""
+    origins, files = _origins(job), _gathered(job)
     for name, path in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, folder / name)
@@ -115,9 +158,11 @@ def _files(folder: Path) -> dict[str, Path]:
     return {str(path.relative_to(folder)): path for path in paths if path.is_file()}
 
 
-def _has_template(folder: Path, files: dict[str, Path]) -> bool:
-    inline = read_json(folder / "tokenizer_config.json").get("chat_template")
-    return bool(inline) or any(_matches(name, _TEMPLATES) for name in files)
+def _template(folder: Path) -> Any:
+    if (file := folder / "chat_template.jinja").is_file():
+        return file.read_text(encoding="utf-8-sig")
+    files = (folder / name for name in ("chat_template.json", "tokenizer_config.json"))
+    return next((read_json(file).get("chat_template") for file in files if file.is_file()), None)
 
 
 def _config(job: Job, placement: Placement, merged: Merged, dtype: str) -> dict[str, Any]:

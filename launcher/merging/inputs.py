@@ -82,10 +82,11 @@ class Job:
 def find_adapter(name: str, weight: float = 1.0) -> AdapterFiles:
     """From a PEFT folder or its weights file, a run folder, a run's checkpoint or a hub name."""
     path = Path(name).expanduser().resolve()
+    named_file = Path(name).name if path.is_file() else None
     if not path.exists():
         path = hub.pin(name, adapter=True, key="adapter").path
     else:
-        path = path.parent if path.is_file() else path
+        path = Path(name).expanduser().parent.resolve() if named_file else path
         if (run := _run_at(path)) and not run.adapter.is_dir():
             steps = run.checkpoint_steps()
             advice = f", or name {run.checkpoints}/step-{steps[-1]}" if steps else ""
@@ -102,6 +103,11 @@ def find_adapter(name: str, weight: float = 1.0) -> AdapterFiles:
         raise InputError(f"{path} has no adapter_config.json, so it is not a PEFT adapter.{advice}")
     if not weights:
         raise InputError(f"{path} has no weights: neither {' nor '.join(ADAPTER_FILES)}.")
+    if named_file not in (None, weights.name, config_file.name):
+        raise InputError(
+            f"PEFT would read {weights}, not {named_file}. Copy your file into a folder of its "
+            f"own with adapter_config.json, under the name {' or '.join(ADAPTER_FILES)}."
+        )
     run = _run_at(path.parent.parent if path.parent.name == "checkpoints" else path.parent)
     adapter = AdapterFiles(name, weights, config_file, run, weight)
     _check_config(adapter)

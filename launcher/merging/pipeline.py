@@ -48,7 +48,7 @@ def run(job: Job) -> Report:
 
 def _merge(job: Job, folder: Path) -> Report:
     seconds: dict[str, float] = {}
-    notes = []
+    notes = companions.check(job)
     with _timed(seconds, "merge"):
         placement = place(job)
         placement.why_not_streamed = reason = stream.why_not(placement)
@@ -80,7 +80,7 @@ def _merge(job: Job, folder: Path) -> Report:
     seconds["probe"] = sum(merged.probe_seconds) / (1 if merged.heavy else writing.workers())
     seconds["merge"] -= seconds["probe"]
     with _timed(seconds, "read_back"):
-        writing.read_back(folder, merged.layout, written)
+        writing.read_back(folder, merged, written)
     logits = None
     if not not_compared:
         with _timed(seconds, "logits"):
@@ -96,6 +96,8 @@ def _merge(job: Job, folder: Path) -> Report:
         "read_back": None,
         "logits": not_compared,
     }
+    if not_compared and [adapter.weight for adapter in job.adapters] != [1.0]:
+        reasons["weighted_sum"] = "the probes see each adapter alone, and only logits see the sum"
     return Report.model_validate(
         {
             "launcher_version": __version__,

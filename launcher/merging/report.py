@@ -59,7 +59,7 @@ class Report(BaseModel):
 
     def summary(self) -> list[str]:
         checks = {
-            "probe": "each changed layer answers as base plus adapter",
+            "probe": "each adapted layer answers as base plus adapter",
             "read_back": "every tensor read back",
             "logits": f"logits within {self.logits.difference:.1e} of plain PEFT's"
             if self.logits

@@ -1,6 +1,7 @@
 """The model that an adapter was trained on, as modules without weights."""
 
 import copy
+import dataclasses
 import importlib
 import re
 from collections.abc import Iterator
@@ -14,10 +15,11 @@ from peft.utils.integrations import init_empty_weights
 from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
 
 from launcher.errors import InputError
-from launcher.merging.inputs import AdapterFiles, Job
+from launcher.merging.inputs import AdapterFiles, Job, some
 from launcher.merging.tensors import Stored
 
 PREFIX = "base_model.model."
+_OBSOLETE = {"merge_weights"}
 _TASK_CLASSES = {
     "CAUSAL_LM": "AutoModelForCausalLM",
     "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
@@ -58,6 +60,13 @@ def peft_config(adapter: AdapterFiles) -> PeftConfig:
     if config.is_prompt_learning or config.is_adaption_prompt:
         raise InputError(
             f"{where}: {kind} learns prompts, not weights, so there is nothing to merge."
+        )
+    # PEFT drops what it does not know, and the checks would agree with it on a wrong model.
+    known = {field.name for field in dataclasses.fields(config)} | _OBSOLETE
+    if unknown := [key for key, value in adapter.config.items() if value and key not in known]:
+        raise InputError(
+            f"{where}: the installed PEFT does not know {some(unknown)}, and would merge as if "
+            "unset. Use the PEFT that trained it; or remove what does not affect the weights."
         )
     config.inference_mode = True
     # As from_pretrained would note, which cannot read a file with a byte order mark.

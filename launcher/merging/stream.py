@@ -62,6 +62,8 @@ class Stream:
             else:
                 tasks = merged.light if self._by_rows(name) else merged.heavy
                 tasks.append(partial(self.pieces, name, key))
+                if saved := self._saved_whole(name):
+                    merged.copies[key] = saved
         # What this class does not load stays for those that do, unless it was the old head.
         for key, source in base.stored.items():
             if key not in done and not self.placement.new_head:
@@ -86,6 +88,15 @@ class Stream:
         # A bare encoder's keys need the prefix once a head lies beside them.
         key = self.base.keys.get(name, name)
         return name if self.placement.new_head and name.endswith(f".{key}") else key
+
+    def _saved_whole(self, name: str) -> Stored | None:
+        """The adapter's own tensor, where that is the result and so no layer is probed for it."""
+        adapter = self.adapters[0]
+        if [a.files.weight for a in self.adapters] != [1.0]:
+            return None
+        if name in adapter.layers and (name.endswith(".weight") or not self._by_rows(name)):
+            return None
+        return adapter.replaced.get(name)
 
     def _touched(self, name: str) -> bool:
         return any(adapter.touches(name) for adapter in self.adapters)

@@ -46,6 +46,8 @@ class Merged:
     """A parameter before rounding, by the model's name for it."""
     untied: bool
     config_changes: dict[str, Any] = field(default_factory=dict)
+    copies: dict[str, Stored] = field(default_factory=dict)
+    """The output's tensors that must equal one that the adapter holds whole."""
     probe_seconds: list[float] = field(default_factory=list)
 
 
@@ -136,16 +138,20 @@ def survival(written: dict[str, Written]) -> Survival:
     )
 
 
-def read_back(folder: Path, layout: dict[str, Spec], written: dict[str, Written]) -> None:
+def read_back(folder: Path, merged: Merged, written: dict[str, Written]) -> None:
     """The finished files, opened afresh, must hold the very bits that were computed."""
     found = open_weights(weight_files(folder))
-    if {key: Spec(t.dtype, t.shape) for key, t in found.items()} != layout:
+    if {key: Spec(t.dtype, t.shape) for key, t in found.items()} != merged.layout:
         raise RunError(f"The files in {folder} do not list the tensors that were written.")
 
     def check(key: str) -> None:
         digest = xxhash.xxh3_64()
         for rows in blocks(found[key].shape):
-            digest.update(raw(found[key].read(rows)))
+            values = found[key].read(rows)
+            digest.update(raw(values))
+            saved = merged.copies.get(key)
+            if saved and not values.equal(saved.read(rows).to(values.dtype)):
+                raise RunError(f"{key} was read back with other values than the adapter holds.")
         if digest.digest() != written[key].digest.digest():
             raise RunError(
                 f"{key} was read back with other values than were written. "

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import InputError, did_you_mean
+from launcher.models import header
 from launcher.runs.plan import PinnedModel
 
 HUB_TIMEOUT = 10
@@ -21,7 +22,7 @@ _SETTINGS = (
     *("*config*.json", "*.index.json", "*processor*.json", "*.py"),
     *("*token*.json", "vocab*", "merges.txt", "*.model", "*.tiktoken"),
     *("chat_template*", "additional_chat_templates/*"),
-    *("modules.json", "*_Pooling/config.json"),
+    *("modules.json", "[1-9]_*/*"),
 )
 _LICENCES = ("LICENSE*", "NOTICE*")
 
@@ -73,7 +74,7 @@ def _config_name(adapter: bool) -> str:
 
 def _names(folder: Path) -> list[str]:
     paths = [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]
-    paths += folder.glob("*_Pooling/config.json")
+    paths += folder.glob("[1-9]_*/*")
     return sorted(str(path.relative_to(folder)) for path in paths if path.is_file())
 
 
@@ -132,23 +133,8 @@ def _weights(folder: Path, adapter: bool) -> list[str]:
             if file.read(23) == b"version https://git-lfs":
                 raise ValueError(f"{path} is a Git LFS pointer. Run `git lfs pull` there.")
         if path.suffix == ".safetensors":
-            _tensor_starts(path)
+            header.entries(path)
     return names
-
-
-def _tensor_starts(path: Path) -> list[int]:
-    """Raises unless the file is as long as its header says."""
-    size = path.stat().st_size
-    try:
-        with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(length) if length < min(size, 10**8) else b"")
-        spans = [entry["data_offsets"] for name, entry in header.items() if name != "__metadata__"]
-        if 8 + length + max((end for _, end in spans), default=0) == size:
-            return sorted(8 + length + start for start, _ in spans)
-    except (ValueError, KeyError, TypeError, AttributeError):
-        pass
-    raise ValueError(f"{path} is cut short or damaged. Copy or download it again.")
 
 
 def _digest(folder: Path, names: Iterable[str]) -> str:
@@ -163,7 +149,8 @@ def _digest(folder: Path, names: Iterable[str]) -> str:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
                 continue
             # Around a tensor's start lies the end of the one before, where new tokens are.
-            borders = _tensor_starts(path) if path.suffix == ".safetensors" else []
+            tensors = header.entries(path) if path.suffix == ".safetensors" else {}
+            borders = sorted(entry.offset for entry in tensors.values())
             for offset in [*range(0, size, size // 64), *borders, size]:
                 digest.update(os.pread(file.fileno(), 8192, max(offset - 4096, 0)))
     return digest.hexdigest()

@@ -85,8 +85,8 @@ def test_a_run_and_its_checkpoints_merge_with_their_tokenizer(command, tmp_path,
     assert all(fact in card for fact in (str(base), "revision", "train.jsonl", "learning_rate"))
     adapter, checkpoint = run.adapter.rename(tmp_path / "result"), run.checkpoints / "step-2"
     assert "has no adapter yet" in command(run.path, code=2)["errors"][0]
-    command(checkpoint, "--output", tmp_path / "early")
-    for source, output in [(adapter, run.merged), (checkpoint, tmp_path / "early")]:
+    command(checkpoint)
+    for source, output in [(adapter, run.merged), (checkpoint, run.path / "step-2-merged")]:
         reference = cases.in_plain_peft(base, source, tiny.VOCABULARY + 1)
         ids = torch.arange(tiny.VOCABULARY + 1)[None]
         assert cases.difference(cases.load(output), reference, ids) < 1e-4
@@ -108,6 +108,7 @@ def test_the_memory_asked_for_follows_the_largest_tensor_unless_all_is_loaded(
     assert memory_needed(deep, Merge(compare=True)) > memory_needed(shallow, Merge(compare=True))
 
 
+@pytest.mark.slow
 @pytest.mark.slurm
 def test_a_merge_is_queued_with_the_resources_of_a_file(bases, lora, cluster, tmp_path):
     (tmp_path / "site.yaml").write_text("slurm: {time: 10m}\n")

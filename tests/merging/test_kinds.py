@@ -49,6 +49,20 @@ def test_an_encoder_keeps_its_sentence_transformers_files(bases, tmp_path):
     for name in [*extras, "optimizer.pt", "trainer_state.json", "checkpoint-5/x.json", ".env"]:
         (adapter / name).parent.mkdir(exist_ok=True)
         (adapter / name).write_text("{}")
+    paths = {
+        "Transformer": "",
+        "Pooling": "1_Pooling",
+        "Dense": "2_Dense",
+        "Normalize": "3_Normalize",
+    }
+    (adapter / "modules.json").write_text(
+        json.dumps([{"type": t, "path": p} for t, p in paths.items()])
+    )
+    with pytest.raises(InputError, match="2_Dense, which is missing"):
+        cases.merge(adapter, output)
+    extras.append("2_Dense/model.safetensors")
+    (adapter / "2_Dense").mkdir()
+    save_file({"linear.weight": torch.eye(32)}, adapter / extras[-1])
     report = cases.merge(adapter, output)
     assert cases.difference(cases.load(output, transformers.AutoModel), trained) < 1e-4
     assert set(report.files) == {*extras, *(path.name for path in bases("bert").iterdir())}
@@ -116,7 +130,22 @@ def test_new_tokens_of_several_adapters_are_averaged(bases, tmp_path):
     one, two = (model.get_input_embeddings().weight[-1] for model in trained)
     merged = cases.load(tmp_path / "merged").get_input_embeddings().weight
     torch.testing.assert_close(merged[-1], (one + 3 * two) / 4)
-    assert "logits" in report.not_checked
+    assert report.not_checked.keys() == {"logits", "weighted_sum"}
+
+
+def test_combined_adapters_must_agree_on_their_new_tokens(lora, tmp_path):
+    def adapter(name, tokens, template=tiny.CHATML):
+        tokenizer = tiny.tokenizer(template)
+        tokenizer.add_tokens(tokens)
+        tokenizer.save_pretrained(shutil.copytree(lora, tmp_path / name))
+        return tmp_path / name
+
+    tool = adapter("tool", ["<tool>"])
+    with pytest.raises(InputError, match="Token 259 is '<think>'"):
+        cases.merge([tool, adapter("think", ["<think>"])], tmp_path / "merged")
+    report = cases.merge([adapter("none", [], "other"), tool], tmp_path / "merged")
+    assert "chat templates" in report.warnings[0]
+    assert len(transformers.AutoTokenizer.from_pretrained(tmp_path / "merged")) == 260
 
 
 @pytest.mark.parametrize(

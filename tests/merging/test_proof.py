@@ -11,7 +11,7 @@ from peft.tuners.lora import Linear
 from safetensors.torch import load_file, save_file
 
 from launcher.errors import InputError, RunError
-from launcher.merging import companions, reference, writing
+from launcher.merging import companions, reference, stream, writing
 from tests import tiny
 from tests.merging import cases
 
@@ -37,6 +37,28 @@ def test_reading_back_finds_one_flipped_bit(lora, tmp_path, monkeypatch):
     with pytest.raises(RunError, match="read back with other values"):
         cases.merge(lora, tmp_path / "merged")
     assert not list(tmp_path.glob("*/"))
+
+
+def test_reading_back_finds_a_saved_module_that_was_left_out(bases, tmp_path, monkeypatch):
+    cases.make_adapter(
+        bases("llama"), tmp_path / "adapter", LoraConfig(modules_to_save=["lm_head"])
+    )
+    right = stream.Stream._edit
+
+    def forgetful(self, adapter, name):
+        return (lambda rows, before: before) if "lm_head" in name else right(self, adapter, name)
+
+    monkeypatch.setattr(stream.Stream, "_edit", forgetful)
+    with pytest.raises(RunError, match="other values than the adapter holds"):
+        cases.merge(tmp_path / "adapter", tmp_path / "merged")
+
+
+@pytest.mark.parametrize("name", ["best.safetensors", "adapter_model.bin"])
+def test_a_named_file_is_never_exchanged_for_another(lora, name, tmp_path):
+    adapter = shutil.copytree(lora, tmp_path / "adapter")
+    (adapter / name).touch()
+    with pytest.raises(InputError, match=f"not {name}"):
+        cases.merge(adapter / name, tmp_path / "merged")
 
 
 def test_comparing_logits_finds_a_wrong_config_in_bfloat16_too(lora, tmp_path, monkeypatch):
@@ -128,6 +150,7 @@ BAD_SETTINGS = {
     "names no peft_type": {"peft_type": None},
     "does not fit.*not found": {"target_modules": ["query"]},
     "lacks the tensor.*lm_head": {"modules_to_save": ["lm_head"]},
+    "does not know use_future": {"use_future": True, "also_new": None, "merge_weights": True},
     "learns prompts": {"peft_type": "PROMPT_TUNING"},
 }
 
