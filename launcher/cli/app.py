@@ -11,6 +11,7 @@ from launcher.cli import (
     logs,
     merge,
     partition,
+    prepare,
     report,
     retrain,
     rollback,
@@ -31,6 +32,7 @@ app = typer.Typer(
 )
 app.command()(submit.submit)
 app.command()(check.check)
+app.command()(prepare.prepare)
 app.command()(run.run)
 app.command()(status.status)
 app.command()(logs.logs)

@@ -89,7 +89,7 @@ def _as_json(report: "Report") -> dict[str, Any]:
         "model": model.model_dump(mode="json", include={"name", "revision", "path"}),
         "parameters": report.plan.size.parameters,
         "trainable_parameters": report.plan.size.trainable,
-        **data.model_dump(exclude={"stop_token_ids", "new_token_ids", "vocabulary", "example"}),
+        **data.public(),
         "steps": report.steps,
         "nodes": report.layout.nodes,
         "ranks": report.layout.ranks,

@@ -67,7 +67,7 @@ class Data(Section):
     """In place of `eval`: the share (0.05) or number (200) of rows split off by content hash."""
     columns: dict[str, str] = Field(default_factory=dict)
     """The rows' own names, where they are unusual: `{prompt: query, completion: reply}`."""
-    template: PathOrName | None = None
+    template: Literal["alpaca"] | PathOrName | None = None
     """A Jinja chat template file, or `alpaca`. By default the model's own, else `alpaca`."""
     train_on_prompt: bool = False
     """Train on every token, not only on the assistant's turns."""

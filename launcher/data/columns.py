@@ -1,9 +1,7 @@
 """Finds the columns of a preference or retrieval row."""
 
-import ast
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from launcher.data.formats import Unreadable
@@ -45,13 +43,3 @@ def require(
             f"{did_you_mean(wanted, record)} If it has another name, set data.columns.{part}."
         )
     return names
-
-
-def listed(value: Any) -> Any:
-    """The list that a table's cell spells out, as JSON or as pandas writes it; else the value."""
-    if isinstance(value, str) and value.strip()[:1] + value.strip()[-1:] == "[]":
-        for read in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                if isinstance(items := read(value.strip()), list):
-                    return items
-    return value

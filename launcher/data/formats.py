@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
+from launcher.data import tables
 from launcher.errors import InputError
 
 MAX_ROW = 4 * 2**20
@@ -19,11 +20,14 @@ TOO_LARGE = (
     f"the row is larger than the limit of {MAX_ROW // 2**20} MiB. "
     "Split it, or look for a missing line break or quote."
 )
-NOT_UTF8 = 'the text is not UTF-8. Save the file as UTF-8 (in a spreadsheet, "CSV UTF-8").'
 
 _JSON, _TABLE, _ARROW = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), (".parquet", ".arrow")
 SUFFIXES = (*_JSON, *_TABLE, *_ARROW)
 _TITLE_ROWS = 20
+_ONE_OR_MANY = (
+    "a quote opens here and closes on line {last}, so these lines may be one row or several. If "
+    'several, put this cell in quotes and write its own " as "". If one, save as CSV or JSON Lines.'
+)
 _SPACE = re.compile(r"\s*")
 # pandas writes NaN for a missing value.
 _DECODER = json.JSONDecoder(parse_constant=lambda _: None)
@@ -64,31 +68,27 @@ def read(path: Path, is_header: Callable[[list[str]], bool]) -> Iterator[Record]
         with path.open("rb") as raw:
             size = max(path.stat().st_size, 1)
             binary: Any = gzip.GzipFile(fileobj=raw) if is_compressed(path) else raw
-            # Bad bytes are let through here so that they can be reported with their line.
-            text = io.TextIOWrapper(binary, encoding="utf-8-sig", errors="surrogateescape")
+            text = io.TextIOWrapper(binary, encoding="utf-8-sig")
             if suffix(path) in _TABLE:
-                yield from _table_rows(text, lambda: raw.tell() / size, is_header)
+                usual = "\t" if suffix(path) == ".tsv" else ","
+                yield from _table_rows(text, lambda: raw.tell() / size, usual, is_header)
             else:
                 yield from _json_rows(text, lambda: raw.tell() / size)
     except _Stop as stop:
         yield Record(stop.args[0], Unreadable(stop.args[1]), 0, 1.0)
+    except UnicodeDecodeError:
+        raise InputError(
+            f'{path}: is not UTF-8 text. Save it as UTF-8 (in a spreadsheet, "CSV UTF-8").'
+        ) from None
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"{path}: cannot be read: {reason}.") from None
-
-
-def _check_utf8(text: str, line: int) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise _Stop(line + text.count("\n", 0, error.start), NOT_UTF8) from None
 
 
 def _lines(text: TextIO) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: text.readline(MAX_ROW + 1), ""), 1):
         if len(line) > MAX_ROW:
             raise _Stop(number, TOO_LARGE)
-        _check_utf8(line, number)
         yield line
 
 
@@ -126,7 +126,6 @@ def _json_values(text: TextIO, done: Callable[[], float]) -> Iterator[Record]:
     def read_more() -> bool:
         nonlocal buffer, at, passed
         if more := text.read(max(2**16, len(buffer) - at)):
-            _check_utf8(more, line + buffer.count("\n", at))
             # A short line is kept from its start, so that an error's column is right.
             cut = max(buffer.rfind("\n", 0, at) + 1, at - 4096)
             buffer, at, passed = buffer[cut:] + more, at - cut, passed + cut
@@ -178,37 +177,19 @@ def _json_values(text: TextIO, done: Callable[[], float]) -> Iterator[Record]:
         advance(at + 1)
 
 
-def _find_header(head: list[str], is_header: Callable[[list[str]], bool]) -> tuple[int, str]:
-    """The header's line (from 0) and the separator: those that give known column names.
-
-    Failing that, those that give the most columns, for the error to show.
-    """
-    guesses: list[tuple[bool, int, int, str]] = []
-    for number, line in enumerate(head):
-        for separator in ",\t;|":
-            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-            names = [cell.strip() for cell in cells if cell.strip()]
-            # A cell that says "text" is a value, not a header, under a row as wide as its own.
-            is_value = any(is_header([name]) for name in names) and any(
-                guess[1] >= len(names) > 1 and guess[3] == separator for guess in guesses
-            )
-            guesses.append((is_header(names) and not is_value, len(names), number, separator))
-    if known := [guess for guess in guesses if guess[0]]:
-        return max(known, key=lambda guess: (-guess[2], guess[1]))[2:]
-    return max(guesses, key=lambda guess: (min(guess[1], 2), -guess[2], guess[1]))[2:]
-
-
 def _table_rows(
-    text: TextIO, done: Callable[[], float], is_header: Callable[[list[str]], bool]
+    text: TextIO, done: Callable[[], float], usual: str, is_header: Callable[[list[str]], bool]
 ) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
     lines = _lines(text)
     head = list(itertools.islice(lines, _TITLE_ROWS))
     if not head:
         return
-    skipped, separator = _find_header(head, is_header)
+    skipped, separator = tables.find_header(head, usual, is_header)
+    body: Iterator[str] = itertools.chain(head[skipped + 1 :], lines)
+    tabs, quotes_in_doubt = head[skipped].count("\t"), separator == "\t"
     reader = csv.reader(
-        itertools.chain(head[skipped:], lines),
+        itertools.chain([head[skipped]], tables.quoted(body, tabs) if quotes_in_doubt else body),
         delimiter=separator,
         skipinitialspace=f"{separator} " in head[skipped],
         strict=True,
@@ -221,11 +202,16 @@ def _table_rows(
             raise _Stop(line, f'two columns are named "{twice[0]}". Rename one.')
         line = skipped + reader.line_num + 1
         for cells in reader:
+            last = skipped + reader.line_num
+            if quotes_in_doubt and last > line and "\n" in "".join(cells).strip():
+                if tables.are_rows("\t".join(cells).split("\n"), tabs):
+                    raise _Stop(line, _ONE_OR_MANY.format(last=last))
+                quotes_in_doubt = False
             if any(map(str.strip, cells)) and cells != header:
                 size = sum(map(len, cells))
                 value = _table_row(header, cells) if size <= MAX_ROW else Unreadable(TOO_LARGE)
                 yield Record(line, value, size, done())
-            line = skipped + reader.line_num + 1
+            line = last + 1
     except csv.Error as error:
         quotes = 'a quoted cell does not end where it should. Write a " inside a cell as "".'
         raise _Stop(line, TOO_LARGE if "field limit" in str(error) else quotes) from None

@@ -35,10 +35,11 @@ class PreferenceEncoder(Encoder):
             ids, encoding = encoded["input_ids"][0], encoded.encodings and encoded.encodings[0]
             marks = self._keep(fitted, text, len(ids), encoding, own, place)
             if marks is None:
-                own.truncated, parts = Tally(), []
+                own.truncated, own.unreasoned, parts = Tally(), Tally(), []
                 break
             parts.append(Part(np.array(ids[: len(marks)]), marks, role))
         own.truncated.count = min(own.truncated.count, 1)
+        own.unreasoned.count = min(own.unreasoned.count, 1)
         own.largest_piece = sum(len(part.ids) for part in parts)
         report.add(own)
         return parts

@@ -33,6 +33,8 @@ class Preference(NamedTuple):
 def parse(record: Any, columns: dict[str, str]) -> Preference:
     columns = _as_prompt(columns)
     names = find_columns.require(record, _NAMES, columns, _SIDES)
+    if not columns and shapes.fold(names.get("prompt", "")) in COLUMNS["prompt"]:
+        _refuse_second_prompt(record, names)
     parts = {part: record[name] for part, name in names.items()}
     if isinstance(prompt := parts.get("prompt"), dict) and "messages" in prompt:  # OpenAI's
         parts |= {"prompt": prompt["messages"], "tools": prompt.get("tools")}
@@ -66,6 +68,18 @@ def is_header(names: Iterable[str], columns: dict[str, str]) -> bool:
     return find_columns.find(names, _NAMES, _as_prompt(columns)).keys() >= set(_SIDES)
 
 
+def _refuse_second_prompt(record: dict[str, Any], names: dict[str, str]) -> None:
+    for name, part in shapes.unused(record, names).items():
+        if part == "prompt":
+            line = shapes.columns_line(
+                {"prompt": names["prompt"], "input": names.get("input", name)}
+            )
+            raise shapes.UnknownColumns(
+                f'the column "{name}" would be left out, in favour of {names["prompt"]}. Say '
+                f"which is which under data: in the config, for example\n  {line}"
+            )
+
+
 def _as_prompt(columns: dict[str, str]) -> dict[str, str]:
     return {"prompt" if part == "messages" else part: name for part, name in columns.items()}
 
@@ -96,7 +110,7 @@ def _messages(value: Any) -> Any:
     """Turns as a list, and anything else as it is."""
     if isinstance(value, dict):
         return [value]
-    items = find_columns.listed(value)
+    items = shapes.listed(value)
     # An answer may itself be JSON, such as a list of tool calls.
     is_turns = items and isinstance(items, list) and all(map(_is_turn, items))
     return items if is_turns else value

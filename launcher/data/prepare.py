@@ -4,7 +4,7 @@ import json
 import shutil
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -26,14 +26,18 @@ from launcher.data.tokens import Encoded, Report
 from launcher.errors import InputError
 from launcher.runs.plan import PinnedData, PinnedModel
 
-__all__ = ["Summary", "is_large", "prepare", "summarize"]
+__all__ = ["Summary", "is_large", "prepare", "summarize", "summarize_all"]
 
 _BATCH = 2**17
 _SAMPLE = 2**21
 _ABANDONED_AFTER = 3600
+_LOG_EVERY = 10
+
+Log = Callable[[str], None] | None
+"""Takes lines of progress, where a bar cannot be drawn."""
 
 
-def prepare(config: Config, model: PinnedModel, data: PinnedData) -> Prepared:
+def prepare(config: Config, model: PinnedModel, data: PinnedData, log: Log = None) -> Prepared:
     """The cache for this data, written first if need be."""
     if not Prepared.exists(data.cache):
         try:
@@ -42,7 +46,7 @@ def prepare(config: Config, model: PinnedModel, data: PinnedData) -> Prepared:
                 if not Prepared.exists(data.cache):
                     _clear_abandoned(data.cache)
                     with atomic.new_folder(data.cache) as folder:
-                        _write(folder, config, encoder_for(config, model, data), data)
+                        _write(folder, config, encoder_for(config, model, data), data, log)
         except OSError as error:
             # Where locks do not reach across nodes, another job may have finished first.
             if not Prepared.exists(data.cache):
@@ -66,6 +70,12 @@ def summarize(config: Config, model: PinnedModel, data: PinnedData) -> Summary:
             result.warnings = [w.replace(f" {name}:", f" {file.path}:") for w in result.warnings]
     result.notes += data.notes
     return result
+
+
+def summarize_all(config: Config, model: PinnedModel, data: PinnedData, log: Log) -> Summary:
+    """Exact counts, however large the data."""
+    prepare(config, model, data, log)
+    return summarize(config, model, data)
 
 
 def _clear_abandoned(cache: Path) -> None:
@@ -104,9 +114,9 @@ def _encode(
     problems.report()
 
 
-def _write(folder: Path, config: Config, encoder: AnyEncoder, data: PinnedData) -> None:
+def _write(folder: Path, config: Config, encoder: AnyEncoder, data: PinnedData, log: Log) -> None:
     sources.verify(data)
-    table, report = _write_tokens(folder, encoder, data)
+    table, report = _write_tokens(folder, encoder, data, log)
     # A file that grew while it was read would be cached under the key of its old content.
     sources.verify(data)
     sides = mixing.split(table, data.files, config.data.eval_size)
@@ -140,7 +150,7 @@ def _write(folder: Path, config: Config, encoder: AnyEncoder, data: PinnedData) 
 
 
 def _write_tokens(
-    folder: Path, encoder: AnyEncoder, data: PinnedData
+    folder: Path, encoder: AnyEncoder, data: PinnedData, log: Log
 ) -> tuple[NDArray[np.void], Report]:
     report, tables, parts = Report(), [np.zeros(0, ROW)], [np.zeros(0, PART)]
     read: dict[int, float] = {}
@@ -150,9 +160,10 @@ def _write_tokens(
         console=Console(stderr=True),
         auto_refresh=False,
         transient=True,
-        disable=not sys.stderr.isatty(),
+        disable=bool(log) or not sys.stderr.isatty(),
     )
     bar = progress.add_task("Tokenizing", total=int(before[-1]))
+    next_line = 0.0
     with (
         (folder / "ids.bin").open("wb") as ids,
         (folder / "trained.bin").open("wb") as trained,
@@ -166,6 +177,9 @@ def _write_tokens(
             report.add(encoded.report)
             done = before[encoded.file] + read.get(encoded.file, 1) * data.files[encoded.file].size
             progress.update(bar, completed=done, refresh=True)
+            if log and time.monotonic() > next_line:
+                log(f"Tokenizing: {done / max(before[-1], 1):.0%}, {sum(map(len, tables)):,} rows")
+                next_line = time.monotonic() + _LOG_EVERY
     np.save(folder / "parts.npy", np.concatenate(parts))
     return np.concatenate(tables), report
 

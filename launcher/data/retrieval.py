@@ -12,7 +12,7 @@ import xxhash
 
 from launcher.config.task import Task
 from launcher.data import columns as find_columns
-from launcher.data.shapes import BadRow, as_text, fold
+from launcher.data.shapes import BadRow, as_text, fold, listed
 
 _NAMES = {
     "query": ("query", "anchor", "question"),
@@ -107,7 +107,7 @@ def _passages(record: dict[str, Any], names: dict[str, str], part: str) -> list[
 
 
 def _items(value: Any, kind: type) -> list[Any]:
-    items = find_columns.listed(value)
+    items = listed(value)
     spelt_out = isinstance(items, list) and all(isinstance(item, kind) for item in items)
     return items if isinstance(value, list) or spelt_out else [value] * (value != "")
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from itertools import groupby
 
-from launcher.config.data import COLUMNS
 from launcher.config.schema import Config
 from launcher.config.task import RETRIEVAL
 from launcher.data import formats, preferences, retrieval, shapes, sources
@@ -72,7 +71,7 @@ def check_rows(config: Config, data: PinnedData) -> list[str]:
     if large and config.federated:  # No client goes unseen.
         limits = dict.fromkeys(range(len(data.files)), _CHECKED / len(data.files))
     problems = Problems()
-    warnings: list[str] = []
+    unused: dict[str, None] = {}
     seen: dict[str, None] = {}
     train: set[int] = set()
     held_out: list[tuple[int, str]] = []
@@ -89,8 +88,8 @@ def check_rows(config: Config, data: PinnedData) -> list[str]:
                 problems.add(file, record.line, error)
                 continue
             seen |= dict.fromkeys(record.value)
-            if first:
-                warnings += _unused(config, file, record)
+            if first or file.task == "sft":
+                unused |= dict.fromkeys(_unused(config, file, record))
             if getattr(row, "has_empty_prompt", False):
                 unasked.append(f"{file.path}:{record.line}")
             if isinstance(row, preferences.Preference) and row.chosen == row.rejected:
@@ -103,7 +102,7 @@ def check_rows(config: Config, data: PinnedData) -> list[str]:
             problems.add(file, None, shapes.BadRow("has no rows."))
     problems.report()
     _check_columns_exist(data, list(seen))
-    prefix = "In a sample: " if large else ""
+    warnings, prefix = list(unused), "In a sample: " if large else ""
     if unasked:
         warnings.append(
             f"{prefix}Rows with an empty user turn, which are trained as they are: "
@@ -123,6 +122,8 @@ def _parse(config: Config, file: PinnedFile, record: Record) -> object:
     try:
         row = _READERS[file.task].parse(record.value, file.columns)
     except shapes.UnknownColumns:
+        if _READERS[file.task].is_header(record.value, file.columns):
+            raise
         for task, reader in (("dpo", preferences), ("embedding or reranker", retrieval)):
             if reader.is_header(record.value, {}) and not file.columns:
                 raise shapes.UnknownColumns(
@@ -145,10 +146,13 @@ def _unused(config: Config, file: PinnedFile, record: Record) -> list[str]:
         return []
     used = shapes.find_columns(record.value, file.columns)
     return [
-        f'{file.path}: the column "{name}" is not used. To add it to the prompt, set '
-        f"data.columns.input to {name}."
-        for name in record.value
-        if "prompt" in used and shapes.fold(name) in COLUMNS["input"] and name not in used.values()
+        f'{file.path}: the column "{name}" is not used. '
+        + (
+            f"To add it to the prompt, set data.columns.input to {name}."
+            if "prompt" in used and "input" not in used and part in ("prompt", "input", "text")
+            else f"The rows are read from {', '.join(used.values())}; see data.columns."
+        )
+        for name, part in shapes.unused(record.value, used).items()
     ]
 
 

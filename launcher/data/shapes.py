@@ -1,7 +1,10 @@
 """Turns a record of any known shape into a conversation in OpenAI's form, or into plain text."""
 
+import ast
 import json
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -21,7 +24,12 @@ _ROLES = {
 }
 _ROLE_BY_NAME = {name: role for role, names in _ROLES.items() for name in names}
 _PAIRS = {"instruction": "output", "prompt": "completion", "question": "answer"}
-_KEPT_KEYS = ("name", "tool_call_id", "reasoning_content", "reasoning", "thinking")
+_PART_BY_NAME = {name: part for part, names in COLUMNS.items() for name in names}
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_KEPT_KEYS = ("name", "tool_call_id", *_REASONING_KEYS)
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_CALL_KEYS = ("name", "function", "type", "id", "call_id", "tool_call_id", "index", "status")
+_SPEAKER = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](\w+)["']""", re.IGNORECASE)
 _KINDS = {dict: "an object", list: "a list", str: "text", type(None): "null"}
 
 
@@ -62,19 +70,14 @@ def parse(record: Any, columns: dict[str, str]) -> Row:
     if not isinstance(record, dict):
         raise BadRow(f"a row must be an object with named columns, but this is {_kind(record)}.")
     names = find_columns(record, columns)
+    if not (columns or "messages" in names):
+        _refuse_rivals(record, names)
     parts = {part: record[name] for part, name in names.items()}
     if "text" in parts:
         return as_text(parts["text"], names["text"])
-    if "messages" in parts:
-        turns = _turns(parts["messages"], names["messages"])
-    elif isinstance(parts["prompt"], list):
-        turns = [(message, False) for message, _ in _turns(parts["prompt"], names["prompt"])]
-        answer = parts["completion"]
-        if not isinstance(answer, list):
-            answer = [{"role": "assistant", "content": answer}]
-        turns += _turns(answer, names["completion"])
-    else:
-        turns = _exchange(parts, names)
+    turns = (
+        _turns(parts["messages"], names["messages"]) if "messages" in parts else _pair(parts, names)
+    )
     if parts.get("system") and turns[0][0]["role"] != "system":
         system = {"role": "system", "content": as_text(parts["system"], names["system"])}
         turns.insert(0, (system, False))
@@ -105,6 +108,59 @@ def find_columns(record: dict[str, Any], columns: dict[str, str]) -> dict[str, s
     if names is None:
         raise UnknownColumns(_unknown_columns(list(record), columns))
     return names
+
+
+def unused(record: dict[str, Any], names: dict[str, str]) -> dict[str, str]:
+    """The columns of a known name whose content `names` leaves out, each with its usual part."""
+    used = [record[name] for name in names.values()]
+    left = {
+        name: _PART_BY_NAME[fold(name)]
+        for name, value in record.items()
+        if fold(name) in _PART_BY_NAME
+        and value not in (None, [], *used)
+        and not (isinstance(value, str) and not value.strip())
+    }
+    # Many data sets have the whole example once more as text.
+    answer = str(record[names["completion"]]).strip() if "completion" in names else ""
+    return {n: part for n, part in left.items() if part != "text" or answer not in str(record[n])}
+
+
+def _refuse_rivals(record: dict[str, Any], names: dict[str, str]) -> None:
+    if len(record) == len(names):
+        return
+    left = {part: name for name, part in unused(record, names).items()}
+    if not (rival := left.get("prompt") or left.get("completion")):
+        return
+    if "text" in names:
+        asked = left.get("prompt") or left.get("input") or names["text"]
+        guess = {"prompt": asked, "completion": left.get("completion", names["text"])}
+        other = f"\nor, to train on the text alone,\n  {columns_line(names)}"
+    else:
+        guess = {part: names[part] for part in ("prompt", "input", "completion") if part in names}
+        if "prompt" in left:
+            guess.setdefault("input", left["prompt"])
+        other = ""
+    raise UnknownColumns(
+        f'the column "{rival}" would be left out, in favour of {", ".join(names.values())}. Say '
+        f"which is which under data: in the config, for example\n  {columns_line(guess)}{other}"
+    )
+
+
+def columns_line(names: dict[str, str]) -> str:
+    """The setting, to be pasted into a config."""
+    pairs = ", ".join(
+        f"{part}: {key if key.isidentifier() else json.dumps(key[:40], ensure_ascii=False)}"
+        for part, key in names.items()
+    )
+    return f"columns: {{{pairs}}}"
+
+
+def reasoning(message: Message) -> list[str]:
+    """What the turn thinks before it answers, under a key of its own or in a think block."""
+    before, closed, _ = message["content"].partition("</think>")
+    block = before.rpartition("<think>")[2] if closed else ""
+    thoughts = [block, *(message.get(key, "") for key in _REASONING_KEYS)]
+    return [thought.strip() for thought in thoughts if thought.strip()]
 
 
 def is_header(names: Iterable[str], columns: dict[str, str]) -> bool:
@@ -171,13 +227,9 @@ def _unknown_columns(keys: list[str], columns: dict[str, str]) -> str:
     else:
         spare = iter(others)
         guess = {part: guess.get(part) or next(spare, "NAME") for part in ("prompt", "completion")}
-    line = ", ".join(
-        f"{part}: {key if key.isidentifier() else json.dumps(key[:40], ensure_ascii=False)}"
-        for part, key in guess.items()
-    )
     return (
         f"the columns {shown} are of no known shape. Say which is which under data: in the "
-        f"config, for example\n  columns: {{{line}}}"
+        f"config, for example\n  {columns_line(guess)}"
     )
 
 
@@ -211,6 +263,55 @@ def _decoded(value: Any, kind: type, name: str) -> Any:
     return value
 
 
+def listed(value: Any) -> Any:
+    """The list that a table's cell spells out, as JSON or as pandas writes it; else the value."""
+    if isinstance(value, str) and value.strip()[:1] + value.strip()[-1:] == "[]":
+        for read in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                if isinstance(items := read(value.strip()), list):
+                    return items
+    return value
+
+
+def _spelt_turns(value: Any, name: str) -> Any:
+    """The turns that a table's cell spells out; else the value."""
+    text = value.strip() if isinstance(value, str) else ""
+    if text[:1] + text[-1:] == "{}":
+        text = f"[{text}]"
+    speaker = re.fullmatch(r"\[\s*\{.*\}\s*\]", text, re.DOTALL) and _SPEAKER.search(text)
+    if not (speaker and fold(speaker[1]) in _ROLE_BY_NAME):
+        return value
+    if isinstance(items := listed(text), list):
+        return items if _speakers(items) else value
+    if value.lstrip().startswith("["):
+        _decoded(value, list, f'"{name}"')
+    return value
+
+
+def _speakers(items: Any) -> list[str | None]:
+    """The role of each turn, or nothing if these are not turns."""
+    if not (isinstance(items, list) and all(isinstance(item, dict) for item in items)):
+        return []
+    turns = [{fold(str(key)): value for key, value in item.items()} for item in items]
+    said = {"content", "value", "tool_calls", "function_call"}
+    if not all(turn.keys() & said and turn.keys() & {"role", "from"} for turn in turns):
+        return []
+    return [_ROLE_BY_NAME.get(fold(str(turn.get("role") or turn.get("from")))) for turn in turns]
+
+
+def _pair(parts: dict[str, Any], names: dict[str, str]) -> list[tuple[Message, bool]]:
+    prompt, answer = (_spelt_turns(parts[part], names[part]) for part in ("prompt", "completion"))
+    if isinstance(prompt, list):
+        turns = [(message, False) for message, _ in _turns(prompt, names["prompt"])]
+    elif _speakers(answer)[:1] == ["assistant"]:
+        turns = _exchange(parts | {"completion": ""}, names)[:-1]
+    else:  # An answer that opens with another speaker is a dialogue that the prompt asked for.
+        return _exchange(parts, names)
+    if not isinstance(answer, list):
+        answer = [{"role": "assistant", "content": answer}]
+    return turns + _turns(answer, names["completion"])
+
+
 def _exchange(parts: dict[str, Any], names: dict[str, str]) -> list[tuple[Message, bool]]:
     history = _decoded(parts.get("history") or [], list, '"history"')
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
@@ -239,7 +340,7 @@ def _turns(value: Any, name: str) -> list[tuple[Message, bool]]:
 
 
 def _turn(written: dict[str, Any]) -> tuple[Message, bool]:
-    turn = {fold(key): value for key, value in written.items() if value is not None}
+    turn = {fold(str(key)): value for key, value in written.items() if value is not None}
     speaker = turn.get("role", turn.get("from"))
     if not isinstance(speaker, str):
         raise BadRow(f'it has no "role". Its keys are {", ".join(written) or "none"}.')
@@ -298,7 +399,17 @@ def _function(wrapped: dict[str, Any], name: str) -> dict[str, Any]:
 def _call(call: dict[str, Any]) -> dict[str, Any]:
     function = _function(call, "the tool call")
     name = function["name"]
-    arguments = function.get("arguments") or function.get("parameters") or {}
+    keys = {fold(str(key)): value for key, value in (call | function).items() if value is not None}
+    given = [keys[key] for key in _ARGUMENT_KEYS if key in keys]
+    unknown = [
+        key for key, value in keys.items() if key not in _CALL_KEYS and value not in ("", {})
+    ]
+    if unknown and not given:
+        raise BadRow(
+            f'the call to {name} has "{unknown[0][:40]}" but no "arguments". Put its arguments '
+            'under that key, or write "arguments": {} if it has none.'
+        )
+    arguments = next(filter(None, given), {})
     # Templates expect an object, and would quote OpenAI's JSON text a second time.
     arguments = _decoded(arguments, dict, f'"arguments" of the call to {name}')
     identity = {"id": call["id"]} if call.get("id") else {}

@@ -54,7 +54,10 @@ def locate(config: Config, earlier: PinnedData | None = None) -> PinnedData:
             if _is_hub_name(source.path):
                 asked = f"{source.path}@{source.revision or 'main'}"
                 paths, commits[asked] = hub.fetch(source, side, root, commits.get(asked))
-                note: str | None = f"data.{side}: {asked} is pinned to commit {commits[asked]}."
+                note: str | None = (
+                    f"data.{side}: {asked} is pinned to commit {commits[asked]}. Files read "
+                    f"({len(paths):,}): {', '.join(path.name for path in paths[:5])}"
+                )
             else:
                 paths, note = _local_files(source, side)
             if config.federated and side == "train":
@@ -213,7 +216,10 @@ def _local_files(source: Source, side: str) -> tuple[list[Path], str | None]:
     names = splits.data_files(glob.glob(pattern, root_dir=root, recursive=True))  # noqa: PTH207
     if not names:
         raise InputError(f"{where}: matches no JSON, CSV, Parquet or Arrow file.")
-    return [root / name for name in names], None
+    held_out = [name for name in names if splits.split_of(name) in ("validation", "test")]
+    note = f"{where}: files named for another split are trained on too: {', '.join(held_out[:5])}"
+    is_mixed = side == "train" and 0 < len(held_out) < len(names)
+    return [root / name for name in names], note if is_mixed else None
 
 
 def _folder(folder: Path, split: str | None, side: str) -> tuple[list[Path], str | None]:

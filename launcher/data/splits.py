@@ -1,6 +1,7 @@
 """Which files of a folder or hub data set make up a split, by the usual names."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from launcher.data import formats
@@ -11,6 +12,7 @@ _WORDS = {
     "validation": ("validation", "valid", "val", "dev", "eval"),
     "test": ("test", "testing"),
 }
+_SPLIT_BY_WORD = {word: split for split, words in _WORDS.items() for word in words}
 _METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 
 
@@ -48,15 +50,31 @@ def by_name(where: str, files: list[str], split: str | None, side: str) -> list[
     """The split's files, where only their names can tell."""
 
     def named(split: str) -> list[str]:
-        words = "|".join(map(re.escape, _WORDS.get(split, (split,))))
-        return [file for file in files if re.search(f"(?<![a-z])({words})(?![a-z])", file, re.I)]
+        if split in _WORDS:
+            return [file for file in files if split_of(file) == split]
+        word = _any_word([split])
+        by_own_name = [file for file in files if word.search(Path(file).name)]
+        return by_own_name or [file for file in files if word.search(file)]
 
-    held_out = named("validation") + named("test")
     if split is None and side == "eval":
         return named("validation") or named("test") or files
-    if split is None or (split == "train" and not held_out):
-        train = named("train")
-        return [file for file in files if file in train or not (train and file in held_out)]
+    others = [file for file in files if split_of(file) in ("train", None)]
+    if split is None or (split == "train" and others == files):
+        mixed = [file for file in files if _any_word(_WORDS["train"]).search(Path(file).name)]
+        return others or mixed or files
     if not named(split):
         raise InputError(f'{where}: no file is named for the split "{split}": {files[0]}, ...')
     return named(split)
+
+
+def split_of(file: str) -> str | None:
+    """The last split in the file's own name, else that of the nearest folder that names one."""
+    name, *folders = (
+        [_SPLIT_BY_WORD[word] for word in _any_word(_SPLIT_BY_WORD).findall(part.casefold())]
+        for part in reversed(Path(file).parts)
+    )
+    return name[-1] if name else next((one[0] for one in folders if len(set(one)) == 1), None)
+
+
+def _any_word(words: Iterable[str]) -> re.Pattern[str]:
+    return re.compile(f"(?<![a-z])({'|'.join(map(re.escape, words))})(?![a-z])", re.I | re.A)

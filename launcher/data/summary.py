@@ -41,6 +41,18 @@ class Summary(BaseModel):
     notes: list[str] = Field(default_factory=list)
     warnings: list[str] = Field(default_factory=list)
 
+    def counts(self) -> str:
+        return (
+            f"{self.examples:,} examples to train on, {self.eval_examples:,} held out; "
+            f"{self.tokens:,} tokens per epoch, {self.trained_tokens:,} of them trained; "
+            f"{self.truncated:,} rows truncated, {self.dropped:,} dropped as too long, "
+            f"{self.unlabelled:,} without an answer."
+        )
+
+    def public(self) -> dict[str, Any]:
+        """The part of it that `--json` shows."""
+        return self.model_dump(exclude={"stop_token_ids", "new_token_ids", "vocabulary", "example"})
+
 
 def describe(
     settings: Data,
@@ -145,6 +157,11 @@ def _losses(encoder: AnyEncoder, data: PinnedData, report: Report) -> list[str]:
         (report.dropped, f"Rows dropped for being longer than {limit}"),
         (report.cut_off, f"Rows dropped because their answer starts beyond {limit}"),
         (report.unanswered, "Rows dropped because their answer is empty or has weight 0"),
+        (
+            report.unreasoned,
+            "Rows whose last answer is trained without its reasoning, which the template leaves "
+            "out (data.template sets another)",
+        ),
     ]
     return [
         f"{sentence}: {tally.count:,}, the first at {data.files[tally.first[0]].path}:"

@@ -40,6 +40,8 @@ class Report:
     cut_off: Tally = field(default_factory=Tally)
     """Left without a trained token by truncation."""
     unanswered: Tally = field(default_factory=Tally)
+    unreasoned: Tally = field(default_factory=Tally)
+    """The template leaves out the reasoning of the last trained turn."""
     longest: int = 0
     largest_piece: int = 0
     """Of rows with several sequences: the most tokens that must share a micro-batch."""
@@ -205,11 +207,14 @@ class Encoder:
             trained[1:] = True
         if not isinstance(row, str):
             answered = False
-            for span in self.template.spans(row, text):
+            for turn, span in zip(row.trained, self.template.spans(row, text), strict=True):
                 first, end = self._tokens_of(span, text, length, encoding)
                 if first >= limit:
                     break
                 trained[max(first, 1) : end] = answered = True
+                thoughts = shapes.reasoning(row.messages[turn]) if turn == row.trained[-1] else []
+                if any(text.find(thought, *span) < 0 for thought in thoughts):
+                    report.unreasoned.add(place)
             # With train_on_prompt such a row has labels, but would teach only the question.
             trained &= answered
         if not trained.any():

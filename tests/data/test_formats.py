@@ -50,6 +50,9 @@ SAVED = {
     "tabs.tsv": table("\t"),
     "excel hint.csv": "sep=;\n" + table(";"),
     "title.csv": "Support questions, March;\n;\n" + table(";", (" Prompt", "COMPLETION")) + ";\n\n",
+    "known title.csv": "Conversations,\n" + table(header=("question", "answer")),
+    "bare title.csv": "Messages\n\n" + table(";"),
+    "dated title.tsv": "Text\tMarch\n" + table("\t"),
     "empty columns.csv": table(extra=("", "")),
     "repeated header.csv": table().replace("π", "prompt,completion\nπ"),
     "packed.csv.gz": gzip.compress(table().encode()),
@@ -61,12 +64,41 @@ def test_a_file_reads_the_same_however_it_was_saved(bench, name):
     assert bench.rows(bench.file(SAVED[name], name)) == PAIRS
 
 
+@pytest.mark.parametrize("before", [0, 2000])
+@pytest.mark.parametrize(
+    "pairs",
+    [
+        [['"Hello" in French?', "Bonjour"], ['"Yes"', '""']],
+        [["a", '"To be'], ["b", "c"]],
+        [["a", '"To be'], ["b", 'a 5" nail'], ["c", '12"']],
+    ],
+)
+def test_quotes_in_a_plain_tsv_are_text(bench, pairs, before):
+    pairs = [["q", "a"]] * before + pairs
+    text = "\n".join(map("\t".join, [["prompt", "completion"], *pairs]))
+    assert bench.rows(bench.file(text, "plain.tsv")) == pairs
+
+
+def test_a_long_quoted_tsv_is_not_taken_for_a_plain_one(bench):
+    pairs = [['Say "a"', "a"]] * 1000 + [["Two", "lines\nhere"], ["Code", "if a:\n\tb"]]
+    text = io.StringIO()
+    csv.writer(text, delimiter="\t").writerows([["prompt", "completion"], *pairs])
+    assert bench.rows(bench.file(text.getvalue(), "quoted.tsv")) == pairs
+
+
+def test_one_column_is_told_from_a_title(bench):
+    cells = ["Hello, world", "a; b | c", "Read, text, now", '"Hi", she said']
+    assert bench.rows(bench.file("\n".join(["text", *cells]), "one.tsv")) == cells
+    assert bench.rows(bench.file("Messages,\nid,text\n1,T\n", "titled.csv")) == ["T"]
+
+
 BROKEN = {
     "syntax.jsonl": (f'{GOOD}\n\n{{"prompt": }}\n', ":3: not valid JSON"),
     "half a line.jsonl": (f"{GOOD}\n{GOOD[:14]}", ":2: not valid JSON"),
     "list.jsonl": (f"{GOOD}\n[1]\n", ":2: a row must be an object"),
     "deep.jsonl": (GOOD + "\n" + "[" * 100_000, ":2: the JSON is nested too deeply"),
-    "latin.jsonl": (f"{GOOD}\n".encode() + b'{"text": "caf\xe9"}', ":2: the text is not UTF-8"),
+    "latin.jsonl": (f"{GOOD}\n".encode() + b'{"text": "caf\xe9"}', ": is not UTF-8 text"),
+    "latin.json.gz": (gzip.compress(b'[{"text": "caf\xe9"}]'), ": is not UTF-8 text"),
     "surrogate.jsonl": ('{"text": "\\ud83d"}', ':1: "text" holds half of a character'),
     "empty.jsonl": ("\n", ": has no rows"),
     "syntax.json": (f'[\n{GOOD},\n{{\n"prompt": oops}}]', ":4: not valid JSON"),
@@ -77,7 +109,13 @@ BROKEN = {
     "few cells.csv": ("prompt,completion\nd\n", ":2: the header has 2 cells"),
     "quote.csv": ('prompt,completion\na,b\n"c,d\ne,f\n', ":3: a quoted cell does not end"),
     "twice.csv": ("prompt,completion,Prompt\na,b,c\n", ':1: two columns are named "prompt"'),
-    "utf16.csv": ("prompt,completion\na,b\n".encode("utf-16"), ":1: the text is not UTF-8"),
+    "utf16.csv": ("prompt,completion\na,b\n".encode("utf-16"), ": is not UTF-8 text"),
+    "joined.tsv": ('prompt\tcompletion\na\t"To be\nb\tc\nd\t12"\n', ":2: a quote opens here and"),
+    "joined column.tsv": (
+        'text\na\n"To be\nb\n12"\n',
+        ":3: a quote opens here and closes on line 5",
+    ),
+    "names.tsv": ("sentence\nHello, world\n", "columns: {text: sentence}"),
     "names.csv": ("Title\nask;reply\na, b, c;d\n", "columns: {prompt: ask, completion: reply}"),
     "value.csv": ("ask,kind\nWhy?,text\nHow?,code\n", 'the columns "ask", "kind" are of no'),
     "fenced.json": (f"```json\n{ARRAY}\n```", ":1: not valid JSON: the file starts with '```json'"),

@@ -1,9 +1,13 @@
+import csv
+import io
+import json
 import subprocess
 import sys
 
 import pytest
+import yaml
 
-from launcher.data import rows, sources
+from launcher.data import preferences, rows, shapes, sources
 from launcher.errors import InputError
 from tests import tiny
 
@@ -26,7 +30,7 @@ PARTS = [{"type": "text", "text": "A"}, {"type": "text", "text": "B"}]
         ({"instruction": "Q", "input": "", "output": "A", "text": "unused"}, ["Q", "A"]),
         ({"instruction": "Q", "output": "A", "history": [["q", "a"]]}, ["q", "a", "Q", "A"]),
         ({"prompt": [USER], "completion": [ANSWER]}, ["Q", "A"]),
-        ({"question": "Q", "answer": 42, "response": "unused"}, ["Q", "42"]),
+        ({"question": "Q", "answer": 42, "response": " ", "output": 42}, ["Q", "42"]),
         ({"messages": None, "prompt": "Q", "completion": "A"}, ["Q", "A"]),
         ({"prompt": None, "completion": None, "text": "T"}, "T"),
         ({"text": "T", "id": None}, "T"),
@@ -45,8 +49,74 @@ def test_named_columns_win_over_usual_ones(bench):
         bench.check(path, columns={"completion": "wroked"})
 
 
+@pytest.mark.parametrize(
+    ("row", "advised"),
+    [
+        ({"instruction": "I", "question": "Q", "answer": "A"}, ["I", "A"]),
+        ({"question": "Q", "answer": "A", "Response": "R"}, ["Q", "A"]),
+        ({"text": "Q", "response": "A"}, ["Q", "A"]),
+        ({"prompt": "Q", "text": "A"}, ["Q", "A"]),
+    ],
+)
+def test_rival_columns_are_refused_with_a_line_that_settles_it(bench, row, advised):
+    path = bench.file([*tiny.rows(1), row, row])
+    with pytest.raises(InputError, match=r":2: the column .* would be left out") as error:
+        bench.check(path)
+    (problem,) = error.value.problems
+    setting = yaml.safe_load(problem.splitlines()[1])
+    assert bench.rows(bench.file([row]), **setting) == [advised]
+    assert len(bench.check(bench.file([row]), **setting)) == ("Response" in row)
+
+
+def test_a_preference_with_two_prompts_is_refused():
+    row = {"instruction": "I", "question": "Q", "chosen": "A", "rejected": "B"}
+    with pytest.raises(shapes.BadRow, match="prompt: instruction, input: question"):
+        preferences.parse(row, {})
+    chosen = preferences.parse(row, {"prompt": "instruction", "input": "question"}).chosen
+    assert chosen.messages[0] == {"role": "user", "content": "I", "input": "Q"}
+
+
+def test_a_known_column_that_is_left_out_is_pointed_out_once(bench):
+    chat = {"messages": [USER, ANSWER]}
+    (warning,) = bench.check(bench.file([chat, *[chat | {"response": "R"}] * 2]))
+    assert '"response" is not used' in warning
+    pair = {"instruction": "Q", "output": "A"}
+    assert '"text" is not used' in bench.check(bench.file([pair | {"text": "T"}]))[0]
+    assert bench.check(bench.file([pair | {"text": "### Q ### A"}])) == []
+
+
+@pytest.mark.parametrize("spell", [json.dumps, repr])
+def test_turns_in_a_cell_are_turns(bench, spell):
+    literal = spell([{"role": "admin", "content": "x"}]), spell([USER, ANSWER])
+    cells = [
+        ("prompt", "completion"),
+        (spell([USER]), spell([ANSWER])),
+        (spell([USER]), "A"),
+        ("Q", spell([ANSWER])),
+        (spell(USER), spell(ANSWER)),
+        literal,
+    ]
+    text = io.StringIO()
+    csv.writer(text).writerows(cells)
+    assert bench.rows(bench.file(text.getvalue(), "a.csv")) == [["Q", "A"]] * 4 + [list(literal)]
+
+
 def call(**function):
     return {"role": "assistant", "tool_calls": [{"function": function}]}
+
+
+@pytest.mark.parametrize(
+    ("written", "arguments"),
+    [
+        ({"name": "f", "args": {"x": 1}, "id": "1", "type": "tool_call"}, {"x": 1}),
+        ({"name": "f", "input": {"x": 1}, "id": "1", "type": "tool_use"}, {"x": 1}),
+        ({"function": {"name": "f"}, "Arguments": '{"x": 1}'}, {"x": 1}),
+        ({"function": {"name": "f"}, "id": "1", "index": 0}, {}),
+    ],
+)
+def test_a_call_keeps_its_arguments_under_any_usual_key(written, arguments):
+    row = shapes.parse({"messages": [USER, {"role": "assistant", "tool_calls": [written]}]}, {})
+    assert row.messages[1]["tool_calls"][0]["function"] == {"name": "f", "arguments": arguments}
 
 
 @pytest.mark.parametrize(
@@ -67,6 +137,8 @@ def call(**function):
         ({"messages": [USER | {"content": [{"type": "image"}]}, ANSWER]}, 'of type "image"'),
         ({"messages": [USER, call(name="f", arguments="{x")]}, "is not valid JSON"),
         ({"messages": [USER, call(arguments="{}")]}, 'the tool call has no "name"'),
+        ({"messages": [USER, call(name="f", params={"x": 1})]}, '"params" but no "arguments"'),
+        ({"prompt": f"[{USER} {USER}]", "completion": "A"}, '"prompt" must be a list, but is not'),
         ({"messages": [USER, ANSWER], "tools": 3}, '"tools" must be a list'),
     ],
 )

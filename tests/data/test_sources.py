@@ -36,6 +36,31 @@ def test_a_folders_test_file_is_not_trained_on(bench):
 
 
 @pytest.mark.parametrize(
+    ("trained", "held_out"),
+    [
+        ("data", "test"),
+        ("train_test/train", "train_test/test"),
+        ("train_test/data", "train_test/dev"),
+        ("test/train", "train/test"),
+        ("train_test_train", "train_test_test"),
+        ("eval/train/0", "eval/test/0"),
+    ],
+)
+def test_a_files_own_name_decides_its_split_before_its_folders(bench, trained, held_out):
+    for name in (trained, held_out):
+        bench.file(texts(name), f"data/{name}.jsonl")
+    folder = str(bench.folder / "data")
+    assert bench.rows(folder, eval=folder) == [trained, held_out]
+    assert bench.pin(folder)[2].notes[0].endswith(f"left out: {held_out}.jsonl")
+    assert bench.pin(f"{folder}/**/*.jsonl")[2].notes[0].endswith(f"too: {held_out}.jsonl")
+
+
+def test_a_folder_of_only_held_out_names_is_taken_as_it_is(bench):
+    bench.file(texts("a"), "data/test.jsonl")
+    assert bench.rows(str(bench.folder / "data")) == ["a"]
+
+
+@pytest.mark.parametrize(
     ("source", "expected"),
     [
         ({"path": "trian.jsonl"}, 'no such file or folder. Did you mean "train.jsonl"?'),

@@ -206,3 +206,29 @@ def test_a_template_that_cannot_render_the_rows_says_why(bench, source, expected
     row = {"messages": chat("Hello?")["messages"] + chat("One?", "1")["messages"]}
     with pytest.raises(InputError, match=expected):
         bench.prepare(bench.file([row]), template=bench.file(source, "t.jinja"))
+
+
+@pytest.mark.parametrize(
+    ("template", "count", "line"),
+    [("qwen3", 1, 5), (tiny.CHATML, 2, 3), ("strips", 4, 2)],
+    ids=["keeps the last", "ignores the key", "strips every block"],
+)
+def test_reasoning_that_the_last_answer_loses_is_counted(bench, template, count, line):
+    thinking, block = {"content": "A", "reasoning_content": "Hmm"}, "<think>\nHmm\n</think>A"
+    rows = [
+        chat("Q", thinking, "Q", "<think>\n\n</think>A"),
+        chat("Q", block),
+        chat("Hmm", thinking),
+        chat("Q", "A"),
+        chat("Q", thinking | {"content": block, "reasoning_content": "Oh"}, "Q"),
+        chat("Q", "A", "Q", block),
+    ]
+    if template == "qwen3":
+        bench.use(reference.dress(tiny.tokenizer(), template))
+    else:
+        stripping = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% endfor %}"
+        bench.use(tiny.tokenizer(stripping if template == "strips" else template))
+    path = bench.file(rows)
+    (warning,) = bench.summarize(path).warnings
+    assert "without its reasoning" in warning
+    assert warning.endswith(f": {count}, the first at {path}:{line}.")

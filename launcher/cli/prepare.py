@@ -1,0 +1,28 @@
+from launcher.cli.console import err, out, print_json, warn
+from launcher.cli.options import ConfigFile, Json, Overrides
+from launcher.config.loading import load
+
+
+def prepare(config: ConfigFile, overrides: Overrides = None, json: Json = False) -> None:
+    """Check and tokenize all rows here and now, and show the exact counts."""
+    loaded = load(config, overrides or ())
+    from launcher.checks.problems import Problems
+    from launcher.data import rows, sources
+    from launcher.data.prepare import summarize_all
+    from launcher.models import hub
+
+    settings, problems = loaded.config, Problems(loaded.place)
+    with problems.gathered():
+        located = sources.locate(settings)
+        warnings = rows.check_rows(settings, located)
+        model = hub.pin(settings.model.name, settings.model.revision, weights=False)
+        data = sources.pin(settings, model, located)
+        summary = summarize_all(settings, model, data, None if err.is_terminal else err.print)
+    problems.stop_if_any()
+    summary.warnings = warnings + summary.warnings
+    if json:
+        print_json({**summary.public(), "cache": data.cache})
+        return
+    out.print(summary.counts(), *summary.notes, f"The tokens are in {data.cache}.", sep="\n")
+    for warning in summary.warnings:
+        warn(warning)
