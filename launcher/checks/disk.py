@@ -16,16 +16,16 @@ def _existing(path: Path) -> Path:
     return next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
 
 
-def require_writable(output: Path) -> None:
+def require_writable(output: Path, key: str = "output") -> None:
     nearest = _existing(output)
     if not nearest.is_dir():
-        raise InputError(f"output: {nearest} exists, and is not a folder.")
+        raise InputError(f"{key}: {nearest} exists, and is not a folder.")
     # Root passes access() on /proc and /sys, which have no blocks.
     if not os.access(nearest, os.W_OK | os.X_OK) or nearest.parts[1:2] in (("proc",), ("sys",)):
-        raise InputError(f"output: you cannot write to {nearest}. Choose another folder.")
+        raise InputError(f"{key}: you cannot write to {nearest}. Choose another folder.")
 
 
-def require_room(output: Path, needed: int) -> None:
+def require_room(output: Path, needed: int, key: str = "output") -> None:
     """What an earlier attempt has written counts towards what is needed."""
     usage = shutil.disk_usage(_existing(output))
     # Some network file systems report no size at all.
@@ -34,7 +34,7 @@ def require_room(output: Path, needed: int) -> None:
     written = sum(path.lstat().st_size for path in output.rglob("*"))
     if needed - written > usage.free:
         raise InputError(
-            f"output: the run needs about {format_size(needed)}, but {_existing(output)} has "
+            f"{key}: the run needs about {format_size(needed)}, but {_existing(output)} has "
             f"{format_size(usage.free)} free. Free some, or choose another disk."
         )
 

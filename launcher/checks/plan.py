@@ -55,6 +55,8 @@ def check(
         if config.slurm and not layout:
             check_request(config)
         queued, layout = bool(config.slurm and not layout), layout or planned(config)
+        if config.merge and config.merge.device != "cpu" and not (config.slurm or layout.gpus):
+            problems.add([f"merge.device: is {config.merge.device}, but there is no GPU here."])
     with problems.gathered():
         located = sources.locate(config, earlier.data if earlier else None)
         warnings += rows.check_rows(config, located)
@@ -71,6 +73,12 @@ def check(
     problems.stop_if_any()
     assert layout
     data = sources.pin(config, model, located)
+    if not data.cache.exists():
+        with problems.gathered():
+            disk.require_writable(data.cache.parent, "data.cache")
+            # A token takes five bytes there, and stands for about four of text.
+            disk.require_room(data.cache, sources.text_size(data.files) * 5 // 4, "data.cache")
+        problems.stop_if_any()
 
     with imports.quickly():
         from launcher.checks import end_token, skeleton, zero

@@ -32,6 +32,10 @@ _DECIDED_BY = {
 _DECIDER = {key: decider for decider, keys in _DECIDED_BY.items() for key in keys.split()}
 
 _DEEPSPEED_TUNING = ("zero_optimization", "aio", "communication_data_type", "comms_logger")
+# With round_robin_gradients, DeepSpeed trains rightly, but hands out scrambled whole tensors.
+_CHANGES_RESULT = re.compile(
+    r"round_robin_gradients|zero_quantized_\w+|zeropp_loco_param|mics_\w+|zenflow|super_offload"
+)
 _WITHOUT_EFFECT = re.compile(
     # What only other launchers and trainers read, or what the engines here always do.
     r"steps_per_print|wall_clock_breakdown|zero_allow_untested_optimizer"
@@ -208,6 +212,9 @@ def _deepspeed(file: _File, settings: dict[str, Any]) -> dict[str, Any]:
     ):
         offload = file.mapping(zero, key)
         offloads[key] = file.switch(zero, old_key) | file.offloads(key, offload.get("device"))
+    for key in list(filter(_CHANGES_RESULT.fullmatch, zero)):
+        if zero.pop(key) not in (None, False, -1, "auto"):
+            file.warnings.append(f"{file.path}: {key} is turned off: it could alter the adapter.")
     if offloads["offload_param"] and stage < 3:
         file.warnings.append(f"{file.path}: offload_param is ignored below stage 3.")
 

@@ -95,6 +95,8 @@ WITHOUT_TORCH = {
     ),
     "unknown columns": rows(r"(?s)train.jsonl:1: .*query.*columns", '{"query": "a", "reply": "b"}'),
     "row without an answer": rows(r"train.jsonl:2: .*completion", ROW + '{"prompt": "Hi"}\n'),
+    "cache not writable": Mistake(r"data.cache: you cannot write", overrides="data.cache=/proc/a"),
+    "merge on a GPU here": Mistake(r"run.yaml:7: merge.device: .*no GPU", "merge: {device: cuda}"),
     "missing model": Mistake(r"model.name: there is no folder", overrides="model.name=./bsae"),
     "unfinished download": Mistake(
         r"model.name: .*cut short", base={}, files={"base/model.safetensors": "0" * 99}

@@ -61,6 +61,13 @@ def test_a_deepspeed_file_gives_stage_offload_and_tuning_and_warns_of_the_rest(r
     )
 
 
+def test_tuning_that_would_spoil_the_adapter_is_turned_off(request_of):
+    text = '{"zero_optimization": {"stage": 2, "round_robin_gradients": true}}'
+    request, (warning,) = request_of(text)
+    assert request.deepspeed == {"zero_optimization": {}}
+    assert "round_robin_gradients is turned off" in warning
+
+
 def test_an_accelerate_file_gives_its_deepspeed_settings_or_names_a_file(request_of):
     request, (warning,) = request_of(ACCELERATE)
     assert (request.zero_stage, request.offload_parameters) == (3, True)
