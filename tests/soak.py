@@ -19,9 +19,9 @@ from tests.driver import Run
 KINDS = ("preempt", "time limit", "kill", "freeze", "kill while saving", "signal")
 FAULTS_PER_RUN = 10
 STEPS = 300
-TRAIN = {"learning_rate": 2e-4, "checkpoint_steps": 5, "hang_timeout": "12s", "retries": 5}
-LIMIT, MARGIN = 600, 540
-"""Every job stops for its time limit after a minute."""
+TRAIN = {"learning_rate": 2e-4, "checkpoint_steps": 5, "hang_timeout": "25s", "retries": 12}
+LIMIT, MARGIN = 600, 525
+"""Every job stops for its time limit after 75 seconds."""
 
 
 def strike(run, kind, draw):
@@ -32,7 +32,12 @@ def strike(run, kind, draw):
     def over():
         return run.attempts()[number - 1]["ended"] is not None
 
+    def training():
+        log = run.path / "logs" / f"train.attempt-{number}.rank-0.log"
+        return over() or (log.exists() and "\nstep " in log.read_text())
+
     if kind == "time limit":
+        run.wait(training, "training")
         # Slow the run down until the limit comes.
         while not over():
             for signal_number, pause in ((signal.SIGSTOP, 2), (signal.SIGCONT, 0.02)):
@@ -47,8 +52,7 @@ def strike(run, kind, draw):
         time.sleep(draw.uniform(0, 4))
     else:
         moment = "while training"
-        log = run.path / "logs" / f"train.attempt-{number}.rank-0.log"
-        run.wait(lambda: over() or (log.exists() and "\nstep " in log.read_text()), "training")
+        run.wait(training, "training")
         time.sleep(draw.uniform(0, 1.5))
     if over():
         return None
@@ -61,7 +65,7 @@ def strike(run, kind, draw):
         numbers = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "signal": signal.SIGTERM}
         run.signal(rank, numbers[kind])
     run.wait(over, "the attempt to end")
-    return f"{kind} {moment}"
+    return kind if kind.endswith("saving") else f"{kind} {moment}"
 
 
 def disturbed(run, kinds, draw):

@@ -20,6 +20,8 @@ from launcher.stages.attempt import supervise
 from launcher.stages.signals import Received, noting_stop_signals
 
 CONTINUE = "Give the same command again to continue from the last checkpoint."
+_TAKEN = {True: "preempted", False: "ended by Slurm"}
+_MOST_IN_VAIN = 20
 _RETRIED = ("killed", "hang", "communication")
 
 
@@ -81,7 +83,7 @@ def end_attempt(run: RunFolder, fault: Fault | None, received: Received) -> Outc
     job = _ask_slurm(attempt.job) if attempt.job and fault else None
     taken = job is not None and (job.state != "RUNNING" or job.preempted)
     if job and fault and taken and fault.kind not in ("input", "error", "memory"):
-        fault = Fault(kind="stop", message="preempted" if job.preempted else "ended by Slurm")
+        fault = Fault(kind="stop", message=_TAKEN[job.preempted])
     attempt.ended, attempt.fault = time.time(), fault
     run.write("train", record)
     if fault is None:
@@ -121,20 +123,25 @@ def _start(run: RunFolder, attempt: Attempt, resources: Resources) -> Ranks:
 
 def _no_progress(run: RunFolder, retries: int) -> Fault | None:
     """The fault to give up with, if one more attempt would be one retry too many."""
-    # Running out of memory has its own bound: there is soon nothing left to halve.
-    attempts = [a for a in _counted(run.record("train")) if not a.fault or a.fault.kind != "memory"]
-    saved = run.saved_step()
-    in_vain = sum(attempt.from_step >= saved for attempt in attempts)
-    if len(attempts) > in_vain:
-        last_useful = attempts[-in_vain - 1].fault
-        in_vain += last_useful is None or last_useful.kind != "stop"
-    if in_vain <= retries:
+    attempts, saved = _counted(run.record("train")), run.saved_step()
+    in_vain = [_ending(attempt) for attempt in attempts if attempt.from_step >= saved]
+    useful = [_ending(attempt) for attempt in attempts if attempt.from_step < saved]
+    # Preemption says nothing against the run, so it has a wider bound. So has running out of
+    # memory: there is soon nothing left to halve.
+    failures = [f for f in in_vain if f.kind != "memory" and f.message not in _TAKEN.values()]
+    failures += [fault for fault in useful[-1:] if fault.kind not in ("stop", "memory")]
+    if len(failures) > retries:
+        why = f"after {retries} retries (train.retries)" + " that saved no new step" * bool(retries)
+    elif len(in_vain) > max(retries, _MOST_IN_VAIN):
+        why = f"after {len(in_vain)} attempts in a row that saved no new step"
+    else:
         return None
-    last = attempts[-1].fault or Fault(kind="lost", message="the job ended without a word")
-    message = f"{last.message}; gave up at step {saved} after {retries} retries (train.retries)"
-    return last.model_copy(
-        update={"message": message + (" that saved no new step" * (retries > 0))}
-    )
+    last = _ending(attempts[-1])
+    return last.model_copy(update={"message": f"{last.message}; gave up at step {saved} {why}"})
+
+
+def _ending(attempt: Attempt) -> Fault:
+    return attempt.fault or Fault(kind="lost", message="the job ended without a word")
 
 
 def _leaner(run: RunFolder) -> tuple[int, bool] | None:

@@ -293,13 +293,14 @@ def test_no_stage_asks_the_hub(tmp_path, llama, cluster):
     try:
         assert hub.stdout.readline() == "listening\n"
         assert run.submit("--wait", env=env)["state"] == "completed"
-        ask = "import huggingface_hub as h; h.model_info('proof/of-counting')"
-        run.start(sys.executable, "-c", ask, env=env, host="node1").communicate()
+        ask = (
+            "import http.client as h; h.HTTPConnection('127.0.0.1', 8123).request('GET', '/proof')"
+        )
+        run.finish(run.start(sys.executable, "-c", ask, host="node1"))
+        assert hub.stdout.readline() == "GET /proof HTTP/1.1\n"  # the first that it hears
     finally:
         hub.kill()
-    requests = hub.communicate()[0].splitlines()
-    assert requests
-    assert all("proof/of-counting" in request for request in requests)
+        hub.communicate()
 
 
 @pytest.mark.slow
