@@ -106,3 +106,37 @@ def test_dpo_is_trls_against_the_model_that_the_run_started_with(architecture, e
     loss = peers.dpo_loss(moved, reference, base, cases.preferences(7), 0.2, tmp_path / "trl")
     assert abs(loss.item() - math.log(2)) > 0.05
     peers.assert_step(run, moved, loss, step=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["embedding", "classifier", "reranker", "dpo"])
+def test_without_an_adapter_the_second_step_is_the_peers_too(kind, tmp_path):
+    """The peer gets the weights of step 1, as the result of a run that ends there."""
+    base = cases.base(tmp_path / "base", cases.KINDS[kind][0])
+    one, two = (
+        cases.new_run(
+            tmp_path / str(steps),
+            kind,
+            base,
+            train=ONE_STEP | {"steps": steps, "schedule": "constant", "learning_rate": 1e-4},
+            adapter={"type": "none"},
+        )
+        for steps in (1, 2)
+    )
+    assert runs.train(one) and runs.train(two, "zero3", 2)
+    if kind == "embedding":
+        model = peers.bi_encoder(one.model, "mean")
+        loss = peers.ranking_loss(model, ROWS)
+    elif kind == "dpo":
+        model, reference = peers.language_model(one.model), peers.language_model(base)
+        loss = peers.dpo_loss(model, reference, base, cases.preferences(7), 0.1, tmp_path / "trl")
+    else:
+        question = cases.KINDS[kind][1].get("question")
+        model = (peers.language_model if question else peers.classifier)(one.model)
+        found = torch.stack([peers.scores(model, base, row, question) for row in ROWS])
+        loss = peers.group_loss(found, ROWS)
+    loss.backward()
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), math.inf).item()
+    first, second = runs.column(two, "loss")
+    assert second == pytest.approx(loss.item(), abs=1e-4) and abs(first - second) > 1e-3
+    assert runs.column(two, "grad_norm")[1] == pytest.approx(norm, rel=1e-4)
