@@ -31,7 +31,7 @@ class Estimate:
 
     weights: int
     training: int
-    """The adapter with its gradients and optimizer state."""
+    """Gradients and optimizer state, and an adapter's own values."""
     activations: int
     runtime: int
 
@@ -72,19 +72,25 @@ def estimate(
     engine, value = choice.engine, value_bytes(config, layout)
     shards = _shards(engine, layout)
 
-    weights: float = size.parameters * value
+    stored = 4 if config.full else value
+    weights: float = size.parameters * stored
     if config.model.quantize:
         in_layers = (size.parameters - size.embedding) * _QUANTIZED_BYTES[config.model.quantize]
         weights = in_layers + (size.embedding + size.largest_layer) * value
     elif shards_base(engine):
         # The embeddings and two layers are whole at a time: one in use, one being fetched.
-        gathered = (size.embedding + 2 * size.largest_layer) * value
+        gathered = (size.embedding + 2 * size.largest_layer) * stored
         own = 0 if engine.offload_parameters and layout.gpus else weights / shards
         weights = own + (gathered if engine.reshard_after_forward else weights)
+        if not layout.gpus:
+            # Measured: each pass leaves a layer's size behind. Above 32 MiB, malloc unmaps blocks.
+            weights += 2 * size.layers * min(size.largest_layer * stored, 32 * MIB)
 
     # In float32: the values and their gradients whole, a master copy and two moments sharded.
     optimizer = 0 if engine.offload_optimizer and layout.gpus else 12 / shards
     training = size.trainable * (8 + optimizer)
+    if config.full:
+        training = _all_weights_trained(size, layout, choice, value)
     bucket = engine.deepspeed.get("zero_optimization", {}).get("reduce_bucket_size")
     if layout.gpus and isinstance(bucket, int):  # On a CPU, its unused pages cost nothing.
         training += 4 * bucket
@@ -104,6 +110,26 @@ def estimate(
     return Estimate(round(weights), round(training), activations, runtime)
 
 
+def _all_weights_trained(size: ModelSize, layout: Layout, choice: Choice, value: int) -> float:
+    """Bytes besides the float32 weights."""
+    engine = choice.engine
+    shards, whole = _shards(engine, layout), 4 * size.trainable
+    # Gradients and two moments; DeepSpeed has a master copy too.
+    state = whole * (4 if engine.kind == "deepspeed" else 3) / shards
+    if layout.gpus and _state_is_offloaded(engine):
+        state = 0
+    if shards_base(engine):  # A unit's gradients are whole until they are exchanged.
+        return state + 4 * (size.embedding + size.largest_layer)
+    if engine.kind == "deepspeed" and engine.zero_stage == 1:
+        state += whole
+    casts_wait = value < 4 and not choice.activation_checkpointing
+    return state + size.trainable * value * casts_wait
+
+
+def _state_is_offloaded(engine: EngineRequest) -> bool:
+    return engine.offload_optimizer or (engine.kind == "fsdp" and engine.offload_parameters)
+
+
 def host_memory(
     config: Config, size: ModelSize, layout: Layout, choice: Choice, longest_example: int
 ) -> int:
@@ -112,9 +138,13 @@ def host_memory(
         rank: float = estimate(config, size, layout, choice, longest_example).total
     else:
         # Weights pass through on their way to the GPU, and a checkpoint is gathered here.
-        rank = _GPU_HOST_RUNTIME + 4 * max(size.largest_layer, size.embedding) + 12 * size.trainable
+        rank = _GPU_HOST_RUNTIME + 4 * max(size.largest_layer, size.embedding)
+        if not config.full:
+            rank += 12 * size.trainable
+        elif _state_is_offloaded(choice.engine):
+            rank += 16 * size.trainable / _shards(choice.engine, layout)
         if choice.engine.offload_parameters:
             # Pinned memory is allocated in powers of two.
-            weights = size.parameters * value_bytes(config, layout)
+            weights = size.parameters * (4 if config.full else value_bytes(config, layout))
             rank += 2 * weights / _shards(choice.engine, layout)
     return -(-round(MARGIN * rank * layout.ranks_per_node) // (256 * MIB)) * 256 * MIB

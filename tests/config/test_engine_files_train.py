@@ -31,7 +31,7 @@ def assert_trains(file, folder, model, expected):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=[] if name == "zero3" else pytest.mark.slow) for name in presets()],
+    [pytest.param(name, marks=[] if "low" in name else pytest.mark.slow) for name in presets()],
 )
 def test_a_preset_trains(name, llama, tmp_path, expected):
     assert_trains(name, tmp_path, llama, expected)
