@@ -25,7 +25,7 @@ _WINDOW = 1024
 
 def untrained(config: Config, model: PinnedModel, adapted: Any, ids: Sequence[int]) -> list[str]:
     """A warning, if the base never trained one of these tokens and the adapter will not."""
-    if not ids:
+    if not ids or config.full:
         return []
     head = adapted.get_output_embeddings()
     if any(weight.requires_grad for weight in head.parameters()):

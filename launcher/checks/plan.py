@@ -55,8 +55,9 @@ def check(
         if config.slurm and not layout:
             check_request(config)
         queued, layout = bool(config.slurm and not layout), layout or planned(config)
-        if config.merge and config.merge.device != "cpu" and not (config.slurm or layout.gpus):
-            problems.add([f"merge.device: is {config.merge.device}, but there is no GPU here."])
+        merge = config.merge if config.merges else None
+        if merge and merge.device != "cpu" and not (config.slurm or layout.gpus):
+            problems.add([f"merge.device: is {merge.device}, but there is no GPU here."])
     with problems.gathered():
         located = sources.locate(config, earlier.data if earlier else None)
         warnings += rows.check_rows(config, located)
@@ -173,14 +174,14 @@ def _output_size(config: Config, plan: Plan, layout: Layout) -> int:
     checkpoints = (config.train.keep_checkpoints + 2) * 12 * plan.size.trainable
     checkpoints += federation.stored_size(config, plan) if config.federated else 0
     merged = 0
-    if config.merge:
+    if config.merge and config.merges:
         stored, dtype = hub.settings(plan.model.path), config.merge.dtype
         if dtype == "auto" and memory.value_bytes(config, layout) == 4:
             dtype = "float32"
         elif dtype == "auto":
             dtype = stored.get("dtype") or stored.get("torch_dtype") or dtype
         merged = plan.size.parameters * (4 if dtype == "float32" else 2)
-    return checkpoints + 4 * plan.size.trainable + merged
+    return checkpoints + 4 * (1 + config.adapter.save_bin) * plan.size.trainable + merged
 
 
 def _needed_by_nodes(config: Config, plan: Plan) -> dict[str, list[Path]]:
@@ -201,7 +202,17 @@ def _doubts(config: Config, report: Report) -> Iterator[str]:
             f"train.warmup_steps: the warm-up of {train.warmup_steps} steps lasts for all of the "
             f"run's {report.steps}."
         )
-    if train.learning_rate >= 0.1:
+    if config.merge and not config.merges:
+        yield (
+            "merge: with adapter.type none there is nothing to merge, so the run has no merge "
+            f"stage. The finished model will be {config.output / 'model'}."
+        )
+    if config.full and train.learning_rate >= 2e-4:
+        yield (
+            f"train.learning_rate: {train.learning_rate} suits an adapter, and is high for all "
+            "weights. 2e-5 is usual."
+        )
+    elif train.learning_rate >= 0.1:
         yield f"train.learning_rate: {train.learning_rate} is very high. 2e-4 is usual."
     apart = config.federated and report.choice.engine.kind == "ddp"
     if train.batch_size < layout.ranks and not apart:
@@ -213,7 +224,7 @@ def _doubts(config: Config, report: Report) -> Iterator[str]:
     if report.device_memory and needed > sizing.USABLE * report.device_memory:
         yield (
             f"engine: needs about {format_size(needed)} of a GPU's "
-            f"{format_size(report.device_memory)}, and may run out. {sizing.ADVICE}"
+            f"{format_size(report.device_memory)}, and may run out. {sizing.advice(config)}"
         )
     asked = config.slurm and config.slurm.memory
     if asked and asked < report.host_memory / memory.MARGIN:

@@ -10,7 +10,6 @@ from launcher.runs.plan import Choice, EngineRequest, Layout, Plan
 
 USABLE = 0.85
 """The share of a GPU that an estimate may fill. The rest is for fragmentation and error."""
-ADVICE = "Use more GPUs with engine.type: auto, model.quantize, engine.offload or shorter rows."
 
 _CPU_BUDGET = 1024
 _GPU_BUDGETS = (16384, 8192, 4096, 2048)
@@ -43,27 +42,36 @@ def choose(
     return choice.model_copy(update={"reason": reason})
 
 
+def advice(config: Config) -> str:
+    smaller = "an adapter" if config.full else "model.quantize"
+    return f"Use more GPUs with engine.type: auto, {smaller}, engine.offload or shorter rows."
+
+
 def require_possible(
     config: Config, plan: Plan, layout: Layout, choice: Choice, device_memory: int | None
 ) -> None:
     """Only the weights' size is certain enough to refuse a run."""
-    weights = estimate(config, plan.size, layout, choice, 0).weights
+    needed = estimate(config, plan.size, layout, choice, 0)
+    weights = needed.weights + needed.training * config.full
+    what = "weights, gradients and moments" if config.full else "weights"
     if device_memory and weights > device_memory:
         raise InputError(
-            f"engine: with {engine_name(choice.engine)}, the weights alone take "
-            f"{format_size(weights)} of a GPU that has {format_size(device_memory)}. {ADVICE} "
-            "If the GPUs are larger, say so in slurm.gpu_memory."
+            f"engine: with {engine_name(choice.engine)}, the {what} alone take "
+            f"{format_size(weights)} of a GPU that has {format_size(device_memory)}. "
+            f"{advice(config)} If the GPUs are larger, say so in slurm.gpu_memory."
         )
 
 
 def _engines(
     config: Config, request: EngineRequest, layout: Layout, device_memory: int | None
 ) -> Iterator[tuple[EngineRequest, str]]:
-    """From the least traffic to the most: only the adapter changes, so the base should not move."""
+    """From the least traffic to the most: weights move only if they do not fit."""
 
     def engine(kind: str, **settings: bool) -> EngineRequest:
         return request.model_copy(update={"kind": kind, **settings})
 
+    held = "the model with its optimizer" if config.full else "the base"
+    moving = "gradients" if config.full else "the adapter's gradients"
     if request.kind != "auto":
         yield request, f"as engine.{'config' if config.engine.config else 'type'} asks"
     elif request.offload_parameters:
@@ -71,21 +79,18 @@ def _engines(
     elif config.model.quantize:
         yield engine("ddp"), "a quantized base is not sharded"
     elif not layout.gpus:
-        yield (
-            engine("ddp"),
-            "on CPUs each rank keeps the base, so only the adapter's gradients move",
-        )
+        yield engine("ddp"), f"on CPUs each rank keeps {held}, so only {moving} move"
     elif not device_memory:
         yield engine("ddp"), "for now; the job chooses when it sees its GPUs"
     else:
-        yield engine("ddp"), "the base fits one GPU, so only the adapter's gradients move"
+        yield engine("ddp"), f"{held} fits one GPU, so only {moving} move"
         if layout.ranks_per_node > 1:
             yield (
                 engine("fsdp", shard_within_node=True),
-                "the base fits one node but not one GPU, so it is sharded within each node",
+                f"{held} fits one node but not one GPU, so it is sharded within each node",
             )
         if layout.nodes > 1:
-            yield engine("deepspeed"), "the base does not fit one node, so all nodes share it"
+            yield engine("deepspeed"), f"{held} does not fit one node, so all nodes share it"
         # Never offload unasked: its host memory has to be requested before the job sees its GPUs.
 
 

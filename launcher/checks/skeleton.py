@@ -25,12 +25,12 @@ _FUSED_EXPERTS = {"gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"}
 def adapted_skeleton(
     config: Config, model: PinnedModel, init_from: PinnedModel | None, new_token_ids: Sequence[int]
 ) -> tuple[Any, ModelSize]:
-    adapter = peft_config(config, init_from)
+    adapter = None if config.full else peft_config(config, init_from)
     base = _base(config, model)
     # transformers gives BERT a causal head, under which each token would see the next one.
     if kinds.kind(config, model) == "CAUSAL_LM" and kinds.is_encoder(hub.settings(model.path)):
         raise InputError(kinds.encoder_refusal(model))
-    if not init_from and (problems := list(_unmatched(adapter, base))):
+    if adapter and not init_from and (problems := list(_unmatched(adapter, base))):
         raise InputError(*problems)
     adapted = skeleton(config, model, init_from, new_token_ids)
     if init_from:

@@ -66,6 +66,7 @@ def show(now: runs.Status, json: bool) -> None:
             rows.append((f"attempt {attempt.number}", f"from step {attempt.from_step}{end}"))
     optional = {
         "adapter": now.adapter,
+        "model": now.model,
         "merged": now.merged,
         "error": now.error,
         "next": now.advice,

@@ -29,6 +29,7 @@ def conflicts(config: Config) -> Iterator[Conflict]:
     yield from task.conflicts(config.task, config.data, train.batch_size)
     yield from series_rules.conflicts(config)
     yield from _federated_conflicts(config)
+    yield from _full_conflicts(config)
     if not slurm:
         return
 
@@ -82,8 +83,29 @@ def _federated_conflicts(config: Config) -> Iterator[Conflict]:
             ("federated.client_ranks", "federated.aggregation"),
             "needs aggregation: svd, because factors of different ranks cannot be averaged.",
         )
-    if str(config.adapter.type) == "none":
+    if config.full:
         yield ("adapter.type", "federated"), "a federation exchanges adapters, so it needs one."
+
+
+def _full_conflicts(config: Config) -> Iterator[Conflict]:
+    if not config.full:
+        return
+    if config.model.quantize:
+        yield (
+            ("model.quantize", "adapter.type"),
+            "quantized weights cannot be trained, and adapter.type none trains them all. "
+            "Leave it out, or train an adapter.",
+        )
+    if config.adapter.init_from:
+        yield (
+            ("adapter.init_from", "adapter.type"),
+            "names an adapter, but adapter.type is none. Merge it, and give that as model.name.",
+        )
+    for key in [*config.adapter.peft_options, *["save_bin"] * config.adapter.save_bin]:
+        yield (
+            (f"adapter.{key}", "adapter.type"),
+            "is a setting of an adapter, but adapter.type is none. Leave it out.",
+        )
 
 
 _NO_GPUS = "is given, but no GPUs are asked for. Set gpus_per_node."

@@ -44,10 +44,12 @@ class Adapter(Section):
 
     model_config = ConfigDict(extra="allow")
 
-    type: Literal["lora", "oft", "boft", "hra", "road"] = "lora"
-    """The PEFT method."""
+    type: Literal["lora", "oft", "boft", "hra", "road", "none"] = "lora"
+    """The PEFT method. `none` trains all weights, and the result is a model in `model/`."""
     init_from: PathOrName | None = None
     """A PEFT adapter to start from. Other keys may repeat its settings, but not change them."""
+    save_bin: bool = False
+    """Also write the result as `adapter_model.bin`, for programs that read nothing else."""
 
     @property
     def peft_options(self) -> dict[str, Any]:
@@ -131,6 +133,15 @@ class Config(Section):
     """`true`, or a mapping of options, compares the result with its base. `retrain` always does."""
     retrain: Retrain = Retrain()
     trackers: Trackers = Trackers()
+
+    @property
+    def full(self) -> bool:
+        """Whether all weights are trained."""
+        return self.adapter.type == "none"
+
+    @property
+    def merges(self) -> bool:
+        return self.merge is not None and not self.full
 
     @field_validator("merge", mode="before")
     @classmethod

@@ -21,7 +21,7 @@ def conflicts(config: Config) -> Iterator[Conflict]:
             ("evaluate", "data.eval", "data.eval_size"),
             "needs rows to evaluate on. Give data.eval, data.eval_size or evaluate.command.",
         )
-    if config.retrain.warm_start and str(config.adapter.type) == "none":
+    if config.retrain.warm_start and config.full:
         yield ("retrain.warm_start", "adapter.type"), "needs an adapter to start from."
     yield from _commands(config, evaluate)
     if not evaluate.command:

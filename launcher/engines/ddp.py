@@ -1,4 +1,4 @@
-"""A whole model on every rank, through accelerate. Only the adapter's gradients are exchanged."""
+"""A whole model on every rank, through accelerate. Only gradients are exchanged."""
 
 import os
 from contextlib import AbstractContextManager, nullcontext
@@ -12,7 +12,6 @@ from launcher.config.schema import Train
 from launcher.engines.engine import MOMENTS, Anchor, Part, Source, move_buffers, zero_term
 from launcher.engines.optimizer import Optimizer
 from launcher.errors import RunError
-from launcher.models.tensors import trainable
 from launcher.models.weights import Weights
 from launcher.training.world import World
 
@@ -23,7 +22,7 @@ class Ddp:
             weights.place(parameter, world.device)
         move_buffers(module, world.device)
         self.ranks = world.size
-        self.optimizer = Optimizer(trainable(module), train, world.device)
+        self.optimizer = Optimizer(module, train, world.device)
         self.wrapped = module if world.size == 1 else _replicate(module, world)
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:

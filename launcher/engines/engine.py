@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from launcher.config.schema import Train
+from launcher.models.full import is_full
+from launcher.models.tensors import trainable
 
 Part = Literal["weight", "exp_avg", "exp_avg_sq"]
 MOMENTS: tuple[Part, Part] = ("exp_avg", "exp_avg_sq")
@@ -47,10 +49,15 @@ class Engine(Protocol):
         """Set all trainable weights, and the optimizer's state after so many steps."""
 
 
-def adamw(parameters: list[nn.Parameter], train: Train) -> torch.optim.AdamW:
-    return torch.optim.AdamW(
-        parameters, lr=train.learning_rate, weight_decay=train.weight_decay, fused=True
-    )
+def adamw(module: nn.Module, train: Train) -> torch.optim.AdamW:
+    """A model's own norms and biases do not decay, as in transformers' Trainer."""
+    by_decay: dict[float, list[nn.Parameter]] = {}
+    full = is_full(module)
+    for parameter in trainable(module).values():
+        spared = full and len(getattr(parameter, "ds_shape", parameter.shape)) < 2
+        by_decay.setdefault(0.0 if spared else train.weight_decay, []).append(parameter)
+    groups = [{"params": members, "weight_decay": decay} for decay, members in by_decay.items()]
+    return torch.optim.AdamW(groups, lr=train.learning_rate, fused=True)
 
 
 def blocks(module: nn.Module) -> list[nn.Module]:

@@ -3,15 +3,22 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
 from torch.distributed.tensor import DTensor
 
 from launcher.config.schema import Train
 from launcher.engines.engine import MOMENTS, Anchor, Part, Source, blocks, move_buffers
 from launcher.engines.optimizer import Optimizer, local
-from launcher.models.tensors import trainable
+from launcher.models.full import is_full
 from launcher.models.weights import Weights
 from launcher.runs.plan import EngineRequest
 from launcher.training.world import World
@@ -31,6 +38,12 @@ class Fsdp:
         offload = OffloadPolicy()
         if request.offload_parameters or request.offload_optimizer:  # FSDP has both or neither.
             offload = CPUOffloadPolicy(pin_memory=world.device.type == "cuda")
+        self.full, precision = is_full(module), MixedPrecisionPolicy()
+        if self.full and weights.dtype != torch.float32:
+            # Left to autocast, a cast of every gathered weight would wait for the backward pass.
+            precision = MixedPrecisionPolicy(
+                weights.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
+            )
         move_buffers(module, world.device)
         for unit in [*blocks(module), module]:
             for parameter in unit.parameters():
@@ -38,21 +51,26 @@ class Fsdp:
                     weights.place(parameter, world.device, copy=True)
             # The root holds the head, which the backward pass needs at once.
             reshard = request.reshard_after_forward and unit is not module
-            fully_shard(unit, mesh=self.mesh, reshard_after_forward=reshard, offload_policy=offload)
+            fully_shard(
+                unit,
+                mesh=self.mesh,
+                reshard_after_forward=reshard,
+                mp_policy=precision,
+                offload_policy=offload,
+            )
         assert isinstance(module, FSDPModule)
         # Ranks whose tokens went to different experts must still exchange the same tensors.
         module.set_reduce_scatter_unused_params(True)
         self.module = module
-        self.optimizer = Optimizer(
-            trainable(module), train, world.device, self.mesh.get_group("shards")
-        )
+        self.optimizer = Optimizer(module, train, world.device, self.mesh.get_group("shards"))
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         output: Tensor = self.module(*args, **kwargs)
         return output
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
-        self.module.set_requires_gradient_sync(last)
+        # Gradients that wait are whole on every rank, which only an adapter's can afford.
+        self.module.set_requires_gradient_sync(last or self.full)
         return nullcontext()
 
     def backward(self, loss: Tensor, scale: float) -> None:

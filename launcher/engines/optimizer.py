@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from launcher.config.schema import Train
 from launcher.engines.engine import MOMENTS, Part, adamw
+from launcher.models.tensors import trainable
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -18,13 +19,13 @@ def local(tensor: Tensor) -> Tensor:
 class Optimizer:
     def __init__(
         self,
-        parameters: dict[str, nn.Parameter],
+        module: nn.Module,
         train: Train,
         device: torch.device,
         shards: dist.ProcessGroup | None = None,
     ) -> None:
-        self.parameters = parameters
-        self.adamw = adamw(list(parameters.values()), train)
+        self.parameters = trainable(module)
+        self.adamw = adamw(module, train)
         self.max_norm = train.max_grad_norm or math.inf
         self.device = device
         self.shards = shards
@@ -50,7 +51,8 @@ class Optimizer:
         norm = math.sqrt(squared.item()) / scale
         if math.isfinite(norm):
             torch._foreach_mul_(gradients, min(1, self.max_norm / (norm + 1e-6)) / scale)
-            self.adamw.param_groups[0]["lr"] = learning_rate
+            for group in self.adamw.param_groups:
+                group["lr"] = learning_rate
             self.adamw.step()
         self.adamw.zero_grad()
         return norm

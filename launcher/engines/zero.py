@@ -12,6 +12,7 @@ import torch
 from deepspeed import utils as fragments
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers import PreTrainedModel
 
 from launcher.config.schema import Train
 from launcher.engines.engine import (
@@ -52,7 +53,7 @@ class Zero:
         else:
             for parameter in module.parameters():
                 weights.place(parameter, world.device, copy=True)
-        optimizer = adamw(list(self.parameters.values()), train)
+        optimizer = adamw(module, train)
         self.engine, self.optimizer, _, _ = deepspeed.initialize(
             model=module, optimizer=optimizer, config=settings, dist_init_required=False
         )
@@ -86,7 +87,8 @@ class Zero:
             gradient.add_(distance.to(gradient), alpha=anchor.strength * scale)
 
     def step(self, learning_rate: float, scale: float) -> float:
-        self.optimizer.param_groups[0]["lr"] = learning_rate
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate
         self.engine.step()
         return float(self.engine.get_global_grad_norm())
 
@@ -189,6 +191,12 @@ def _partition(module: nn.Module, weights: Weights, settings: dict[str, Any], wo
         fragments.set_z3_leaf_module(layer, True)
         if trainable(layer):
             layer.register_forward_pre_hook(_track_input)
+    # The loss reads a frozen head without calling it, so it is gathered with the root.
+    model = next((one for one in module.modules() if isinstance(one, PreTrainedModel)), None)
+    head = model.get_output_embeddings() if model else None
+    if type(head) is nn.Linear and not trainable(head):
+        for parameter in head.parameters():
+            deepspeed.zero.register_external_parameter(module, parameter)
     # Entering this replaces torch's linear, whose backward would keep every gathered weight alive.
     with deepspeed.zero.Init(config_dict_or_path=settings):
         pass

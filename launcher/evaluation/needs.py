@@ -2,7 +2,7 @@
 
 from launcher.checks.memory import gpu_memory, host_memory
 from launcher.cluster import layout
-from launcher.config.schema import Config
+from launcher.config.schema import Adapter, Config
 from launcher.config.series import Evaluate
 from launcher.config.slurm import Resources, side_job
 from launcher.data import client_files
@@ -41,6 +41,14 @@ def resources(config: Config) -> Resources:
     return side_job(slurm, None).model_copy(update={key: getattr(slurm, key) for key in kept})
 
 
+def frozen(config: Config, plan: Plan) -> tuple[Config, Plan]:
+    """A whole model is scored under a fresh adapter, so that no engine makes ready to train it."""
+    if not config.full:
+        return config, plan
+    size = plan.size.model_copy(update={"trainable": 0})
+    return config.model_copy(update={"adapter": Adapter()}), plan.model_copy(update={"size": size})
+
+
 def engine(config: Config, plan: Plan, device_memory: int | None) -> EngineRequest:
     size = plan.size.parameters * (4 if config.model.dtype == "float32" else 2)
     if device_memory and not config.model.quantize and size > _ROOM_FOR_WEIGHTS * device_memory:
@@ -52,7 +60,7 @@ def engine(config: Config, plan: Plan, device_memory: int | None) -> EngineReque
 
 def memory(config: Config, plan: Plan) -> int:
     """Bytes of host memory. A GPU of unknown size is taken for a small one."""
-    config = on_one_rank(config)
+    config, plan = frozen(on_one_rank(config), plan)
     rank = layout.planned(config)
     request = engine(config, plan, (gpu_memory(config) or 24 * 2**30) if rank.gpus else None)
     longest = config.data.max_length * config.task.sequences_together

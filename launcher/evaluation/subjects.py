@@ -6,6 +6,7 @@ from pathlib import Path
 from launcher.config.schema import Adapter, Config
 from launcher.data import sources
 from launcher.errors import InputError
+from launcher.evaluation.needs import frozen
 from launcher.evaluation.results import Role
 from launcher.models import hub
 from launcher.runs.folder import RunFolder
@@ -27,7 +28,7 @@ class Subject:
 
 def subjects(run: RunFolder, config: Config, current: RunFolder | None) -> dict[Role, Subject]:
     """All are given the held-out rows of `config`."""
-    plan = run.plan()
+    config, plan = frozen(config, run.plan())
     data = plan.data.model_copy(update={"cache": plan.data.cache.parent})
     if config.data != run.config().data:
         data = sources.locate(config)
@@ -49,7 +50,7 @@ def _trained(run: RunFolder, asked: Config, data: PinnedData) -> Subject:
     """A model keeps the base, tokens and template that it was trained with."""
     if run.record("train").state != "completed":
         raise InputError(f"{run.path} has not finished training, so there is nothing to score.")
-    own, plan = run.config(), run.plan()
+    own, plan = frozen(run.config(), run.plan())
     if own.task.type != asked.task.type:
         raise InputError(f"{run.path} was trained for {own.task.type}, not {asked.task.type}.")
     settings = {
@@ -59,7 +60,7 @@ def _trained(run: RunFolder, asked: Config, data: PinnedData) -> Subject:
         "data": asked.data.model_copy(update={"template": own.data.template}),
     }
     plan.data = data.model_copy(update={"template": plan.data.template})
-    whole = next((path for path in (run.merged, run.path / "model") if path.exists()), None)
+    whole = run.model if run.result == run.model else run.merged if run.merged.exists() else None
     if run.adapter.exists() and (_base_is_intact(plan) or not whole):
         plan.init_from = hub.pin(str(run.adapter), adapter=True, key=str(run.path))
     else:

@@ -75,7 +75,7 @@ def _checked(kind: str, options: dict[str, Any]) -> dict[str, Any]:
         if key in _BOOKKEEPING:
             problems.append(f"adapter.{key}: the launcher sets this itself. Leave it out.")
         elif key not in known:
-            hint = did_you_mean(key, [*known, "type", "init_from"])
+            hint = did_you_mean(key, [*known, "type", "init_from", "save_bin"])
             problems.append(f"adapter.{key}: unknown key for a {kind} adapter.{hint}")
         elif reason := _refusal(key, value):
             problems.append(f"adapter.{key}: {value!r} is refused: {reason}. Leave it out.")

@@ -20,6 +20,7 @@ from launcher.config.schema import Config
 from launcher.errors import InputError
 from launcher.models import kinds, purpose
 from launcher.models.adapters import peft_config
+from launcher.models.full import Full
 from launcher.models.tensors import load_adapter
 from launcher.models.tokens import add_tokens
 from launcher.models.weights import Weights, load_lazily, placeholder, unmap
@@ -33,14 +34,16 @@ def skeleton(
     model: PinnedModel,
     init_from: PinnedModel | None,
     new_token_ids: Sequence[int] = (),
-) -> peft.PeftModel:
+) -> peft.PeftModel | Full:
     """The model on the meta device, with the same modules and shapes as in training."""
-    adapter = peft_config(config, init_from)
+    adapter = None if config.full else peft_config(config, init_from)
     kind = kinds.kind(config, model)
     with torch.device("meta"):
         base = purpose.auto_class(kind).from_config(
             _architecture(config, model), trust_remote_code=config.model.trust_remote_code
         )
+        if adapter is None:
+            return Full(base, kind, new_token_ids)
         purpose.fit(adapter, base, kind, bool(init_from))
         add_tokens(base, adapter, new_token_ids)
     return _adapt(base, adapter, model, low_cpu_mem_usage=True)
@@ -62,14 +65,16 @@ def load(
     init_from: PinnedModel | None,
     new_token_ids: Sequence[int],
     device: torch.device,
-) -> tuple[peft.PeftModel, Weights]:
+) -> tuple[peft.PeftModel | Full, Weights]:
     """The adapter has its first values. The base is usable once its weights have been placed."""
-    adapter = peft_config(config, init_from)
+    adapter = None if config.full else peft_config(config, init_from)
     base, weights = _base(config, model, device)
-    base.requires_grad_(False)
     for module in base.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
+    if adapter is None:
+        return Full(base, kinds.kind(config, model), new_token_ids), weights
+    base.requires_grad_(False)
     purpose.fit(adapter, base, kinds.kind(config, model), bool(init_from))
     add_tokens(base, adapter, new_token_ids)
     for name, module in base.named_modules():

@@ -13,12 +13,9 @@ def add_tokens(base: PreTrainedModel, adapter: peft.PeftConfig, ids: Sequence[in
     """Change the base and the adapter's config in place."""
     stored = getattr(adapter, "trainable_token_indices", None) or []
     known = {i for part in stored.values() for i in part} if isinstance(stored, dict) else {*stored}
-    rows = base.get_input_embeddings().weight.shape[0]
-    needed = max([*ids, *known], default=0) + 1
-    if needed > rows:
-        _grow(base, rows, needed)
+    grown = make_room(base, [*ids, *known])
     # Whoever loads the adapter grows the base with other values, so every grown row is saved.
-    missing = {*ids, *range(rows, needed)} - known
+    missing = {*ids, *grown} - known
     if not missing:
         return
     names = {module: name for name, module in base.named_modules()}
@@ -39,6 +36,14 @@ def add_tokens(base: PreTrainedModel, adapter: peft.PeftConfig, ids: Sequence[in
         adapter.trainable_token_indices = sorted(missing)
     else:
         adapter.trainable_token_indices = dict.fromkeys(frozen, sorted(missing))
+
+
+def make_room(base: PreTrainedModel, ids: Sequence[int]) -> range:
+    """Give these tokens rows, and return the ids of the rows that are new."""
+    rows, needed = base.get_input_embeddings().weight.shape[0], max(ids, default=0) + 1
+    if needed > rows:
+        _grow(base, rows, needed)
+    return range(rows, needed)
 
 
 @torch.no_grad()

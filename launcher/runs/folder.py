@@ -1,6 +1,7 @@
 """Where everything of one run lies."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -58,6 +59,18 @@ class RunFolder:
     @property
     def adapter(self) -> Path:
         return self.path / "adapter"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def result(self) -> Path:
+        """What training makes. The config tells which, for a `model/` may be the user's own."""
+        with suppress(FileNotFoundError, ValueError, yaml.YAMLError, KeyError, TypeError):
+            if yaml.safe_load(self.config_file.read_bytes())["adapter"]["type"] == "none":
+                return self.model
+        return self.adapter
 
     @property
     def merged(self) -> Path:

@@ -54,6 +54,7 @@ class Status(BaseModel):
     stages: list[StageStatus]
     attempts: list[Attempt]
     adapter: str | None
+    model: str | None
     merged: str | None
     warnings: list[str]
 
@@ -102,7 +103,7 @@ def status(run: RunFolder, strict: bool = False) -> Status:
     ]
     if rounds:
         progress.eval_loss = rounds[-1].eval_loss
-    left = None
+    left, result = None, run.result
     if (
         setup
         and progress.seconds_per_step
@@ -125,6 +126,7 @@ def status(run: RunFolder, strict: bool = False) -> Status:
         stages=stages,
         attempts=run.record("train").attempts,
         adapter=str(run.adapter) if run.holds(run.adapter) else None,
+        model=str(result) if result == run.model and run.holds(result) else None,
         merged=str(run.merged) if run.holds(run.merged) else None,
         warnings=warnings,
         **progress.model_dump(exclude={"seconds_per_step"}),
@@ -154,7 +156,7 @@ def _looked_into(run: RunFolder, submission: Submission, stage: StageStatus) -> 
     stage.state, stage.fault = record.state, record.fault
     if record.state in ("pending", "running"):
         stage.state, stage.fault = _ended_without_a_word(run, stage.name, record, job)
-    output = {"train": run.adapter, "merge": run.merged}.get(stage.name)
+    output = {"train": run.result, "merge": run.merged}.get(stage.name)
     if stage.state == "completed" and output and not run.holds(output):
         stage.state, stage.fault = "failed", Fault(kind="lost", message=f"{output} is gone")
     if stage.state == "stopped" and stage.fault:

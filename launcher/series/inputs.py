@@ -50,7 +50,7 @@ def changed_setup(run: RunFolder, before: Inputs, config: Config, now: Inputs) -
     changes += ["the template, split or merge has changed"] * (before.settings != now.settings)
     if run.exists():
         stored = run.config()
-        if stored.task.type != config.task.type and run.adapter.exists():
+        if stored.task.type != config.task.type and run.result.exists():
             raise InputError("task.type: models of two tasks cannot be compared. Use a new output.")
         # A stored eval_size is the share that a number of rows stood for.
         data = stored.data.model_copy(update={"eval_size": config.data.eval_size})

@@ -16,7 +16,7 @@ class Stock(BaseModel):
 
 
 def folders(run: RunFolder) -> list[Path]:
-    return [path for path in (run.adapter, run.merged, run.path / "model") if path.exists()]
+    return [path for path in (run.result, run.merged) if path.exists()]
 
 
 def stock(run: RunFolder) -> Stock | None:
@@ -45,6 +45,6 @@ def require_whole(run: RunFolder) -> None:
         )
         if resized or not path.exists():
             raise RunError(f"{path} is missing or cut short, so `current` stays as it is.")
-    merging = run.config().merge and run.record("promote").state != "completed"
+    merging = run.config().merges and run.record("promote").state != "completed"
     if merging and not read_complete(run.merged):
         raise RunError(f"{run.merged} is not a finished merge, so `current` stays as it is.")

@@ -55,7 +55,7 @@ def for_series(loaded: Loaded) -> Loaded:
     if problems:
         raise InputError(*(f"{loaded.place(key)}: {key}: {text}" for key, text in problems.items()))
     require_writable(config.output)
-    merge = config.merge if "merge" in config.model_fields_set else Merge()
+    merge = config.merge if "merge" in config.model_fields_set or config.full else Merge()
     return replace(loaded, config=config.model_copy(update={"evaluate": evaluate, "merge": merge}))
 
 

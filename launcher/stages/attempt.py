@@ -49,7 +49,7 @@ def supervise(
         death = ranks.first_death()
     finally:
         ranks.kill()
-    if run.holds(run.adapter):
+    if run.holds(run.result):
         return None
     fault = hang or _cause(run, attempt, mailbox, death, stop or reason_to_stop())
     log = run.rank_log(attempt.number, fault.rank or 0)
@@ -97,7 +97,7 @@ def _cause(
         return _silent_death(run, attempt, death, started=bool(mailbox.pulses()))
     if accounts:
         return accounts[0]
-    return Fault(kind="error", message="the ranks ended without saving an adapter")
+    return Fault(kind="error", message="the ranks ended without saving a result")
 
 
 def _silent_death(run: RunFolder, attempt: Attempt, death: Death, started: bool) -> Fault:

@@ -67,7 +67,7 @@ def claimed(
 
 
 def _done(run: RunFolder, loaded: Loaded, stage: Stage) -> bool:
-    trained = run.adapter.exists() and run.record("train").state == "completed"
+    trained = run.result.exists() and run.record("train").state == "completed"
     if stage in ("evaluate", "promote"):
         done = trained and run.record(stage).state == "completed"
         return done and run.config().evaluate == loaded.config.evaluate
@@ -87,6 +87,11 @@ def _refuse_conflicts(run: RunFolder, loaded: Loaded, plan: Plan | None, restart
             f"{loaded.place('output')}: output: {run.path} is a series of runs. Use `retrain`, or "
             "choose another folder."
         )
+    if loaded.config.full and run.model.exists() and run.result != run.model:
+        raise InputError(
+            f"{loaded.place('output')}: output: {run.model} exists and is no run's result, but "
+            "that is where this run's would go. Choose another folder."
+        )
     if not run.exists():
         cut_short = (run.state / "plan.json").exists()
         outputs = (run.merged, run.adapter, run.checkpoints, run.metrics, run.config_file)
@@ -105,7 +110,7 @@ def _refuse_conflicts(run: RunFolder, loaded: Loaded, plan: Plan | None, restart
             raise InputError(f"{inside} is part of the run that --restart sets aside. Copy it out.")
         return
     # Until something is saved, there is no result that a change could spoil.
-    if now.active or run.saved_step() or run.adapter.exists():
+    if now.active or run.saved_step() or run.result.exists():
         changes = identity.changed_settings(run.config(), loaded.config)
         changes += identity.changed_content(run.plan(), plan) if plan else []
         if changes:
@@ -120,7 +125,7 @@ def _refuse_conflicts(run: RunFolder, loaded: Loaded, plan: Plan | None, restart
 
 def entries(run: RunFolder) -> list[Path]:
     # `state` is last, so that a folder which was half set aside still counts as a run.
-    outputs = (run.merged, run.adapter, run.checkpoints, run.metrics, run.logs, run.config_file)
+    outputs = (run.merged, run.result, run.checkpoints, run.metrics, run.logs, run.config_file)
     extras = (run.rounds.path, run.fedit, run.path / "tensorboard", run.path / "report.html")
     return [path for path in (*outputs, *extras, run.state) if path.exists()]
 

@@ -99,7 +99,7 @@ def _await_cancel(run: RunFolder, rank: Rank) -> None:
 
 
 def _fault(run: RunFolder, attempt: Attempt) -> Fault | None:
-    if run.adapter.exists():
+    if run.result.exists():
         return None
     return next(
         iter(Mailbox.of(run, attempt.number).faults()), Fault(kind="stop", message="stopped")

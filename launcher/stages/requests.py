@@ -21,7 +21,7 @@ def stages(config: Config, plan: Plan) -> list[Stage]:
     wanted: dict[Stage, bool] = {
         "prepare": not Prepared.exists(plan.data.cache),
         "train": True,
-        "merge": config.merge is not None,
+        "merge": config.merges,
         "evaluate": config.evaluate is not None,
         "promote": Series.of(RunFolder(config.output)) is not None,
     }

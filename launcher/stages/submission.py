@@ -32,6 +32,8 @@ def job_requests(config: Config, report: "Report", stages: list[Stage]) -> Reque
 
 def chained_merge(config: Config, report: "Report", job_id: str) -> Requests:
     """A merge job to follow the user's own job, charged like that unless the config says how."""
+    if not config.merges:
+        return {}
     if not config.slurm and (job := slurm.job(job_id)):
         fields = {"partition": "Partition", "account": "Account", "qos": "QOS"}
         site = {key: job.fields[name] for key, name in fields.items()}

@@ -40,7 +40,7 @@ def train(run: RunFolder, layout: Layout, job: str | None) -> Outcome:
     nodes = slurm.node_names() if job else [socket.gethostname()]
     limit = TimeLimit(job, resources.stop_margin) if job else None
     with noting_stop_signals() as received:
-        while not run.adapter.exists():
+        while not run.result.exists():
             if stuck := _no_progress(run, config.train.retries):
                 return Outcome("failed", stuck)
             attempt = begin_attempt(run, layout, nodes, job)

@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from launcher.data.cache import Examples, Part
 from launcher.models.attention import PACKED, Packing, declared_window, obstacle
+from launcher.models.full import Full
 from launcher.models.head import Head
 from launcher.models.precision import autocast
 from launcher.tasks.task import Evaluation, Forward, Pieces, Task, Turn, Work
@@ -57,7 +58,7 @@ class Batch:
 class CausalLoss(nn.Module):
     """Computes the loss inside `forward`, where sharded weights can be reached."""
 
-    def __init__(self, model: peft.PeftModel, dtype: torch.dtype) -> None:
+    def __init__(self, model: peft.PeftModel | Full, dtype: torch.dtype) -> None:
         super().__init__()
         self.model = model
         self.dtype = dtype
@@ -89,7 +90,9 @@ class CausalLoss(nn.Module):
 
 
 class Sft(Task):
-    def __init__(self, model: peft.PeftModel, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, model: peft.PeftModel | Full, dtype: torch.dtype, device: torch.device
+    ) -> None:
         self.loss = CausalLoss(model, dtype)
         self.module: nn.Module = self.loss
         self.packs = False

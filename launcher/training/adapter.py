@@ -2,30 +2,37 @@
 
 import copy
 import hashlib
-import json
 import os
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import peft
+import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from launcher import atomic
+from launcher.engines.engine import MOMENTS, Part, Source
 from launcher.errors import RunError
 from launcher.models.tensors import saved_tensors, trainable
+from launcher.training.result import new_result, write_generation_config
 
 WEIGHTS = "adapter_model.safetensors"
 CONFIG = "adapter_config.json"
+PICKLED = "adapter_model.bin"
+OPTIMIZER = "optimizer.safetensors"
 
 
 @dataclass(frozen=True)
 class AdapterLayout:
     """What the adapter was before sharding hid its shapes and training changed its values."""
+
+    required: ClassVar = (CONFIG, WEIGHTS, OPTIMIZER)
 
     config: peft.PeftConfig
     names: dict[str, str]
@@ -34,9 +41,12 @@ class AdapterLayout:
     """What PEFT's file holds besides."""
     shapes: dict[str, tuple[int, ...]]
     first_values: dict[str, bytes]
+    save_bin: bool
 
     @classmethod
-    def of(cls, model: peft.PeftModel, module: nn.Module) -> "AdapterLayout":
+    def of(
+        cls, model: peft.PeftModel, module: nn.Module, save_bin: bool = False
+    ) -> "AdapterLayout":
         """`module` holds the model, and gives the parameters the names that an engine knows."""
         tensors = saved_tensors(model)
         name_of: dict[Tensor, str] = {one: name for name, one in trainable(module).items()}
@@ -51,6 +61,7 @@ class AdapterLayout:
             {key: one.detach().cpu().clone() for key, one in tensors.items() if key not in names},
             {key: tuple(one.shape) for key, one in tensors.items()},
             {key: _digest(tensors[key]) for key in names},
+            save_bin,
         )
 
     @property
@@ -67,6 +78,29 @@ class AdapterLayout:
         }
         save_tensors(tensors | self.constants, folder / WEIGHTS)
         self.config.save_pretrained(str(folder))
+
+    def save(self, folder: Path, gathered: Iterable[tuple[str, Part, Tensor]]) -> None:
+        """Make a PEFT folder with AdamW's moments."""
+        whole = {(name, part): tensor for name, part, tensor in gathered}
+        keys = self.keys
+        self.write(folder, {name: whole[name, "weight"] for name in keys})
+        moments = {keys[n]: torch.stack([whole.pop((n, m)) for m in MOMENTS]) for n in keys}
+        save_tensors(moments, folder / OPTIMIZER)
+
+    @contextmanager
+    def opened(self, folder: Path) -> Iterator[Source]:
+        keys = self.keys
+        with (
+            safe_open(folder / WEIGHTS, "pt") as weights,
+            safe_open(folder / OPTIMIZER, "pt") as moments,
+        ):
+
+            def source(name: str, part: Part) -> Tensor:
+                if part == "weight":
+                    return weights.get_tensor(keys[name])
+                return moments.get_tensor(keys[name])[MOMENTS.index(part)]
+
+            yield source
 
     def verify(self, folder: Path) -> None:
         changed = False
@@ -98,32 +132,25 @@ def publish(
     stop_token_ids: Sequence[int],
 ) -> None:
     """Make a checkpoint the run's result, once it has been read back and checked."""
-    for leftover in target.parent.glob(f".{target.name}{atomic.PARTIAL}"):
-        shutil.rmtree(leftover)
-    with atomic.new_folder(target) as folder:
-        shutil.copytree(tokenizer, folder, copy_function=shutil.copyfile, dirs_exist_ok=True)
+    with new_result(target, tokenizer) as folder:
         for name in (WEIGHTS, CONFIG):
             shutil.copyfile(checkpoint / name, folder / name)
-        text = json.dumps(_generation_config(base, stop_token_ids), indent=2)
-        (folder / "generation_config.json").write_text(text + "\n", encoding="utf-8")
+        write_generation_config(folder, base, stop_token_ids)
         layout.verify(folder)
+        if layout.save_bin:
+            _pickle(folder)
 
 
-def _generation_config(base: Path, stop_token_ids: Sequence[int]) -> dict[str, object]:
-    """The base's, which also stops where the training data ends a turn."""
-    if (base / "generation_config.json").exists():
-        settings = json.loads((base / "generation_config.json").read_bytes())
-    else:
-        model = json.loads((base / "config.json").read_bytes())
-        keys = ("bos_token_id", "eos_token_id", "pad_token_id")
-        settings = {key: model[key] for key in keys if model.get(key) is not None}
-    # With this mark, transformers would take the ids from the model's config again.
-    settings.pop("_from_model_config", None)
-    stops = settings.get("eos_token_id")
-    stops = [] if stops is None else stops if isinstance(stops, list) else [stops]
-    if added := [token for token in stop_token_ids if token not in stops]:
-        settings["eos_token_id"] = stops + added
-    return dict(settings)
+def _pickle(folder: Path) -> None:
+    tensors = {key: one.clone() for key, one in load_file(folder / WEIGHTS).items()}
+    with (folder / PICKLED).open("wb") as file:
+        try:
+            torch.save(tensors, file)
+        except RuntimeError as error:  # torch trips over a full disk while it closes the archive.
+            raise error.__context__ or error from None
+    found = torch.load(folder / PICKLED, weights_only=True)
+    if found.keys() != tensors.keys() or not all(found[key].equal(tensors[key]) for key in found):
+        raise RunError(f"{PICKLED} was read back with other values than were written.")
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:

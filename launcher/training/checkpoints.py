@@ -1,14 +1,15 @@
-"""Checkpoints: a PEFT folder with AdamW's moments, as whole tensors that any engine can load."""
+"""Checkpoints: the trained weights and AdamW's moments, as whole tensors for any engine."""
 
 import hashlib
 import json
 import shutil
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
 from pydantic import BaseModel
-from safetensors import safe_open
 from torch import Tensor
 
 from launcher import atomic
@@ -16,15 +17,14 @@ from launcher.engines.engine import MOMENTS, Engine, Part
 from launcher.errors import RunError
 from launcher.runs.folder import RunFolder
 from launcher.training import metrics
-from launcher.training.adapter import CONFIG, WEIGHTS, AdapterLayout, save_tensors
+from launcher.training.adapter import AdapterLayout
 from launcher.training.control import Control
 from launcher.training.main_rank import on_main, warn
+from launcher.training.model import ModelLayout
 from launcher.training.world import World
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
-OPTIMIZER = "optimizer.safetensors"
-FILES = (CONFIG, WEIGHTS, OPTIMIZER)
 
 
 class Manifest(BaseModel):
@@ -52,12 +52,18 @@ class Progress:
 @dataclass
 class Checkpoints:
     run: RunFolder
-    layout: AdapterLayout
+    contents: AdapterLayout | ModelLayout
     engine: Engine
     keep: int
     world: World
     control: Control
     saved_step: int = 0
+
+    @property
+    def layout(self) -> AdapterLayout:
+        """For what works with adapters only."""
+        assert isinstance(self.contents, AdapterLayout)
+        return self.contents
 
     def folder(self, step: int) -> Path:
         return self.run.checkpoints / f"step-{step}"
@@ -67,17 +73,11 @@ class Checkpoints:
         progress = on_main(self.world, self._find_progress)
         self.saved_step = progress.step
         if progress.step:
-            folder, keys = self.folder(progress.step), self.layout.keys
-            with (
-                safe_open(folder / WEIGHTS, "pt") as weights,
-                safe_open(folder / OPTIMIZER, "pt") as moments,
-            ):
+            with self.contents.opened(self.folder(progress.step)) as read:
 
                 def source(name: str, part: Part) -> Tensor:
                     self.control.beat()
-                    if part == "weight":
-                        return weights.get_tensor(keys[name])
-                    return moments.get_tensor(keys[name])[MOMENTS.index(part)]
+                    return read(name, part)
 
                 self.engine.restore(source, progress.step)
         return progress
@@ -86,13 +86,17 @@ class Checkpoints:
         """No rank returns before the checkpoint is on disk."""
         if progress.step == self.saved_step:
             return
-        weights, moments = {}, {}
-        for name, key in self.layout.keys.items():
-            parts = [self._gather(name, part) for part in ("weight", *MOMENTS)]
-            if self.world.main:
-                weights[name], moments[key] = parts[0], torch.stack(parts[1:])
-            self.control.beat()
-        on_main(self.world, lambda: self._write(progress, weights, moments))
+        gathered = self._gathered()
+
+        def write() -> None:
+            try:
+                self._write(progress, gathered)
+            finally:
+                deque(gathered, maxlen=0)  # The others hear of an error once all is gathered.
+
+        if not self.world.main:
+            deque(gathered, maxlen=0)
+        on_main(self.world, write)
         self.saved_step = progress.step
 
     def first_intact(self, steps: list[int]) -> Manifest | None:
@@ -100,7 +104,7 @@ class Checkpoints:
         for step in steps:
             folder = self.folder(step)
             try:
-                return _checked(folder, step)
+                return _checked(folder, step, self.contents.required, self.control.beat)
             except (FileNotFoundError, ValueError) as damage:
                 warn(self.world, f"skipping the damaged checkpoint {folder}: {damage}")
                 if folder.exists():
@@ -109,9 +113,14 @@ class Checkpoints:
                     folder.rename(aside)
         return None
 
-    def _gather(self, name: str, part: Part) -> Tensor:
-        whole = self.engine.read(name, part)
-        return whole.detach().to("cpu", copy=True).contiguous() if self.world.main else whole
+    def _gathered(self) -> Iterator[tuple[str, Part, Tensor]]:
+        """One tensor at a time. Every rank must go through all of them; rank 0 gets them."""
+        for name in self.contents.keys:
+            for part in ("weight", *MOMENTS):
+                whole = self.engine.read(name, part)
+                if self.world.main:
+                    yield name, part, whole.detach().to("cpu", copy=True).contiguous()
+            self.control.beat()
 
     def _find_progress(self) -> Progress:
         for leftover in self.run.checkpoints.glob(atomic.PARTIAL):
@@ -121,17 +130,15 @@ class Checkpoints:
         progress.eval_losses = metrics.cut_back(self.run.metrics, progress.step)
         return progress
 
-    def _write(
-        self, progress: Progress, weights: dict[str, Tensor], moments: dict[str, Tensor]
-    ) -> None:
+    def _write(self, progress: Progress, gathered: Iterator[tuple[str, Part, Tensor]]) -> None:
         atomic.sync(self.run.metrics)  # Or a power cut could leave steps without their line.
         with atomic.new_folder(self.folder(progress.step)) as folder:
-            self.layout.write(folder, weights)
-            save_tensors(moments, folder / OPTIMIZER)
+            self.contents.save(folder, gathered)
+            names = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
             manifest = Manifest(
                 step=progress.step,
                 loss_scale=progress.loss_scale,
-                sha256={name: _sha256(folder / name) for name in FILES},
+                sha256=_checksums(folder, names, self.control.beat),
             )
             (folder / MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
         self.control.beat()
@@ -141,7 +148,9 @@ class Checkpoints:
                 shutil.rmtree(self.folder(step).rename(atomic.partial_path(self.folder(step))))
 
 
-def _checked(folder: Path, step: int) -> Manifest:
+def _checked(
+    folder: Path, step: int, required: Iterable[str], beat: Callable[[], None]
+) -> Manifest:
     try:
         stored = json.loads((folder / MANIFEST).read_bytes())
         if stored["format"] > FORMAT:
@@ -151,12 +160,18 @@ def _checked(folder: Path, step: int) -> Manifest:
         raise ValueError(f"{MANIFEST} is unreadable") from None
     if manifest.step != step:
         raise ValueError(f"it holds step {manifest.step}")
-    for name in FILES:
-        if _sha256(folder / name) != manifest.sha256.get(name):
+    for name, checksum in _checksums(folder, {*required, *manifest.sha256}, beat).items():
+        if checksum != manifest.sha256.get(name):
             raise ValueError(f"{name} does not match its checksum")
     return manifest
 
 
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _checksums(folder: Path, names: Iterable[str], beat: Callable[[], None]) -> dict[str, str]:
+    def checksum(name: str) -> tuple[str, str]:
+        with (folder / name).open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        beat()
+        return name, digest
+
+    with ThreadPoolExecutor(4) as pool:
+        return dict(pool.map(checksum, sorted(names)))

@@ -1,4 +1,4 @@
-"""The train stage of one rank: from a run folder to the adapter in it."""
+"""The train stage of one rank: from a run folder to the result in it."""
 
 import hashlib
 import warnings
@@ -18,6 +18,7 @@ from launcher.engines.engine import Engine
 from launcher.errors import InputError, RunError
 from launcher.federated.factors import freeze_random_factor
 from launcher.federated.stage import federate
+from launcher.models.full import Full
 from launcher.models.loading import compute_dtype, load
 from launcher.models.weights import Weights
 from launcher.runs.folder import RunFolder, Setup
@@ -29,12 +30,13 @@ from launcher.training.control import Control
 from launcher.training.loop import Loop
 from launcher.training.main_rank import on_main, warn
 from launcher.training.metrics import Metrics
+from launcher.training.model import ModelLayout
 from launcher.training.world import World
 
 
 def train(run: RunFolder, world: World, control: Control) -> bool:
-    """True once the adapter is there; False if a signal stopped the run, after it was saved."""
-    if on_main(world, run.adapter.exists):
+    """True once the result is there; False if a signal stopped the run, after it was saved."""
+    if on_main(world, lambda: run.result.exists()):
         return True
     config, plan = run.config(), run.plan()
     data = Prepared(plan.data.cache)
@@ -56,14 +58,12 @@ def train(run: RunFolder, world: World, control: Control) -> bool:
 
     def finish() -> None:
         step = _result_step(loop.checkpoints, progress, config.train, world)
-        publish(
-            loop.checkpoints.layout,
-            loop.checkpoints.folder(step),
-            run.adapter,
-            data.tokenizer_folder,
-            plan.model.path,
-            data.stop_token_ids,
-        )
+        contents, checkpoint = loop.checkpoints.contents, loop.checkpoints.folder(step)
+        companions = data.tokenizer_folder, plan.model.path, data.stop_token_ids
+        if isinstance(contents, ModelLayout):
+            contents.publish(checkpoint, run.model, *companions, control.beat)
+        else:
+            publish(contents, checkpoint, run.adapter, *companions)
 
     on_main(world, finish)
     return True
@@ -97,7 +97,11 @@ def build(
     if choice.activation_checkpointing:
         model.get_base_model().activation_checkpointing_enable()
     task = task_for(config, plan.model, model, dtype, world)
-    layout = AdapterLayout.of(model, task.module)
+    layout = (
+        ModelLayout.of(model, task.module, weights, plan.model.path)
+        if isinstance(model, Full)
+        else AdapterLayout.of(model, task.module, config.adapter.save_bin)
+    )
     engine = start_engine(
         task.module, weights, choice.engine, config.train, plan.size.hidden, world
     )

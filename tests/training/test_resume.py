@@ -12,7 +12,7 @@ import torch
 from transformers import AutoTokenizer
 
 from launcher.errors import RunError
-from launcher.training import checkpoints, stage
+from launcher.training import adapter, stage
 from launcher.training.control import Control
 from tests import reference
 from tests.ranks import Killed, on_ranks
@@ -69,14 +69,14 @@ def test_an_interrupted_evaluation_is_done_again(run, unbroken):
 
 
 def killed_while_saving(world, run, step):
-    save = checkpoints.save_tensors
+    save = adapter.save_tensors
 
     def save_then_die(tensors, path):
         save(tensors, path)
         if f"step-{step}" in path.parent.name:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    checkpoints.save_tensors = save_then_die
+    adapter.save_tensors = save_then_die
     stage.train(run, world, Control())
 
 

@@ -1,0 +1,37 @@
+"""What a run's result holds besides its weights, be it an adapter or a model."""
+
+import json
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from launcher import atomic
+
+
+@contextmanager
+def new_result(target: Path, tokenizer: Path) -> Iterator[Path]:
+    """A hidden folder with the tokenizer and the task's files, to fill and check."""
+    for leftover in target.parent.glob(f".{target.name}{atomic.PARTIAL}"):
+        shutil.rmtree(leftover)
+    with atomic.new_folder(target) as folder:
+        shutil.copytree(tokenizer, folder, copy_function=shutil.copyfile, dirs_exist_ok=True)
+        yield folder
+
+
+def write_generation_config(folder: Path, base: Path, stop_token_ids: Sequence[int]) -> None:
+    """The base's, which also stops where the training data ends a turn."""
+    if (base / "generation_config.json").exists():
+        settings = json.loads((base / "generation_config.json").read_bytes())
+    else:
+        model = json.loads((base / "config.json").read_bytes())
+        keys = ("bos_token_id", "eos_token_id", "pad_token_id")
+        settings = {key: model[key] for key in keys if model.get(key) is not None}
+    # With this mark, transformers would take the ids from the model's config again.
+    settings.pop("_from_model_config", None)
+    stops = settings.get("eos_token_id")
+    stops = [] if stops is None else stops if isinstance(stops, list) else [stops]
+    if added := [token for token in stop_token_ids if token not in stops]:
+        settings["eos_token_id"] = stops + added
+    text = json.dumps(settings, indent=2) + "\n"
+    (folder / "generation_config.json").write_text(text, encoding="utf-8")
