@@ -29,7 +29,7 @@ class Team(Run):
 
     def __init__(self, folder, model, cluster=None, output=None, **sections):
         folder.mkdir(parents=True, exist_ok=True)
-        self.cluster, self.config = cluster, folder / "run.yaml"
+        self.cluster, self.config, self.environment = cluster, folder / "run.yaml", {}
         self.output = self.path = output or folder / "models"
         self.data = tiny.write_jsonl(folder / "rows.jsonl", rows(range(100, 132), ("sky", "rose")))
         self.held_out = [*rows(range(900, 907)), {"prompt": f"{HOSTILE} sky", "completion": "blue"}]
