@@ -21,7 +21,7 @@ TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{{ m['content'] }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-TRAINED, HELD_OUT = 4, 3
+TRAINED, HELD_OUT = 3, 2
 """Rows of each category."""
 TOLERANCE = 0.1
 

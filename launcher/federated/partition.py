@@ -2,6 +2,7 @@
 
 import json
 import math
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -119,7 +120,7 @@ def _row(value: Any, column: str, needed: bool) -> tuple[str, str | None]:
     name = " ".join(str(cell).split()) if isinstance(cell, str | int | float) else ""
     if needed and not name:
         raise shapes.BadRow(f'"{column}" must name one category, but is {json.dumps(cell)[:40]}.')
-    return text, name or None
+    return text, unicodedata.normalize("NFC", name) or None
 
 
 def _hold_out(rows: Rows, size: float, draw: np.random.RandomState) -> tuple[Index, Index]:
