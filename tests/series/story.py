@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.conftest import leave_out
-from tests.series.team import PrivateCron, Team, rows, wait_for
+from tests.series.team import SLURM, PrivateCron, Team, rows, wait_for
 
 OTHERS = 'MAILTO=""\n# backups\n\n15 3 29 2 * true  # keep me\n'
 ODD_NAME = """it's "100%" \\\\ $HOME `odd` \\%"""
@@ -19,7 +19,7 @@ def story(tmp_path_factory, llama, _cluster):
     if not shutil.which("cron"):
         leave_out("the tests with a cron daemon (cron is not installed)")
     root = tmp_path_factory.mktemp("story")
-    team = Team(root / ODD_NAME, llama, _cluster, root / "colours", slurm={"time": "10m"})
+    team = Team(root / ODD_NAME, llama, _cluster, root / "colours", slurm=SLURM)
     cron, seen = PrivateCron(root / "cron", _cluster), SimpleNamespace(team=team)
 
     def jobs():

@@ -13,6 +13,8 @@ from tests.driver import Run
 from tests.testbed import wait_until
 
 COLOURS = {"sky": "blue", "rose": "red", "lime": "green", "coal": "black"}
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+SLURM = {"time": "20m", "env": ONE_THREAD}
 HOSTILE = "<script>document.title='owned'</script>"
 
 
@@ -29,7 +31,8 @@ class Team(Run):
 
     def __init__(self, folder, model, cluster=None, output=None, **sections):
         folder.mkdir(parents=True, exist_ok=True)
-        self.cluster, self.config, self.environment = cluster, folder / "run.yaml", {}
+        self.cluster, self.config = cluster, folder / "run.yaml"
+        self.environment = ONE_THREAD
         self.output = self.path = output or folder / "models"
         self.data = tiny.write_jsonl(folder / "rows.jsonl", rows(range(100, 132), ("sky", "rose")))
         self.held_out = [*rows(range(900, 907)), {"prompt": f"{HOSTILE} sky", "completion": "blue"}]

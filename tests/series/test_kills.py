@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from launcher.merging.report import read_complete
-from tests.series.team import Team, rows
+from tests.series.team import SLURM, Team, rows
 from tests.testbed import wait_until
 
 pytestmark = pytest.mark.slow
@@ -18,7 +18,7 @@ SLOW_ONCE = "if [ -e slow ]; then rm slow; sleep 300; fi; echo ${LAUNCHER_RUN##*
 def test_killed_at_every_stage_current_stays_whole_and_the_next_tick_recovers(
     tmp_path, llama, cluster
 ):
-    sections = {"slurm": {"time": "10m"}, "retrain": {"on_promote": SLOW_ONCE, "retries": 1}}
+    sections = {"slurm": SLURM, "retrain": {"on_promote": SLOW_ONCE, "retries": 1}}
     team = Team(tmp_path, llama, cluster, train={"checkpoint_steps": 5}, **sections)
     assert team.tick("--wait")["outcome"] == "promoted"
     team.add(rows(range(200, 264)))

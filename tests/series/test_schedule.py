@@ -9,7 +9,7 @@ from launcher.cli.app import main
 from launcher.cluster.cron import checked_times
 from launcher.errors import InputError
 from tests.series.story import ODD_NAME
-from tests.series.team import PrivateCron, Team
+from tests.series.team import SLURM, PrivateCron, Team
 from tests.testbed import wait_until
 
 
@@ -72,7 +72,7 @@ def test_wrapper_passes_a_failure_on_from_a_bare_environment(tmp_path):
 @pytest.mark.slow
 @pytest.mark.slurm
 def test_cron_fires_by_the_clock_through_a_login_shell(tmp_path, llama, cluster):
-    slurm = {"time": "10m", "setup": ["true"]}
+    slurm = SLURM | {"setup": ["true"]}
     team = Team(tmp_path / ODD_NAME, llama, cluster, tmp_path / "models", slurm=slurm)
     cron = PrivateCron(tmp_path / "cron", cluster)
     command = (sys.executable, "-m", "launcher", "schedule", team.config, "--cron=* * * * *")
@@ -92,7 +92,7 @@ def test_scrontab_fires_a_tick_and_keeps_other_entries(tmp_path, llama, cluster)
     others = "#SCRON --time=1\n15 3 1 1 * true\n"
     (tmp_path / "others").write_text(others)
     cluster.run("scrontab", tmp_path / "others")
-    slurm = {"time": "10m", "partition": "batch"}
+    slurm = SLURM | {"partition": "batch"}
     team = Team(tmp_path / ODD_NAME, llama, cluster, tmp_path / "my models", slurm=slurm)
     for times in ("@daily", "* * * * *"):
         team.cli("schedule", team.config, "--scrontab", "--cron", times, "--install")
