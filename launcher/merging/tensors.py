@@ -19,7 +19,7 @@ from launcher.config.merge import Merge
 from launcher.errors import InputError, RunError
 from launcher.merging.headers import MODEL_FILES, read_header
 
-BLOCK = 2**20
+BLOCK = 2**19
 """Elements worked on at once: few enough to stay in the processor's cache."""
 ALL = slice(None)
 _DTYPES = {

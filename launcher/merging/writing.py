@@ -1,5 +1,6 @@
 """Rounds merged tensors once, writes them, measures what rounding took, and reads them back."""
 
+import ctypes
 import math
 import os
 import time
@@ -19,6 +20,7 @@ from launcher.merging.report import Survival
 from launcher.merging.tensors import Spec, Stored, blocks, cut, open_weights, raw
 
 Item = TypeVar("Item")
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 class Piece(NamedTuple):
@@ -66,11 +68,17 @@ def workers() -> int:
 
 
 def in_parallel(work: Callable[[Item], None], items: list[Item]) -> None:
+    def do(number: int) -> None:
+        work(items[number])
+        # glibc does not reuse all of torch's aligned blocks, so memory would grow with the model.
+        if number % 8 == 0 and _malloc_trim:
+            _malloc_trim(0)
+
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     pool = ThreadPoolExecutor(workers())
     try:
-        list(pool.map(work, items))
+        list(pool.map(do, range(len(items))))
     finally:
         pool.shutdown(cancel_futures=True)
         torch.set_num_threads(threads)
