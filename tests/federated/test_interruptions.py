@@ -129,7 +129,9 @@ def poisoned(tmp_path_factory, llama):
 BAD = [*CLIENTS["2"][:4], {"prompt": "Add # and 1", "completion": "No."}]
 
 
-@pytest.mark.parametrize("engine", ["ddp", "zero3", pytest.param("fsdp", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "engine", ["ddp", *(pytest.param(e, marks=pytest.mark.slow) for e in ("zero3", "fsdp"))]
+)
 def test_client_that_is_not_finite_is_left_out_and_spoils_no_other(
     tmp_path, poisoned, unbroken, capsys, engine
 ):

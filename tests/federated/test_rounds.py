@@ -59,9 +59,9 @@ def test_two_rounds_of_three_unequal_clients_match_plain_peft(alone, llama, case
 @pytest.mark.parametrize(
     "engine, ranks, cases",
     [
-        ("ddp", 2, ["svd", "fedprox"]),
-        ("zero3", 2, ["ffa", "fedprox"]),
-        ("fsdp", 3, ["fedprox"]),
+        ("ddp", 2, ["svd"]),
+        ("zero3", 2, ["fedprox"]),
+        pytest.param("fsdp", 3, ["fedprox"], marks=pytest.mark.slow),
         *(pytest.param(name, 2, CASES, marks=pytest.mark.slow) for name in ENGINES),
     ],
 )
@@ -161,6 +161,7 @@ def test_ffa_keeps_its_random_factor_unrounded_on_a_half_base(tmp_path, llama, e
     assert max(column(run, "aggregation_error")) < 1e-6
 
 
+@pytest.mark.slow
 def test_svd_of_fused_experts_is_their_mean_change(tmp_path):
     base = tiny.model(tmp_path / "base", "qwen3_moe")
     experts = {"r": 16, "target_parameters": ["mlp.experts.down_proj"]}
