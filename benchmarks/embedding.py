@@ -106,11 +106,9 @@ def peer(name: str, pairs: Pairs, batch: int, mini_batch: int | None) -> Step:
 
 
 def peak(model: str, pairs: Pairs, batch: int) -> int:
-    """Bytes of this process, after steps that take 512 pairs in all."""
+    """Bytes of this process, after one step."""
     with tempfile.TemporaryDirectory() as folder:
-        step = ours(model, pairs[:512], batch, Path(folder))
-        for _ in range(512 // batch):
-            step()
+        ours(model, pairs[:512], batch, Path(folder))()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 

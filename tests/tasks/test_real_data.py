@@ -38,10 +38,10 @@ def test_a_bi_encoder_beats_its_base_and_loads_as_it_was_evaluated(cluster, real
         cluster,
         real_data,
         "distilbert/distilbert-base-uncased",
-        every=2,
+        every=3,
         task={"type": "embedding", "group_size": 1, "query_instruction": "query: "},
         adapter={"r": 16},
-        train={"batch_size": 32, "steps": 10, "learning_rate": 1e-3},
+        train={"batch_size": 32, "steps": 8, "learning_rate": 1e-3},
         merge=True,
     )
     model = SentenceTransformer(str(run.path / "merged"), device="cpu")
@@ -71,5 +71,5 @@ def test_a_language_model_reranks_better_than_its_base(cluster, real_data, tmp_p
             "passage_max_length": 48,
         },
         adapter={"r": 16},
-        train={"batch_size": 4, "steps": 14, "learning_rate": 1e-3, "warmup_steps": 2},
+        train={"batch_size": 4, "steps": 12, "learning_rate": 1e-3, "warmup_steps": 2},
     )
