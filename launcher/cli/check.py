@@ -45,7 +45,7 @@ def _lines(report: "Report", brief: bool) -> Iterator[tuple[str, str]]:
     commit = f" at {model.revision[:8]}" if model.revision else ""
     yield "Model", f"{model.name}{commit}, {size.parameters:,} parameters"
     yield (
-        "Adapter",
+        "Trains",
         f"{size.trainable:,} trainable parameters ({size.trainable / size.parameters:.2%})",
     )
     yield "Examples", f"{about}{data.examples:,} to train on, {data.eval_examples:,} held out"

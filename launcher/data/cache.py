@@ -94,7 +94,7 @@ class Examples:
         """The example cut into its sequences, whose tokens are read only when they are used."""
         parts, ends = self._parts
         span = self._ends[i] - self.lengths[i], self._ends[i]
-        ids, marks = (np.asarray(one[slice(*span)]) for one in (self._ids, self._trained))
+        ids, marks = np.asarray(self._ids[slice(*span)]), np.asarray(self._trained[slice(*span)])
         return cut(ids, marks, parts[slice(*ends.searchsorted(span, "right"))])
 
     @property

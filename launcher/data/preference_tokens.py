@@ -28,7 +28,8 @@ class PreferenceEncoder(Encoder):
         self, row: preferences.Preference, report: Report, place: tuple[int, int]
     ) -> list[Part]:
         """Both sequences, or none if either is left out."""
-        own, parts = Report(), []
+        own = Report()
+        parts: list[Part] = []
         for role, side in zip((Role.CHOSEN, Role.REJECTED), row, strict=True):
             fitted, text = self._render(side, own)
             encoded = self.tokenizer([text], add_special_tokens=False, verbose=False)

@@ -86,7 +86,7 @@ def _as_prompt(columns: dict[str, str]) -> dict[str, str]:
 
 def _conversation(parts: dict[str, Any], answer: Any, prompt_name: str) -> Conversation:
     prompt, answer = _messages(parts.get("prompt")), _messages(answer)
-    others = {part: parts[part] for part in ("system", "tools") if part in parts}
+    others: dict[str, Any] = {part: parts[part] for part in ("system", "tools") if part in parts}
     if prompt is None and isinstance(answer, str):
         answer = _transcript(answer)
     if isinstance(answer, list):

@@ -182,7 +182,7 @@ class RetrievalEncoder:
 
     def _drawn(self, parts: list[Part], report: Report) -> int:
         """The tokens that a step takes of this row on average."""
-        most = {Role.NEGATIVE: self._task.group_size - 1}
+        most: dict[int, int] = {Role.NEGATIVE: self._task.group_size - 1}
         average = largest = 0.0
         for role in {part.role for part in parts}:
             lengths = sorted((len(part.ids) for part in parts if part.role == role), reverse=True)

@@ -1,6 +1,6 @@
 """Reads pinned files, whole or a sample, and checks the form of their rows without a tokenizer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import groupby
 
 from launcher.config.schema import Config
@@ -67,6 +67,7 @@ def overlap_warning(shared: int, total: int, first: str) -> str:
 def check_rows(config: Config, data: PinnedData) -> list[str]:
     """Raise for rows of a wrong form, and return warnings. Of large data, only a sample is read."""
     large = sources.is_large(data)
+    limits: Mapping[int, float | None]
     limits = sample(data, _CHECKED) if large else dict.fromkeys(range(len(data.files)))
     if large and config.federated:  # No client goes unseen.
         limits = dict.fromkeys(range(len(data.files)), _CHECKED / len(data.files))

@@ -409,7 +409,7 @@ def _call(call: dict[str, Any]) -> dict[str, Any]:
             f'the call to {name} has "{unknown[0][:40]}" but no "arguments". Put its arguments '
             'under that key, or write "arguments": {} if it has none.'
         )
-    arguments = next(filter(None, given), {})
+    arguments: Any = next(filter(None, given), {})
     # Templates expect an object, and would quote OpenAI's JSON text a second time.
     arguments = _decoded(arguments, dict, f'"arguments" of the call to {name}')
     identity = {"id": call["id"]} if call.get("id") else {}

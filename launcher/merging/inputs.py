@@ -88,6 +88,11 @@ def find_adapter(name: str, weight: float = 1.0) -> AdapterFiles:
     else:
         path = Path(name).expanduser().parent.resolve() if named_file else path
         if (run := _run_at(path)) and not run.adapter.is_dir():
+            if run.result == run.model:
+                raise InputError(
+                    f"The run {path} trains all weights, so there is nothing to merge. "
+                    f"Its model is {run.model}."
+                )
             steps = run.checkpoint_steps()
             advice = f", or name {run.checkpoints}/step-{steps[-1]}" if steps else ""
             raise InputError(f"The run {path} has no adapter yet. Let training finish{advice}.")

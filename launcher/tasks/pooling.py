@@ -24,7 +24,8 @@ class Pooled(nn.Module):
         self, model: nn.Module, pooling: Pooling, dtype: torch.dtype, world: World
     ) -> None:
         super().__init__()
-        self.model, self.pooling, self.dtype, self.world = model, pooling, dtype, world
+        self.model: Any = model
+        self.pooling, self.dtype, self.world = pooling, dtype, world
         settings = self.base.config.to_dict()
         self.causal = not kinds.is_encoder(settings)
         self.first_position = kinds.first_position(settings)

@@ -1,6 +1,7 @@
 """A reranker: a query and a passage go in together, and a score comes out."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,8 @@ from launcher.tasks.task import Evaluation, Forward, Pieces, Task, Turn, Work
 class Classifier(nn.Module):
     def __init__(self, model: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()
-        self.model, self.dtype, self.device = model, dtype, device
+        self.model: Any = model
+        self.dtype, self.device = dtype, device
 
     def forward(self, parts: Sequence[Part]) -> Tensor:
         base = self.model.get_base_model()
