@@ -34,7 +34,8 @@ _STYLE: Any = {
     "axes.axisbelow": True,
     "axes.formatter.useoffset": False,
     "grid.color": "#e2e8f0",
-    "legend.frameon": False,
+    "legend.edgecolor": "white",
+    "legend.framealpha": 1,
 }
 
 
