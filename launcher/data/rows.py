@@ -168,3 +168,12 @@ def _check_columns_exist(data: PinnedData, seen: list[str]) -> None:
     ]
     if problems:
         raise InputError(*problems)
+
+
+def hashed(config: Config, file: PinnedFile) -> Iterator[tuple[int, Record]]:
+    """The records with the hashes that the cache knows them by. Bad ones are left to the checks."""
+    for record in records(file):
+        try:
+            yield _READERS[file.task].content_hash(_parse(config, file, record)), record
+        except shapes.BadRow:
+            continue

@@ -70,14 +70,14 @@ def answer(
 def _questions(data: Prepared, most: int) -> list[_Question]:
     examples = data.eval
     assert examples is not None
-    found = {}
+    found, hashes = {}, examples.rows["hash"]
     for index in np.linspace(0, len(examples) - 1, min(most, len(examples))).round().astype(int):
         ids, trained = examples[index]
         end = np.flatnonzero(trained)[-1] + 1
         start = np.flatnonzero(~trained[:end])[-1] + 1
         # Plain text has no prompt, and an answer that was cut off cannot be matched.
         if start > 1 and np.isin(ids[start:end], data.stop_token_ids).any():
-            row = examples.origin(index)
+            row = str(hashes[index])
             found[row] = _Question(row, ids[:start].tolist(), ids[start:end].tolist())
     return list(found.values())
 

@@ -14,16 +14,16 @@ from launcher.data import rows
 from launcher.errors import RunError
 from launcher.evaluation.results import Role
 from launcher.evaluation.subjects import Subject
-from launcher.runs.plan import PinnedData
 
 
-def write_rows(path: Path, data: PinnedData, wanted: list[str]) -> None:
+def write_rows(path: Path, subject: Subject, wanted: list[int]) -> None:
     """The held-out rows as JSON Lines, for a split by hash exists as no file."""
-    places = set(wanted)
+    hashes, files = set(wanted), subject.plan.data.files
+    sources = [file for file in files if file.side == "eval"] or files
     with path.open("w", encoding="utf-8") as output:
-        for file in data.files if places else []:
-            for record in rows.records(file):
-                if f"{file.path}:{record.line}" in places:
+        for file in sources if hashes else []:
+            for content, record in rows.hashed(subject.config, file):
+                if content in hashes:
                     output.write(json.dumps(record.value, default=str) + "\n")
 
 

@@ -26,8 +26,10 @@ class Scores(BaseModel):
     """Of one model."""
 
     metrics: dict[str, float] = Field(default_factory=dict)
-    rows: list[str] = Field(default_factory=list)
-    """Where each held-out row stands, as `file:line`."""
+    rows: list[int] = Field(default_factory=list)
+    """The content hash of each held-out row."""
+    cut: bool = False
+    """Whether any of them reached `data.max_length`."""
     count: int = 0
     """What the summed loss was divided by."""
     answers: list[Answer] = Field(default_factory=list)

@@ -55,7 +55,8 @@ def _score(folder: RunFolder, world: "World") -> Scores:
     everything = range(len(data.eval))
     scores = Scores(
         metrics={key[5:]: value for key, value in line.items() if key.startswith("eval_")},
-        rows=[data.eval.origin(index) for index in everything],
+        rows=data.eval.rows["hash"].tolist(),
+        cut=bool(data.eval.lengths.max() >= config.data.max_length),
         count=loop.task.count(data.eval, everything),
     )
     settings = config.evaluate or Evaluate()

@@ -40,7 +40,7 @@ def evaluate(run: RunFolder, config: Config, current: RunFolder | None) -> Evalu
         own = scores["candidate"]
         if settings.command:
             held_out = scratch / "held_out.jsonl"
-            command.write_rows(held_out, models["candidate"].plan.data, own.rows)
+            command.write_rows(held_out, models["candidate"], own.rows)
             for role, subject in models.items():
                 scores[role].metrics |= command.measure(settings.command, role, subject, held_out)
     return Evaluation(
@@ -74,8 +74,14 @@ def _scored(models: dict[Role, Subject], scratch: Path) -> dict[Role, Scores]:
             raise RunError(f"the process that scores the {role} model died ({done.returncode}).")
         scores[role] = found
     # Another tokenizer cuts the same text into more or fewer tokens. The summed loss compares.
-    for theirs in scores.values():
-        theirs.metrics["loss"] *= theirs.count / scores["candidate"].count
+    own = scores["candidate"]
+    for role, theirs in scores.items():
+        if theirs.rows != own.rows or (theirs.count != own.count and (theirs.cut or own.cut)):
+            raise InputError(
+                f"data.max_length: it cuts the held-out rows differently for the {role} model and "
+                "the candidate, so their losses do not compare. Raise it."
+            )
+        theirs.metrics["loss"] *= theirs.count / own.count
     return scores
 
 

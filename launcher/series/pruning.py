@@ -14,6 +14,7 @@ def prune(series: Series, keep: int) -> None:
     with series.editing() as history:
         current = next((one for one in history.runs if one.name == series.current()), None)
         spared = {series.current(), current and current.against}
+        spared |= _built_upon(series, [*(one.name for one in history.runs[-keep:]), *spared])
         old = [one for one in history.runs[:-keep] if one.name not in spared]
         for entry in old:
             entry.pruned = True
@@ -23,6 +24,18 @@ def prune(series: Series, keep: int) -> None:
             delete(series.run(entry.name))
         except OSError as error:
             print(f"warning: {entry.name} was not pruned: {error}", flush=True)
+
+
+def _built_upon(series: Series, kept: list[str | None]) -> set[str]:
+    """The runs that hold the base of a kept run, or the adapter that the config starts from."""
+    runs = [run for name in kept if name and (run := series.run(name)).exists()]
+    needed = [run.plan().model.path for run in runs]
+    for config in (run.config() for run in runs):
+        if config.adapter.init_from and not config.retrain.warm_start:
+            needed.append(Path(config.adapter.init_from))
+    home = series.path.resolve()
+    inside = (path.resolve() for path in needed if home in path.resolve().parents)
+    return {path.relative_to(home).parts[0] for path in inside}
 
 
 def delete(run: RunFolder) -> None:

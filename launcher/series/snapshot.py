@@ -13,7 +13,7 @@ import xxhash
 
 from launcher.config.data import Data, Source
 from launcher.config.schema import Config
-from launcher.data import formats, rows, shapes
+from launcher.data import formats, retrieval, rows
 from launcher.errors import InputError
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import PinnedData, PinnedFile
@@ -92,6 +92,8 @@ def take(run: RunFolder, data: Data, found: list[Part], earlier: list[PinnedFile
     for number, group in groupby(found, lambda part: part.file.source):
         place, own = folder(run) / f"source-{number}", list(group)
         root = os.path.commonpath([part.file.path.parent for part in own])
+        if retrieval.stands_alone(Path(root, "rows.jsonl")):
+            place /= "no_in_batch_neg"  # the folder's name says how its rows are trained
         for part in own:
             copy = place / part.file.path.relative_to(root)
             content = _copy(part, copy, known.get(part.fingerprint()))
@@ -111,17 +113,8 @@ def take(run: RunFolder, data: Data, found: list[Part], earlier: list[PinnedFile
 
 
 def row_hashes(config: Config, files: list[PinnedFile]) -> list[int]:
-    """Those by which rows are split. Bad rows are left to the checks."""
-    hashes = []
-    for file in files:
-        for record in rows.records(file):
-            try:
-                hashes.append(
-                    rows._READERS[file.task].content_hash(rows._parse(config, file, record))
-                )
-            except shapes.BadRow:
-                continue
-    return hashes
+    """Those by which rows are split."""
+    return [content for file in files for content, _ in rows.hashed(config, file)]
 
 
 def share_for(count: int, hashes: list[int]) -> float | None:

@@ -114,7 +114,8 @@ class _Ticker:
             spent = in_vain > self.config.retrain.retries
             faults = [stage.fault for stage in now.stages if stage.fault]
             interrupted = not any(fault.kind in ("input", "error") for fault in faults)
-            if not spent and (interrupted or not new_data):
+            # A promoted run that failed still owes the user's hook.
+            if not spent and (interrupted or not new_data or last.outcome == "promoted"):
                 return self._continue(last, now, found, in_vain)
             if not new_data:
                 return Tick("given up", last.name, outcomes.given_up(self.series, last))

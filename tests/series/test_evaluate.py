@@ -53,11 +53,11 @@ def test_command_scores_other_rows_in_a_job_and_leaves_the_gates_figures(
     series, llama, cluster, tmp_path
 ):
     rows = [{"prompt": "1: sky", "completion": "blunt"}, {"prompt": "2: rose", "completion": "x"}]
-    tiny.write_jsonl(tmp_path / "other.jsonl", rows)
+    (tmp_path / "other.json").write_text(json.dumps(rows))  # all on one line
     run, team = series.run("run-0003"), Team(tmp_path, llama, cluster)
     before = run.read(OF_STAGE, Evaluation)
     command = """evaluate.command=test -f $LAUNCHER_MODEL/config.json && echo '{"a": {"b": 2}}'"""
-    settings = ["data.eval=other.jsonl", "evaluate.answer_pattern=^(...)", command]
+    settings = ["data.eval=other.json", "evaluate.answer_pattern=^(...)", command]
     found = json.loads(team.cli("evaluate", series.path, *settings, "--json"))
     loss, _ = plain_scores(llama, series.run("run-0001").adapter, rows)
     expected = {"loss": loss, "exact_match": 0.5, "a/b": 2}

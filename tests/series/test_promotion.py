@@ -110,6 +110,15 @@ def test_pruning_spares_current_and_the_one_before(series, candidate):
         promotion.roll_back(series)
 
 
+def test_pruning_spares_the_run_that_the_config_starts_from(series):
+    newest, start = series.run("run-0003"), series.run("run-0002").adapter
+    config = newest.config()
+    adapter = config.adapter.model_copy(update={"init_from": str(start)})
+    newest.store(config.model_copy(update={"adapter": adapter}), newest.plan())
+    pruning.prune(series, keep=1)
+    assert (start / "adapter_model.safetensors").exists()
+
+
 def test_pruning_deletes_nothing_that_the_launcher_did_not_write(series, tmp_path):
     old, elsewhere = series.run("run-0002"), tmp_path / "elsewhere"
     old.adapter.rename(elsewhere)

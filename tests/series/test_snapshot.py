@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from launcher.config.schema import Config
-from launcher.data import mixing, rows, sources
+from launcher.data import mixing, retrieval, rows, sources
 from launcher.data.cache import ROW
 from launcher.errors import InputError
 from launcher.runs.folder import RunFolder
@@ -75,6 +75,15 @@ def test_files_that_do_not_grow_are_copied_whole_and_a_new_empty_one_waits(tmp_p
     assert {file.weight for file in files} == {2}
     with pytest.raises(InputError, match=r"11\.jsonl: has no whole row"):
         frozen(tmp_path, str(folder / "11.jsonl"))
+
+
+def test_folder_of_classification_rows_keeps_its_meaning(tmp_path):
+    folder = tmp_path / "labels-no_in_batch_neg"
+    folder.mkdir()
+    for name in "ab":
+        (folder / f"{name}.jsonl").write_bytes(AS_JSON[0])
+    files, _ = frozen(tmp_path, str(folder))
+    assert [retrieval.stands_alone(file.path) for file in files] == [True, True]
 
 
 def test_number_of_held_out_rows_becomes_a_split_that_lasts(tmp_path):
