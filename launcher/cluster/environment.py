@@ -60,6 +60,8 @@ def settle_in(ranks_on_node: int, offline: bool = True) -> None:
     node_local = Path(tempfile.gettempdir()) / f"launcher-{os.getuid()}"
     os.environ.setdefault("TRITON_CACHE_DIR", str(node_local / "triton"))
     os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(node_local / "extensions"))
+    # Threads that spin while they wait slow everything to a crawl wherever cores are shared.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     usable = len(os.sched_getaffinity(0))
     granted = int(os.environ.get("SLURM_CPUS_PER_TASK", usable // ranks_on_node))
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, min(granted, usable))))

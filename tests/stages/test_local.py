@@ -66,7 +66,7 @@ def test_changed_data_is_refused_and_restart_deletes_nothing(tmp_path, undisturb
 
     # A signal while the model loads ends the attempt at once.
     command = run.launch("submit", run.config, "--restart")
-    run.wait(lambda: (run.path / "earlier").exists() and run.attempts(), "the new run")
+    run.wait(lambda: (run.path / "earlier/1/state").exists() and run.attempts(), "the new run")
     run.signal(0, signal.SIGTERM)
     assert "received SIGTERM" in run.finish(command, code=1)
     assert not run.lines()
