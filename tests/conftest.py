@@ -7,6 +7,11 @@ import pytest
 from tests import testbed, tiny
 
 
+def pytest_configure():
+    # The models are tiny, and the ranks that tests start need the other cores.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run full matrices and real models")
 
