@@ -1,4 +1,4 @@
-# Teaches a small model the rules of Heron, a made-up cluster. It runs on a CPU in about a minute.
+# Teaches a small model the rules of Heron, a made-up cluster. It runs on a CPU in a few minutes.
 output: ../../runs/quickstart
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
