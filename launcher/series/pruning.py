@@ -13,7 +13,7 @@ from launcher.series.folder import Series
 def prune(series: Series, keep: int) -> None:
     with series.editing() as history:
         current = next((one for one in history.runs if one.name == series.current()), None)
-        spared = {series.current(), current and current.against}
+        spared = {series.current(), current.against if current else None}
         spared |= _built_upon(series, [*(one.name for one in history.runs[-keep:]), *spared])
         old = [one for one in history.runs[:-keep] if one.name not in spared]
         for entry in old:
