@@ -11,5 +11,4 @@ data:
 train:
   batch_size: 4
   epochs: 6
-  learning_rate: 1e-3
 merge: true
