@@ -1,5 +1,6 @@
 """The kinds of failure that are shown without a traceback."""
 
+import errno
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -21,6 +22,11 @@ class RunError(Exception):
 
 class NodeError(Exception):
     """Something is wrong with this node, so another may do better."""
+
+
+def is_out_of_room(error: OSError) -> bool:
+    """Whether a full disk, a quota or a limit on a file's size is the cause."""
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

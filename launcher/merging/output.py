@@ -1,7 +1,6 @@
 """The output folder: where it may lie, when it is done already, and how it is swapped in."""
 
 import ctypes
-import errno
 import glob
 import os
 import shutil
@@ -12,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from launcher import atomic
-from launcher.errors import InputError, RunError
+from launcher.errors import InputError, RunError, is_out_of_room
 from launcher.merging.headers import weight_files
 from launcher.merging.inputs import Job
 from launcher.merging.report import Report, read_complete
@@ -106,7 +105,7 @@ def staged(output: Path) -> Iterator[Path]:
         atomic.sync(output.parent)
         shutil.rmtree(_aside(output), ignore_errors=True)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if not is_out_of_room(error):
             raise
         raise RunError(
             f"There is no room for {output}: {error.strerror}. Nothing was changed. Free some "

@@ -1,13 +1,12 @@
 """What rank 0 does on behalf of all."""
 
-import errno
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from launcher.errors import InputError, RunError
+from launcher.errors import InputError, RunError, is_out_of_room
 from launcher.training.world import World
 
 Result = TypeVar("Result")
@@ -37,7 +36,7 @@ def room_needed() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if not is_out_of_room(error):
             raise
         raise RunError(
             f"The run folder has no room left ({error.strerror}). Earlier checkpoints are intact: "
