@@ -1,0 +1,1 @@
+"""Measurements beside a peer. docs/speed.md has their figures."""

@@ -1,0 +1,210 @@
+"""Supervised fine-tuning beside TRL's SFTTrainer, on this machine's CPU or first GPU.
+
+python -m benchmarks.train DATA [key.path=value ...] [--peers NAME,NAME] [--rounds N] [--steps N]
+
+All train the same LoRA on the same tokens in the same precision, and must report the same losses.
+The launcher runs as users run it, with `submit`. TRL gets its rows already tokenized.
+"""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks import turns
+from benchmarks.turns import MIB, Trainer, spread
+from launcher.data.cache import Prepared
+
+OURS = "launcher"
+_KEEPS = {"gradient_checkpointing": False}
+_FLAT = _KEEPS | {"padding_free": True}
+PEERS: dict[str, dict[str, Any]] = {
+    "defaults": {},
+    "one-by-one": _KEEPS | {"examples_at_once": 1},
+    "padded": _KEEPS,
+    "flat": _FLAT,
+    "flat-2": _FLAT | {"examples_at_once": 2},
+    "flat-4": _FLAT | {"examples_at_once": 4},
+    "compiled": _KEEPS | {"examples_at_once": 1, "torch_compile": True},
+    "flash": _FLAT | {"attention": "flash_attention_2"},
+    "liger": _KEEPS | {"use_liger_kernel": True},
+    "unsloth": _KEEPS | {"unsloth": True},
+}
+_NEEDS = {"flash": "flash_attn", "liger": "liger_kernel", "unsloth": "unsloth"}
+TOLERANCES = {"float32": 1e-4, "bfloat16": 5e-2, "float16": 1e-2}
+
+
+@dataclass
+class Figures:
+    rates: list[float] = field(default_factory=list)
+    """Tokens per second, in each turn after the first."""
+    first_step: list[float] = field(default_factory=list)
+    memory: list[float] = field(default_factory=list)
+    losses: list[float] = field(default_factory=list)
+
+
+class Benchmark:
+    def __init__(self, options: argparse.Namespace, folder: Path) -> None:
+        self.options, self.folder = options, folder
+        self.gpu = torch.cuda.is_available()
+        self.turn = options.turn or (20 if self.gpu else 1)
+        self.steps = 1 + options.steps * self.turn
+        self.config = turns.write_config(
+            folder, options.model, options.data, batch_size=options.batch_size, steps=self.steps
+        )
+        self.dtype = options.dtype or ("bfloat16" if self.gpu else "float32")
+        self.overrides = [f"model.dtype={self.dtype}", *options.overrides]
+        self.plan = turns.plan(self.config, self.overrides)
+        self.model = json.loads((Path(self.plan["model"]["path"]) / "config.json").read_text())
+        (cache,) = folder.glob("cache/**/cache.json")
+        examples, wanted = Prepared(cache.parent).train, self.steps * options.batch_size
+        if len(examples) < wanted:
+            sys.exit(f"{options.data} has {len(examples)} examples, and {wanted} are needed.")
+        self.rows = [examples[index] for index in range(wanted)]
+        tokenized = [
+            {"input_ids": ids.tolist(), "labels": np.where(trained, ids, -100).tolist()}
+            for ids, trained in self.rows
+        ]
+        (folder / "rows.json").write_text(json.dumps(tokenized))
+        self.figures: dict[str, Figures] = defaultdict(Figures)
+        self.multiply_rates: list[float] = []
+        self.shares: list[float] = []
+        self.in_job: list[float] = []
+
+    def round(self, number: int, peers: list[str]) -> None:
+        run = self.folder / f"{OURS}-{number}"
+        trainers = {OURS: turns.launcher(self.config, run, self.overrides)}
+        trainers |= {name: self._peer(name, number) for name in peers}
+        order = list(trainers.items())[:: -1 if number % 2 else 1]
+        on_gpu = dict.fromkeys(trainers, 0)
+        try:
+            for step in range(1, self.steps + 1, self.turn):
+                for name, trainer in order:
+                    # Only this trainer runs, and torch keeps the most that it has ever needed.
+                    free, began = self._free_on_gpu(), time.time()
+                    trainer.advance(step)
+                    if step < self.steps:
+                        on_gpu[name] += free - self._free_on_gpu()
+                    self._note(name, step, trainer.seconds[-1])
+                    if (name, step) == (OURS, 1):
+                        record = json.loads((run / "state" / "train.json").read_text())
+                        checking = record["attempts"][0]["started"] - began
+                        self.in_job.append(trainer.seconds[0] - checking)
+            for name, trainer in order:
+                resident = trainer.finish()
+                self.figures[name].memory.append((on_gpu[name] or resident) / MIB)
+                self.figures[name].losses += [line["loss"] for line in trainer.steps()]
+        finally:
+            for trainer in trainers.values():
+                trainer.kill()
+
+    def _note(self, name: str, step: int, seconds: float) -> None:
+        if step == 1:
+            self.figures[name].first_step.append(seconds)
+            return
+        size = self.options.batch_size
+        rows = self.rows[(step - self.turn) * size : step * size]
+        self.figures[name].rates.append(sum(len(ids) for ids, _ in rows) / seconds)
+        if name == OURS:
+            self.multiply_rates.append(self._multiply_rate())
+            self.shares.append(sum(map(self._operations, rows)) / seconds / self.multiply_rates[-1])
+
+    def _peer(self, name: str, number: int) -> Trainer:
+        job = self.folder / f"{name}-{number}.json"
+        settings = {
+            "model": self.plan["model"]["path"],
+            "rows": str(self.folder / "rows.json"),
+            "metrics": str(job.with_suffix(".jsonl")),
+            "dtype": self.dtype,
+            "steps": self.steps,
+            "batch_size": self.options.batch_size,
+            "settings": PEERS[name.removesuffix("+malloc")],
+        }
+        job.write_text(json.dumps(settings))
+        command = [sys.executable, Path(__file__).with_name("trl_trainer.py"), job]
+        return Trainer(
+            command, job.with_suffix(".jsonl"), job.with_suffix(".log"), {"HF_HUB_OFFLINE": "1"}
+        )
+
+    def _free_on_gpu(self) -> int:
+        return torch.cuda.mem_get_info()[0] if self.gpu else 0
+
+    def _operations(self, row: tuple[np.ndarray, np.ndarray]) -> float:
+        """What one example costs by itself, forward and backward, with logits for labels only."""
+        tokens, labels = len(row[0]), int(row[1].sum())
+        hidden, layers = self.model["hidden_size"], self.model["num_hidden_layers"]
+        head = self.model["vocab_size"] * hidden
+        frozen = self.plan["parameters"] - head * (2 - self.model["tie_word_embeddings"])
+        each = 4 * frozen + 6 * self.plan["trainable_parameters"] + 6 * layers * hidden * tokens
+        return tokens * each + labels * 4 * head
+
+    def _multiply_rate(self) -> float:
+        """Operations per second of torch's product of two large square matrices."""
+        size, device = (8192, "cuda") if self.gpu else (2048, "cpu")
+        left = torch.randn(size, size, dtype=getattr(torch, self.dtype), device=device)
+        product, seconds = torch.zeros_like(left), []
+        for _ in range(3):
+            started = time.perf_counter()
+            torch.mm(left, left, out=product)[0, 0].item()
+            seconds.append(time.perf_counter() - started)
+        return 2 * size**3 / min(seconds)
+
+    def report(self) -> None:
+        def row(name: str, figures: Figures) -> list[str]:
+            ratios = np.divide(self.figures[OURS].rates, figures.rates)
+            return [
+                name if name == OURS else f"TRL, `{name}`",
+                spread(figures.rates),
+                "" if name == OURS else spread(ratios, 2),
+                spread(figures.memory),
+                spread(figures.first_step, 1),
+            ]
+
+        turns.print_table(
+            ["Trainer", "Tokens/s", "launcher's ratio", "Peak MiB", "Seconds to step 1"],
+            (row(*pair) for pair in self.figures.items()),
+        )
+        print(f"\nlauncher, seconds to step 1 after its checks: {spread(self.in_job, 1)}")
+        print(f"matrix multiplication, GFLOP/s: {spread(r / 1e9 for r in self.multiply_rates)}")
+        print(f"launcher's share of that, %: {spread(100 * share for share in self.shares)}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.split("\n")[0])
+    parser.add_argument("data", type=Path)
+    parser.add_argument("overrides", nargs="*", help="of the launcher's config")
+    parser.add_argument("--model", default=turns.MODEL)
+    parser.add_argument("--dtype", choices=TOLERANCES)
+    parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_argument("--peers", help=f"of {', '.join(PEERS)}")
+    parser.add_argument("--rounds", type=int, default=3, help="starts of each trainer")
+    parser.add_argument("--steps", type=int, default=3, help="timed turns in a round")
+    parser.add_argument("--turn", type=int, help="steps in a turn: 1 on a CPU, 20 on a GPU")
+    options = parser.parse_intermixed_args()
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    peers = ["defaults", "one-by-one"]
+    if torch.cuda.is_available():
+        peers = ["defaults", "padded", "flat", *(n for n in _NEEDS if find_spec(_NEEDS[n]))]
+    with tempfile.TemporaryDirectory() as folder:
+        benchmark = Benchmark(options, Path(folder))
+        for number in range(options.rounds):
+            benchmark.round(number, options.peers.split(",") if options.peers else peers)
+    benchmark.report()
+    gap = turns.largest_gap(figures.losses for figures in benchmark.figures.values())
+    print(f"largest difference between two losses: {gap:.1e}")
+    if not gap <= TOLERANCES[benchmark.dtype]:
+        sys.exit("The losses disagree, so these trainers did not do the same work.")
+
+
+if __name__ == "__main__":
+    main()
