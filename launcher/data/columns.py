@@ -1,11 +1,9 @@
 """Finds the columns of a preference or retrieval row."""
 
-import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from launcher.data.formats import Unreadable
-from launcher.data.shapes import BadRow, UnknownColumns, fold
+from launcher.data.cells import BadRow, UnknownColumns, as_object, fold, shown
 from launcher.errors import did_you_mean
 
 Names = Mapping[str, Sequence[str]]
@@ -26,20 +24,16 @@ def find(keys: Iterable[str], usual: Names, columns: dict[str, str]) -> dict[str
 def require(
     record: Any, usual: Names, columns: dict[str, str], needed: Sequence[str]
 ) -> dict[str, str]:
-    if isinstance(record, Unreadable):
-        raise BadRow(record.reason)
-    if not isinstance(record, dict):
-        raise BadRow("a row must be an object with named columns.")
+    record = as_object(record)
     names = find((key for key, value in record.items() if value is not None), usual, columns)
     for part in needed:
         if part in names:
             continue
         if name := find(record, usual, columns).get(part):
             raise BadRow(f'"{name}" is null.')
-        shown = ", ".join(json.dumps(key[:40], ensure_ascii=False) for key in list(record)[:20])
         wanted = columns.get(part, part)
         raise UnknownColumns(
-            f'the row has no "{wanted}": its columns are {shown or "none"}.'
+            f'the row has no "{wanted}": its columns are {shown(record)}.'
             f"{did_you_mean(wanted, record)} If it has another name, set data.columns.{part}."
         )
     return names

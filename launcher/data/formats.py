@@ -60,6 +60,15 @@ def is_compressed(path: Path) -> bool:
     return path.suffix.lower() in (".gz", ".parquet")
 
 
+def is_table(path: Path) -> bool:
+    return suffix(path) in _TABLE
+
+
+def spans_lines(head: str) -> bool:
+    """Whether JSON that starts so is an array or indented objects, and not an object a line."""
+    return bool(re.match(r"\s*(\[|\{\s*\n)", head))
+
+
 def read(path: Path, is_header: Callable[[list[str]], bool]) -> Iterator[Record]:
     try:
         if suffix(path) in _ARROW:
@@ -69,7 +78,7 @@ def read(path: Path, is_header: Callable[[list[str]], bool]) -> Iterator[Record]
             size = max(path.stat().st_size, 1)
             binary: Any = gzip.GzipFile(fileobj=raw) if is_compressed(path) else raw
             text = io.TextIOWrapper(binary, encoding="utf-8-sig")
-            if suffix(path) in _TABLE:
+            if is_table(path):
                 usual = "\t" if suffix(path) == ".tsv" else ","
                 yield from _table_rows(text, lambda: raw.tell() / size, usual, is_header)
             else:
@@ -100,9 +109,9 @@ def _json_fault(error: ValueError | RecursionError) -> str:
 
 def _json_rows(text: TextIO, done: Callable[[], float]) -> Iterator[Record]:
     """JSON Lines or an array, told apart by content since either goes by either ending."""
-    spans_lines = re.match(r"\s*(\[|\{\s*\n)", text.read(4096))
+    head = text.read(4096)
     text.seek(0)
-    if spans_lines:
+    if spans_lines(head):
         yield from _json_values(text, done)
         return
     started = False

@@ -4,8 +4,8 @@ import numpy as np
 
 from launcher.data import preferences
 from launcher.data.cache import Part, Role
+from launcher.data.cells import BadRow
 from launcher.data.formats import Record
-from launcher.data.shapes import BadRow
 from launcher.data.tokens import Encoded, Encoder, Report, Sequences, Tally
 
 

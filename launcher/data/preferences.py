@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from launcher.config.data import COLUMNS
 from launcher.data import columns as find_columns
 from launcher.data import shapes
-from launcher.data.shapes import BadRow, Conversation, UnknownColumns
+from launcher.data.cells import BadRow, UnknownColumns, as_text, fold, listed
+from launcher.data.shapes import Conversation
 
 _SIDES = ("chosen", "rejected")
 _NAMES = {
@@ -33,7 +34,7 @@ class Preference(NamedTuple):
 def parse(record: Any, columns: dict[str, str]) -> Preference:
     columns = _as_prompt(columns)
     names = find_columns.require(record, _NAMES, columns, _SIDES)
-    if not columns and shapes.fold(names.get("prompt", "")) in COLUMNS["prompt"]:
+    if not columns and fold(names.get("prompt", "")) in COLUMNS["prompt"]:
         _refuse_second_prompt(record, names)
     parts = {part: record[name] for part, name in names.items()}
     if isinstance(prompt := parts.get("prompt"), dict) and "messages" in prompt:  # OpenAI's
@@ -74,7 +75,7 @@ def _refuse_second_prompt(record: dict[str, Any], names: dict[str, str]) -> None
             line = shapes.columns_line(
                 {"prompt": names["prompt"], "input": names.get("input", name)}
             )
-            raise shapes.UnknownColumns(
+            raise UnknownColumns(
                 f'the column "{name}" would be left out, in favour of {names["prompt"]}. Say '
                 f"which is which under data: in the config, for example\n  {line}"
             )
@@ -97,10 +98,10 @@ def _conversation(parts: dict[str, Any], answer: Any, prompt_name: str) -> Conve
         if prompt is None or opening == "user":
             return whole
         if not isinstance(prompt, list):
-            prompt = [{"role": "user", "content": shapes.as_text(prompt, prompt_name)}]
+            prompt = [{"role": "user", "content": as_text(prompt, prompt_name)}]
     if not isinstance(prompt, list):
         others |= {part: parts[part] for part in ("input", "history") if part in parts}
-        prompt, answer = shapes.as_text(prompt, prompt_name), shapes.as_text(answer, "the answer")
+        prompt, answer = as_text(prompt, prompt_name), as_text(answer, "the answer")
     row = shapes.parse({"instruction": prompt, "output": answer, **others}, {})
     assert isinstance(row, Conversation)
     return row
@@ -110,7 +111,7 @@ def _messages(value: Any) -> Any:
     """Turns as a list, and anything else as it is."""
     if isinstance(value, dict):
         return [value]
-    items = shapes.listed(value)
+    items = listed(value)
     # An answer may itself be JSON, such as a list of tool calls.
     is_turns = items and isinstance(items, list) and all(map(_is_turn, items))
     return items if is_turns else value

@@ -26,8 +26,6 @@ from launcher.data.tokens import Encoded, Report
 from launcher.errors import InputError
 from launcher.runs.plan import PinnedData, PinnedModel
 
-__all__ = ["Summary", "is_large", "prepare", "summarize", "summarize_all"]
-
 _BATCH = 2**17
 _SAMPLE = 2**21
 _ABANDONED_AFTER = 3600

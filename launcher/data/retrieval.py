@@ -12,7 +12,7 @@ import xxhash
 
 from launcher.config.task import Task
 from launcher.data import columns as find_columns
-from launcher.data.shapes import BadRow, as_text, fold, listed
+from launcher.data.cells import BadRow, as_text, fold, listed
 
 _NAMES = {
     "query": ("query", "anchor", "question"),

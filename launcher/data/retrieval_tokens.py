@@ -8,8 +8,8 @@ import numpy as np
 from launcher.config.schema import Config
 from launcher.data import retrieval
 from launcher.data.cache import Part, Role
+from launcher.data.cells import BadRow
 from launcher.data.formats import Record
-from launcher.data.shapes import BadRow
 from launcher.data.tokens import Encoded, Report, Sequences, load_tokenizer
 from launcher.errors import InputError
 from launcher.models import usage

@@ -6,6 +6,7 @@ from itertools import groupby
 from launcher.config.schema import Config
 from launcher.config.task import RETRIEVAL
 from launcher.data import formats, preferences, retrieval, shapes, sources
+from launcher.data.cells import BadRow, UnknownColumns, fold
 from launcher.data.formats import Record
 from launcher.errors import InputError, did_you_mean
 from launcher.runs.plan import PinnedData, PinnedFile
@@ -24,7 +25,7 @@ class Problems:
         self._said: set[tuple[str, str]] = set()
 
     def add(self, file: PinnedFile, line: int | None, error: Exception) -> None:
-        if isinstance(error, shapes.UnknownColumns):
+        if isinstance(error, UnknownColumns):
             if (str(file.path), str(error)) in self._said:
                 return
             self._said.add((str(file.path), str(error)))
@@ -85,7 +86,7 @@ def check_rows(config: Config, data: PinnedData) -> list[str]:
             first, empty = empty, False
             try:
                 row = _parse(config, file, record)
-            except shapes.BadRow as error:
+            except BadRow as error:
                 problems.add(file, record.line, error)
                 continue
             seen |= dict.fromkeys(record.value)
@@ -100,7 +101,7 @@ def check_rows(config: Config, data: PinnedData) -> list[str]:
             elif data.files[-1].side == "eval":
                 train.add(content_hash(row))
         if empty:
-            problems.add(file, None, shapes.BadRow("has no rows."))
+            problems.add(file, None, BadRow("has no rows."))
     problems.report()
     _check_columns_exist(data, list(seen))
     warnings, prefix = list(unused), "In a sample: " if large else ""
@@ -122,12 +123,12 @@ def check_rows(config: Config, data: PinnedData) -> list[str]:
 def _parse(config: Config, file: PinnedFile, record: Record) -> object:
     try:
         row = _READERS[file.task].parse(record.value, file.columns)
-    except shapes.UnknownColumns:
+    except UnknownColumns:
         if _READERS[file.task].is_header(record.value, file.columns):
             raise
         for task, reader in (("dpo", preferences), ("embedding or reranker", retrieval)):
             if reader.is_header(record.value, {}) and not file.columns:
-                raise shapes.UnknownColumns(
+                raise UnknownColumns(
                     f"these are rows for task.type {task}, but that is {file.task}."
                 ) from None
         raise
@@ -164,7 +165,7 @@ def _check_columns_exist(data: PinnedData, seen: list[str]) -> None:
         f'data.columns.{part}: no row has a column "{name}".{did_you_mean(name, seen)} '
         f"The columns are {', '.join(seen[:20])}."
         for part, name in sorted(named)
-        if shapes.fold(name) not in map(shapes.fold, seen)
+        if fold(name) not in map(fold, seen)
     ]
     if problems:
         raise InputError(*problems)
@@ -175,5 +176,5 @@ def hashed(config: Config, file: PinnedFile) -> Iterator[tuple[int, Record]]:
     for record in records(file):
         try:
             yield _READERS[file.task].content_hash(_parse(config, file, record)), record
-        except shapes.BadRow:
+        except BadRow:
             continue

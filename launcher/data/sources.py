@@ -14,7 +14,6 @@ from launcher.config.data import Source
 from launcher.config.schema import Config
 from launcher.config.task import RETRIEVAL
 from launcher.data import client_files, formats, hub, retrieval, splits
-from launcher.data.cache import FORMAT
 from launcher.errors import InputError, did_you_mean
 from launcher.runs.plan import PinnedData, PinnedFile, PinnedModel
 
@@ -149,6 +148,8 @@ def _fingerprint(path: Path) -> str:
 
 
 def _key(config: Config, model: PinnedModel, files: list[PinnedFile], template: str | None) -> str:
+    from launcher.data.cache import FORMAT  # with numpy, which a tick that only hashes can spare
+
     tokenizer = {
         path.name: _fingerprint(path)
         for path in [*model.path.glob("*"), *model.path.glob("additional_chat_templates/*")]

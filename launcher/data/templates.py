@@ -11,7 +11,9 @@ from importlib import resources
 from itertools import pairwise
 from typing import Any
 
-from launcher.data.shapes import BadRow, Conversation, Message
+from launcher.data.cells import BadRow
+from launcher.data.shapes import Conversation
+from launcher.data.turns import Message
 from launcher.errors import InputError
 
 _QUESTION = {"role": "user", "content": "QuestionMark"}
@@ -231,9 +233,8 @@ class Template:
         ):
             # A call has an end of its own, or else the token that opens the result serves.
             closing = self._added.findall(call.rpartition("call_mark")[2])[-1:]
-            opening = self._added.findall(before_result[len(call.removesuffix(self.stops[0])) :])[
-                :1
-            ]
+            after_call = before_result[len(call.removesuffix(self.stops[0])) :]
+            opening = self._added.findall(after_call)[:1]
             self.stops += opening if closing == self.stops else closing
             self._lacks_tools = len(self.stops) == 1
         self._ends = _any_of(self.stops + self._earlier_stops)

@@ -12,9 +12,10 @@ from launcher import imports
 from launcher.config.schema import Config
 from launcher.data import shapes
 from launcher.data.cache import ID, PART, ROW, Part
+from launcher.data.cells import BadRow, as_text
 from launcher.data.formats import Record
-from launcher.data.shapes import BadRow
 from launcher.data.templates import Template
+from launcher.data.turns import reasoning
 from launcher.errors import InputError
 from launcher.runs.plan import PinnedData, PinnedModel
 
@@ -179,7 +180,7 @@ class Encoder:
         text = self.template.render(row)
         if row.uses_tools:
             report.kinds.add("tools")
-            shapes.as_text(text, "tools")
+            as_text(text, "tools")
         return row, text
 
     def _keep(
@@ -212,7 +213,7 @@ class Encoder:
                 if first >= limit:
                     break
                 trained[max(first, 1) : end] = answered = True
-                thoughts = shapes.reasoning(row.messages[turn]) if turn == row.trained[-1] else []
+                thoughts = reasoning(row.messages[turn]) if turn == row.trained[-1] else []
                 if any(text.find(thought, *span) < 0 for thought in thoughts):
                     report.unreasoned.add(place)
             # With train_on_prompt such a row has labels, but would teach only the question.

@@ -22,7 +22,7 @@ _encoder: AnyEncoder
 
 def count(size: int) -> int:
     """How many processes to use for this many bytes of text."""
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cpus = len(os.sched_getaffinity(0))
     # Not every cluster confines a job to the CPUs that it asked for.
     granted = int(os.environ.get("SLURM_CPUS_PER_TASK") or cpus)
     return max(1, min(cpus, granted, _MOST, size // 2**20))

@@ -7,7 +7,7 @@ import sys
 import pytest
 import yaml
 
-from launcher.data import preferences, rows, shapes, sources
+from launcher.data import cells, preferences, rows, shapes, sources
 from launcher.errors import InputError
 from tests import tiny
 
@@ -70,7 +70,7 @@ def test_rival_columns_are_refused_with_a_line_that_settles_it(bench, row, advis
 
 def test_a_preference_with_two_prompts_is_refused():
     row = {"instruction": "I", "question": "Q", "chosen": "A", "rejected": "B"}
-    with pytest.raises(shapes.BadRow, match="prompt: instruction, input: question"):
+    with pytest.raises(cells.BadRow, match="prompt: instruction, input: question"):
         preferences.parse(row, {})
     chosen = preferences.parse(row, {"prompt": "instruction", "input": "question"}).chosen
     assert chosen.messages[0] == {"role": "user", "content": "I", "input": "Q"}
