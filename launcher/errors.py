@@ -4,6 +4,9 @@ import errno
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+"""A full disk, a quota, and a limit on a file's size."""
+
 
 class InputError(Exception):
     """The user's input is wrong (exit code 2). Each problem says where, what, and what to do."""
@@ -25,8 +28,7 @@ class NodeError(Exception):
 
 
 def is_out_of_room(error: OSError) -> bool:
-    """Whether a full disk, a quota or a limit on a file's size is the cause."""
-    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return error.errno in OUT_OF_ROOM
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

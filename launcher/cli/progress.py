@@ -41,9 +41,8 @@ class Display:
         now = metrics.progress(self._run.metrics)
         setup = self._run.read("setup", Setup)
         figures, total = "", None
-        if training and setup and now.seconds_per_step:
-            total, left = setup.steps, (setup.steps - now.step) * now.seconds_per_step
-            left /= setup.at_once
+        if training and setup and (left := now.seconds_left(setup)) is not None:
+            total = setup.steps
             figures = (
                 f"step {now.step}/{total}  loss {now.loss:.4f}  "
                 f"{now.tokens_per_second:,.0f} tokens/s  {format_duration(left)} left"

@@ -1,6 +1,5 @@
 """Gathering what a run's folder knows into the page."""
 
-import json
 import math
 import time
 from pathlib import Path
@@ -13,16 +12,16 @@ from launcher.config.fields import format_duration
 from launcher.evaluation.results import newest
 from launcher.merging.report import read_complete
 from launcher.report import charts
+from launcher.runs import metrics
 from launcher.runs.folder import RunFolder
+from launcher.runs.metrics import Line
 from launcher.runs.status import status
 from launcher.series import usage
 from launcher.series.folder import Entry, Series
 
-Line = dict[str, Any]
-
 
 def render(run: RunFolder) -> str:
-    now, series, lines = status(run), Series.of(run), _lines(run.metrics)
+    now, series, lines = status(run), Series.of(run), metrics.read(run.metrics)
     entries = series.history().runs if series else []
     config = run.config()
     trained = sum(usage.seconds(run, attempt) for attempt in now.attempts)
@@ -54,11 +53,6 @@ def render(run: RunFolder) -> str:
         version=__version__,
         written=time.time(),
     )
-
-
-def _lines(metrics: Path) -> list[Line]:
-    text = metrics.read_text(encoding="utf-8") if metrics.exists() else ""
-    return [json.loads(line) for line in text.splitlines() if line.endswith("}")]
 
 
 def _curves(lines: list[Line], breaks: list[int]) -> list[charts.Chart]:

@@ -1,15 +1,17 @@
 """Telling from an exception what kind of fault it is, and what to do about it."""
 
 import errno
+import os
 import re
 
-from launcher.errors import InputError, NodeError, RunError
+from launcher.errors import OUT_OF_ROOM, InputError, NodeError, RunError
 from launcher.runs.records import Fault, FaultKind
 
 _BY_WORDING: list[tuple[FaultKind, str, str]] = [
     (
         "error",
-        r"No space left on device|Disk quota exceeded|File too large",
+        # Of an error in a log, or in a library's own exception, only the wording is left.
+        "|".join(map(os.strerror, OUT_OF_ROOM)),
         "Free some space, then submit again to continue from the last checkpoint.",
     ),
     (

@@ -1,12 +1,16 @@
-"""Reading how far training has come from the end of metrics.jsonl."""
+"""Reading metrics.jsonl, which may still be growing."""
 
 import json
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from pydantic import BaseModel
 
+from launcher.runs.folder import Setup
 from launcher.runs.logs import last_lines
+
+Line = dict[str, Any]
 
 
 class Progress(BaseModel):
@@ -16,9 +20,19 @@ class Progress(BaseModel):
     tokens_per_second: float | None = None
     seconds_per_step: float | None = None
 
+    def seconds_left(self, setup: Setup) -> float | None:
+        if not self.seconds_per_step:
+            return None
+        return (setup.steps - self.step) * self.seconds_per_step / setup.at_once
+
+
+def read(metrics: Path) -> list[Line]:
+    return _whole(metrics.read_text(encoding="utf-8").splitlines()) if metrics.exists() else []
+
 
 def progress(metrics: Path) -> Progress:
-    lines = [json.loads(line) for line in last_lines(metrics) if line.endswith("}")]
+    """How far training has come. Only the file's end is read."""
+    lines = _whole(last_lines(metrics))
     steps = [line for line in lines if "loss" in line][-20:]
     evaluations = [line["eval_loss"] for line in lines if "eval_loss" in line]
     found = Progress(eval_loss=evaluations[-1] if evaluations else None)
@@ -27,3 +41,7 @@ def progress(metrics: Path) -> Progress:
         found.seconds_per_step = fmean(line["seconds"] for line in steps)
         found.tokens_per_second = fmean(line["tokens"] for line in steps) / found.seconds_per_step
     return found
+
+
+def _whole(lines: list[str]) -> list[Line]:
+    return [json.loads(line) for line in lines if line.endswith("}")]

@@ -1,8 +1,10 @@
 """A run's state: what its stages recorded, corrected by whether anything still works on them."""
 
 import os
+from functools import cached_property
+from pathlib import Path
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, computed_field
 
 from launcher.cluster import slurm
 from launcher.errors import RunError
@@ -56,7 +58,14 @@ class Status(BaseModel):
     adapter: str | None
     model: str | None
     merged: str | None
-    warnings: list[str]
+    doubts: list[str] = Field(exclude=True)
+    """Why the state may be out of date."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @cached_property
+    def warnings(self) -> list[str]:
+        """Read only when they are shown: logs may be long, and waiting asks again and again."""
+        return logs.warnings(RunFolder(Path(self.run))) + self.doubts
 
     @property
     def active(self) -> bool:
@@ -65,8 +74,7 @@ class Status(BaseModel):
 
 def status(run: RunFolder, strict: bool = False) -> Status:
     """With `strict`, it raises rather than guess where Slurm does not answer."""
-    warnings = logs.warnings(run)
-    submission = run.submission()
+    submission, doubts = run.submission(), []
     stages: list[StageStatus] = []
     for name in submission.stages:
         stage = StageStatus(name=name, state=run.record(name).state, job=submission.jobs.get(name))
@@ -79,9 +87,7 @@ def status(run: RunFolder, strict: bool = False) -> Status:
                         f"Cannot tell whether job {stage.job} is alive: {error}. Try again, or "
                         "end the run with `cancel` on its cluster."
                     ) from None
-                warnings.append(
-                    f"Slurm does not answer ({error}), so this is the last known state."
-                )
+                doubts.append(f"Slurm does not answer ({error}), so this is the last known state.")
         elif before.state in ("failed", "stopped"):
             stage.state, stage.reason = "stopped", f"{before.name} did not finish"
         else:
@@ -103,13 +109,7 @@ def status(run: RunFolder, strict: bool = False) -> Status:
     ]
     if rounds:
         progress.eval_loss = rounds[-1].eval_loss
-    left, result = None, run.result
-    if (
-        setup
-        and progress.seconds_per_step
-        and (current.name, current.state) == ("train", "running")
-    ):
-        left = (setup.steps - progress.step) * progress.seconds_per_step / setup.at_once
+    training, result = (current.name, current.state) == ("train", "running"), run.result
     return Status(
         run=str(run.path),
         state=current.state,
@@ -119,7 +119,7 @@ def status(run: RunFolder, strict: bool = False) -> Status:
         round=rounds[-1].round if rounds else None,
         planned_rounds=setup.rounds if setup else None,
         rounds=rounds,
-        seconds_left=left,
+        seconds_left=progress.seconds_left(setup) if setup and training else None,
         error=str(current.fault) if current.fault and current.state == "failed" else None,
         advice=current.fault.advice if current.fault else None,
         log=current.fault.log if current.fault else None,
@@ -128,7 +128,7 @@ def status(run: RunFolder, strict: bool = False) -> Status:
         adapter=str(run.adapter) if run.holds(run.adapter) else None,
         model=str(result) if result == run.model and run.holds(result) else None,
         merged=str(run.merged) if run.holds(run.merged) else None,
-        warnings=warnings,
+        doubts=doubts,
         **progress.model_dump(exclude={"seconds_per_step"}),
     )
 

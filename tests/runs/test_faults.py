@@ -25,6 +25,17 @@ def test_only_the_clusters_faults_are_of_a_kind_that_is_retried(error, kind):
     assert from_exception(error).kind == kind
 
 
+@pytest.mark.parametrize(
+    "error",
+    [
+        OSError(errno.EDQUOT, "Disk quota exceeded"),
+        Exception("Error while serializing: I/O error: No space left on device (os error 28)"),
+    ],
+)
+def test_full_disk_is_recognised_also_in_a_librarys_own_error(error):
+    assert from_exception(error).advice.startswith("Free some space")
+
+
 def test_first_real_error_comes_before_echoes_from_a_node_whose_clock_is_behind(tmp_path):
     mailbox = Mailbox(tmp_path)
     for rank, (kind, time) in enumerate([("communication", 1), ("error", 9), ("error", 5)]):
