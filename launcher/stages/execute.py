@@ -92,6 +92,7 @@ def _check_data(run: RunFolder) -> None:
     data = run.plan().data
     if not Prepared.exists(data.cache):
         _side_stage(run, "prepare")  # someone has cleared the cache
+        return
     try:
         verify(data)
     except InputError as error:
@@ -101,10 +102,8 @@ def _check_data(run: RunFolder) -> None:
 def _side_stage(run: RunFolder, stage: Stage) -> Outcome:
     if stage == "prepare":
         from launcher.data.prepare import summarize_all
-        from launcher.data.sources import verify
 
         plan = run.plan()
-        verify(plan.data)
         summary = summarize_all(run.config(), plan.model, plan.data, partial(print, flush=True))
         warnings = (f"warning: {warning}" for warning in summary.warnings)
         print(summary.counts(), *summary.notes, *warnings, sep="\n", flush=True)

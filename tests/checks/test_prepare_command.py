@@ -1,11 +1,13 @@
 import json
+from contextlib import nullcontext
 from unittest.mock import Mock
 
 import pytest
 
 from launcher.config.loading import load
 from launcher.data import prepare, rows, sources
-from launcher.errors import RunError
+from launcher.errors import InputError, RunError
+from launcher.runs.folder import RunFolder
 from launcher.stages import execute
 from tests import tiny
 
@@ -53,3 +55,19 @@ def test_alpaca_is_the_template_even_beside_a_folder_of_that_name(project):
     for name, text in (("alpaca", None), ("own.jinja", tiny.CHATML)):
         config = load(project / "run.yaml", [f"data.template={name}"]).config
         assert sources.locate(config).template == text
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_changed_file_stops_the_prepare_stage_only_without_its_tokens(
+    large, command, monkeypatch, cached
+):
+    def meanwhile(run):
+        if cached:
+            prepare.prepare(run.config(), run.plan().model, run.plan().data)
+        tiny.write_jsonl(large / "train.jsonl", tiny.rows(5))
+        raise RunError("still in the queue")
+
+    monkeypatch.setattr(execute, "_check_unchanged", meanwhile)
+    command("submit", "run.yaml")
+    with nullcontext() if cached else pytest.raises(InputError, match="has changed since"):
+        assert execute._side_stage(RunFolder(large / "run"), "prepare").state == "completed"
