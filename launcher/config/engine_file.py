@@ -31,6 +31,11 @@ _DECIDED_BY = {
 }
 _DECIDER = {key: decider for decider, keys in _DECIDED_BY.items() for key in keys.split()}
 
+_SELECTING = (
+    *("zero_stage", "offload_param_device", "offload_optimizer_device", "deepspeed_config"),
+    *("fsdp_config", "fsdp_sharding_strategy", "fsdp_offload_params"),
+    *("fsdp_reshard_after_forward", "fsdp_activation_checkpointing"),
+)
 _DEEPSPEED_TUNING = ("zero_optimization", "aio", "communication_data_type", "comms_logger")
 # With round_robin_gradients, DeepSpeed trains rightly, but hands out scrambled whole tensors.
 _CHANGES_RESULT = re.compile(
@@ -70,10 +75,8 @@ def engine_request(config: Config) -> tuple[EngineRequest, list[str]]:
     warnings: list[str] = []
     if section.config:
         file = _read(_find(section.config), warnings)
-        if section.type != "auto" and (file["kind"], file.get("zero_stage", 3)) != (
-            request["kind"],
-            3,
-        ):
+        agrees = file["kind"] == request["kind"] and file.get("zero_stage", 3) == 3
+        if section.type != "auto" and not agrees:
             selected = f"ZeRO-{file['zero_stage']}" if "zero_stage" in file else file["kind"]
             raise InputError(
                 f"engine.type: is {section.type}, but {section.config} selects {selected}. "
@@ -149,20 +152,12 @@ class _File:
                 self.warnings.append(f"{self.path}: {key} is ignored.{near}")
 
 
-_SELECTING = (
-    *("zero_stage", "offload_param_device", "offload_optimizer_device", "deepspeed_config"),
-    *("fsdp_config", "fsdp_sharding_strategy", "fsdp_offload_params"),
-    *("fsdp_reshard_after_forward", "fsdp_activation_checkpointing"),
-)
-
-
 def _read(path: Path, warnings: list[str]) -> dict[str, Any]:
     file = _File(path, tree.read_text(path), warnings)
     is_json = path.suffix.lower() == ".json" or file.text.lstrip().startswith("{")
     settings = _json(file) if is_json else _yaml(file)
-    if not isinstance(settings, dict) or not {"distributed_type", "zero_optimization"} & {
-        *settings
-    }:
+    keys = set(settings) if isinstance(settings, dict) else set()
+    if not keys & {"distributed_type", "zero_optimization"}:
         raise InputError(
             f"engine.config: {path} has neither DeepSpeed's zero_optimization nor accelerate's "
             "distributed_type. To train without sharding, leave it out."

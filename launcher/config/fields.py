@@ -26,6 +26,9 @@ class Location(Enum):
 LocalPath = Annotated[Path, Location.PATH]
 PathOrName = Annotated[str, Location.PATH_OR_NAME]
 
+Conflict = tuple[tuple[str, ...], str]
+"""Keys whose values do not go together, and what is wrong with the first."""
+
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 

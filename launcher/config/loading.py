@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from launcher.config import rules
-from launcher.config.fields import Location, Section
+from launcher.config.fields import Conflict, Location, Section
 from launcher.config.layers import Layers, shown, within
 from launcher.config.locations import locate, map_locations
 from launcher.config.schema import Config
@@ -78,7 +78,7 @@ def _build(
     root: type[Root],
     values: dict[str, Any],
     layers: Layers,
-    conflicts: Callable[[Root], Iterable[rules.Conflict]],
+    conflicts: Callable[[Root], Iterable[Conflict]],
 ) -> Root:
     # Keys that are missing because they were misspelt, or that have a problem already.
     excused = layers.doubtful - layers.origins.keys()

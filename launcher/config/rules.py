@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from launcher import secrets
 from launcher.config import series_rules, task
+from launcher.config.fields import Conflict
 from launcher.config.schema import Config
 from launcher.config.slurm import Resources
 
-Conflict = tuple[tuple[str, ...], str]
-"""The keys involved, and what is wrong with the first."""
+_NO_GPUS = "is given, but no GPUs are asked for. Set gpus_per_node."
 
 
 def conflicts(config: Config) -> Iterator[Conflict]:
@@ -106,9 +106,6 @@ def _full_conflicts(config: Config) -> Iterator[Conflict]:
             (f"adapter.{key}", "adapter.type"),
             "is a setting of an adapter, but adapter.type is none. Leave it out.",
         )
-
-
-_NO_GPUS = "is given, but no GPUs are asked for. Set gpus_per_node."
 
 
 def resource_conflicts(resources: Resources, key: str) -> Iterator[Conflict]:

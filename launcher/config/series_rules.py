@@ -1,16 +1,14 @@
 """What `evaluate:`, `retrain:` and `trackers:` can get wrong."""
 
-import subprocess
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from launcher import secrets
+from launcher import secrets, shell
+from launcher.config.fields import Conflict
 from launcher.config.schema import Config
 from launcher.config.series import Evaluate
 from launcher.config.task import METRICS
 from launcher.errors import did_you_mean
-
-Conflict = tuple[tuple[str, ...], str]
 
 
 def conflicts(config: Config) -> Iterator[Conflict]:
@@ -43,7 +41,7 @@ def _commands(config: Config, evaluate: Evaluate) -> Iterator[Conflict]:
             continue
         if key != "retrain.notify" and secrets.holds_secret(command.run):
             yield (key,), "this would write a secret into the run folder. Move it into a script."
-        if subprocess.run(["bash", "-n"], input=command.run.encode(), capture_output=True).stderr:
+        if not shell.is_complete(command.run):
             yield (key,), "is not a complete shell command."
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from launcher.config.data import Data
-from launcher.config.fields import Section
+from launcher.config.fields import Conflict, Section
 
 TaskType = Literal["sft", "dpo", "embedding", "reranker"]
 Pooling = Literal["cls", "mean", "last"]
@@ -69,7 +69,7 @@ class Task(Section):
         return 1 if self.type == "embedding" else self.sequences_per_example
 
 
-def conflicts(task: Task, data: Data, batch_size: int) -> Iterator[tuple[tuple[str, ...], str]]:
+def conflicts(task: Task, data: Data, batch_size: int) -> Iterator[Conflict]:
     for name, value in task.model_dump(exclude_defaults=True, exclude={"type"}).items():
         if task.type not in (types := _ONLY_FOR.get(name, RETRIEVAL)):
             yield (

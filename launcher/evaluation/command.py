@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from launcher import shell
 from launcher.cluster import environment
 from launcher.config.series import Command
 from launcher.data import rows
@@ -37,7 +38,7 @@ def measure(command: Command, role: Role, subject: Subject, held_out: Path) -> d
     }
     print(f"running evaluate.command on the {role} model", flush=True)
     done = subprocess.run(
-        ["bash", "-e", "-o", "pipefail", "-c", command.run],
+        shell.strictly(command.run),
         cwd=command.folder,
         env=environment.for_ranks() | variables,
         stdin=subprocess.DEVNULL,

@@ -13,6 +13,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from launcher import shell
 from launcher.config.series import Retrain
 from launcher.runs.status import Status
 from launcher.series.folder import Entry, Failure, Series, Verdict
@@ -99,7 +100,7 @@ def tell(outcome: Outcome, settings: Retrain) -> list[str]:
     if settings.notify:
         try:
             subprocess.run(
-                ["bash", "-e", "-o", "pipefail", "-c", settings.notify.run],
+                shell.strictly(settings.notify.run),
                 cwd=settings.notify.folder,
                 env=os.environ | {"LAUNCHER_EVENT": outcome.event, "LAUNCHER_TEXT": outcome.text},
                 input=body + b"\n",

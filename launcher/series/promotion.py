@@ -3,6 +3,7 @@
 import os
 import subprocess
 
+from launcher import shell
 from launcher.config.series import Command
 from launcher.errors import InputError, RunError
 from launcher.evaluation.results import OF_STAGE, Evaluation
@@ -70,7 +71,7 @@ def run_hook(series: Series, hook: Command | None, event: str) -> None:
     with (log := run.stage_log("promote")).open("a") as output:
         try:
             code = subprocess.run(
-                ["bash", "-e", "-o", "pipefail", "-c", hook.run],
+                shell.strictly(hook.run),
                 cwd=hook.folder,
                 env=os.environ | variables,
                 stdin=subprocess.DEVNULL,
