@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from launcher import __version__, imports
 from launcher.checks import base, disk, memory, sizing
 from launcher.checks.problems import Problems
-from launcher.cluster.jobs import check_request
+from launcher.cluster.admission import check_request
 from launcher.cluster.layout import planned
 from launcher.config.engine_file import engine_request
 from launcher.config.fields import format_size

@@ -1,6 +1,6 @@
 from contextlib import nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -14,11 +14,10 @@ from launcher.errors import InputError, RunError
 from launcher.runs.status import Status, status
 from launcher.series import outcomes
 from launcher.series.folder import Series
+from launcher.series.settings import for_series
+from launcher.series.tick import Tick, tick
 from launcher.stages import cancelling, execute
 from launcher.stages.train import train
-
-if TYPE_CHECKING:
-    from launcher.series.tick import Tick
 
 
 def retrain(
@@ -33,7 +32,6 @@ def retrain(
     ] = False,
     json: Json = False,
 ) -> None:
-    """Train anew if the data, config or base has changed, and promote the model if it is good."""
     loaded = load(config, overrides or ())
     series, settings = Series(loaded.config.output), loaded.config.retrain
     try:
@@ -65,10 +63,8 @@ def retrain(
 
 def _tick(
     loaded: Loaded, force: bool, wait: bool, quiet: bool, json: bool
-) -> tuple["Tick", Status | None]:
+) -> tuple[Tick, Status | None]:
     """With the run's last status, if this command saw it to its end."""
-    from launcher.series.tick import for_series, tick
-
     loaded, series = for_series(loaded), Series(loaded.config.output)
     with tick(loaded, force) as done:
         if not quiet:
@@ -77,11 +73,11 @@ def _tick(
             if done.action != "given up":
                 (err if json else out).print(done.text)
         run, own = series.run(done.run or ""), done.action in ("started", "continued")
-        if own and not loaded.config.slurm:
+        if here := own and not loaded.config.slurm:
             training = partial(train, run, layout.planned(loaded.config), None)
             with nullcontext() if quiet else progress.watching(run):
                 execute.foreground(run, training, None)
-    if own and not loaded.config.slurm:
+    if here:
         return done, status(run)
     # Cron's ticks would pile up behind a long run.
     if not (wait and (own or (done.action == "under way" and done.run and not quiet))):

@@ -4,11 +4,12 @@ import typer
 
 from launcher.cli.console import err, print_json, warn
 from launcher.cli.options import ConfigFile, Json, Overrides
+from launcher.cluster.admission import check_request
 from launcher.cluster.cron import Table, checked_times
-from launcher.cluster.jobs import check_request
 from launcher.config.loading import load
 from launcher.errors import InputError
 from launcher.series import scheduling
+from launcher.series.settings import for_series
 
 
 def schedule(
@@ -24,9 +25,6 @@ def schedule(
     ] = False,
     json: Json = False,
 ) -> None:
-    """Print, install or remove the crontab entry that calls `retrain`."""
-    from launcher.series.tick import for_series
-
     table, overrides = Table("scrontab" if scrontab else "crontab"), overrides or []
     key = scheduling.key(config, overrides)
     if remove:

@@ -8,7 +8,8 @@ from launcher.cli import check, progress
 from launcher.cli.console import err, out, print_json, warn
 from launcher.cli.options import ConfigFile, Json, Overrides, Restart
 from launcher.cli.status import conclude
-from launcher.cluster import jobs, layout
+from launcher.cluster import layout
+from launcher.cluster.scripts import script
 from launcher.config.loading import Loaded, load
 from launcher.runs.folder import RunFolder
 from launcher.runs.status import status
@@ -31,7 +32,6 @@ def submit(
     restart: Restart = False,
     json: Json = False,
 ) -> None:
-    """Check a run, then queue it on Slurm or carry it out here. Given again, it continues it."""
     loaded = load(config, overrides or ())
     run = RunFolder(loaded.config.output)
     try:
@@ -87,15 +87,15 @@ def _run_here(loaded: Loaded, report: "Report", restart: bool) -> bool:
 def _print_scripts(wanted: submission.Requests, stages: list[str], json: bool) -> None:
     scripts, after = {}, None
     for stage, request in wanted.items():
-        scripts[stage] = jobs.script(replace(request, after=after))
+        scripts[stage] = script(replace(request, after=after))
         after = f"{stage.upper()}_JOB_ID"
     if json:
         print_json({"stages": stages, "scripts": scripts})
     elif not scripts:
         out.print(f"Without a slurm section, this machine would run: {', '.join(stages)}.")
     else:
-        for name, script in scripts.items():
-            print(f"\n# ---- the {name} job ----\n{script}")
+        for name, text in scripts.items():
+            print(f"\n# ---- the {name} job ----\n{text}")
 
 
 def _quoted(run: RunFolder) -> str:

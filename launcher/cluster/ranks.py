@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Protocol
 
 from launcher.cluster import environment, slurm
-from launcher.cluster.jobs import srun_options
 from launcher.cluster.layout import allocated_cpus
+from launcher.cluster.scripts import srun_options
 from launcher.config.slurm import Resources
 from launcher.runs.plan import Layout
 

@@ -8,6 +8,7 @@ from launcher import atomic
 from launcher.runs.folder import RunFolder
 from launcher.series import results, snapshot
 from launcher.series.folder import Series
+from launcher.stages.claim import entries
 
 
 def prune(series: Series, keep: int) -> None:
@@ -40,8 +41,6 @@ def _built_upon(series: Series, kept: list[str | None]) -> set[str]:
 
 def delete(run: RunFolder) -> None:
     """What others have put into the run's folder, or beside its model's files, stays."""
-    from launcher.stages.claim import entries
-
     if run.path.is_symlink() or not run.path.exists():
         return
     stock, models = results.stock(run), results.folders(run)

@@ -38,12 +38,8 @@ def require_whole(run: RunFolder) -> None:
     for name, size in known.sizes.items():
         path = run.path / name
         # People edit a model's card and settings, but not its weights.
-        resized = (
-            path.suffix in (".safetensors", ".bin")
-            and path.exists()
-            and (path.stat().st_size != size)
-        )
-        if resized or not path.exists():
+        weights = path.suffix in (".safetensors", ".bin")
+        if not path.exists() or (weights and path.stat().st_size != size):
             raise RunError(f"{path} is missing or cut short, so `current` stays as it is.")
     merging = run.config().merges and run.record("promote").state != "completed"
     if merging and not read_complete(run.merged):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -60,6 +59,11 @@ class Snapshot:
 
 def folder(run: RunFolder) -> Path:
     return run.path / "data"
+
+
+def files_of(run: RunFolder) -> list[PinnedFile]:
+    """What is still there of a run's snapshot."""
+    return [file for file in run.plan().data.files if file.path.exists()] if run.exists() else []
 
 
 def parts(data: PinnedData) -> tuple[list[Part], list[str]]:
@@ -144,18 +148,17 @@ def _copy(part: Part, copy: Path, twin: Path | None) -> str:
 
 def _whole_rows(file: PinnedFile) -> Part:
     """Only JSON Lines and tables grow at their end. Other files are whole, or fail the checks."""
-    kind = formats.suffix(file.path)
-    if formats.is_compressed(file.path) or kind == ".arrow":
+    if formats.is_compressed(file.path) or formats.suffix(file.path) == ".arrow":
         return Part(file, file.size)
     with file.path.open("rb") as source:
         head = source.read(4096).decode("utf-8-sig", "replace")
         start = source.seek(max(0, file.size - 4 * formats.MAX_ROW))
         tail = source.read(file.size - start)
     cut = max(tail.rfind(b"\n"), tail.rfind(b"\r")) + 1
-    if kind in (".csv", ".tsv"):
+    if formats.is_table(file.path):
         # Half a cell looks like a whole one, so a row counts only with its line break.
         return _outside_quotes(Part(file, start + cut))
-    if cut == len(tail) or re.match(r"\s*(\[|\{\s*\n)", head):
+    if cut == len(tail) or formats.spans_lines(head):
         return Part(file, file.size)
     try:
         json.loads(tail[cut:].decode("utf-8-sig").strip() or "{}")

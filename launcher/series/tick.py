@@ -1,28 +1,20 @@
-"""One call of `retrain`: finding out whether there is work, and starting it."""
+"""One call of `retrain`: deciding whether there is work."""
 
-import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 from filelock import Timeout
 
-from launcher.checks.disk import require_writable
 from launcher.config.loading import Loaded
-from launcher.config.merge import Merge
-from launcher.config.schema import Adapter, Config
-from launcher.config.series import Evaluate
-from launcher.errors import InputError
-from launcher.evaluation import needs
+from launcher.config.schema import Config
 from launcher.runs.folder import RunFolder
-from launcher.runs.plan import PinnedFile
-from launcher.runs.records import StageRecord
 from launcher.runs.status import Status, status
-from launcher.series import inputs, outcomes, pruning, snapshot
+from launcher.series import inputs, outcomes, snapshot
 from launcher.series.folder import Entry, Series
 from launcher.series.inputs import Found
-from launcher.stages import claim, requests, submission
+from launcher.series.starting import Starter
 
 Action = Literal["started", "continued", "under way", "unchanged", "too few rows", "given up"]
 
@@ -33,30 +25,6 @@ class Tick:
     run: str | None
     text: str
     warnings: list[str] = field(default_factory=list)
-
-
-def for_series(loaded: Loaded) -> Loaded:
-    """The config with all stages switched on, or why it cannot make a series."""
-    config, series = loaded.config, Series(loaded.config.output)
-    evaluate = config.evaluate or Evaluate()
-    problems = {}
-    if RunFolder(config.output).exists():
-        problems["output"] = "holds a single run. A series needs a folder of its own."
-    if series.link.exists() and not (series.link.is_symlink() and series.exists()):
-        problems["output"] = f"{series.link} is not the launcher's link. Move it away."
-    if not (needs.has_held_out_rows(config) or evaluate.command):
-        problems["data"] = "the gate needs held-out rows. Give data.eval or data.eval_size."
-    elif not needs.has_held_out_rows(config) and config.retrain.gate.metric == "loss":
-        problems["retrain.gate.metric"] = "without held-out rows, name one of evaluate.command's."
-    for source in (*config.data.sources("train"), *config.data.sources("eval")):
-        root, recursive, _ = source.path.partition("/**")
-        if config.output.is_relative_to(root if recursive else source.path):
-            problems["output"] = f"lies inside {source.path}, so runs would count as new data."
-    if problems:
-        raise InputError(*(f"{loaded.place(key)}: {key}: {text}" for key, text in problems.items()))
-    require_writable(config.output)
-    merge = config.merge if "merge" in config.model_fields_set or config.full else Merge()
-    return replace(loaded, config=config.model_copy(update={"evaluate": evaluate, "merge": merge}))
 
 
 @contextmanager
@@ -71,7 +39,7 @@ def tick(loaded: Loaded, force: bool) -> Iterator[Tick]:
         return
     with ExitStack() as held:
         try:
-            done = _Ticker(series, loaded, held).decide(force)
+            done = _Ticker(series, loaded.config, Starter(series, loaded, held)).decide(force)
         finally:
             lock.release()
         yield done
@@ -80,12 +48,8 @@ def tick(loaded: Loaded, force: bool) -> Iterator[Tick]:
 @dataclass
 class _Ticker:
     series: Series
-    loaded: Loaded
-    held: ExitStack
-
-    @property
-    def config(self) -> Config:
-        return self.loaded.config
+    config: Config
+    starter: Starter
 
     def decide(self, force: bool) -> Tick:
         last = self._last()
@@ -145,112 +109,29 @@ class _Ticker:
         """The newest run, once what a killed tick left of a newer one is gone."""
         runs = self.series.history().runs
         if runs and not runs[-1].submissions and not self.series.run(runs[-1].name).exists():
-            self._discard(runs.pop())
+            self.starter.discard(runs.pop())
         return runs[-1] if runs else None
 
     def _start(self, found: Found, why: str) -> Tick:
-        with self.series.editing() as history:
-            earlier = self._files(history.runs[-1]) if history.runs else []
-            number = history.runs[-1].number if history.runs else 0
-            names = (f"run-{n:04}" for n in itertools.count(number + 1))
-            name = next(name for name in names if not (self.series.path / name).exists())
-            entry = Entry(name=name, why=why, inputs=found.inputs, against=self.series.current())
-            history.runs.append(entry)
-        run, taken = self.series.run(name), None
-        try:
-            taken = snapshot.take(run, self.config.data, found.parts, earlier)
-            # What was copied counts, should a file have been replaced since it was hashed.
-            contents = [file.fingerprint for file in taken.files]
-            entry.inputs.data = snapshot.fingerprint(taken.files, contents)
-            data = taken.data.model_copy(update={"eval_size": self._lasting_split(taken.files)})
-            own = {"output": run.path, "data": data, "adapter": self._warmed(entry)}
-            warnings = self._submit(self.config.model_copy(update=own))
-        except BaseException as error:
-            if not run.exists():
-                self._discard(entry)
-            if taken and isinstance(error, InputError):
-                raise InputError(*map(taken.in_users_terms, error.problems)) from None
-            raise
-        with self.series.editing() as history:
-            history[name].inputs, history[name].submissions = entry.inputs, 1
-        pruning.prune(self.series, self.config.retrain.keep)
-        warnings = [taken.in_users_terms(warning) for warning in warnings]
+        name, warnings = self.starter.start(found, why)
         return Tick("started", name, f"Started {name}: {why}.", warnings)
 
     def _continue(self, last: Entry, now: Status, found: Found, in_vain: int) -> Tick:
-        """On its own snapshot, but with today's resources, secrets and gate."""
-        run = self.series.run(last.name)
-        stored, reached = run.config(), _reached(run, now)
-        with self.series.editing() as history:
-            entry = history[last.name]
-            if entry.outcome == "rejected":
-                run.write("promote", StageRecord())
-                entry.outcome = entry.verdict = entry.told = None
-        own = {"output": run.path, "data": stored.data, "adapter": stored.adapter}
-        warnings = self._submit(self.config.model_copy(update=own))
-        with self.series.editing() as history:
-            entry = history[last.name]
-            entry.inputs.judging = found.inputs.judging
-            entry.in_vain, entry.reached = in_vain, reached
-            entry.submissions += 1
+        reached = _reached(self.series.run(last.name), now)
+        warnings = self.starter.resume(last, found, reached, in_vain)
         stage = "evaluate" if now.state == "completed" else now.stage
         return Tick("continued", last.name, f"Continued {last.name} at {stage}.", warnings)
-
-    def _submit(self, config: Config) -> list[str]:
-        loaded = replace(self.loaded, config=config)
-        report = claim.checked(loaded, restart=False)
-        if config.slurm:
-            wanted = submission.job_requests(config, report, requests.stages(config, report.plan))
-            submission.queue(loaded, report, wanted, restart=False)
-        else:
-            self.held.enter_context(submission.taken_on(loaded, report, False, None, {}))
-        return report.warnings
-
-    def _discard(self, entry: Entry) -> None:
-        pruning.delete(self.series.run(entry.name))
-        with self.series.editing() as history:
-            history.runs = [other for other in history.runs if other.name != entry.name]
-
-    def _lasting_split(self, files: list[PinnedFile]) -> float | None:
-        """A number of rows would hand held-out rows to training as the data grows; a share not."""
-        size = self.config.data.eval_size
-        if not isinstance(size, int):
-            return size
-        history = self.series.history()
-        share = history.shares.get(size) if len(history.runs) > 1 else None
-        if share := share or snapshot.share_for(size, snapshot.row_hashes(self.config, files)):
-            with self.series.editing() as history:
-                history.shares[size] = share
-        return share or size  # the checks refuse a number that leaves nothing to train on
-
-    def _warmed(self, entry: Entry) -> Adapter:
-        adapter = self.config.adapter
-        if not (self.config.retrain.warm_start and entry.against):
-            return adapter
-        current = self.series.run(entry.against)
-        before = current.config()
-        fits = self.series.history()[entry.against].inputs.base == entry.inputs.base and (
-            (before.adapter.type, before.adapter.peft_options, before.model.new_tokens)
-            == (adapter.type, adapter.peft_options, self.config.model.new_tokens)
-        )
-        if not (fits and current.adapter.exists()):
-            return adapter
-        return adapter.model_copy(update={"init_from": str(current.adapter)})
 
     def _new_rows(self, found: Found) -> int | None:
         """Since the last run that reached the gate, by content: a window of rows counts too."""
         judged = [one for one in self.series.history().runs if one.verdict]
-        if not judged or not (before := self._files(judged[-1])):
+        if not judged or not (before := snapshot.files_of(self.series.run(judged[-1].name))):
             return None
         files = [part.file for part in found.parts if part.file.side == "train"]
         unchanged = {file.fingerprint for file in files} & {file.fingerprint for file in before}
         sides = ([f for f in side if f.fingerprint not in unchanged] for side in (files, before))
         now, then = (set(snapshot.row_hashes(self.config, side)) for side in sides)
         return len(now - then)
-
-    def _files(self, entry: Entry) -> list[PinnedFile]:
-        run = self.series.run(entry.name)
-        return [f for f in run.plan().data.files if f.path.exists()] if run.exists() else []
 
 
 def _reached(run: RunFolder, now: Status) -> tuple[int, int]:

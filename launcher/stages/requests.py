@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from launcher.cluster import layout
-from launcher.cluster.jobs import Request
+from launcher.cluster.scripts import Request
 from launcher.config.schema import Config
 from launcher.config.slurm import side_job
 from launcher.runs.folder import RunFolder

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from launcher.cluster import jobs, slurm
+from launcher.cluster import admission, jobs, slurm
+from launcher.cluster.scripts import Request
 from launcher.config.loading import Loaded
 from launcher.config.schema import Config
 from launcher.config.slurm import Slurm
@@ -18,14 +19,14 @@ from launcher.stages.claim import AlreadyUnderWay, claimed
 if TYPE_CHECKING:
     from launcher.checks.plan import Report
 
-Requests = dict[Stage, jobs.Request]
+Requests = dict[Stage, Request]
 
 
 def job_requests(config: Config, report: "Report", stages: list[Stage]) -> Requests:
     """What to queue for these stages. Warnings are added to the report."""
     wanted = {}
     for stage in stages:
-        wanted[stage], warnings = jobs.fitted(requests.request(stage, config, report))
+        wanted[stage], warnings = admission.fitted(requests.request(stage, config, report))
         report.warnings.extend(warnings)
     return wanted
 

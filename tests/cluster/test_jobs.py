@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from launcher import secrets
-from launcher.cluster import environment, jobs, slurm
+from launcher import secrets, shell
+from launcher.cluster import environment, scripts, slurm
 from launcher.config.slurm import Resources, Slurm, side_job
 
 SITE = Slurm.model_validate(
@@ -26,12 +26,14 @@ SITE = Slurm.model_validate(
 
 
 def flags(request):
-    lines = jobs.script(request).splitlines()
+    lines = scripts.script(request).splitlines()
     return {line.removeprefix("#SBATCH --") for line in lines if line.startswith("#SBATCH")}
 
 
 def test_every_resource_reaches_the_train_script():
-    request = jobs.Request("a", SITE, Path("/r/train.log"), 2, 4, cpus=4, memory=1, supervises=True)
+    request = scripts.Request(
+        "a", SITE, Path("/r/train.log"), 2, 4, cpus=4, memory=1, supervises=True
+    )
     assert flags(request) == {
         *("partition=gpu", "account=lab", "qos=high", "constraint='ib&nvlink'", "time=1441"),
         *("nodes=2", "ntasks-per-node=4", "cpus-per-task=4", "mem=65536M"),
@@ -42,12 +44,12 @@ def test_every_resource_reaches_the_train_script():
 
 def test_merge_job_is_small_and_keeps_the_sites_settings():
     resources = side_job(SITE, Resources(partition="cpu"))
-    request = jobs.Request("m", resources, Path("/r/merge.log"), cpus=2, memory=2**30, after="7")
+    request = scripts.Request("m", resources, Path("/r/merge.log"), cpus=2, memory=2**30, after="7")
     asked = flags(request)
     assert {"partition=cpu", "account=lab", "mail-type=END", "mem=1024M", "time=240"} <= asked
     assert {"dependency=afterok:7", "kill-on-invalid-dep=yes", "nodes=1"} <= asked
     assert not [flag for flag in asked if flag.startswith(("gres", "exclusive", "constraint"))]
-    assert "'--container-image=/images/a b.sqsh' --container-mounts /data:/data" in jobs.script(
+    assert "'--container-image=/images/a b.sqsh' --container-mounts /data:/data" in scripts.script(
         request
     )
 
@@ -55,7 +57,7 @@ def test_merge_job_is_small_and_keeps_the_sites_settings():
 @pytest.mark.parametrize("text", ["a b", "$(touch x)", "`id`", 'it\'s "so"', "two\nlines", "\\ %"])
 def test_environment_values_stay_text(text, tmp_path):
     resources = Resources(env={"NOTE": text}, setup=["NOTE=overridden  # a comment"])
-    script = jobs.script(jobs.Request("a", resources, tmp_path / "log"))
+    script = scripts.script(scripts.Request("a", resources, tmp_path / "log"))
     script = script.partition("# command")[0] + 'printf %s "$NOTE"'
     assert subprocess.check_output(["bash", "-c", script], cwd=tmp_path, text=True) == text
 
@@ -63,7 +65,7 @@ def test_environment_values_stay_text(text, tmp_path):
 def test_secret_goes_through_the_environment_and_not_the_script():
     env = {"HF_TOKEN": "abc123", "https_proxy": "http://me:abc123@proxy", "MAX_TOKENS": "9"}
     resources = Resources(env=env)
-    script = jobs.script(jobs.Request("a", resources, Path("/r/log")))
+    script = scripts.script(scripts.Request("a", resources, Path("/r/log")))
     assert "abc123" not in script
     assert "export MAX_TOKENS=9" in script
     assert env.items() <= environment.for_sbatch(resources).items()
@@ -88,6 +90,15 @@ def test_secret_goes_through_the_environment_and_not_the_script():
 )
 def test_secret_in_a_setup_line_is_recognised(line, secret):
     assert secrets.holds_secret(line) == secret
+
+
+@pytest.mark.parametrize(
+    ("line", "complete"),
+    [("module load cuda", True), ("if true; then", False), ("cat <<END\nno end", False)],
+)
+def test_shell_line_is_judged_whatever_the_locale(monkeypatch, line, complete):
+    monkeypatch.setenv("LC_ALL", "xx_XX.UTF-8")
+    assert shell.is_complete(line) == complete
 
 
 def test_nothing_of_the_submitting_job_reaches_the_new_one(monkeypatch):

@@ -8,6 +8,9 @@ from contextlib import contextmanager
 
 import yaml
 
+from launcher.config.loading import load
+from launcher.series.settings import for_series
+from launcher.series.tick import tick
 from tests import tiny
 from tests.driver import Run
 from tests.testbed import wait_until
@@ -140,3 +143,9 @@ def wait_for(team, condition, what, seconds=400):
         return condition()
 
     return wait_until(met, what, seconds)
+
+
+def decide(team, *overrides, force=False):
+    """A tick in this process, which carries no run out."""
+    with tick(for_series(load(team.config, overrides)), force) as done:
+        return done

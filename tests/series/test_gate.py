@@ -5,7 +5,7 @@ from launcher.config.series import Gate
 from launcher.errors import InputError
 from launcher.evaluation.results import Evaluation
 from launcher.series.gate import judge
-from launcher.series.tick import for_series
+from launcher.series.settings import for_series
 from tests.series.team import Team
 
 

@@ -8,12 +8,11 @@ import sys
 
 import pytest
 
-from launcher.config.loading import load
 from launcher.errors import InputError
 from launcher.runs.folder import RunFolder
 from launcher.runs.records import Fault, StageRecord
-from launcher.series import tick
-from tests.series.team import Team, rows
+from launcher.series.starting import Starter
+from tests.series.team import Team, decide, rows
 
 pytestmark = pytest.mark.slurm
 
@@ -30,17 +29,12 @@ def team(story, series, llama, tmp_path):
 def submitted(monkeypatch):
     configs = []
 
-    def submit(ticker, config):
+    def submit(starter, config):
         configs.append(config)
         return []
 
-    monkeypatch.setattr(tick._Ticker, "_submit", submit)
+    monkeypatch.setattr(Starter, "_submit", submit)
     return configs
-
-
-def decide(team, *overrides, force=False):
-    with tick.tick(tick.for_series(load(team.config, overrides)), force) as done:
-        return done
 
 
 def fail(series, kind, stage="train"):
@@ -59,7 +53,7 @@ def test_unchanged_inputs_are_seen_without_heavy_imports(team):
     assert done.stdout == "Nothing has changed since run-0003.\n"
     imported = {line.rpartition("| ")[2].strip() for line in done.stderr.splitlines()}
     assert "yaml" in imported
-    assert not imported & {"torch", "transformers", "matplotlib", "submitit", "pyarrow"}
+    assert not imported & {"torch", "transformers", "matplotlib", "submitit", "pyarrow", "numpy"}
 
 
 @pytest.mark.parametrize(

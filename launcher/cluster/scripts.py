@@ -1,0 +1,120 @@
+"""Turning resources into a batch script, as submitit writes it."""
+
+import math
+import re
+import shlex
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from launcher import secrets
+from launcher.config.slurm import Resources
+
+
+@dataclass(frozen=True)
+class Request:
+    """One job. `cpus` and `memory` are estimates, for where the resources name none."""
+
+    name: str
+    resources: Resources
+    log: Path
+    nodes: int = 1
+    tasks_per_node: int = 1
+    cpus: int | None = None
+    memory: int | None = None
+    after: str | None = None
+    requeue: bool = True
+    supervises: bool = False
+    """The job's function runs as the batch script, and starts the ranks itself."""
+
+
+def script(request: Request) -> str:
+    from submitit.slurm.slurm import _make_sbatch_string
+
+    folder = submitit_folder(request)
+    command = f"{python(request)} -u -m submitit.core._submit {shlex.quote(str(folder))}"
+    return _make_sbatch_string(command=command, folder=folder, **parameters(request))
+
+
+def srun_options(resources: Resources) -> list[str]:
+    """The user's options as words: an entry may be `--name value` as well as `--name=value`."""
+    spaced = re.compile(r"(-[\w-]+) +(.*)")
+    matches = ((entry, spaced.fullmatch(entry)) for entry in resources.srun)
+    return [word for entry, match in matches for word in (match.groups() if match else [entry])]
+
+
+def option_name(key: str) -> str:
+    return key.lstrip("-").replace("_", "-")
+
+
+def submitit_folder(request: Request) -> Path:
+    return request.log.parent / "submitit"
+
+
+def python(request: Request) -> str:
+    if request.supervises:
+        # Signals that are meant for the batch script must reach the supervisor, not a shell.
+        return f"exec {shlex.quote(sys.executable)}"
+    return shlex.quote(request.resources.python or sys.executable)
+
+
+def parameters(request: Request) -> dict[str, Any]:
+    asked = request.resources
+    extra = {option_name(key): value for key, value in asked.sbatch.items() if value is not False}
+    cpus = asked.cpus_per_task or (None if "cpus-per-gpu" in extra else request.cpus)
+    memory = asked.memory
+    if memory is None and not {"mem", "mem-per-cpu", "mem-per-gpu"} & extra.keys():
+        memory = request.memory
+    gpus = ":".join(filter(None, ["gpu", asked.gpu_type, str(asked.gpus_per_node)]))
+    joined = {
+        "gres": [gpus if asked.gpus_per_node else None, extra.pop("gres", None)],
+        "dependency": [request.after and f"afterok:{request.after}", extra.pop("dependency", None)],
+    }
+    options: dict[str, Any] = {
+        "job-name": request.name,
+        "output": str(request.log),
+        "requeue" if request.requeue else "no-requeue": True,
+        "export": "ALL",
+        **{
+            key: ",".join(str(p) for p in parts if p) for key, parts in joined.items() if any(parts)
+        },
+    }
+    if request.after:
+        options["kill-on-invalid-dep"] = "yes"
+    return {
+        "partition": asked.partition,
+        "account": asked.account,
+        "qos": asked.qos,
+        "constraint": asked.constraint,
+        "time": asked.time and math.ceil(asked.time / 60),
+        "nodes": request.nodes,
+        "ntasks_per_node": request.tasks_per_node,
+        "cpus_per_task": cpus,
+        "mem": None if memory is None else f"{math.ceil(memory / 2**20)}M",
+        "job_name": None,
+        "wckey": None,  # submitit's own is refused where a site enforces them
+        # Slurm's warning may come a minute early, so the supervisor keeps the time itself.
+        "signal_delay_s": 0,
+        "stderr_to_stdout": True,
+        "use_srun": not request.supervises,
+        "srun_args": [
+            f"--output={request.log}",
+            *([f"--cpus-per-task={cpus}"] if cpus else []),
+            *srun_options(asked),
+        ],
+        "setup": _setup(asked),
+        "additional_parameters": options | extra,
+    }
+
+
+def _setup(resources: Resources) -> list[str]:
+    # Secrets travel in sbatch's environment. The rest is repeated here, to beat the setup lines.
+    stored = secrets.public(resources.env)
+    exports = [f"export {k}={shlex.quote(v)}" for k, v in stored.items() if v is not None]
+    # `set -e` would also trip over harmless failures inside `module` and `conda`.
+    guarded = [
+        f'{{ :\n{line}\n}} || {{ echo "error: entry {number} of slurm.setup failed" >&2; exit 1; }}'
+        for number, line in enumerate(resources.setup, 1)
+    ]
+    return guarded + exports

@@ -1,0 +1,36 @@
+"""What a config must be to make a series."""
+
+from dataclasses import replace
+
+from launcher.checks.disk import require_writable
+from launcher.config.loading import Loaded
+from launcher.config.merge import Merge
+from launcher.config.series import Evaluate
+from launcher.errors import InputError
+from launcher.evaluation import needs
+from launcher.runs.folder import RunFolder
+from launcher.series.folder import Series
+
+
+def for_series(loaded: Loaded) -> Loaded:
+    """The config with all stages switched on, or why it cannot make a series."""
+    config, series = loaded.config, Series(loaded.config.output)
+    evaluate = config.evaluate or Evaluate()
+    problems = {}
+    if RunFolder(config.output).exists():
+        problems["output"] = "holds a single run. A series needs a folder of its own."
+    if series.link.exists() and not (series.link.is_symlink() and series.exists()):
+        problems["output"] = f"{series.link} is not the launcher's link. Move it away."
+    if not (needs.has_held_out_rows(config) or evaluate.command):
+        problems["data"] = "the gate needs held-out rows. Give data.eval or data.eval_size."
+    elif not needs.has_held_out_rows(config) and config.retrain.gate.metric == "loss":
+        problems["retrain.gate.metric"] = "without held-out rows, name one of evaluate.command's."
+    for source in (*config.data.sources("train"), *config.data.sources("eval")):
+        root, recursive, _ = source.path.partition("/**")
+        if config.output.is_relative_to(root if recursive else source.path):
+            problems["output"] = f"lies inside {source.path}, so runs would count as new data."
+    if problems:
+        raise InputError(*(f"{loaded.place(key)}: {key}: {text}" for key, text in problems.items()))
+    require_writable(config.output)
+    merge = config.merge if "merge" in config.model_fields_set or config.full else Merge()
+    return replace(loaded, config=config.model_copy(update={"evaluate": evaluate, "merge": merge}))
