@@ -1,4 +1,4 @@
-"""Importing torch, transformers and PEFT is most of a job's start."""
+"""Imports are most of the start of a job, or of a quick command."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def quickly() -> Iterator[None]:
-    """The collector would spend a quarter of that time on objects that live for ever."""
+    """The collector would spend a quarter of their time on objects that live for ever."""
     gc.disable()
     try:
         yield

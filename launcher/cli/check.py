@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 from rich.text import Text
 
 from launcher.checks.sizing import engine_name
-from launcher.cli.console import out, print_json, warn
+from launcher.cli.console import out, print_json, printable, warn
 from launcher.cli.options import ConfigFile, Json, Overrides
 from launcher.config.fields import format_size
 from launcher.config.loading import load
@@ -17,7 +17,6 @@ _SHOWN = 1200
 
 
 def check(config: ConfigFile, overrides: Overrides = None, json: Json = False) -> None:
-    """Check a run without starting it, and show its plan."""
     loaded = load(config, overrides or ())
     from launcher.checks import plan
 
@@ -78,8 +77,7 @@ def _lines(report: "Report", brief: bool) -> Iterator[tuple[str, str]]:
 def _piece(text: str, trained: bool) -> tuple[str, str]:
     if len(text) > _SHOWN:
         text = f"{text[: _SHOWN // 2]} ... {text[-_SHOWN // 2 :]}"
-    # A row must not steer the terminal.
-    text = "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+    text = printable(text, keep="\n\t")
     return (f"[[{text}]]", "green") if trained else (text, "")
 
 

@@ -14,5 +14,10 @@ def print_json(data: Any) -> None:
     print(json.dumps(data, indent=2, default=str))
 
 
+def printable(text: str, keep: str = "") -> str:
+    """With its control characters spelt out, as a row must not steer the terminal."""
+    return "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in text)
+
+
 def warn(text: str) -> None:
     err.print(f"warning: {text}", style="yellow")

@@ -12,6 +12,7 @@ from launcher.cli.options import Json, Overrides
 from launcher.cluster import jobs
 from launcher.config.loading import load
 from launcher.errors import InputError
+from launcher.evaluation import needs, stage
 from launcher.evaluation.results import OF_COMMAND, Evaluation
 from launcher.runs.folder import RunFolder
 from launcher.series.folder import Series
@@ -28,9 +29,6 @@ def evaluate(
     ] = None,
     json: Json = False,
 ) -> None:
-    """Score the base, the current model and a run's on the same held-out rows."""
-    from launcher.evaluation import needs, stage
-
     run = _trained_run(path)
     current = RunFolder.open(against.resolve()) if against else _current_beside(run)
     config = load(run.config_file, overrides or ()).config

@@ -9,8 +9,8 @@ import typer
 from launcher.cli.console import err
 from launcher.cli.options import RunPath
 from launcher.runs import logs as stored
-from launcher.runs.folder import RunFolder
 from launcher.runs.status import status
+from launcher.series.folder import run_at
 
 
 def logs(
@@ -23,8 +23,7 @@ def logs(
     ] = None,
     all_ranks: Annotated[bool, typer.Option("--all", help="Every rank.")] = False,
 ) -> None:
-    """Print a run's logs: every stage and attempt."""
-    folder = RunFolder.open(run)
+    folder = run_at(run)
     printed: dict[Path, int] = {}
     last, active, ask_again = None, follow, 0.0
     while True:

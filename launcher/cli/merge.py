@@ -62,7 +62,6 @@ def merge(
     wait: Annotated[bool, typer.Option("--wait", help="Follow a queued merge to its end.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Merge adapters into their base model, and check the result."""
     if weight and len(weight) != len(adapters):
         raise InputError(
             f"Give --weight once for each adapter: {len(adapters)} times, not {len(weight)}."
@@ -90,9 +89,10 @@ def merge(
         job_id = _queue(job, config, wait)
         if not wait:
             result = {"state": "pending", "output": job.output, "job": job_id, "logs": _logs(job)}
-            print_json(result) if as_json else out.print(
-                f"Queued as job {job_id}. Its log will be in {_logs(job)}"
-            )
+            if as_json:
+                print_json(result)
+            else:
+                out.print(f"Queued as job {job_id}. Its log will be in {_logs(job)}")
             return
         report, skipped = read_complete(job.output), False
         if not report or report.fingerprint != job.fingerprint:

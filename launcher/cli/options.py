@@ -10,7 +10,9 @@ Overrides = Annotated[
     list[str] | None,
     typer.Argument(metavar="[KEY.PATH=VALUE]...", help="Settings that replace the file's."),
 ]
-RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="The run folder.")]
+RunPath = Annotated[
+    Path, typer.Argument(metavar="RUN", help="A run folder, or a series for its newest run.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Restart = Annotated[
     bool, typer.Option("--restart", help="Set the folder's earlier run aside and start afresh.")

@@ -5,8 +5,11 @@ from typing import Annotated, Literal
 import typer
 from rich.table import Table
 
-from launcher.cli.console import out, print_json
+from launcher.cli.console import out, print_json, printable
 from launcher.cli.options import Json
+from launcher.data import sources
+from launcher.federated.partition import Options
+from launcher.federated.partition import partition as split
 
 _SHOWN = 8
 """The most categories in a line of the table."""
@@ -30,12 +33,8 @@ def partition(
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Decides every draw.")] = 0,
     json: Json = False,
 ) -> None:
-    """Split a data set into the clients of a federated run."""
-    from launcher.data import sources
-    from launcher.federated.partition import Options, partition
-
     options = Options(clients, by, column, shards, alpha, min_rows, test_size, seed)
-    files = partition(sources.files_of(data), output.absolute(), options)
+    files = split(sources.files_of(data), output.absolute(), options)
     if json:
         listed = [
             {"file": name, "rows": counts.total(), "categories": dict(_named(counts))}
@@ -48,9 +47,7 @@ def partition(
         named = _named(counts)
         text = ", ".join(f"{category} {count:,}" for category, count in named[:_SHOWN])
         more = f" and {len(named) - _SHOWN:,} more" * (len(named) > _SHOWN)
-        # A row must not steer the terminal.
-        text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-        table.add_row(name, f"{counts.total():,}", text + more)
+        table.add_row(name, f"{counts.total():,}", printable(text) + more)
     out.print(table, soft_wrap=False)
 
 

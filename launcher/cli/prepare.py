@@ -4,7 +4,6 @@ from launcher.config.loading import load
 
 
 def prepare(config: ConfigFile, overrides: Overrides = None, json: Json = False) -> None:
-    """Check and tokenize all rows here and now, and show the exact counts."""
     loaded = load(config, overrides or ())
     from launcher.checks.problems import Problems
     from launcher.data import rows, sources

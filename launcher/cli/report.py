@@ -5,23 +5,19 @@ import typer
 
 from launcher import atomic
 from launcher.cli.console import out, print_json
-from launcher.cli.options import Json
+from launcher.cli.options import Json, RunPath
 from launcher.errors import InputError
-from launcher.runs.folder import RunFolder
-from launcher.series.folder import Series
+from launcher.series.folder import run_at
 
 
 def report(
-    path: Annotated[
-        Path, typer.Argument(metavar="RUN", help="A run folder, or a series for its newest run.")
-    ],
+    path: RunPath,
     output: Annotated[
         Path | None, typer.Option(help="The file to write. By default RUN/report.html.")
     ] = None,
     json: Json = False,
 ) -> None:
-    """Write one self-contained HTML page on a run or a series."""
-    run = next(Series(path.resolve()).newest_first(), None) or RunFolder.open(path.resolve())
+    run = run_at(path.resolve())
     target = (output or path / "report.html").absolute()
     if target.is_dir():
         raise InputError(f"--output: {target} is a folder. Name the file to write.")

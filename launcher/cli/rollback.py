@@ -5,6 +5,7 @@ import typer
 
 from launcher.cli.console import err, out, print_json
 from launcher.cli.options import Json
+from launcher.series import promotion
 from launcher.series.folder import Series
 
 
@@ -12,9 +13,6 @@ def rollback(
     output: Annotated[Path, typer.Argument(metavar="OUTPUT", help="The folder of a series.")],
     json: Json = False,
 ) -> None:
-    """Make the model before the current one current again."""
-    from launcher.series import promotion
-
     series = Series.open(output)
     left, back = promotion.roll_back(series)
     (err if json else out).print(f"{series.link} now points to {back.name}, not {left.name}.")

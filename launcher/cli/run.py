@@ -26,7 +26,6 @@ def run(
     restart: Restart = False,
     json: Json = False,
 ) -> None:
-    """Carry out a run in your own allocation, or as the program of torchrun or accelerate."""
     earlier = own_job.earlier_run()
     loaded = load(earlier.config_file) if earlier else load(config, overrides or ())
     if chain and not loaded.config.merge:

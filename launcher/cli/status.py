@@ -17,7 +17,6 @@ def status(
     path: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or a folder of them.")],
     json: Json = False,
 ) -> None:
-    """Show where a run or a series stands, or list the runs in a folder."""
     series = Series(path.absolute())
     if newest := next(series.newest_first(), None):
         now = runs.status(newest)

@@ -166,6 +166,11 @@ class Series:
         return self.path / "series.json"
 
 
+def run_at(path: Path) -> RunFolder:
+    """The run in this folder, or the newest of the series in it."""
+    return next(Series(path.absolute()).newest_first(), None) or RunFolder.open(path)
+
+
 def rival(run: RunFolder) -> RunFolder | None:
     """The model that a run of a series has to match, unless that is the base."""
     series = Series.of(run)
