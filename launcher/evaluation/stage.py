@@ -73,7 +73,12 @@ def _scored(models: dict[Role, Subject], scratch: Path) -> dict[Role, Scores]:
         if not (found := folder.read("scores", Scores)):
             raise RunError(f"the process that scores the {role} model died ({done.returncode}).")
         scores[role] = found
-    # Another tokenizer cuts the same text into more or fewer tokens. The summed loss compares.
+    make_comparable(scores)
+    return scores
+
+
+def make_comparable(scores: dict[Role, Scores]) -> None:
+    """Another tokenizer cuts the same text into more or fewer tokens. The summed loss compares."""
     own = scores["candidate"]
     for role, theirs in scores.items():
         if theirs.rows != own.rows or (theirs.count != own.count and (theirs.cut or own.cut)):
@@ -82,7 +87,6 @@ def _scored(models: dict[Role, Subject], scratch: Path) -> dict[Role, Scores]:
                 "the candidate, so their losses do not compare. Raise it."
             )
         theirs.metrics["loss"] *= theirs.count / own.count
-    return scores
 
 
 def _samples(scores: dict[Role, Scores]) -> list[Sample]:

@@ -3,9 +3,11 @@ from pathlib import Path
 import pytest
 
 from launcher.config.series import Command
-from launcher.errors import RunError
+from launcher.errors import InputError, RunError
 from launcher.evaluation.command import measure
 from launcher.evaluation.matching import matches
+from launcher.evaluation.results import Scores
+from launcher.evaluation.stage import make_comparable
 from launcher.evaluation.subjects import Subject
 
 NUMBER = r"#### *(-?\d+)"
@@ -25,6 +27,28 @@ NUMBER = r"#### *(-?\d+)"
 )
 def test_answers_match_whole_or_by_the_last_match(given, expected, pattern, right):
     assert matches(given, expected, pattern) == right
+
+
+def compared(current, candidate):
+    """The current model's loss, where the candidate's rows have 10 trained tokens."""
+    usual = {"metrics": {"loss": 1.0}, "rows": [1, 2], "count": 10}
+    scores = {"current": Scores(**usual | current), "candidate": Scores(**usual | candidate)}
+    make_comparable(scores)
+    return scores["current"].metrics["loss"]
+
+
+def test_losses_compare_by_their_sum_unless_rows_are_cut_differently():
+    assert compared({"count": 15}, {}) == 1.5
+    assert compared({"cut": True}, {"cut": True}) == 1.0
+
+
+@pytest.mark.parametrize(
+    ("current", "candidate"),
+    [({"rows": [1, 3]}, {}), ({"count": 15, "cut": True}, {}), ({"count": 15}, {"cut": True})],
+)
+def test_rows_that_are_cut_differently_are_not_compared(current, candidate):
+    with pytest.raises(InputError, match="cuts the held-out rows differently for the current"):
+        compared(current, candidate)
 
 
 def measured(folder, command):
