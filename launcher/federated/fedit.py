@@ -1,5 +1,6 @@
 """A copy of a round in FedIT's layout, whose rounds count from 0."""
 
+import io
 import shutil
 from pathlib import Path
 
@@ -25,5 +26,6 @@ def write_round(run: RunFolder, number: int, clients: list[str]) -> None:
 
 def _pickle(adapter: Path, target: Path) -> None:
     target.parent.mkdir(exist_ok=True)
-    with target.open("wb") as file:  # So that a full disk is an OSError.
-        torch.save(load_file(adapter / WEIGHTS), file)
+    # Writing by itself, torch would turn a full disk into a RuntimeError.
+    torch.save(load_file(adapter / WEIGHTS), content := io.BytesIO())
+    target.write_bytes(content.getbuffer())
