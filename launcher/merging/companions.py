@@ -6,9 +6,10 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
+from transformers import AutoTokenizer
 
 from launcher.errors import InputError
+from launcher.merging import configs
 from launcher.merging.headers import read_json
 from launcher.merging.inputs import AdapterFiles, Job
 from launcher.merging.placement import Placement
@@ -101,12 +102,10 @@ def write(job: Job, placement: Placement, merged: Merged, dtype: str, folder: Pa
     for name, path in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, folder / name)
-    _write_json(folder / "config.json", _config(job, placement, merged, dtype))
+    _write_json(folder / "config.json", configs.model_config(job, placement, merged, dtype))
     warnings = []
     stops = [stop for adapter in job.adapters for stop in _run_stop_tokens(adapter)]
     if any((origin / "tokenizer_config.json").is_file() for origin in origins):
-        from transformers import AutoTokenizer
-
         try:
             tokenizer = AutoTokenizer.from_pretrained(
                 folder, trust_remote_code=job.trust_remote_code
@@ -114,14 +113,14 @@ def write(job: Job, placement: Placement, merged: Merged, dtype: str, folder: Pa
         except Exception as error:
             warnings.append(f"The adapter's tokenizer came along, but does not load: {error}")
         else:
-            stops += _stop_tokens(tokenizer)
+            stops += configs.stop_tokens(tokenizer)
             rows = getattr(placement.base.model.config.get_text_config(), "vocab_size", None)
             if rows and len(tokenizer) > rows:
                 warnings.append(
                     f"The tokenizer has {len(tokenizer)} tokens, but the model only {rows} rows "
                     "for them: the adapter was saved without its resized embeddings."
                 )
-    if settings := _generation_config(job, placement, origins, stops):
+    if settings := configs.generation_config(job, placement, origins, stops):
         _write_json(folder / "generation_config.json", settings)
     return warnings
 
@@ -163,62 +162,6 @@ def _template(folder: Path) -> Any:
         return file.read_text(encoding="utf-8-sig")
     files = (folder / name for name in ("chat_template.json", "tokenizer_config.json"))
     return next((read_json(file).get("chat_template") for file in files if file.is_file()), None)
-
-
-def _config(job: Job, placement: Placement, merged: Merged, dtype: str) -> dict[str, Any]:
-    """The base's file with the least changes, so that whatever read the base reads the merge."""
-    config = read_json(job.base.path / "config.json") | merged.config_changes
-    text = config.get("text_config") or config
-    if job.options.dtype != "auto":
-        config.setdefault("dtype", dtype)
-        for part in [config, *(value for value in config.values() if isinstance(value, dict))]:
-            part.update({key: dtype for key in ("dtype", "torch_dtype") if key in part})
-    if "vocab_size" in placement.sizes:
-        for part in (text, *([config] * ("vocab_size" in config))):
-            part["vocab_size"] = placement.sizes["vocab_size"]
-    if "num_labels" in placement.sizes:
-        config.pop("num_labels", None)
-        config["id2label"] = placement.base.model.config.id2label
-        config["label2id"] = placement.base.model.config.label2id
-    if placement.new_head:
-        config["architectures"] = [type(placement.base.model).__name__]
-    # T5 reads the setting as "scale the decoder's output", and unties what is stored apart anyway.
-    if merged.untied and not hasattr(placement.config, "scale_decoder_outputs"):
-        config["tie_word_embeddings"] = text["tie_word_embeddings"] = False
-    return config
-
-
-def _stop_tokens(tokenizer: Any) -> list[int]:
-    """The end of text, and the special token with which the template ends an answer."""
-    stops = [tokenizer.eos_token_id]
-    turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "ANSWER"}]
-    try:
-        ending = tokenizer.apply_chat_template(turns, tokenize=False).partition("ANSWER")[2]
-    except (ValueError, TypeError, TemplateError):
-        ending = ""
-    first = tokenizer.encode(ending.strip(), add_special_tokens=False)[:1]
-    stops += [token for token in first if token in tokenizer.added_tokens_decoder]
-    return [token for token in stops if token is not None]
-
-
-def _generation_config(
-    job: Job, placement: Placement, origins: list[Path], stops: list[int]
-) -> dict[str, Any]:
-    model = placement.base.model
-    files = (folder / "generation_config.json" for folder in [job.base.path, *reversed(origins)])
-    layers = [read_json(file) for file in files if file.is_file()]
-    if not model.can_generate():
-        return {} if placement.new_head or not layers else layers[0]
-    if not (job.base.path / "generation_config.json").is_file():
-        layers.insert(0, model.generation_config.to_diff_dict())
-    settings = {key: value for layer in layers for key, value in layer.items()}
-    named = [layer.get("eos_token_id") for layer in layers]
-    ends = [t for ids in [*named, stops] for t in (ids if isinstance(ids, list) else [ids])]
-    if ends := [token for token in dict.fromkeys(ends) if token is not None]:
-        settings["eos_token_id"] = ends if len(ends) > 1 or isinstance(named[0], list) else ends[0]
-    # With this mark, transformers would rebuild the settings from config.json.
-    settings.pop("_from_model_config", None)
-    return settings
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

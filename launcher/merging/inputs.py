@@ -63,6 +63,11 @@ class Job:
     trust_remote_code: bool = False
     imports: tuple[str, ...] = ()
 
+    @property
+    def weighted(self) -> bool:
+        """Whether it is anything but one adapter as it was trained."""
+        return [adapter.weight for adapter in self.adapters] != [1.0]
+
     @cached_property
     def fingerprint(self) -> str:
         """Of all that decides the output's content, wherever the files lie."""
@@ -203,10 +208,9 @@ def check(job: Job) -> None:
             "update. Name the unquantized model that it was made from with --base (right for "
             "QLoRA adapters too), and quantize the merged model afterwards."
         )
-    weights = [adapter.weight for adapter in job.adapters]
-    if not all(math.isfinite(weight) and weight for weight in weights):
+    if not all(math.isfinite(adapter.weight) and adapter.weight for adapter in job.adapters):
         problems.append("--weight must be a finite number other than 0.")
-    if weights != [1.0]:
+    if job.weighted:
         problems += [
             f"{adapter.name} is not a plain sum onto the base, so it cannot be weighted or "
             "combined. Merge it alone, and the next adapter into the result (--base)."

@@ -5,6 +5,7 @@ weights. It runs in float32, since rounding would hide an error as large as a sm
 """
 
 import copy
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -132,12 +133,14 @@ class Layer:
         paused = time.perf_counter()
         merge()
         started += time.perf_counter() - paused
-        size, error = expected.norm(), torch.dist(self._answer(self.base, inputs), expected)
-        if not size.isfinite():
+        size = float(torch.linalg.vector_norm(expected))
+        error = float(torch.dist(self._answer(self.base, inputs), expected))
+        if not math.isfinite(size):
             raise InputError(f"{self.name} gives NaN or infinity with the adapter. {DIVERGED}")
         if not error <= TOLERANCE * size:
+            share = error / size if size else math.inf
             raise RunError(
-                f"The merged {self.name} differs from base plus adapter by {error / size:.1e} of "
+                f"The merged {self.name} differs from base plus adapter by {share:.1e} of "
                 "its output, so PEFT does not merge this layer rightly. Nothing was written."
             )
         self.probe_seconds.append(time.perf_counter() - started)

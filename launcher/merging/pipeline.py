@@ -4,26 +4,22 @@ import gc
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from transformers.utils import logging
 
-from launcher import __version__
+from launcher import __version__, imports
 from launcher.errors import InputError
-from launcher.merging import companions, output, reference, stream, whole, writing
+from launcher.merging import companions, output, reference, rounding, stream, whole, writing
 from launcher.merging.card import model_card
 from launcher.merging.inputs import Job
-from launcher.merging.placement import Placement, place
+from launcher.merging.placement import Placement, place, unsaved_rows
 from launcher.merging.progress import progress
-from launcher.merging.report import REPORT_FILE, Report, Source, Survival
-from launcher.merging.skeleton import trained_tokens
+from launcher.merging.report import REPORT_FILE, Report, Source
 from launcher.merging.tensors import create_weights
-
-LEAST_KEPT = 0.9
-MOST_ERROR = 0.5
 
 
 def run(job: Job) -> Report:
@@ -50,12 +46,14 @@ def _merge(job: Job, folder: Path) -> Report:
     seconds: dict[str, float] = {}
     notes = companions.check(job)
     with _timed(seconds, "merge"):
-        placement = place(job)
+        # The libraries put off a fifth of their imports until a model is built.
+        with imports.quickly():
+            placement = place(job)
         placement.why_not_streamed = reason = stream.why_not(placement)
         not_compared = reference.why_not_compared(job, placement)
         dtype, dtype_of = _dtypes(job, placement)
         if reason:
-            if [adapter.weight for adapter in job.adapters] != [1.0]:
+            if job.weighted:
                 raise InputError(f"These adapters cannot be weighted or combined, as {reason}.")
             notes.append(f"The whole model was loaded and merged by PEFT, as {reason}.")
             model = reference.with_adapters(job, placement)
@@ -68,7 +66,7 @@ def _merge(job: Job, folder: Path) -> Report:
         targets = create_weights(folder, merged.layout, job.options)
         with progress("Merging", sum(spec.bytes for spec in merged.layout.values())) as advance:
             written = writing.write(merged, targets, advance)
-        changed = sum(sums.uu > 0 for sums in written.values())
+        changed = [one.sums for one in written.values() if one.sums.uu]
         if not changed:
             raise InputError(
                 f"{' with '.join(adapter.name for adapter in job.adapters)} changes nothing in the "
@@ -90,13 +88,13 @@ def _merge(job: Job, folder: Path) -> Report:
                 # PEFT's model refers to itself, and would stay beside the next one.
                 gc.collect()
             logits = reference.compare(job, placement, folder, merged, expected)
-    survival = writing.survival(written)
+    survival = rounding.survival(changed)
     reasons = {
         "probe": reason and "the merge did not stream",
         "read_back": None,
         "logits": not_compared,
     }
-    if not_compared and [adapter.weight for adapter in job.adapters] != [1.0]:
+    if not_compared and job.weighted:
         reasons["weighted_sum"] = "the probes see each adapter alone, and only logits see the sum"
     return Report.model_validate(
         {
@@ -112,22 +110,20 @@ def _merge(job: Job, folder: Path) -> Report:
             "streamed": not reason,
             "dtype": dtype,
             "tensors": len(written),
-            "changed": changed,
+            "changed": len(changed),
             "untied": merged.untied,
             "survival": survival,
             "checks": [check for check, why_not in reasons.items() if not why_not],
             "not_checked": {check: why_not for check, why_not in reasons.items() if why_not},
             "logits": logits,
-            "warnings": [*notes, *_unsaved_rows(placement), *_rounding_loss(survival, dtype)],
+            "warnings": [*notes, *unsaved_rows(placement), *rounding.doubts(survival, dtype)],
             "seconds": {name: round(value, 3) for name, value in seconds.items()},
         }
     )
 
 
-def _dtypes(
-    job: Job, placement: Placement
-) -> tuple[str, Callable[[str, torch.dtype | None], torch.dtype]]:
-    """The output's main dtype, and that of each tensor from its name and its dtype in the base."""
+def _dtypes(job: Job, placement: Placement) -> tuple[str, writing.DtypeOf]:
+    """The output's main dtype, and that of each tensor."""
     sizes: Counter[torch.dtype] = Counter()
     for tensor in placement.base.stored.values():
         sizes[tensor.dtype] += torch.Size(tensor.shape).numel() * tensor.dtype.is_floating_point
@@ -141,32 +137,6 @@ def _dtypes(
         return torch.float32 if any(part in name for part in delicate) else main
 
     return str(main).removeprefix("torch."), dtype_of
-
-
-def _unsaved_rows(placement: Placement) -> Iterator[str]:
-    base = placement.base
-    trained = {token for a in placement.adapters for token in trained_tokens(a.files)}
-    for name, _ in base.model.named_parameters():
-        source = base.source(name)
-        if not source or base.holds(name) or any(name in a.replaced for a in placement.adapters):
-            continue
-        rows = set(range(source.shape[0], base.shapes[name][0]))
-        if rows := rows - (trained if any(name in a.layers for a in placement.adapters) else set()):
-            yield (
-                f"The adapter does not hold {len(rows)} new rows of {name}. They start from the "
-                "mean of the base's rows, which may not be what training had."
-            )
-
-
-def _rounding_loss(survival: Survival, dtype: str) -> Iterator[str]:
-    if survival.kept < LEAST_KEPT or survival.error > MOST_ERROR:
-        finer = ", or --dtype float16 at the same size" if dtype == "bfloat16" else ""
-        yield (
-            f"The update is small beside the steps of {dtype}: rounding kept {survival.kept:.0%} "
-            f"of it, with an error of {survival.error:.0%} of its size. Merge with --dtype float32"
-            f"{finer} (merge.dtype in a run), and load it in that dtype; or serve the adapter "
-            "unmerged."
-        )
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Finds the place of every adapter tensor in the model, before any values are read."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,7 +17,7 @@ from launcher.merging import skeleton
 from launcher.merging.checkpoint import Checkpoint
 from launcher.merging.headers import weight_files
 from launcher.merging.inputs import UNGATHERED, AdapterFiles, Job, check_sizes, some
-from launcher.merging.skeleton import plain_name
+from launcher.merging.skeleton import plain_name, trained_tokens
 from launcher.merging.tensors import Stored, open_weights
 
 _OTHER_BASE = "It was probably trained on another model; name that with --base."
@@ -198,3 +199,19 @@ def _require_weights(job: Job, placement: Placement) -> None:
             f"Neither {job.base.name} nor the adapter holds {some(lacking)}, so training ran on "
             "random values that were not saved. Add those modules to modules_to_save."
         )
+
+
+def unsaved_rows(placement: Placement) -> Iterator[str]:
+    """Warnings of new tokens whose values the adapter does not hold."""
+    base = placement.base
+    trained = {token for a in placement.adapters for token in trained_tokens(a.files)}
+    for name, _ in base.model.named_parameters():
+        source = base.source(name)
+        if not source or base.holds(name) or any(name in a.replaced for a in placement.adapters):
+            continue
+        rows = set(range(source.shape[0], base.shapes[name][0]))
+        if rows := rows - (trained if any(name in a.layers for a in placement.adapters) else set()):
+            yield (
+                f"The adapter does not hold {len(rows)} new rows of {name}. They start from the "
+                "mean of the base's rows, which may not be what training had."
+            )

@@ -24,7 +24,7 @@ def why_not_compared(job: Job, placement: Placement) -> str | None:
     model = placement.base.model
     if model.main_input_name != "input_ids":
         return "the model does not take text"
-    if [adapter.weight for adapter in job.adapters] != [1.0] and any(
+    if job.weighted and any(
         a.replaced or a.files.config.get("use_dora") or skeleton.trained_tokens(a.files)
         for a in placement.adapters
     ):

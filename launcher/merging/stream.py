@@ -10,7 +10,7 @@ from launcher.merging import layers
 from launcher.merging.checkpoint import Fusion
 from launcher.merging.placement import Placed, Placement
 from launcher.merging.tensors import Spec, Stored, blocks
-from launcher.merging.writing import Merged, Piece
+from launcher.merging.writing import DtypeOf, Merged, Piece
 
 Edit = Callable[[slice, torch.Tensor], torch.Tensor]
 """From some rows and the base's values in them, to their values under one adapter."""
@@ -39,7 +39,7 @@ class Stream:
         self._waiting: dict[tuple[int, str], torch.Tensor] = {}
         """The other tensors of a layer that was merged whole, until their turn."""
 
-    def plan(self, dtype_of: Callable[[str, torch.dtype | None], torch.dtype]) -> Merged:
+    def plan(self, dtype_of: DtypeOf) -> Merged:
         base = self.base
         untied = any(self._parts(names) for name, names in base.ties.items() if name == names[0])
         merged = Merged({}, [], [], self.exact, untied, probe_seconds=self.probe_seconds)
@@ -71,12 +71,7 @@ class Stream:
                 merged.light.append(partial(_copy, key, source))
         return merged
 
-    def _plan_fusion(
-        self,
-        merged: Merged,
-        fusion: Fusion,
-        dtype_of: Callable[[str, torch.dtype | None], torch.dtype],
-    ) -> None:
+    def _plan_fusion(self, merged: Merged, fusion: Fusion, dtype_of: DtypeOf) -> None:
         sources = {key: self.base.stored[key] for key in fusion.patterns}
         merged.layout |= {key: Spec(dtype_of(key, s.dtype), s.shape) for key, s in sources.items()}
         if any(map(self._touched, fusion.names)):

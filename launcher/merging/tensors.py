@@ -7,8 +7,9 @@ import os
 import pickle
 import shutil
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ from launcher.errors import InputError, RunError
 from launcher.merging.headers import MODEL_FILES, read_header
 
 BLOCK = 2**19
-"""Elements worked on at once: few enough to stay in the processor's cache."""
+"""Elements worked on at once: with more they leave the cache, with fewer Python's share grows."""
 ALL = slice(None)
 _DTYPES = {
     "F64": torch.float64,
@@ -60,10 +61,9 @@ class Stored:
         tensor = torch.empty(
             (stop - start, *self.shape[1:]) if self.shape else (), dtype=self.dtype
         )
-        with path.open("rb") as file:
-            file.seek(offset + start * Spec(self.dtype, self.shape[1:]).bytes)
-            if file.readinto(raw(tensor)) != tensor.nbytes:
-                raise RunError(f"{path} was cut short during the merge.")
+        offset += start * Spec(self.dtype, self.shape[1:]).bytes
+        with path.open("rb", buffering=0) as file:
+            _transfer(os.preadv, file, tensor, offset)
         return tensor
 
     def write(self, start: int, tensor: torch.Tensor) -> None:
@@ -71,12 +71,19 @@ class Stored:
         assert isinstance(self.place, tuple) and tensor.dtype == self.dtype
         path, offset = self.place
         offset += start * Spec(self.dtype, self.shape[1:]).bytes
-        with path.open("r+b") as file:
-            file.seek(offset)
-            file.write(raw(tensor))
-            file.flush()
+        with path.open("r+b", buffering=0) as file:
+            _transfer(os.pwritev, file, tensor, offset)
             # Sets the disk to work now, which would otherwise all be waited for at the end.
             os.posix_fadvise(file.fileno(), offset, tensor.nbytes, os.POSIX_FADV_DONTNEED)
+
+
+def _transfer(move: Callable[..., int], file: FileIO, tensor: torch.Tensor, offset: int) -> None:
+    """A buffered file makes twice the system calls, and each passes the GIL to another thread."""
+    rest = raw(tensor)
+    while rest:
+        if not (done := move(file.fileno(), [rest], offset)):
+            raise RunError(f"{file.name} was cut short while it was in use.")
+        rest, offset = rest[done:], offset + done
 
 
 def raw(tensor: torch.Tensor) -> memoryview:

@@ -1,6 +1,6 @@
 """The merge of what cannot stream: PEFT's `merge_and_unload`, with the model in memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from peft import PeftModel
@@ -11,15 +11,11 @@ from launcher.errors import InputError
 from launcher.merging.placement import Placement
 from launcher.merging.skeleton import plain_name
 from launcher.merging.tensors import Spec
-from launcher.merging.writing import Merged, Piece
+from launcher.merging.writing import DtypeOf, Merged, Piece
 
 
 @torch.no_grad()
-def plan(
-    model: PeftModel,
-    placement: Placement,
-    dtype_of: Callable[[str, torch.dtype | None], torch.dtype],
-) -> Merged:
+def plan(model: PeftModel, placement: Placement, dtype_of: DtypeOf) -> Merged:
     base = placement.base
     before: dict[str, torch.Tensor] = {}
     for path, layer in model.named_modules():
@@ -44,6 +40,13 @@ def plan(
         for key in after
     }
 
+    layers = getattr(plain.config, "num_hidden_layers", None)
+    changes = (
+        {}
+        if layers == getattr(base.model.config, "num_hidden_layers", None)
+        else {"num_hidden_layers": layers}
+    )
+
     def pieces() -> Iterator[Piece]:
         for key, values in after.items():
             old, source = before.get(key), stored[key]
@@ -52,12 +55,6 @@ def plan(
                 old = source.read().float()
             yield Piece(key, 0, values, old if values.is_floating_point() else None)
 
-    layers = getattr(plain.config, "num_hidden_layers", None)
-    changes = (
-        {}
-        if layers == getattr(base.model.config, "num_hidden_layers", None)
-        else {"num_hidden_layers": layers}
-    )
     layout = {}
     for key, values in after.items():
         source = stored[key]

@@ -1,7 +1,6 @@
-"""Rounds merged tensors once, writes them, measures what rounding took, and reads them back."""
+"""Rounds merged values, writes them on all cores, and reads them back."""
 
 import ctypes
-import math
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -13,10 +12,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import xxhash
 
-from launcher.errors import InputError, RunError
+from launcher.errors import RunError
 from launcher.merging.headers import weight_files
-from launcher.merging.inputs import DIVERGED
-from launcher.merging.report import Survival
+from launcher.merging.rounding import Sums, require_range
 from launcher.merging.tensors import Spec, Stored, blocks, cut, open_weights, raw
 
 Item = TypeVar("Item")
@@ -34,6 +32,8 @@ class Piece(NamedTuple):
 
 
 Task = Callable[[], Iterator[Piece]]
+DtypeOf = Callable[[str, torch.dtype | None], torch.dtype]
+"""An output tensor's dtype, from its name and its dtype in the base."""
 
 
 @dataclass
@@ -55,12 +55,8 @@ class Merged:
 
 @dataclass
 class Written:
-    """One tensor's checksum, and sums over its update `u` and its rounding error `e`."""
-
+    sums: Sums
     digest: xxhash.xxh3_64 = field(default_factory=xxhash.xxh3_64)
-    uu: float = 0.0
-    ue: float = 0.0
-    ee: float = 0.0
 
 
 def workers() -> int:
@@ -87,9 +83,10 @@ def in_parallel(work: Callable[[Item], None], items: list[Item]) -> None:
 def write(
     merged: Merged, targets: dict[str, Stored], advance: Callable[[int], None]
 ) -> dict[str, Written]:
-    written = {key: Written() for key in targets}
+    written = {key: Written(Sums(key)) for key in targets}
 
     def run(task: Task) -> None:
+        scratch = torch.empty(0), torch.empty(0)
         for key, start, values, before in task():
             for rows in blocks(tuple(values.shape)):
                 exact = cut(values, rows)
@@ -98,52 +95,16 @@ def write(
                 written[key].digest.update(raw(rounded))
                 if before is not None and before is not values:
                     started = time.perf_counter()
-                    _measure(key, written[key], cut(before, rows), exact, rounded)
+                    written[key].sums.add(cut(before, rows), exact, rounded, scratch)
                     merged.probe_seconds.append(time.perf_counter() - started)
                 elif rounded.dtype == torch.float16 != exact.dtype:
-                    _require_range(key, exact, rounded)
+                    require_range(key, exact, rounded)
                 advance(rounded.nbytes)
 
     in_parallel(run, merged.light)
     for task in merged.heavy:
         run(task)
     return written
-
-
-def _measure(
-    key: str, sums: Written, before: torch.Tensor, exact: torch.Tensor, rounded: torch.Tensor
-) -> None:
-    update = (exact - before).reshape(-1)
-    sums.uu += float(update @ update)
-    if not math.isfinite(sums.uu):
-        raise InputError(f"{key} would hold NaN or infinity. {DIVERGED}")
-    if rounded.dtype != exact.dtype:
-        error = rounded.float().sub_(exact).reshape(-1)
-        sums.ue += float(update @ error)
-        sums.ee += float(error @ error)
-        if not math.isfinite(sums.ee):
-            _require_range(key, exact, rounded)
-
-
-def _require_range(key: str, exact: torch.Tensor, rounded: torch.Tensor) -> None:
-    if not rounded.isfinite().equal(exact.isfinite()):
-        raise InputError(
-            f"{key} has values too large for float16. Use --dtype bfloat16 or float32."
-        )
-
-
-def survival(written: dict[str, Written]) -> Survival:
-    """Each tensor counts alike, or one replaced head would hide the loss of all small updates."""
-    changed = {key: sums for key, sums in written.items() if sums.uu}
-    kept = {key: 1 + sums.ue / sums.uu for key, sums in changed.items()}
-    errors = [math.sqrt(sums.ee / sums.uu) for sums in changed.values()]
-    worst = min(kept, key=kept.__getitem__)
-    return Survival(
-        kept=sum(kept.values()) / len(kept),
-        error=sum(errors) / len(errors),
-        worst_tensor=worst,
-        worst_kept=kept[worst],
-    )
 
 
 def read_back(folder: Path, merged: Merged, written: dict[str, Written]) -> None:

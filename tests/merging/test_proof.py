@@ -11,7 +11,7 @@ from peft.tuners.lora import Linear
 from safetensors.torch import load_file, save_file
 
 from launcher.errors import InputError, RunError
-from launcher.merging import companions, reference, stream, writing
+from launcher.merging import configs, reference, stream, writing
 from tests import tiny
 from tests.merging import cases
 
@@ -62,8 +62,8 @@ def test_a_named_file_is_never_exchanged_for_another(lora, name, tmp_path):
 
 
 def test_comparing_logits_finds_a_wrong_config_in_bfloat16_too(lora, tmp_path, monkeypatch):
-    right = companions._config
-    monkeypatch.setattr(companions, "_config", lambda *a: right(*a) | {"rms_norm_eps": 1e-4})
+    right = configs.model_config
+    monkeypatch.setattr(configs, "model_config", lambda *a: right(*a) | {"rms_norm_eps": 1e-4})
     with pytest.raises(RunError, match="logits differ"):
         cases.merge(lora, tmp_path / "merged", dtype="bfloat16")
 
