@@ -1,5 +1,6 @@
 """Tensors in files, read and written by rows. Nothing is mapped, so nothing stays resident."""
 
+import ctypes
 import errno
 import json
 import math
@@ -23,6 +24,8 @@ from launcher.merging.headers import MODEL_FILES, read_header
 BLOCK = 2**19
 """Elements worked on at once: with more they leave the cache, with fewer Python's share grows."""
 ALL = slice(None)
+_LIBC = ctypes.CDLL(None)
+_SYNC_FILE_RANGE_WRITE = 2
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -74,7 +77,9 @@ class Stored:
         with path.open("r+b", buffering=0) as file:
             _transfer(os.pwritev, file, tensor, offset)
             # Sets the disk to work now, which would otherwise all be waited for at the end.
-            os.posix_fadvise(file.fileno(), offset, tensor.nbytes, os.POSIX_FADV_DONTNEED)
+            # posix_fadvise would too, but also drops pages that are about to be read back.
+            span = ctypes.c_int64(offset), ctypes.c_int64(tensor.nbytes)
+            _LIBC.sync_file_range(file.fileno(), *span, _SYNC_FILE_RANGE_WRITE)
 
 
 def _transfer(move: Callable[..., int], file: FileIO, tensor: torch.Tensor, offset: int) -> None:
