@@ -1,10 +1,11 @@
 """`merge` beside PEFT's `merge_and_unload` plus `save_pretrained`, as whole processes.
 
-    python benchmarks/merge.py SCRATCH [--pairs 3]
+    python benchmarks/merge.py SCRATCH [--pairs 3] [--outputs FOLDER]
     python benchmarks/merge.py SCRATCH --depth
 
 The model has the shapes of Llama 3.2 3B and random bfloat16 weights; the adapter is a LoRA of
 rank 16 on every linear layer. Both stay in SCRATCH (7 GB, and as much again while measuring).
+`--outputs` has both sides write elsewhere: in /dev/shm, no disk is measured.
 `--depth` measures the merge's memory at 2 and at 20 layers. Its vocabulary keeps both models
 above 1B parameters, below which a merge also loads the model to compare logits.
 """
@@ -16,6 +17,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -54,10 +56,13 @@ def build(folder: Path, layers: int, vocabulary: int) -> None:
         model = LlamaForCausalLM(config)
     layout = {name: Spec(torch.bfloat16, tuple(p.shape)) for name, p in model.named_parameters()}
     torch.manual_seed(0)
+    # Drawing every value would take longer than the merge.
+    pool = torch.randn(2**24).mul_(0.02).bfloat16()
     for target in create_weights(folder / "base", layout, Merge()).values():
         for rows in blocks(target.shape):
-            values = torch.randn(rows.stop - rows.start, *target.shape[1:]).mul_(0.02)
-            target.write(rows.start, values.bfloat16())
+            shape = torch.Size([rows.stop - rows.start, *target.shape[1:]])
+            values = pool[torch.randint(len(pool) - shape.numel(), ()) :][: shape.numel()]
+            target.write(rows.start, values.view(shape))
     lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
     model = get_peft_model(model, lora)
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
@@ -94,9 +99,7 @@ def warm(folder: Path) -> None:
                 pass
 
 
-def ours(folder: Path) -> dict[str, float]:
-    output = folder / "merged"
-    shutil.rmtree(output, ignore_errors=True)
+def ours(folder: Path, output: Path) -> dict[str, float]:
     warm(folder)
     paths = [folder / "adapter", "--base", folder / "base", "--output", output]
     seconds, cpu, memory = measure(["-m", "launcher", "merge", *paths])
@@ -106,8 +109,7 @@ def ours(folder: Path) -> dict[str, float]:
     return {"ours s": seconds, "of which proof s": proof, "ours CPU s": cpu, "ours MiB": memory}
 
 
-def peer(folder: Path) -> dict[str, float]:
-    output = folder / "merged"
+def peer(folder: Path, output: Path) -> dict[str, float]:
     warm(folder)
     seconds, cpu, memory = measure(["-c", PEER, folder / "base", folder / "adapter", output])
     # Ours ends only once its output is on the disk. PEFT leaves that to the system.
@@ -122,24 +124,13 @@ def show(title: str, figures: dict[str, float]) -> None:
     print(f"{title}:", ", ".join(f"{name} {x:.2f}" for name, x in figures.items()), flush=True)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("scratch", type=Path)
-    parser.add_argument("--pairs", type=int, default=3)
-    parser.add_argument("--depth", action="store_true")
-    parser.add_argument("--build", type=int, nargs=2, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.build:
-        return build(options.scratch, *options.build)
-    if options.depth:
-        for layers in (2, 20):
-            show(f"{layers} layers", ours(prepared(options.scratch, layers, 270000)))
-        return
-    folder = prepared(options.scratch, 28, 128256)
+def compare(folder: Path, output: Path, count: int) -> None:
     show("imports alone", dict(zip(("s", "CPU s", "MiB"), measure(["-c", IMPORTS]), strict=True)))
     pairs = []
-    for pair in range(options.pairs):
-        row = ours(folder) | peer(folder)
+    for pair in range(count):
+        # In turns, as the second finds memory that the first has just freed, which is faster.
+        first, second = (peer, ours) if pair % 2 else (ours, peer)
+        row = first(folder, output) | second(folder, output)
         row["speed-up"] = row["peer s"] / row["ours s"]
         row["without proof"] = row["peer s"] / (row["ours s"] - row["of which proof s"])
         row["both flushed"] = (row["peer s"] + row["peer's flush s"]) / row["ours s"]
@@ -147,6 +138,26 @@ def main() -> None:
         show(f"pair {pair + 1}", row)
         pairs.append(row)
     show("median", {name: statistics.median(row[name] for row in pairs) for name in pairs[0]})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("scratch", type=Path)
+    parser.add_argument("--pairs", type=int, default=3)
+    parser.add_argument("--outputs", type=Path)
+    parser.add_argument("--depth", action="store_true")
+    parser.add_argument("--build", type=int, nargs=2, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.build:
+        return build(options.scratch, *options.build)
+    options.scratch.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=options.outputs or options.scratch) as name:
+        output = Path(name) / "merged"
+        if options.depth:
+            for layers in (2, 20):
+                show(f"{layers} layers", ours(prepared(options.scratch, layers, 270000), output))
+        else:
+            compare(prepared(options.scratch, 28, 128256), output, options.pairs)
 
 
 if __name__ == "__main__":
