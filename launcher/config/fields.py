@@ -81,3 +81,8 @@ Duration = Annotated[
 Size = Annotated[
     int, BeforeValidator(parse_size, json_schema_input_type=str), PlainSerializer(_exact_size)
 ]
+
+
+def switched(value: Any) -> Any:
+    """`true` for a section stands for its defaults, and `false` for leaving it out."""
+    return ({} if value else None) if isinstance(value, bool) else value

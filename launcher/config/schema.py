@@ -14,7 +14,7 @@ from pydantic import (
 
 from launcher.config.data import Data
 from launcher.config.federated import Federated
-from launcher.config.fields import Duration, LocalPath, PathOrName, Section
+from launcher.config.fields import Duration, LocalPath, PathOrName, Section, switched
 from launcher.config.merge import Merge
 from launcher.config.series import EvaluateOrSwitch, Retrain
 from launcher.config.slurm import Slurm
@@ -107,7 +107,7 @@ class Engine(Section):
     token_budget: PositiveInt | None = None
     """The most tokens in one micro-batch. Chosen to fit the device if left out."""
     activation_checkpointing: bool | None = None
-    """Recompute activations to save memory. If left out, only where memory demands it."""
+    """Recompute all layers to save memory. If left out, as few layers as memory demands."""
     connect_timeout: Duration = 600
     """How long the ranks wait for each other at the start."""
 
@@ -146,4 +146,4 @@ class Config(Section):
     @field_validator("merge", mode="before")
     @classmethod
     def _switch(cls, value: Any) -> Any:
-        return ({} if value else None) if isinstance(value, bool) else value
+        return switched(value)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator
 
-from launcher.config.fields import Duration, LocalPath, Section
+from launcher.config.fields import Duration, LocalPath, Section, switched
 
 
 class Command(Section):
@@ -57,12 +57,8 @@ class Evaluate(Section):
         return pattern
 
 
-def _switch(value: Any) -> Any:
-    return ({} if value else None) if isinstance(value, bool) else value
-
-
 EvaluateOrSwitch = Annotated[
-    Evaluate | None, BeforeValidator(_switch, json_schema_input_type=Evaluate | bool | None)
+    Evaluate | None, BeforeValidator(switched, json_schema_input_type=Evaluate | bool | None)
 ]
 
 
