@@ -82,9 +82,6 @@ def estimate(
         gathered = (size.embedding + 2 * size.largest_layer) * stored
         own = 0 if engine.offload_parameters and layout.gpus else weights / shards
         weights = own + (gathered if engine.reshard_after_forward else weights)
-        if not layout.gpus:
-            # Measured: each pass leaves a layer's size behind. Above 32 MiB, malloc unmaps blocks.
-            weights += 2 * size.layers * min(size.largest_layer * stored, 32 * MIB)
 
     # In float32: the values and their gradients whole, a master copy and two moments sharded.
     optimizer = 0 if engine.offload_optimizer and layout.gpus else 12 / shards
@@ -99,12 +96,13 @@ def estimate(
     share = -(-config.train.batch_size // layout.ranks) * longest_example
     share *= config.task.sequences_per_example // config.task.sequences_together
     tokens = max(min(choice.token_budget, share), longest_example)
-    layer = (10 * size.hidden + 4 * (size.intermediate or 4 * size.hidden)) * value
-    kept = size.hidden * value if choice.activation_checkpointing else layer
-    if not layout.gpus:
-        kept += layer // 2  # Measured: holes that malloc leaves between the tensors that stay.
+    wide = (size.intermediate or 4 * size.hidden) * value
+    layer = 10 * size.hidden * value + 4 * wide
+    recomputed = (choice.recomputed_layers or size.layers) * choice.activation_checkpointing
+    kept = recomputed * size.hidden * value
+    kept += (size.layers - recomputed) * (layer - 2 * wide * size.lean)
     logits = 12 * min(tokens * size.vocabulary, max(2**23, 256 * size.vocabulary))  # one chunk
-    activations = tokens * (size.layers * kept + 2 * layer) + logits
+    activations = tokens * (kept + 2 * layer) + logits
 
     runtime = _GPU_RUNTIME if layout.gpus else _CPU_RUNTIME
     return Estimate(round(weights), round(training), activations, runtime)

@@ -1,45 +1,69 @@
 """The engine, token budget and activation checkpointing, where the config leaves them open."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from launcher.checks.memory import estimate
+from launcher.checks.memory import estimate, shards_base
 from launcher.config.fields import format_size
 from launcher.config.schema import Config
 from launcher.errors import InputError
 from launcher.runs.plan import Choice, EngineRequest, Layout, Plan
 
 USABLE = 0.85
-"""The share of a GPU that an estimate may fill. The rest is for fragmentation and error."""
+"""The share of a rank's memory that an estimate may fill. The rest is for fragments and error."""
 
-_CPU_BUDGET = 1024
 _GPU_BUDGETS = (16384, 8192, 4096, 2048)
 
 
 def choose(
     config: Config, plan: Plan, layout: Layout, device_memory: int | None, longest_example: int
 ) -> Choice:
-    """The fastest way that fits, or the leanest if none does. No `device_memory`, no limit."""
-    budgets = [_CPU_BUDGET]
-    if layout.gpus:
-        budgets = list(_GPU_BUDGETS if device_memory else _GPU_BUDGETS[-1:])
-    if config.engine.token_budget:
-        budgets = [config.engine.token_budget]
-    asked = plan.engine.activation_checkpointing
-
-    for engine, reason in _engines(config, plan.engine, layout, device_memory):
-        for checkpointing in (False, True) if asked is None else (asked,):
-            for budget in budgets:
-                choice = Choice(
-                    engine=engine,
-                    token_budget=config.engine.token_budget or max(budget, longest_example),
-                    activation_checkpointing=checkpointing,
-                    reason=reason,
-                )
-                needed = estimate(config, plan.size, layout, choice, longest_example).total
-                if not device_memory or needed <= USABLE * device_memory:
-                    return choice
-    reason = f"the leanest way, though {format_size(needed)} per GPU may be too much"
+    """The fastest way that fits, or the leanest if none does. `device_memory` is a GPU's."""
+    limit = device_memory
+    if not layout.gpus and config.slurm and config.slurm.memory:
+        limit = config.slurm.memory // layout.ranks_per_node
+    tried = []
+    for engine, reason in _engines(config, plan.engine, layout, limit):
+        for budget, recomputed in _batches(config, engine, layout, limit, plan.size.layers):
+            choice = Choice(
+                engine=engine,
+                token_budget=config.engine.token_budget or max(budget, longest_example),
+                activation_checkpointing=recomputed != 0,
+                recomputed_layers=recomputed or None,
+                reason=reason,
+            )
+            needed = estimate(config, plan.size, layout, choice, longest_example).total
+            if not limit or needed <= USABLE * limit:
+                return choice
+            tried.append((needed, choice))
+    needed, choice = min(tried, key=lambda pair: pair[0])
+    device = "GPU" if layout.gpus else "rank"
+    reason = f"the leanest way, though {format_size(needed)} per {device} may be too much"
     return choice.model_copy(update={"reason": reason})
+
+
+def _batches(
+    config: Config, engine: EngineRequest, layout: Layout, limit: int | None, layers: int
+) -> Iterator[tuple[int, int | None]]:
+    """Token budgets with a number of recomputed layers (None for all), the fastest first."""
+    sharded = shards_base(engine) and (layout.ranks > 1 or engine.offload_parameters)
+    # A sharded base is gathered twice for each micro-batch, however few tokens that has. Below
+    # these sizes, a smaller one costs more than recomputing does.
+    near = (engine.shard_within_node or layout.nodes == 1) and not engine.offload_parameters
+    worthwhile = 0 if not sharded else 4096 if near else 16384
+    if config.engine.token_budget:
+        budgets: Sequence[int] = [config.engine.token_budget]
+    elif layout.gpus:
+        budgets = _GPU_BUDGETS if limit else _GPU_BUDGETS[-1:]
+    else:
+        budgets = (2048, 1024) if sharded else (1024,)
+    asked = engine.activation_checkpointing
+    for budget in budgets:
+        if not asked:
+            yield budget, 0
+        if asked is None and budget <= max(worthwhile, budgets[-1]):
+            yield from ((budget, count) for count in [*range(1, layers), None])
+        elif asked:
+            yield budget, None
 
 
 def advice(config: Config) -> str:
@@ -63,7 +87,7 @@ def require_possible(
 
 
 def _engines(
-    config: Config, request: EngineRequest, layout: Layout, device_memory: int | None
+    config: Config, request: EngineRequest, layout: Layout, limit: int | None
 ) -> Iterator[tuple[EngineRequest, str]]:
     """From the least traffic to the most: weights move only if they do not fit."""
 
@@ -78,16 +102,17 @@ def _engines(
         yield engine("deepspeed"), "engine.offload needs a sharded base"
     elif config.model.quantize:
         yield engine("ddp"), "a quantized base is not sharded"
-    elif not layout.gpus:
-        yield engine("ddp"), f"on CPUs each rank keeps {held}, so only {moving} move"
-    elif not device_memory:
+    elif not limit and layout.gpus:
         yield engine("ddp"), "for now; the job chooses when it sees its GPUs"
+    elif not limit:
+        yield engine("ddp"), f"on CPUs each rank keeps {held}, so only {moving} move"
     else:
-        yield engine("ddp"), f"{held} fits one GPU, so only {moving} move"
+        device = "one GPU" if layout.gpus else "one rank's memory"
+        yield engine("ddp"), f"{held} fits {device}, so only {moving} move"
         if layout.ranks_per_node > 1:
             yield (
                 engine("fsdp", shard_within_node=True),
-                f"{held} fits one node but not one GPU, so it is sharded within each node",
+                f"{held} fits one node but not {device}, so it is sharded within each node",
             )
         if layout.nodes > 1:
             yield engine("deepspeed"), f"{held} does not fit one node, so all nodes share it"

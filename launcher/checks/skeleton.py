@@ -14,6 +14,7 @@ from launcher.config.schema import Config
 from launcher.errors import InputError, did_you_mean
 from launcher.models import hub, kinds, purpose
 from launcher.models.adapters import peft_config
+from launcher.models.lean import is_lean_mlp
 from launcher.models.loading import skeleton
 from launcher.models.tensors import saved_tensors
 from launcher.runs.plan import ModelSize, PinnedModel
@@ -140,4 +141,5 @@ def _size(base: Any, adapted: nn.Module) -> ModelSize:
         vocabulary=vocabulary,
         intermediate=(intermediate or 4 * hidden) * (getattr(text, "num_experts_per_tok", 1) or 1),
         embedding=outside,
+        lean=sum(map(is_lean_mlp, adapted.modules())) >= len(by_layer) > 0,
     )

@@ -65,7 +65,8 @@ def _lines(report: "Report", brief: bool) -> Iterator[tuple[str, str]]:
     )
     yield "Engine", f"{engine_name(choice.engine)}: {choice.reason}"
     if not brief:
-        recomputed = ", activations recomputed" if choice.activation_checkpointing else ""
+        layers = f"{choice.recomputed_layers or size.layers} of {size.layers} layers"
+        recomputed = f", {layers} recomputed" if choice.activation_checkpointing else ""
         yield "Batches", f"up to {choice.token_budget:,} tokens at a time{recomputed}"
         each = ", ".join(f"{name} {format_size(n)}" for name, n in report.estimates.items())
         limit = f" (a GPU has {format_size(report.device_memory)})" if report.device_memory else ""

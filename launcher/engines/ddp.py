@@ -1,11 +1,14 @@
 """A whole model on every rank, through accelerate. Only gradients are exchanged."""
 
 import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch.distributed as dist
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch import Tensor, nn
+from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from launcher.config.schema import Train
@@ -75,4 +78,27 @@ def _replicate(module: nn.Module, world: World) -> nn.Module:
             f"accelerate did not join the {world.size} ranks on {world.device.type}: it chose "
             f"{accelerator.distributed_type.value} on {accelerator.device}. Try engine.type=fsdp."
         )
+    if world.device.type == "cpu" and min(world.layout.nodes, world.layout.ranks_per_node) > 1:
+        wrapped.register_comm_hook(None, _node_by_node(world))
     return wrapped
+
+
+def _node_by_node(world: World) -> Callable[[None, dist.GradBucket], Future[Tensor]]:
+    """NCCL knows the nodes. gloo's ring would carry nearly twice the gradients between them."""
+    size = world.layout.ranks_per_node
+    node, _ = dist.new_subgroups_by_enumeration(
+        [list(range(first, first + size)) for first in range(0, world.size, size)]
+    )
+    leaders = dist.new_group(list(range(0, world.size, size)))
+
+    def average(state: None, bucket: dist.GradBucket) -> Future[Tensor]:
+        gradients = bucket.buffer().div_(world.size)
+        dist.reduce(gradients, group=node, group_dst=0)
+        if world.rank % size == 0:
+            dist.all_reduce(gradients, group=leaders)
+        dist.broadcast(gradients, group=node, group_src=0)
+        done: Future[Tensor] = Future()
+        done.set_result(gradients)
+        return done
+
+    return average

@@ -67,6 +67,12 @@ def blocks(module: nn.Module) -> list[nn.Module]:
     return [block for child in module.children() for block in blocks(child)]
 
 
+def share(size: int, rank: int, ranks: int, row: int = 1) -> slice:
+    """A rank's part of so many values, cut into equal parts of whole rows, the last ones short."""
+    each = -(-size // (ranks * row)) * row
+    return slice(rank * each, (rank + 1) * each)
+
+
 def zero_term(parameters: Iterable[nn.Parameter]) -> Tensor:
     """Added to a loss, it gives a gradient also to what this rank's tokens did not go through."""
     return 0 * torch.stack([parameter.sum() for parameter in parameters]).sum()

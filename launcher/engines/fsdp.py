@@ -16,7 +16,7 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import DTensor
 
 from launcher.config.schema import Train
-from launcher.engines.engine import MOMENTS, Anchor, Part, Source, blocks, move_buffers
+from launcher.engines.engine import MOMENTS, Anchor, Part, Source, blocks, move_buffers, share
 from launcher.engines.optimizer import Optimizer, local
 from launcher.models.full import is_full
 from launcher.models.weights import Weights
@@ -35,6 +35,7 @@ class Fsdp:
     ) -> None:
         self.world = world
         self.mesh = _mesh(request, world)
+        self.shards, self.shard = self.mesh["shards"].size(), self.mesh.get_local_rank("shards")
         offload = OffloadPolicy()
         if request.offload_parameters or request.offload_optimizer:  # FSDP has both or neither.
             offload = CPUOffloadPolicy(pin_memory=world.device.type == "cuda")
@@ -48,7 +49,9 @@ class Fsdp:
         for unit in [*blocks(module), module]:
             for parameter in unit.parameters():
                 if not isinstance(parameter, DTensor):
-                    weights.place(parameter, world.device, copy=True)
+                    row = parameter.shape[1:].numel()
+                    part = share(parameter.numel(), self.shard, self.shards, row)
+                    weights.place(parameter, world.device, share=part)
             # The root holds the head, which the backward pass needs at once.
             reshard = request.reshard_after_forward and unit is not module
             fully_shard(
@@ -77,10 +80,9 @@ class Fsdp:
         (loss * (scale * self.world.size)).backward()  # FSDP averages.
 
     def pull(self, anchor: Anchor, scale: float) -> None:
-        shards, own = self.mesh["shards"].size(), self.mesh.get_local_rank("shards")
         for name, weight in anchor.weights.items():
-            if own < len(slices := weight.chunk(shards)):
-                self.optimizer.pull(name, slices[own], anchor.strength * scale)
+            if self.shard < len(slices := weight.chunk(self.shards)):
+                self.optimizer.pull(name, slices[self.shard], anchor.strength * scale)
 
     def step(self, learning_rate: float, scale: float) -> float:
         return self.optimizer.step(learning_rate, scale)
@@ -96,12 +98,11 @@ class Fsdp:
             if isinstance(unit, FSDPModule):
                 unit.reshard()
         self.optimizer.reset(step)
-        shards, own = self.mesh["shards"].size(), self.mesh.get_local_rank("shards")
         for name in self.optimizer.parameters:
             for part in ("weight", *MOMENTS):
-                slices = source(name, part).chunk(shards)
-                if own < len(slices):
-                    local(self.optimizer.tensor(name, part)).copy_(slices[own])
+                slices = source(name, part).chunk(self.shards)
+                if self.shard < len(slices):
+                    local(self.optimizer.tensor(name, part)).copy_(slices[self.shard])
 
 
 def _mesh(request: EngineRequest, world: World) -> DeviceMesh:

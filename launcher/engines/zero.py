@@ -4,8 +4,10 @@ DeepSpeed is told of no half precision. The frozen base has its dtype already, t
 float32 as under the other engines, and the loss scale is the loop's.
 """
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import deepspeed
 import torch
@@ -23,9 +25,12 @@ from launcher.engines.engine import (
     adamw,
     blocks,
     move_buffers,
+    share,
     zero_term,
 )
+from launcher.engines.zero_settings import deepspeed_config
 from launcher.errors import RunError
+from launcher.models.full import is_full
 from launcher.models.tensors import trainable
 from launcher.models.weights import Weights
 from launcher.runs.plan import EngineRequest
@@ -45,18 +50,22 @@ class Zero:
         _join(world)
         self.world = world
         self.partitioned = request.zero_stage == 3
-        self.parameters = trainable(module)
+        self.parameters, self.full = trainable(module), is_full(module)
         settings = deepspeed_config(request, train, hidden, world.layout.gpus)
         move_buffers(module, world.device)
-        if self.partitioned:
-            _partition(module, weights, settings, world)
-        else:
-            for parameter in module.parameters():
-                weights.place(parameter, world.device, copy=True)
-        optimizer = adamw(module, train)
-        self.engine, self.optimizer, _, _ = deepspeed.initialize(
-            model=module, optimizer=optimizer, config=settings, dist_init_required=False
-        )
+        # Every rank reads the base itself. DeepSpeed would send all of it from rank 0 once more.
+        with patch.object(deepspeed.comm, "broadcast"):
+            if self.partitioned:
+                _partition(module, weights, settings, world)
+            else:
+                for parameter in module.parameters():
+                    weights.place(parameter, world.device, copy=True)
+            self.engine, self.optimizer, _, _ = deepspeed.initialize(
+                model=module,
+                optimizer=adamw(module, train),
+                config=settings,
+                dist_init_required=False,
+            )
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         if self.partitioned or not torch.is_grad_enabled():
@@ -68,8 +77,16 @@ class Zero:
         output = self.engine(*args, **kwargs) + nothing
         return output
 
-    def accumulating(self, last: bool) -> AbstractContextManager[Any]:
-        return nullcontext()
+    @contextmanager
+    def accumulating(self, last: bool) -> Iterator[None]:
+        """By DeepSpeed's internals: its `coalesce_grad_reduction` needs steps of one length."""
+        # Gradients that wait are whole on every rank, which only an adapter's can afford.
+        waits = not (last or self.full)
+        with (
+            patch.object(self.engine, "inside_no_sync_ctxt", waits),
+            patch.object(self.optimizer, "_coalesce_grad_reduction", waits),
+        ):
+            yield
 
     def backward(self, loss: Tensor, scale: float) -> None:
         self.optimizer.override_loss_scale(scale)
@@ -96,6 +113,12 @@ class Zero:
         whole: Tensor
         if part == "weight":
             whole = fragments.safe_get_full_fp32_param(self.parameters[name])
+            # Some tunings reorder DeepSpeed's copies, so that it hands out another tensor.
+            if not (self.partitioned or whole.equal(self.parameters[name].to(whole.device))):
+                raise RunError(
+                    f"DeepSpeed's copy of {name} is not what the model trained, so it is not "
+                    "saved. Leave engine.config out, or use another engine."
+                )
         else:
             whole = fragments.safe_get_full_optimizer_state(self.parameters[name], part)
         return whole
@@ -125,46 +148,6 @@ class Zero:
         return padded.view(self.world.size, -1)[self.world.rank]
 
 
-def deepspeed_config(
-    request: EngineRequest, train: Train, hidden: int, gpus: bool
-) -> dict[str, Any]:
-    """The user's tuning, with "auto" resolved as transformers does, under the run's settings."""
-    automatic = {
-        "reduce_bucket_size": hidden**2,
-        "stage3_prefetch_bucket_size": int(0.9 * hidden**2),
-        "stage3_param_persistence_threshold": 10 * hidden,
-    }
-    tuning = request.deepspeed.get("zero_optimization", {})
-    # DeepSpeed's own bucket of 5e8 numbers is gigabytes, for gradients of an adapter.
-    zero = {"reduce_bucket_size": 2**24} | _resolved(tuning, automatic)
-    zero["stage"] = request.zero_stage
-    offload = {"device": "cpu", "pin_memory": gpus}
-    if request.offload_optimizer:
-        zero["offload_optimizer"] = offload
-    if request.offload_parameters and request.zero_stage == 3:
-        zero["offload_param"] = offload
-    others = {key: value for key, value in request.deepspeed.items() if key != "fp16"}
-    return _resolved(others, {}) | {
-        "zero_optimization": zero,
-        "train_micro_batch_size_per_gpu": 1,
-        "gradient_accumulation_steps": 1,
-        "managed_gradient_accumulation": False,  # Steps differ in their number of micro-batches.
-        "gradient_clipping": train.max_grad_norm,
-        "zero_force_ds_cpu_optimizer": False,  # That one is compiled at the start of each job.
-    }
-
-
-def _resolved(settings: dict[str, Any], automatic: dict[str, int]) -> dict[str, Any]:
-    """An "auto" without a rule is left to DeepSpeed's default."""
-    resolved: dict[str, Any] = {}
-    for key, value in settings.items():
-        if value != "auto":
-            resolved[key] = _resolved(value, {}) if isinstance(value, dict) else value
-        elif key in automatic:
-            resolved[key] = automatic[key]
-    return resolved
-
-
 def _join(world: World) -> None:
     accelerator = deepspeed.accelerator.get_accelerator().device_name()
     if accelerator != world.device.type:
@@ -179,11 +162,14 @@ def _join(world: World) -> None:
 
 def _partition(module: nn.Module, weights: Weights, settings: dict[str, Any], world: World) -> None:
     """One layer at a time, so that no rank ever holds the whole model."""
-    layers = blocks(module)
+    layers, zero = blocks(module), settings["zero_optimization"]
+    # These cut a second, larger slice.
+    whole = max(zero.get("zero_hpz_partition_size", 1), zero.get("mics_shard_size", 1)) > 1
     for unit in [*layers, module]:
         for parameter in unit.parameters():
             if not hasattr(parameter, "ds_id"):
-                weights.place(parameter, world.device, copy=True)
+                own = None if whole else share(parameter.numel(), world.rank, world.size)
+                weights.place(parameter, world.device, copy=True, share=own)
         deepspeed.zero.Init(module=unit, config_dict_or_path=settings)
     # A leaf is gathered as a whole. That is one collective per layer, whichever experts a rank's
     # tokens choose, and it serves adapters that read weights without calling their module.

@@ -35,9 +35,9 @@ def _score(folder: RunFolder, world: "World") -> Scores:
     import torch
 
     from launcher.evaluation.answers import answer
+    from launcher.training.assembly import build
     from launcher.training.checkpoints import Progress
     from launcher.training.control import Control
-    from launcher.training.stage import build
 
     config, plan = folder.config(), folder.plan()
     gpu = torch.cuda.get_device_properties(world.device) if world.layout.gpus else None
@@ -97,7 +97,7 @@ def main(folders: list[RunFolder]) -> int:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     environment.settle_in(1)
     with imports.quickly():
-        import launcher.training.stage  # noqa: F401
+        import launcher.training.assembly  # noqa: F401
     folder = folders[0]
     try:
         world = _alone(folder.config())

@@ -3,47 +3,19 @@
 Its cost follows the sum of the examples' squared lengths, and no mask of the whole row is built.
 """
 
-from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import AttentionInterface, PreTrainedModel
+from torch.nn.attention.varlen import varlen_attn
+from transformers import AttentionInterface
+
+from launcher.models.packing import Packing
 
 PACKED = "launcher_packed"
-
-
-@dataclass
-class Packing:
-    """Given to the model as the keyword `packing`, which it hands on to every attention layer."""
-
-    lengths: list[int]
-    windows: set[int | None] = field(default_factory=set)
-    """The sliding windows that the layers asked for."""
-    causal: bool = True
-
-
-def obstacle(model: PreTrainedModel) -> str | None:
-    """What the architecture itself says against packing."""
-    config = model.config.get_text_config()
-    layer_types = set(getattr(config, "layer_types", None) or ())
-    if others := layer_types - {"full_attention", "sliding_attention"}:
-        return f"it has layers of type {min(others)}"
-    if not model.is_backend_compatible():
-        return "its attention cannot be replaced"
-    rope = getattr(config, "rope_parameters", None) or {}
-    kinds = {part.get("rope_type") for part in (rope, *rope.values()) if isinstance(part, dict)}
-    if kinds & {"dynamic", "longrope"}:
-        return "its position encoding depends on the longest example"
-    return None
-
-
-def declared_window(model: PreTrainedModel) -> int | None:
-    config = model.config.get_text_config()
-    layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
-    return getattr(config, "sliding_window", None) if "sliding_attention" in layer_types else None
+_LONG = 512
 
 
 def packed_attention(
@@ -65,11 +37,53 @@ def packed_attention(
     packing = packing or Packing([query.shape[2]])
     packing.windows.add(sliding_window)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    if not packing.causal:
-        return _attend_both_ways(query, key, value, scale, packing.lengths), None
-    examples = zip(*(one.split(packing.lengths, dim=2) for one in (query, key, value)), strict=True)
-    outputs = [_attend(q, k, v, scale, sliding_window, softcap, s_aux) for q, k, v in examples]
-    return torch.cat([output.transpose(1, 2) for output in outputs], dim=1), None
+    # Under autocast, float32 norms or position encodings leave queries and keys wider.
+    query, key, value = (
+        one.squeeze(0).transpose(0, 1).to(value.dtype) for one in (query, key, value)
+    )
+    if packing.places is not None:
+        key, value = (one.index_select(0, packing.places) for one in (key, value))
+    if softcap is None and s_aux is None and has_flash_kernel(query, value):
+        attended = _attend_at_once(query, key, value, scale, sliding_window, packing)
+    elif packing.causal:
+        sizes = packing.contexts
+        examples = zip(
+            query.split(packing.lengths), key.split(sizes), value.split(sizes), strict=True
+        )
+        attended = torch.cat(
+            [_attend(q, k, v, scale, sliding_window, softcap, s_aux) for q, k, v in examples]
+        )
+    else:
+        attended = _attend_both_ways(query, key, value, scale, packing.lengths)
+    return attended[None], None
+
+
+def has_flash_kernel(query: Tensor, value: Tensor) -> bool:
+    """Within the limits of FlashAttention 2 that hold on every GPU which has it."""
+    if not query.is_cuda or torch.version.hip or query.dtype == torch.float32:
+        return False
+    width = query.shape[-1]
+    fits = width == value.shape[-1] and width % 8 == 0 and width <= 192
+    return fits and torch.cuda.get_device_capability(query.device) >= (8, 0)
+
+
+def _attend_at_once(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, packing: Packing
+) -> Tensor:
+    """With fewer queries than keys, the kernel takes them for the last ones, as they are here."""
+    attended = varlen_attn(
+        query,
+        key,
+        value,
+        *packing.edges(query.device),
+        max(packing.lengths),
+        max(packing.contexts),
+        scale=scale,
+        window_size=((window or 0) - 1, 0) if packing.causal else (-1, -1),
+        enable_gqa=key.shape[1] != query.shape[1],
+    )
+    assert isinstance(attended, Tensor)
+    return attended
 
 
 def _attend_both_ways(
@@ -78,15 +92,14 @@ def _attend_both_ways(
     """An encoder's texts are short and many, so neighbours of one length share a call."""
     runs = [(len(list(run)), length) for length, run in groupby(lengths)]
     sizes = [count * length for count, length in runs]
-    by_token = (one[0].transpose(0, 1).split(sizes) for one in (query, key, value))
     outputs = []
-    for shape, *parts in zip(runs, *by_token, strict=True):
+    for shape, *parts in zip(runs, *(one.split(sizes) for one in (query, key, value)), strict=True):
         own, keys, values = (part.unflatten(0, shape).transpose(1, 2) for part in parts)
         attended = functional.scaled_dot_product_attention(
             own, keys, values, scale=scale, enable_gqa=keys.shape[1] != own.shape[1]
         )
         outputs.append(attended.transpose(1, 2).flatten(0, 1))
-    return torch.cat(outputs)[None]
+    return torch.cat(outputs)
 
 
 def _attend(
@@ -98,33 +111,39 @@ def _attend(
     softcap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    _, heads, length, _ = query.shape
+    """One example, whose queries may be only the last of its tokens."""
+    own, length, heads = len(query), len(key), query.shape[1]
     plain_softmax = softcap is None and sinks is None
     window = min(window or length, length)
-    causal = plain_softmax and window == length
-    # Of CUDA's fused kernels, only the one for half precision without a mask shares key heads.
-    shares_heads = plain_softmax and (query.is_cpu or (causal and _has_flash_kernel(value)))
+    # The kernels skip the hidden half only without a mask. In a long example, that is worth
+    # some idle queries.
+    worth_it = own == length or 2 * own > length > _LONG
+    square = plain_softmax and window == length and worth_it
+    if square and own < length:
+        query = functional.pad(query, (0, 0, 0, 0, length - own, 0))
+    query, key, value = (one.transpose(0, 1)[None] for one in (query, key, value))
+    # Of CUDA's fused kernels, only flash attention shares key heads.
+    shares_heads = plain_softmax and query.is_cpu
     if not shares_heads:
         key, value = (one.repeat_interleave(heads // one.shape[1], dim=1) for one in (key, value))
     mask = None
-    if not causal:
-        mask = query.new_ones(length, length, dtype=torch.bool).tril().triu(1 - window)
+    if not square:
+        mask = query.new_ones(own, length, dtype=torch.bool)
+        mask = mask.tril(length - own).triu(length - own + 1 - window)
     if plain_softmax:
-        return functional.scaled_dot_product_attention(
-            query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=shares_heads
+        attended = functional.scaled_dot_product_attention(
+            query, key, value, mask, is_causal=square, scale=scale, enable_gqa=shares_heads
         )
-    assert mask is not None
-    scores = query @ key.transpose(2, 3) * scale
-    if softcap is not None:
-        scores = torch.tanh(scores / softcap) * softcap
-    scores = scores.float().masked_fill(~mask, -torch.inf)
-    if sinks is not None:
-        scores = torch.cat([scores, sinks.float().view(1, -1, 1, 1).expand(1, -1, length, 1)], -1)
-    return scores.softmax(-1)[..., :length].to(value.dtype) @ value
-
-
-def _has_flash_kernel(value: Tensor) -> bool:
-    return value.dtype != torch.float32 and torch.cuda.get_device_capability(value.device) >= (8, 0)
+    else:
+        assert mask is not None
+        scores = query @ key.transpose(2, 3) * scale
+        if softcap is not None:
+            scores = torch.tanh(scores / softcap) * softcap
+        scores = scores.float().masked_fill(~mask, -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks.float().view(1, -1, 1, 1).expand(1, -1, own, 1)], -1)
+        attended = scores.softmax(-1)[..., :length].to(value.dtype) @ value
+    return attended.squeeze(0).transpose(0, 1)[-own:]
 
 
 AttentionInterface.register(PACKED, packed_attention)

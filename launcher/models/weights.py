@@ -32,14 +32,27 @@ class Weights:
     def value(self, parameter: Tensor) -> Tensor:
         return self.fusions[parameter]() if parameter in self.fusions else parameter.data
 
-    def place(self, parameter: Tensor, device: torch.device | str, copy: bool = False) -> None:
-        """Give a parameter its values, dtype and device. Whatever is trained is float32."""
+    def place(
+        self,
+        parameter: Tensor,
+        device: torch.device | str,
+        copy: bool = False,
+        share: slice | None = None,
+    ) -> None:
+        """Give a parameter its values, dtype and device. Whatever is trained is float32.
+
+        Of its values in a row, only the `share` is read. The others are left undefined.
+        """
         stored = self.value(parameter)
         self.fusions.pop(parameter, None)
         dtype = self.dtypes.pop(parameter, self.dtype)
         if stored.is_floating_point():
             dtype = torch.float32 if parameter.requires_grad else dtype
-            parameter.data = stored.to(device, dtype, copy=copy)
+            if share is None:
+                parameter.data = stored.to(device, dtype, copy=copy)
+            else:
+                parameter.data = torch.empty(stored.shape, dtype=dtype, device=device)
+                parameter.data.view(-1)[share] = stored.reshape(-1)[share]
             if parameter.data_ptr() != stored.data_ptr():
                 unmap(stored)
 

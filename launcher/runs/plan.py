@@ -79,6 +79,8 @@ class ModelSize(BaseModel):
     """The width of the MLPs that one token passes through in a layer."""
     embedding: int = 0
     """The base's parameters outside its layers."""
+    lean: bool = False
+    """Whether its MLPs keep two wide tensors for the backward pass, and not four."""
 
 
 class Layout(BaseModel):
@@ -100,6 +102,8 @@ class Choice(BaseModel):
     """Its kind is never `auto`."""
     token_budget: int
     activation_checkpointing: bool
+    recomputed_layers: int | None = None
+    """How many of the first layers that applies to, where it is not all."""
     reason: str
 
 

@@ -152,7 +152,8 @@ def _leaner(run: RunFolder) -> tuple[int, bool] | None:
     # The last attempt may have ended before it could say what it chose.
     last = run.record("train").attempts[-1]
     budget = last.token_budget or setup.choice.token_budget
-    recompute = last.activation_checkpointing or setup.choice.activation_checkpointing
+    all_layers = setup.choice.activation_checkpointing and not setup.choice.recomputed_layers
+    recompute = last.activation_checkpointing or all_layers
     if budget > setup.longest_example:
         return max(budget // 2, setup.longest_example), recompute
     if not recompute and run.config().engine.activation_checkpointing is not False:

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from launcher.config.task import Pooling
 from launcher.data.cache import Part
 from launcher.models import kinds
-from launcher.models.attention import PACKED, Packing, declared_window, obstacle
+from launcher.models.attention import PACKED
+from launcher.models.packing import Packing, declared_window, obstacle, poisoned
 from launcher.models.precision import autocast
 from launcher.tasks import padding
 from launcher.tasks.task import Forward
@@ -83,15 +84,9 @@ class Pooled(nn.Module):
         )
         first, second = (Part(part, np.zeros(len(part), np.bool_)) for part in (ids[:7], ids[7:]))
 
-        def poison_first(module: nn.Module, inputs: object, embedded: Tensor) -> Tensor:
-            """Any leak, however weak and in whatever dtype, carries a NaN along."""
-            embedded = embedded.clone()
-            embedded[:, : len(first.ids)] = torch.nan
-            return embedded
-
         expected, own_attention = forward([second])[0], base.config._attn_implementation
         base.set_attn_implementation(PACKED)
-        with base.get_input_embeddings().register_forward_hook(poison_first):
+        with poisoned(base, len(first.ids)):
             error = (forward([first, second])[1] - expected).norm() / expected.norm()
         alike = (error <= (1e-4 if self.dtype == torch.float32 else 5e-2)).int()
         self.world.all_reduce(alike, dist.ReduceOp.MIN)

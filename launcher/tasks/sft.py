@@ -1,92 +1,19 @@
 """Supervised fine-tuning of a causal language model."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
 import peft
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn import functional
-from torch.nn.utils.rnn import pad_sequence
 
 from launcher.data.cache import Examples, Part
-from launcher.models.attention import PACKED, Packing, declared_window, obstacle
+from launcher.models.attention import PACKED
 from launcher.models.full import Full
-from launcher.models.head import Head
-from launcher.models.precision import autocast
+from launcher.models.packing import declared_window, obstacle, poisoned
+from launcher.tasks.causal import Batch, CausalLoss, Row, all_labelled
 from launcher.tasks.task import Evaluation, Forward, Pieces, Task, Turn, Work
-
-
-@dataclass
-class Batch:
-    """Examples end to end, without padding."""
-
-    ids: Tensor
-    positions: Tensor
-    packing: Packing
-    predictors: Tensor
-    """Where the token before each label is."""
-    labels: Tensor
-    label_counts: list[int]
-    most_labels: int
-
-    @classmethod
-    def of(
-        cls, rows: Sequence[tuple[np.ndarray, np.ndarray]], most_labels: int, device: torch.device
-    ) -> "Batch":
-        ids, trained = (np.concatenate(column) for column in zip(*rows, strict=True))
-        lengths = [len(row_ids) for row_ids, _ in rows]
-        positions = np.concatenate([np.arange(length) for length in lengths])
-        where = np.flatnonzero(trained)
-
-        def tensor(array: np.ndarray) -> Tensor:
-            return torch.from_numpy(array.astype(np.int64)).to(device)
-
-        return cls(
-            ids=tensor(ids)[None],
-            positions=tensor(positions)[None],
-            packing=Packing(lengths),
-            predictors=tensor(where - 1),
-            labels=tensor(ids[where]),
-            label_counts=[int(row_trained.sum()) for _, row_trained in rows],
-            most_labels=max(most_labels, len(where)),
-        )
-
-
-class CausalLoss(nn.Module):
-    """Computes the loss inside `forward`, where sharded weights can be reached."""
-
-    def __init__(self, model: peft.PeftModel | Full, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.model = model
-        self.dtype = dtype
-        self.head: Head | None = Head.of(model.get_base_model())
-
-    def forward(self, batch: Batch, logits: bool = False) -> Tensor:
-        base = self.model.get_base_model()
-        inputs = {"input_ids": batch.ids, "use_cache": False}
-        where: tuple[int | Tensor, Tensor] = 0, batch.predictors
-        if base.config._attn_implementation == PACKED:
-            inputs |= {"position_ids": batch.positions, "packing": batch.packing}
-        elif len(batch.packing.lengths) > 1:  # No token looks ahead, so the padding needs no mask.
-            rows = batch.ids[0].split(batch.packing.lengths)
-            inputs["input_ids"] = pad_sequence(list(rows), batch_first=True)
-            row = (batch.positions[0] == 0).cumsum(0) - 1
-            where = row[batch.predictors], batch.positions[0, batch.predictors]
-        with autocast(batch.ids.device, self.dtype):
-            if self.head is None:
-                own: Tensor = base(**inputs).logits[where].float()
-                if logits:
-                    return own
-                losses = functional.cross_entropy(own, batch.labels, reduction="none")
-            else:
-                hidden = base.base_model(**inputs)[0][where]
-                if logits:
-                    return self.head.logits(hidden)
-                losses = self.head.losses(hidden, batch.labels, batch.most_labels)
-        return torch.stack([part.sum() for part in losses.split(batch.label_counts)])
 
 
 class Sft(Task):
@@ -95,7 +22,7 @@ class Sft(Task):
     ) -> None:
         self.loss = CausalLoss(model, dtype)
         self.module: nn.Module = self.loss
-        self.packs = False
+        self.packs = self.shares = False
         self.base = model.get_base_model()
         self.device = device
 
@@ -103,8 +30,11 @@ class Sft(Task):
         return int(examples.label_counts[list(indices)].sum())
 
     def micro_batch(self, examples: Examples, turn: Sequence[Sequence[int]], rank: int) -> Batch:
-        rows = [examples[index] for index in turn[rank]] or [_row([0, 0])]
-        return Batch.of(rows, max(self.count(examples, part) for part in turn), self.device)
+        rows = [examples[index] for index in turn[rank]]
+        return self._batch(rows, max(self.count(examples, part) for part in turn))
+
+    def _batch(self, rows: Sequence[Row], most_labels: int) -> Batch:
+        return Batch.of(rows or [all_labelled([0, 0])], most_labels, self.device, self.shares)
 
     def work(self, examples: Examples, indices: Sequence[int], step: int) -> Work:
         return Work(self._pieces(examples, indices), lambda summed, places: summed)
@@ -126,7 +56,7 @@ class Sft(Task):
         def run(forward: Forward, turn: Turn, rank: int) -> Tensor:
             rows = [[(one.ids, one.marks) for n in part for one in pieces[n]] for part in turn]
             most = max(sum(int(marks.sum()) for _, marks in part) for part in rows)
-            batch = Batch.of(rows[rank] or [_row([0, 0])], most, self.device)
+            batch = self._batch(rows[rank], most)
             if logits:
                 return forward(batch, logits=True).gather(1, batch.labels[:, None])[:, 0]
             return forward(batch)
@@ -135,12 +65,12 @@ class Sft(Task):
         return Pieces(lengths, run, "packed" if self.packs else "never")
 
     @torch.no_grad()
-    def verify(self, forward: Callable[..., Tensor]) -> list[str]:
+    def verify(self, forward: Forward) -> list[str]:
         """No list of architectures stays complete, so the model itself is the judge."""
         head, self.loss.head = self.loss.head, None
         assert head is not None
         tokens = np.random.RandomState(0).randint(head.vocabulary // 2, size=24)
-        first, second = _row(tokens[:7]), _row(tokens[7:])
+        first, second = all_labelled(tokens[:7]), all_labelled(tokens[7:])
         alone = Batch.of([second], 0, self.device)
         expected = forward(alone, logits=True)
         warnings = []
@@ -158,25 +88,21 @@ class Sft(Task):
         self.packs = reason is None
         if reason:
             warnings.append(f"this model is trained one example at a time, because {reason}")
+        else:
+            self.shares = self._try_sharing(forward, second, expected)
         return warnings
 
     def _try_packing(
         self,
-        forward: Callable[..., Tensor],
-        first: tuple[np.ndarray, np.ndarray],
-        second: tuple[np.ndarray, np.ndarray],
+        forward: Forward,
+        first: Row,
+        second: Row,
         expected: Tensor,
     ) -> str | None:
-        def poison_first(module: nn.Module, inputs: object, embedded: Tensor) -> Tensor:
-            """Any leak, however weak and in whatever dtype, carries a NaN along."""
-            embedded = embedded.clone()
-            embedded[:, : len(first[0])] = torch.nan
-            return embedded
-
         own_attention = self.base.config._attn_implementation
         self.base.set_attn_implementation(PACKED)
         batch = Batch.of([first, second], 0, self.device)
-        with self.base.get_input_embeddings().register_forward_hook(poison_first):
+        with poisoned(self.base, len(first[0])):
             logits = forward(batch, logits=True)[-len(expected) :]
         window = declared_window(self.base)
         if not self._everywhere(self._alike(logits, expected)):
@@ -187,6 +113,16 @@ class Sft(Task):
             return None
         self.base.set_attn_implementation(own_attention)
         return reason
+
+    def _try_sharing(self, forward: Forward, row: Row, expected: Tensor) -> bool:
+        """A model that keeps examples apart by their positions may yet mix neighbouring tokens."""
+        common = 3
+        stem = all_labelled([*row[0][:common], 0, 0, 0, 0])  # It sorts first, so it stays whole.
+        batch = Batch.of([stem, row], 0, self.device, lean=True)
+        logits, after_gap = forward(batch, logits=True)[-len(expected) :], slice(common, common + 1)
+        return self._everywhere(
+            self._alike(logits, expected) and self._alike(logits[after_gap], expected[after_gap])
+        )
 
     def _alike(self, logits: Tensor, expected: Tensor) -> bool:
         if logits.shape != expected.shape or not logits.isfinite().all():
@@ -199,7 +135,3 @@ class Sft(Task):
         votes = torch.tensor(int(holds), device=self.device)
         dist.all_reduce(votes, dist.ReduceOp.MIN)
         return bool(votes)
-
-
-def _row(ids: Sequence[int] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    return np.asarray(ids), np.arange(len(ids)) > 0

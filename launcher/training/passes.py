@@ -8,6 +8,7 @@ from torch import Tensor
 
 from launcher.data.batches import deal, deal_padded
 from launcher.engines.engine import Engine
+from launcher.models.packing import on_device
 from launcher.tasks.task import Pieces, Work
 from launcher.training.control import Control
 from launcher.training.world import World
@@ -42,16 +43,17 @@ class Passes:
             ahead = [self._run(work.pieces, turn, seed) for turn in turns[1:] if work.joint]
         for turn in turns:
             own = turn[self.world.rank]
+            places = on_device(own, self.world.device)
             with self.engine.accumulating(turn is turns[-1]):
                 outputs = self._run(work.pieces, turn, seed)
                 if work.joint:
                     if slopes is None:
                         everything = self._gathered(turns, [outputs.detach(), *ahead])
                         slopes = self._slopes(work, everything, losses)
-                    summed = (outputs[: len(own)] * slopes[own]).sum()
+                    summed = (outputs[: len(own)] * slopes[places]).sum()
                 elif own:
                     own_losses = work.losses(outputs, own)
-                    losses[own], summed = own_losses.detach(), own_losses.sum()
+                    losses[places], summed = own_losses.detach(), own_losses.sum()
                 else:
                     summed = outputs.sum() * 0
                 self.engine.backward(summed / count, scale)

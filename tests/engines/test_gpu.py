@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from tests.engines.test_economy import built, passes_of_a_step
+from tests.ranks import on_ranks
 from tests.training import runs
 
 pytestmark = [
@@ -30,3 +32,18 @@ def test_qlora_learns(kind, llama, tmp_path):
     assert runs.train(run, "ddp", RANKS, gpus=True)
     before, after = runs.column(run, "eval_loss")
     assert after < before - 0.3
+
+
+def _step_that_may_not_wait(world, run):
+    loop = built(world, run)
+    passes_of_a_step(loop)
+    work = loop.task.work(loop.examples, [0, 1, 2, 3], 1)
+    torch.cuda.set_sync_debug_mode("error")
+    losses = loop.passes.backward(work, 4, 100, 1.0, 0)
+    torch.cuda.set_sync_debug_mode("default")
+    return loop.task.packs, loop.task.shares, bool((losses > 0).all())
+
+
+def test_the_shortcuts_hold_and_the_host_never_waits_between_micro_batches(llama, tmp_path):
+    run = runs.new_run(tmp_path, llama, model={"dtype": "auto"})
+    assert on_ranks(1, _step_that_may_not_wait, run, gpus=True) == [(True, True, True)]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from launcher.tasks import dpo
-from launcher.training import stage
+from launcher.training import assembly, stage
 from launcher.training.control import Control
 from tests import tiny
 from tests.driver import Run
@@ -80,7 +80,7 @@ def _slope_beside_difference(world, run):
     """Along the step's gradient: its norm, and how fast the loss changes."""
     config, plan = run.config(), run.plan()
     data = stage.Prepared(plan.data.cache)
-    loop = stage.build(run, config, plan, data, world, Control())
+    loop = assembly.build(run, config, plan, data, world, Control())
     work = loop.task.work(data.train, range(7), 1)
     loop.task.module.train()
     loop.passes.backward(work, 7, 1, 1.0, 0)

@@ -6,7 +6,8 @@ import torch
 from launcher.data.cache import Prepared
 from launcher.models import attention
 from launcher.models.loading import load
-from launcher.tasks.sft import Batch, Sft
+from launcher.tasks.causal import Batch
+from launcher.tasks.sft import Sft
 from tests import reference, tiny
 from tests.training import runs
 
@@ -53,7 +54,7 @@ def mean_loss(task, examples):
 def test_the_loss_is_the_models_own(architecture, settings, packs, tmp_path):
     base = tiny.model(tmp_path / "base", architecture, **settings)
     task, warnings, examples = task_on(base, tmp_path)
-    assert (task.packs, not warnings) == (packs, packs)
+    assert (task.packs, task.shares, not warnings) == (packs, packs, packs)
     expected = reference.loss(reference.base(base), tiny.tokenizer(), runs.HELD_OUT)
     assert mean_loss(task, examples) == pytest.approx(expected, abs=1e-5)
 
@@ -76,6 +77,18 @@ def test_a_faint_leak_that_no_config_declares_is_found(llama, tmp_path):
 
     task, (warning,), _ = task_on(llama, tmp_path, leak)
     assert not task.packs and "would influence each other" in warning
+
+
+def test_beginnings_are_not_shared_where_neighbouring_tokens_mix(llama, tmp_path):
+    def mix(layer, inputs, options):
+        (hidden,), inside = inputs, options["position_ids"][..., None] > 0
+        return (hidden + torch.where(inside, hidden.roll(1, 1), 0) / 100,), options
+
+    def convolve(model):
+        model.model.layers[-1].register_forward_pre_hook(mix, with_kwargs=True)
+
+    task, warnings, _ = task_on(llama, tmp_path, convolve)
+    assert task.packs and not task.shares and not warnings
 
 
 def test_a_window_that_reaches_attention_only_as_a_mask_is_found(tmp_path):

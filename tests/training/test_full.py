@@ -23,7 +23,7 @@ from launcher.models import head
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Choice, EngineRequest, Layout, ModelSize
 from launcher.stages import claim, requests
-from launcher.training import model, stage
+from launcher.training import assembly, model, stage
 from launcher.training.control import Control
 from tests import reference, tiny
 from tests.driver import ROOT, Run
@@ -234,7 +234,7 @@ def most_held_at_once(world, run):
     """Whole tensors while saving, and layers with whole gradients between micro-batches."""
     config, pinned = run.config(), run.plan()
     data = stage.Prepared(pinned.data.cache)
-    loop = stage.build(run, config, pinned, data, world, Control())
+    loop = assembly.build(run, config, pinned, data, world, Control())
     with loop.engine.accumulating(last=False):
         batch = loop.task.micro_batch(data.train, [[0], [1]], world.rank)
         loop.engine.backward(loop.engine.forward(batch).sum(), 1.0)

@@ -1,0 +1,133 @@
+"""Puts a run's model, task and engine together into a loop."""
+
+import warnings
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from transformers import GradientCheckpointingLayer, PreTrainedModel
+from transformers.utils import logging
+
+from launcher.checks.sizing import choose
+from launcher.config.schema import Config, Train
+from launcher.data.batches import total_steps
+from launcher.data.cache import Prepared
+from launcher.engines.engine import Engine, blocks
+from launcher.federated.factors import freeze_random_factor
+from launcher.models.full import Full
+from launcher.models.lean import make_lean
+from launcher.models.loading import compute_dtype, load
+from launcher.models.weights import Weights
+from launcher.runs.folder import RunFolder, Setup
+from launcher.runs.plan import Choice, EngineRequest, Plan
+from launcher.tasks.choice import task_for
+from launcher.training.adapter import AdapterLayout
+from launcher.training.checkpoints import Checkpoints
+from launcher.training.control import Control
+from launcher.training.loop import Loop
+from launcher.training.main_rank import on_main, warn
+from launcher.training.metrics import Metrics
+from launcher.training.model import ModelLayout
+from launcher.training.world import World
+
+
+def build(
+    run: RunFolder, config: Config, plan: Plan, data: Prepared, world: World, control: Control
+) -> Loop:
+    """Load the model, and put it under the task and the engine."""
+    logging.disable_progress_bar()
+    # DeepSpeed sets this off at every layer of every step.
+    warnings.filterwarnings("ignore", "`torch.distributed.* is deprecated", FutureWarning)
+    dtype = compute_dtype(config, world.device)
+    longest = data.longest
+    choice = _choose(config, plan, longest, world, control)
+    setup = Setup(
+        steps=total_steps(config.train, len(data.train)),
+        ranks=world.size,
+        dtype=str(dtype).removeprefix("torch."),
+        longest_example=longest,
+        choice=choice,
+    )
+    on_main(world, lambda: run.write("setup", setup))
+    if config.federated and choice.engine.kind == "ddp":
+        world = world.alone()  # Each rank has the whole model, and trains clients of its own.
+
+    model, weights = load(config, plan.model, plan.init_from, data.new_token_ids, world.device)
+    control.beat()
+    if config.federated and config.federated.aggregation == "ffa":
+        freeze_random_factor(model, weights)
+    if choice.activation_checkpointing:
+        _recompute(model.get_base_model(), choice.recomputed_layers)
+    for layer in blocks(model):
+        make_lean(layer)
+    task = task_for(config, plan.model, model, dtype, world)
+    layout = (
+        ModelLayout.of(model, task.module, weights, plan.model.path)
+        if isinstance(model, Full)
+        else AdapterLayout.of(model, task.module, config.adapter.save_bin)
+    )
+    engine = start_engine(
+        task.module, weights, choice.engine, config.train, plan.size.hidden, world
+    )
+    control.beat()
+    task.module.eval()
+    for warning in task.verify(engine.forward):
+        warn(world, warning)
+    return Loop(
+        task=task,
+        engine=engine,
+        checkpoints=Checkpoints(run, layout, engine, config.train.keep_checkpoints, world, control),
+        metrics=Metrics(run.metrics, setup.steps, writes=world.main),
+        examples=data.train,
+        held_out=data.eval,
+        train=config.train,
+        shuffle=config.data.shuffle,
+        token_budget=choice.token_budget,
+        scales_loss=dtype == torch.float16,
+        world=world,
+        control=control,
+    )
+
+
+def _choose(config: Config, plan: Plan, longest: int, world: World, control: Control) -> Choice:
+    memory = None
+    if world.device.type == "cuda":
+        total = torch.cuda.get_device_properties(world.device).total_memory
+        smallest = torch.tensor(total, device=world.device)
+        dist.all_reduce(smallest, dist.ReduceOp.MIN)
+        memory = int(smallest)
+    choice = on_main(world, lambda: choose(config, plan, world.layout, memory, longest))
+    choice.token_budget = control.token_budget or choice.token_budget
+    if control.activation_checkpointing:
+        choice.activation_checkpointing, choice.recomputed_layers = True, None
+    return choice
+
+
+def _recompute(base: PreTrainedModel, layers: int | None) -> None:
+    """The first ones: when the backward pass gets to them, the others' activations are gone."""
+    base.activation_checkpointing_enable()
+    for layer in blocks(base)[layers:] if layers else []:
+        if isinstance(layer, GradientCheckpointingLayer):
+            layer.gradient_checkpointing = False
+
+
+def start_engine(
+    module: nn.Module,
+    weights: Weights,
+    request: EngineRequest,
+    train: Train,
+    hidden: int,
+    world: World,
+) -> Engine:
+    """Each is imported only if chosen, because that takes seconds."""
+    if request.kind == "ddp":
+        from launcher.engines.ddp import Ddp
+
+        return Ddp(module, weights, train, world)
+    if request.kind == "fsdp":
+        from launcher.engines.fsdp import Fsdp
+
+        return Fsdp(module, weights, request, train, world)
+    from launcher.engines.zero import Zero
+
+    return Zero(module, weights, request, train, world, hidden)

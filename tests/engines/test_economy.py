@@ -1,0 +1,127 @@
+"""What a step and a start do not do. These count work; the benchmarks time it."""
+
+from collections import Counter
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from launcher.data.cache import Prepared
+from launcher.engines.engine import blocks
+from launcher.models.tensors import trainable
+from launcher.models.weights import Weights
+from launcher.training import assembly
+from launcher.training.checkpoints import Progress
+from launcher.training.control import Control
+from tests.engines.test_sharding import TRAIN, WIDTH, Toy
+from tests.ranks import on_ranks
+from tests.training import runs
+
+pytestmark = pytest.mark.ranks
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.copied = Counter(), 0
+        self.watched = set()
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        name = function.name()
+        self.calls[name] += 1
+        if name in ("aten::copy_", "aten::_to_copy", "aten::clone"):
+            source = arguments[name == "aten::copy_"]
+            self.copied += source.numel() * (source.untyped_storage().data_ptr() in self.watched)
+        return function(*arguments, **options or {})
+
+    def count(self, *words):
+        return sum(n for name, n in self.calls.items() if any(word in name for word in words))
+
+
+def built(world, run, control=None):
+    plan = run.plan()
+    return assembly.build(
+        run, run.config(), plan, Prepared(plan.data.cache), world, control or Control()
+    )
+
+
+def passes_of_a_step(loop):
+    indices = list(range(6))
+    work = loop.task.work(loop.examples, indices, 1)
+    loop.task.module.train()
+    with Operations() as seen:
+        loop.passes.backward(work, len(indices), loop.task.count(loop.examples, indices), 1.0, 0)
+    loop.engine.step(1e-3, 1.0)
+    return seen
+
+
+def exchanges_by_budget(world, run):
+    loop, exchanges = built(world, run), []
+    loop._step(Progress())  # DDP and DeepSpeed learn the order of the layers here.
+    loop._step(Progress())
+    for loop.token_budget in (10_000, 1):
+        exchanges.append(passes_of_a_step(loop).count("allreduce", "reduce_scatter"))
+    return exchanges
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2", "zero3"])
+def test_gradients_are_exchanged_once_however_many_micro_batches(engine, llama, tmp_path):
+    run = runs.new_run(tmp_path, llama)
+    runs.use(run, engine)
+    for one_micro_batch, three in on_ranks(2, exchanges_by_budget, run):
+        assert one_micro_batch == three > 0
+
+
+def values_read_by_the_host(world, run):
+    return passes_of_a_step(built(world, run)).count("_local_scalar_dense", "nonzero", "unique")
+
+
+def test_the_host_reads_no_value_between_micro_batches(llama, tmp_path):
+    """On a GPU, each would make it wait. test_gpu.py asks CUDA itself."""
+    assert on_ranks(1, values_read_by_the_host, runs.new_run(tmp_path, llama)) == [0]
+
+
+def loading(world, engine):
+    toy = Toy()
+    stored = [parameter.data for parameter in toy.parameters()]
+    with Operations() as seen:
+        seen.watched = {tensor.untyped_storage().data_ptr() for tensor in stored}
+        assembly.start_engine(
+            toy, Weights(torch.float32), runs.ENGINES[engine], TRAIN, WIDTH, world
+        )
+    return seen.copied, seen.count("broadcast")
+
+
+@pytest.mark.parametrize("engine", ["fsdp", "zero3"])
+def test_the_ranks_read_each_weight_once_between_them_and_send_none(engine):
+    read, broadcasts = zip(*on_ranks(3, loading, engine), strict=True)
+    assert sum(read) == sum(parameter.numel() for parameter in Toy().parameters())
+    assert broadcasts == (0, 0, 0)
+
+
+def with_some_layers_recomputed(world, run):
+    def layer_runs_and_gradients(layers):
+        loop, calls = built(world, run), Counter()
+        base = loop.task.base
+        if layers != 0:
+            assembly._recompute(base, layers)
+        for number, layer in enumerate(blocks(base)):
+            layer.mlp.register_forward_pre_hook(lambda *_, number=number: calls.update([number]))
+        loop.task.module.train()
+        loop.task.module(loop.task.micro_batch(loop.examples, [[0, 1]], 0)).sum().backward()
+        return [calls[0], calls[1]], [one.grad.numpy() for one in trainable(base).values()]
+
+    return [layer_runs_and_gradients(layers) for layers in (0, 1, None)]
+
+
+def test_only_the_chosen_layers_are_recomputed(llama, tmp_path):
+    (results,) = on_ranks(1, with_some_layers_recomputed, runs.new_run(tmp_path, llama))
+    counts, gradients = zip(*results, strict=True)
+    assert counts == ([1, 1], [2, 1], [2, 2])
+    torch.testing.assert_close(gradients[1:], gradients[:1] * 2)
+
+
+def test_replicas_on_nodes_of_several_ranks_give_the_same_result(llama, tmp_path):
+    run = runs.new_run(tmp_path, llama)
+    assert runs.train(run, "ddp", 4, nodes=2)
+    runs.assert_matches_reference(run, runs.by_reference(run))
