@@ -14,6 +14,14 @@ _OF_ANOTHER_RANK = re.compile(
     r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*"
 )
 _FINDS_THE_CLUSTER = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"}
+_MALLOC = {
+    # Freed tensors are used again, rather than handed back and faulted in anew page by page.
+    **{"mmap_max": 0, "trim_threshold": 2**40, "hugetlb": 1},
+    # Aligning a tensor leaves scraps. If those are cached, they keep the holes from joining.
+    **{"tcache_count": 0, "mxfast": 0},
+}
+CPU_ALLOCATOR = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{k}={v}" for k, v in _MALLOC.items())}
+"""For a process whose tensors come from malloc. glibc reads it only as a process starts."""
 
 
 def for_sbatch(resources: Resources) -> dict[str, str]:
@@ -34,8 +42,9 @@ def for_sbatch(resources: Resources) -> dict[str, str]:
     return kept | {name: value for name, value in resources.env.items() if value is not None}
 
 
-def for_ranks() -> dict[str, str]:
-    return {name: v for name, v in os.environ.items() if not _OF_ANOTHER_RANK.fullmatch(name)}
+def for_ranks(on_cpus: bool = False) -> dict[str, str]:
+    kept = {name: v for name, v in os.environ.items() if not _OF_ANOTHER_RANK.fullmatch(name)}
+    return CPU_ALLOCATOR | kept if on_cpus else kept
 
 
 @contextmanager
@@ -60,8 +69,10 @@ def settle_in(ranks_on_node: int, offline: bool = True) -> None:
     node_local = Path(tempfile.gettempdir()) / f"launcher-{os.getuid()}"
     os.environ.setdefault("TRITON_CACHE_DIR", str(node_local / "triton"))
     os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(node_local / "extensions"))
-    # Threads that spin while they wait slow everything to a crawl wherever cores are shared.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # Idle threads that sleep at once are slow to wake for the next operation. Those that spin
+    # for long, as by default, slow everything to a crawl wherever cores are shared.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     usable = len(os.sched_getaffinity(0))
     granted = int(os.environ.get("SLURM_CPUS_PER_TASK", usable // ranks_on_node))
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, min(granted, usable))))

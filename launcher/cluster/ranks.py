@@ -49,8 +49,12 @@ class Ranks(Protocol):
 class LocalRanks:
     def __init__(self, arguments: Sequence[str], layout: Layout, log: LogPath) -> None:
         self._death: Death | None = None
+        command, variables = (
+            [sys.executable, *arguments],
+            environment.for_ranks(on_cpus=not layout.gpus),
+        )
         self._processes = [
-            _start([sys.executable, *arguments], log(rank), {"RANK": str(rank)}, signal.SIGKILL)
+            _start(command, log(rank), variables | {"RANK": str(rank)}, signal.SIGKILL)
             for rank in range(layout.ranks)
         ]
 
@@ -104,7 +108,9 @@ class SrunRanks:
             *arguments,
         ]
         self._log = log("all")
-        self._srun = _start(command, self._log, {}, signal.SIGTERM)
+        self._srun = _start(
+            command, self._log, environment.for_ranks(on_cpus=not layout.gpus), signal.SIGTERM
+        )
 
     def running(self) -> bool:
         return self._srun.poll() is None
@@ -148,7 +154,7 @@ def _start(
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            env=environment.for_ranks() | dict(variables),
+            env=variables,
             start_new_session=True,
             preexec_fn=lambda: prctl(set_parent_death_signal, int(when_orphaned)),
         )
