@@ -29,9 +29,9 @@ from launcher.cluster import connect
 from launcher.config.schema import Config
 from launcher.data.cache import Prepared
 from launcher.runs.folder import RunFolder
+from launcher.training.assembly import build
 from launcher.training.checkpoints import Progress
 from launcher.training.control import Control
-from launcher.training.stage import build
 
 Pairs = list[tuple[str, str]]
 Step = Callable[[], float]

@@ -13,6 +13,8 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
@@ -23,6 +25,7 @@ import torch
 
 from benchmarks import turns
 from benchmarks.turns import MIB, Trainer, spread
+from launcher.cluster.environment import CPU_ALLOCATOR
 from launcher.data.cache import Prepared
 
 OURS = "launcher"
@@ -50,7 +53,6 @@ class Figures:
     """Tokens per second, in each turn after the first."""
     first_step: list[float] = field(default_factory=list)
     memory: list[float] = field(default_factory=list)
-    losses: list[float] = field(default_factory=list)
 
 
 class Benchmark:
@@ -80,33 +82,31 @@ class Benchmark:
         self.multiply_rates: list[float] = []
         self.shares: list[float] = []
         self.in_job: list[float] = []
+        self.gaps: list[float] = []
 
     def round(self, number: int, peers: list[str]) -> None:
         run = self.folder / f"{OURS}-{number}"
         trainers = {OURS: turns.launcher(self.config, run, self.overrides)}
         trainers |= {name: self._peer(name, number) for name in peers}
-        order = list(trainers.items())[:: -1 if number % 2 else 1]
         on_gpu = dict.fromkeys(trainers, 0)
-        try:
-            for step in range(1, self.steps + 1, self.turn):
-                for name, trainer in order:
-                    # Only this trainer runs, and torch keeps the most that it has ever needed.
-                    free, began = self._free_on_gpu(), time.time()
-                    trainer.advance(step)
-                    if step < self.steps:
-                        on_gpu[name] += free - self._free_on_gpu()
-                    self._note(name, step, trainer.seconds[-1])
-                    if (name, step) == (OURS, 1):
-                        record = json.loads((run / "state" / "train.json").read_text())
-                        checking = record["attempts"][0]["started"] - began
-                        self.in_job.append(trainer.seconds[0] - checking)
-            for name, trainer in order:
-                resident = trainer.finish()
-                self.figures[name].memory.append((on_gpu[name] or resident) / MIB)
-                self.figures[name].losses += [line["loss"] for line in trainer.steps()]
-        finally:
-            for trainer in trainers.values():
-                trainer.kill()
+
+        @contextmanager
+        def noted(name: str, step: int) -> Iterator[None]:
+            free, began = self._free_on_gpu(), time.time()
+            yield
+            # Only this trainer ran, and torch keeps the most that it has ever needed.
+            on_gpu[name] += max(0, free - self._free_on_gpu())
+            self._note(name, step, trainers[name].seconds[-1])
+            if (name, step) == (OURS, 1):
+                record = json.loads((run / "state" / "train.json").read_text())
+                checking = record["attempts"][0]["started"] - began
+                self.in_job.append(trainers[name].seconds[0] - checking)
+
+        order = dict(list(trainers.items())[:: -1 if number % 2 else 1])
+        resident = turns.alternate(order, range(1, self.steps + 1, self.turn), noted)
+        for name in trainers:
+            self.figures[name].memory.append((on_gpu[name] or resident[name]) / MIB)
+        self.gaps.append(turns.largest_gap(trainers.values()))
 
     def _note(self, name: str, step: int, seconds: float) -> None:
         if step == 1:
@@ -132,9 +132,8 @@ class Benchmark:
         }
         job.write_text(json.dumps(settings))
         command = [sys.executable, Path(__file__).with_name("trl_trainer.py"), job]
-        return Trainer(
-            command, job.with_suffix(".jsonl"), job.with_suffix(".log"), {"HF_HUB_OFFLINE": "1"}
-        )
+        variables = {"HF_HUB_OFFLINE": "1"} | (CPU_ALLOCATOR if name.endswith("+malloc") else {})
+        return Trainer(command, job.with_suffix(".jsonl"), job.with_suffix(".log"), variables)
 
     def _free_on_gpu(self) -> int:
         return torch.cuda.mem_get_info()[0] if self.gpu else 0
@@ -186,7 +185,7 @@ def main() -> None:
     parser.add_argument("--model", default=turns.MODEL)
     parser.add_argument("--dtype", choices=TOLERANCES)
     parser.add_argument("--batch-size", type=int, default=8)
-    parser.add_argument("--peers", help=f"of {', '.join(PEERS)}")
+    parser.add_argument("--peers", help=f"of {', '.join(PEERS)}; NAME+malloc gets our allocator")
     parser.add_argument("--rounds", type=int, default=3, help="starts of each trainer")
     parser.add_argument("--steps", type=int, default=3, help="timed turns in a round")
     parser.add_argument("--turn", type=int, help="steps in a turn: 1 on a CPU, 20 on a GPU")
@@ -200,10 +199,7 @@ def main() -> None:
         for number in range(options.rounds):
             benchmark.round(number, options.peers.split(",") if options.peers else peers)
     benchmark.report()
-    gap = turns.largest_gap(figures.losses for figures in benchmark.figures.values())
-    print(f"largest difference between two losses: {gap:.1e}")
-    if not gap <= TOLERANCES[benchmark.dtype]:
-        sys.exit("The losses disagree, so these trainers did not do the same work.")
+    turns.require_agreement(float(np.max(benchmark.gaps)), TOLERANCES[benchmark.dtype])
 
 
 if __name__ == "__main__":

@@ -9,12 +9,14 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -41,20 +43,23 @@ class Trainer:
     def advance(self, step: int) -> None:
         """Let it run until it has done that step."""
         started = time.perf_counter()
-        self._resume()
-        assert self.process
-        while len(self.steps()) < step:
-            if self.process.status() == psutil.STATUS_ZOMBIE and len(self.steps()) < step:
-                raise Failed(self.log.read_text())
-            time.sleep(0.01)
+        self.resume()
+        self.wait_for(step)
         for process in self._family():
             with suppress(psutil.NoSuchProcess):
                 process.suspend()
         self.seconds.append(time.perf_counter() - started)
 
+    def wait_for(self, step: int) -> None:
+        assert self.process
+        while len(self.steps()) < step:
+            if self.process.status() == psutil.STATUS_ZOMBIE and len(self.steps()) < step:
+                raise Failed(self.log.read_text())
+            time.sleep(0.03)
+
     def finish(self) -> int:
         """Let it end, and return the peak resident memory of its largest process."""
-        self._resume()
+        self.resume()
         assert self.process
         _, status, usage = os.wait4(self.process.pid, 0)
         if status:
@@ -66,7 +71,7 @@ class Trainer:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
 
-    def _resume(self) -> None:
+    def resume(self) -> None:
         if self.process is None:
             with self.log.open("w") as log:
                 environment = os.environ | self.environment
@@ -113,9 +118,39 @@ def launcher(config: Path, output: Path, overrides: Iterable[str] = ()) -> Train
     return Trainer(command, output / "metrics.jsonl", output.with_name(f"{output.name}.log"))
 
 
-def largest_gap(losses: Iterable[Sequence[float]]) -> float:
+def alternate(
+    trainers: dict[str, Trainer],
+    steps: Iterable[int],
+    around: Callable[[str, int], AbstractContextManager[object]] = lambda *_: nullcontext(),
+) -> dict[str, int]:
+    """Bring each in turn to each of these steps, and then to its end. Gives their peak memory."""
+    try:
+        for step in steps:
+            for name, trainer in trainers.items():
+                with around(name, step):
+                    trainer.advance(step)
+        return {name: trainer.finish() for name, trainer in trainers.items()}
+    finally:
+        for trainer in trainers.values():
+            trainer.kill()
+
+
+def in_own_process(function: Callable[[Path], Path], folder: Path) -> Path:
+    """A child's peak memory starts from its parent's, so this process must stay small."""
+    with ProcessPoolExecutor(1) as pool:
+        return pool.submit(function, folder).result()
+
+
+def largest_gap(trainers: Iterable[Trainer]) -> float:
     """Between any two trainers' losses at one step."""
-    return max(max(step) - min(step) for step in zip(*losses, strict=True))
+    losses = [[line["loss"] for line in trainer.steps()] for trainer in trainers]
+    return float(np.ptp(losses, axis=0).max())
+
+
+def require_agreement(gap: float, tolerance: float = 1e-4) -> None:
+    print(f"largest difference between two losses: {gap:.1e}")
+    if not gap <= tolerance:
+        sys.exit("The losses disagree, so these trainers did not do the same work.")
 
 
 def spread(values: Iterable[float], digits: int = 0) -> str:
