@@ -1,4 +1,4 @@
-"""What sharding costs and saves, on one machine.
+"""What sharding costs and saves, on this machine's CPU.
 
 python -m benchmarks.engines speed DATA [--ranks N]     tokens per second beside DDP's
 python -m benchmarks.engines memory [--ranks N ...]     a rank's peak, on a random 1.1B model
@@ -56,7 +56,6 @@ def speed(options: argparse.Namespace, folder: Path) -> None:
 
 def memory(options: argparse.Namespace, folder: Path) -> None:
     """Short rows, so that the weights and their loading are what is measured."""
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     model = options.model or turns.in_own_process(_random_model, folder / "model")
     rows = ({"text": f"Counting goes on: {n}, {n + 1}, {n + 2}."} for n in range(8))
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -101,6 +100,7 @@ def main() -> None:
     sized.add_argument("--ranks", type=int, nargs="+", default=[2, 4])
     sized.set_defaults(measure=memory)
     options = parser.parse_args()
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with tempfile.TemporaryDirectory() as folder:
         options.measure(options, Path(folder))
 

@@ -21,12 +21,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 
 from benchmarks import turns
 from benchmarks.turns import MIB, Trainer, spread
 from launcher.cluster.environment import CPU_ALLOCATOR
+from launcher.data.batches import deal
 from launcher.data.cache import Prepared
+from launcher.tasks.causal import Batch, Row
 
 OURS = "launcher"
 _KEEPS = {"gradient_checkpointing": False}
@@ -88,7 +91,7 @@ class Benchmark:
         run = self.folder / f"{OURS}-{number}"
         trainers = {OURS: turns.launcher(self.config, run, self.overrides)}
         trainers |= {name: self._peer(name, number) for name in peers}
-        on_gpu = dict.fromkeys(trainers, 0)
+        on_gpu, beside = dict.fromkeys(trainers, 0), dict.fromkeys(trainers, 0)
 
         @contextmanager
         def noted(name: str, step: int) -> Iterator[None]:
@@ -98,6 +101,8 @@ class Benchmark:
             on_gpu[name] += max(0, free - self._free_on_gpu())
             self._note(name, step, trainers[name].seconds[-1])
             if (name, step) == (OURS, 1):
+                # `submit` stays beside the rank, with all that its checks imported.
+                beside[name] = psutil.Process(trainers[name].pid).memory_full_info().uss
                 record = json.loads((run / "state" / "train.json").read_text())
                 checking = record["attempts"][0]["started"] - began
                 self.in_job.append(trainers[name].seconds[0] - checking)
@@ -105,7 +110,7 @@ class Benchmark:
         order = dict(list(trainers.items())[:: -1 if number % 2 else 1])
         resident = turns.alternate(order, range(1, self.steps + 1, self.turn), noted)
         for name in trainers:
-            self.figures[name].memory.append((on_gpu[name] or resident[name]) / MIB)
+            self.figures[name].memory.append((on_gpu[name] or resident[name] + beside[name]) / MIB)
         self.gaps.append(turns.largest_gap(trainers.values()))
 
     def _note(self, name: str, step: int, seconds: float) -> None:
@@ -117,7 +122,8 @@ class Benchmark:
         self.figures[name].rates.append(sum(len(ids) for ids, _ in rows) / seconds)
         if name == OURS:
             self.multiply_rates.append(self._multiply_rate())
-            self.shares.append(sum(map(self._operations, rows)) / seconds / self.multiply_rates[-1])
+            done = sum(self._operations(rows[n : n + size]) for n in range(0, len(rows), size))
+            self.shares.append(done / seconds / self.multiply_rates[-1])
 
     def _peer(self, name: str, number: int) -> Trainer:
         job = self.folder / f"{name}-{number}.json"
@@ -138,14 +144,19 @@ class Benchmark:
     def _free_on_gpu(self) -> int:
         return torch.cuda.mem_get_info()[0] if self.gpu else 0
 
-    def _operations(self, row: tuple[np.ndarray, np.ndarray]) -> float:
-        """What one example costs by itself, forward and backward, with logits for labels only."""
-        tokens, labels = len(row[0]), int(row[1].sum())
+    def _operations(self, rows: list[Row]) -> float:
+        """The multiplications and additions of a step, without those that the launcher saves."""
         hidden, layers = self.model["hidden_size"], self.model["num_hidden_layers"]
         head = self.model["vocab_size"] * hidden
         frozen = self.plan["parameters"] - head * (2 - self.model["tie_word_embeddings"])
-        each = 4 * frozen + 6 * self.plan["trainable_parameters"] + 6 * layers * hidden * tokens
-        return tokens * each + labels * 4 * head
+        total = 0
+        for (members,) in deal([len(ids) for ids, _ in rows], 1, self.plan["token_budget"]):
+            batch = Batch.of([rows[n] for n in members], 0, torch.device("cpu"), lean=True)
+            sizes = zip(batch.packing.lengths, batch.packing.contexts, strict=True)
+            total += 6 * layers * hidden * sum(own * (2 * whole - own) for own, whole in sizes)
+            total += batch.ids.numel() * (4 * frozen + 6 * self.plan["trainable_parameters"])
+            total += len(batch.labels) * 4 * head
+        return total
 
     def _multiply_rate(self) -> float:
         """Operations per second of torch's product of two large square matrices."""

@@ -36,6 +36,11 @@ class Trainer:
     """Of each turn. The first includes the start."""
     process: psutil.Popen | None = None
 
+    @property
+    def pid(self) -> int:
+        assert self.process
+        return self.process.pid
+
     def steps(self) -> list[dict[str, Any]]:
         text = self.metrics.read_text() if self.metrics.exists() else ""
         return [line for line in map(json.loads, text.split("\n")[:-1]) if "loss" in line]
@@ -60,8 +65,7 @@ class Trainer:
     def finish(self) -> int:
         """Let it end, and return the peak resident memory of its largest process."""
         self.resume()
-        assert self.process
-        _, status, usage = os.wait4(self.process.pid, 0)
+        _, status, usage = os.wait4(self.pid, 0)
         if status:
             raise Failed(self.log.read_text())
         return usage.ru_maxrss * 1024

@@ -54,7 +54,7 @@ class Zero:
         settings = deepspeed_config(request, train, hidden, world.layout.gpus)
         move_buffers(module, world.device)
         # Every rank reads the base itself. DeepSpeed would send all of it from rank 0 once more.
-        with patch.object(deepspeed.comm, "broadcast"):
+        with patch.object(deepspeed.comm, "broadcast", lambda *_, **__: None):
             if self.partitioned:
                 _partition(module, weights, settings, world)
             else:

@@ -1,31 +1,17 @@
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from benchmarks import sizing as tables
 from launcher.checks import memory, sizing
 from launcher.checks.memory import GIB
 from launcher.config.engine_file import engine_request
 from launcher.config.schema import Config
 from launcher.errors import InputError
-from launcher.runs.plan import Layout, ModelSize
+from launcher.runs.plan import Layout
 
-
-def llama(layers, hidden, intermediate):
-    layer = 2 * hidden * (hidden + 1024) + 3 * hidden * intermediate
-    embedding = 2 * 128256 * hidden
-    return ModelSize(
-        parameters=layers * layer + embedding,
-        trainable=16 * layers * (9 * hidden + 2048 + 3 * intermediate),
-        largest_layer=layer,
-        layers=layers,
-        hidden=hidden,
-        vocabulary=128256,
-        intermediate=intermediate,
-        embedding=embedding,
-    )
-
-
-B8, B70, B405 = llama(32, 4096, 14336), llama(80, 8192, 28672), llama(126, 16384, 53248)
+B8, B70, B405 = tables.MODELS.values()
 
 
 def config_of(quantize=None, **sections):
@@ -67,6 +53,34 @@ def test_activations_are_recomputed_only_when_asked_for_or_needed():
     assert not choose(B8, 1, 1, 24, activation_checkpointing=False).activation_checkpointing
 
 
+def test_no_more_layers_are_recomputed_than_memory_demands():
+    counts = [choose(B8, 1, 1, gib, longest=8192).recomputed_layers for gib in (32, 48, 56)]
+    assert B8.layers > counts[0] > counts[1] > counts[2] > 0
+    choice, layout = (
+        choose(B8, 1, 1, 48, longest=8192),
+        Layout(nodes=1, ranks_per_node=1, gpus=True),
+    )
+    fewer = choice.model_copy(update={"recomputed_layers": counts[1] - 1})
+    needed = [memory.estimate(config_of(), B8, layout, one, 8192).total for one in (choice, fewer)]
+    assert needed[0] <= sizing.USABLE * 48 * GIB < needed[1]
+    assert choose(B8, 1, 1, 80, activation_checkpointing=True).recomputed_layers is None
+
+
+def test_a_base_that_crosses_the_network_gets_large_micro_batches_first():
+    across = choose(B70, 8, 1, 80)
+    assert (across.token_budget, across.activation_checkpointing) == (16384, True)
+
+
+@pytest.mark.parametrize(
+    ("gib", "engine"), [(200, "ddp"), (80, "fsdp within each node"), (50, "zero3")]
+)
+def test_on_cpus_auto_follows_the_memory_that_was_asked_for(gib, engine):
+    config = config_of(slurm={"memory": f"{gib}G"})
+    plan = SimpleNamespace(size=B8, engine=engine_request(config)[0])
+    choice = sizing.choose(config, plan, Layout(nodes=8, ranks_per_node=4, gpus=False), None, 64)
+    assert sizing.engine_name(choice.engine) == engine
+
+
 def test_the_token_budget_follows_the_device_and_holds_the_longest_example():
     assert choose(B8, 1, 1, 40).token_budget < choose(B8, 1, 1, 80).token_budget
     assert choose(B8, 1, 0, None, longest=200).token_budget == 1024
@@ -106,3 +120,9 @@ def test_a_gpus_memory_is_read_from_its_type(name, gib):
     slurm = {"gpus_per_node": 1, "gpu_type": name}
     assert memory.gpu_memory(config_of(slurm=slurm)) == (gib and gib * GIB)
     assert memory.gpu_memory(config_of(slurm=slurm | {"gpu_memory": "7G"})) == 7 * GIB
+
+
+def test_the_sizing_page_is_what_auto_chooses(capsys):
+    tables.main()
+    page = Path(__file__).parents[2] / "docs" / "sizing.md"
+    assert capsys.readouterr().out in page.read_text()
