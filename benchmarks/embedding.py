@@ -1,6 +1,6 @@
 """A bi-encoder's speed beside sentence-transformers', and its memory at two batch sizes, on a CPU.
 
-python benchmarks/embedding.py ROWS.jsonl [--model NAME] [--steps N] [--batch N]
+python -m benchmarks.embedding ROWS.jsonl [--model NAME] [--steps N] [--batch N]
 
 The rows have `query` and `pos`, with at least 512 distinct positives. Both sides train the same
 LoRA on the same pairs, on one thread and without dropout. They take turns step by step, so that a

@@ -1,7 +1,7 @@
 """Federated runs on CPUs: the aggregations side by side, and memory by the number of clients.
 
-python benchmarks/federated.py quality DOLLY.jsonl [--aggregation NAME]...
-python benchmarks/federated.py memory [--aggregation NAME]...
+python -m benchmarks.federated quality DOLLY.jsonl [--aggregation NAME]...
+python -m benchmarks.federated memory [--aggregation NAME]...
 """
 
 import argparse
@@ -14,8 +14,9 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-LAUNCHER = [sys.executable, "-m", "launcher"]
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from benchmarks import turns
+from benchmarks.turns import LAUNCHER, MODEL
+
 # The model's own template, less its system prompt, which is as long as these rows.
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{{ m['content'] }}<|im_end|>\n{% endfor %}"
@@ -46,13 +47,9 @@ def submit(folder: Path, config: dict[str, Any]) -> tuple[list[dict[str, Any]], 
     config["data"] |= {"template": "template.jinja", "cache": "cache"}
     (folder / "run.yaml").write_text(json.dumps({"output": "run"} | config))
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    with (folder / "log").open("w") as log, (folder / "status").open("w") as status:
-        command = [*LAUNCHER, "submit", str(folder / "run.yaml"), "--json"]
-        # This peak is that of the largest process among the descendants, which is a rank.
-        _, code, usage = os.wait4(subprocess.Popen(command, stdout=status, stderr=log).pid, 0)
-    if code:
-        sys.exit((folder / "log").read_text())
-    return json.loads((folder / "status").read_text())["rounds"], usage.ru_maxrss * 1024
+    peak = turns.launcher(folder / "run.yaml", folder / "run").finish()
+    status = subprocess.check_output([*LAUNCHER, "status", folder / "run", "--json"])
+    return json.loads(status)["rounds"], peak
 
 
 def quality(folder: Path, dolly: Path, aggregations: list[str]) -> bool:

@@ -1,15 +1,16 @@
 """The memory that `check` estimates for a rank, beside the peak that a short run on CPUs reaches.
 
-python benchmarks/memory.py [--model NAME] [CASE ...]
+python -m benchmarks.memory [--model NAME] [CASE ...]
 """
 
 import argparse
 import json
 import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from benchmarks import turns
 
 CASES = {
     "ddp": "",
@@ -20,7 +21,6 @@ CASES = {
     "recomputed": "data.max_length=256 engine.activation_checkpointing=true",
 }
 TOLERANCE = 0.25
-LAUNCHER = [sys.executable, "-m", "launcher"]
 
 
 def estimated_and_measured(model: str, overrides: list[str], folder: Path) -> tuple[int, int]:
@@ -37,24 +37,15 @@ def estimated_and_measured(model: str, overrides: list[str], folder: Path) -> tu
         "train": {"batch_size": 4, "steps": 2},
     }
     (folder / "run.yaml").write_text(json.dumps(config))
-    arguments = [str(folder / "run.yaml"), *overrides, "--json"]
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    with (folder / "log").open("w") as log:
-        checked = subprocess.run(
-            [*LAUNCHER, "check", *arguments], stdout=subprocess.PIPE, stderr=log
-        )
-        training = subprocess.Popen([*LAUNCHER, "submit", *arguments], stdout=log, stderr=log)
-        # This peak is that of the largest process among the descendants, which is a rank.
-        _, status, usage = os.wait4(training.pid, 0)
-    if checked.returncode or status:
-        sys.exit((folder / "log").read_text())
-    plan = json.loads(checked.stdout)
-    return plan["memory_per_device"][plan["engine"]], usage.ru_maxrss * 1024
+    plan = turns.plan(folder / "run.yaml", overrides)
+    peak = turns.launcher(folder / "run.yaml", folder / "run", overrides).finish()
+    return plan["memory_per_device"][plan["engine"]], peak
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=turns.MODEL)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
     options = parser.parse_args()
     print(f"{'case':<12}{'estimated':>12}{'measured':>12}{'error':>8}")

@@ -1,7 +1,7 @@
 """`merge` beside PEFT's `merge_and_unload` plus `save_pretrained`, as whole processes.
 
-    python benchmarks/merge.py SCRATCH [--pairs 3] [--outputs FOLDER]
-    python benchmarks/merge.py SCRATCH --depth
+    python -m benchmarks.merge SCRATCH [--pairs 3] [--outputs FOLDER]
+    python -m benchmarks.merge SCRATCH --depth
 
 The model has the shapes of Llama 3.2 3B and random bfloat16 weights; the adapter is a LoRA of
 rank 16 on every linear layer. Both stay in SCRATCH (7 GB, and as much again while measuring).

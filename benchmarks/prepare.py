@@ -1,6 +1,6 @@
 """Time and memory of preparing data, at two sizes and beside TRL.
 
-    python benchmarks/prepare.py gsm8k/train.jsonl
+    python -m benchmarks.prepare gsm8k/train.jsonl
 
 The file's question and answer rows are repeated, each made distinct, as conversations. Every
 measurement is a new process with an empty cache, and its clock starts after the imports.

@@ -24,11 +24,15 @@ def sync(path: Path) -> None:
 
 
 def write_text(target: Path, text: str) -> None:
+    write_bytes(target, text.encode())
+
+
+def write_bytes(target: Path, content: bytes) -> None:
     """Create or replace a file."""
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = partial_path(target)
     try:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_bytes(content)
         sync(partial)
         partial.replace(target)
     finally:

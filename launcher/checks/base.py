@@ -6,7 +6,9 @@ from importlib.util import find_spec
 from launcher.checks.sizing import engine_name
 from launcher.config.schema import Config
 from launcher.config.task import RETRIEVAL
-from launcher.models import hub, kinds
+from launcher.models import kinds
+from launcher.models.files import read_settings
+from launcher.models.settings import of_text
 from launcher.runs.plan import EngineRequest, PinnedModel
 
 
@@ -25,8 +27,8 @@ def quantization_problems(config: Config, engine: EngineRequest) -> Iterator[str
 
 
 def model_problems(config: Config, model: PinnedModel) -> Iterator[str]:
-    settings = hub.settings(model.path)
-    text_settings = settings | (settings.get("text_config") or {})
+    settings = read_settings(model.path)
+    text_settings = of_text(settings)
     if quantization := text_settings.get("quantization_config"):
         yield (
             f"model.name: {model.name} is stored quantized "

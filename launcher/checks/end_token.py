@@ -15,6 +15,7 @@ from safetensors import safe_open
 from transformers import AutoTokenizer
 
 from launcher.config.schema import Config
+from launcher.models.settings import token_ids
 from launcher.runs.plan import PinnedModel
 
 _ALIKE = 0.05
@@ -30,9 +31,7 @@ def untrained(config: Config, model: PinnedModel, adapted: Any, ids: Sequence[in
     head = adapted.get_output_embeddings()
     if any(weight.requires_grad for weight in head.parameters()):
         indices = getattr(adapted.active_peft_config, "trainable_token_indices", None) or ids
-        if isinstance(indices, dict):
-            indices = [index for part in indices.values() for index in part]
-        ids = [token_id for token_id in ids if token_id not in indices]
+        ids = [token_id for token_id in ids if token_id not in token_ids(indices)]
     unseen = [token_id for token_id in ids if _has_twin(model.path, token_id)]
     if not unseen:
         return []

@@ -1,39 +1,23 @@
 """Everything that can be found out before the queue: the cheapest checks first, torch last."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-
-from pydantic import BaseModel
 
 from launcher import __version__, imports
 from launcher.checks import base, disk, memory, sizing
 from launcher.checks.problems import Problems
+from launcher.checks.report import Report, doubts
 from launcher.cluster.admission import check_request
 from launcher.cluster.layout import planned
 from launcher.config.engine_file import engine_request
-from launcher.config.fields import format_size
 from launcher.config.schema import Config
 from launcher.data import rows, sources
 from launcher.data.batches import total_steps
 from launcher.data.prepare import Summary, summarize
 from launcher.federated import checks as federation
 from launcher.models import hub
-from launcher.runs.plan import Choice, EngineRequest, Layout, PinnedModel, Plan
-
-
-class Report(BaseModel):
-    plan: Plan
-    layout: Layout
-    data: Summary
-    steps: int
-    choice: Choice
-    device_memory: int | None
-    """One GPU's, where the config tells it."""
-    estimates: dict[str, int]
-    """Bytes per device, by engine."""
-    host_memory: int
-    """Bytes per node to ask Slurm for."""
-    warnings: list[str]
+from launcher.models.files import read_settings
+from launcher.runs.plan import EngineRequest, Layout, PinnedModel, Plan
 
 
 def check(
@@ -117,7 +101,7 @@ def check(
         problems.stop_if_any()
 
     report.warnings += end_token.untrained(config, model, adapted, summary.stop_token_ids)
-    report.warnings += _doubts(config, report)
+    report.warnings += doubts(config, report)
     if queued or layout.nodes > 1:
         report.warnings += disk.unshared(_needed_by_nodes(config, plan))
     report.warnings = [problems.placed(warning) for warning in dict.fromkeys(report.warnings)]
@@ -175,7 +159,7 @@ def _output_size(config: Config, plan: Plan, layout: Layout) -> int:
     checkpoints += federation.stored_size(config, plan) if config.federated else 0
     merged = 0
     if config.merge and config.merges:
-        stored, dtype = hub.settings(plan.model.path), config.merge.dtype
+        stored, dtype = read_settings(plan.model.path), config.merge.dtype
         if dtype == "auto" and memory.value_bytes(config, layout) == 4:
             dtype = "float32"
         elif dtype == "auto":
@@ -192,43 +176,3 @@ def _needed_by_nodes(config: Config, plan: Plan) -> dict[str, list[Path]]:
         "the data": [file.path for file in plan.data.files] if sources.is_large(plan.data) else [],
         "the data cache": [plan.data.cache.parent],
     }
-
-
-def _doubts(config: Config, report: Report) -> Iterator[str]:
-    """What is allowed, but seldom meant."""
-    train, layout = config.train, report.layout
-    if train.warmup_steps >= report.steps:
-        yield (
-            f"train.warmup_steps: the warm-up of {train.warmup_steps} steps lasts for all of the "
-            f"run's {report.steps}."
-        )
-    if config.merge and not config.merges:
-        yield (
-            "merge: with adapter.type none there is nothing to merge, so the run has no merge "
-            f"stage. The finished model will be {config.output / 'model'}."
-        )
-    if config.full and train.learning_rate >= 2e-4:
-        yield (
-            f"train.learning_rate: {train.learning_rate} suits an adapter, and is high for all "
-            "weights. 2e-5 is usual."
-        )
-    elif train.learning_rate >= 0.1:
-        yield f"train.learning_rate: {train.learning_rate} is very high. 2e-4 is usual."
-    apart = config.federated and report.choice.engine.kind == "ddp"
-    if train.batch_size < layout.ranks and not apart:
-        yield (
-            f"train.batch_size: {train.batch_size} examples per step leave some of the "
-            f"{layout.ranks} ranks idle. It counts over all ranks."
-        )
-    needed = report.estimates[sizing.engine_name(report.choice.engine)]
-    if report.device_memory and needed > sizing.USABLE * report.device_memory:
-        yield (
-            f"engine: needs about {format_size(needed)} of a GPU's "
-            f"{format_size(report.device_memory)}, and may run out. {sizing.advice(config)}"
-        )
-    asked = config.slurm and config.slurm.memory
-    if asked and asked < report.host_memory / memory.MARGIN:
-        yield (
-            f"slurm.memory: {format_size(asked)} may be too little: a node's ranks need about "
-            f"{format_size(report.host_memory / memory.MARGIN)}."
-        )

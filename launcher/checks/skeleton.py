@@ -12,8 +12,9 @@ from transformers import AutoConfig
 
 from launcher.config.schema import Config
 from launcher.errors import InputError, did_you_mean
-from launcher.models import hub, kinds, purpose
+from launcher.models import kinds, purpose
 from launcher.models.adapters import peft_config
+from launcher.models.files import read_settings
 from launcher.models.lean import is_lean_mlp
 from launcher.models.loading import skeleton
 from launcher.models.tensors import saved_tensors
@@ -29,7 +30,7 @@ def adapted_skeleton(
     adapter = None if config.full else peft_config(config, init_from)
     base = _base(config, model)
     # transformers gives BERT a causal head, under which each token would see the next one.
-    if kinds.kind(config, model) == "CAUSAL_LM" and kinds.is_encoder(hub.settings(model.path)):
+    if kinds.kind(config, model) == "CAUSAL_LM" and kinds.is_encoder(read_settings(model.path)):
         raise InputError(kinds.encoder_refusal(model))
     if adapter and not init_from and (problems := list(_unmatched(adapter, base))):
         raise InputError(*problems)

@@ -10,7 +10,7 @@ from launcher.config.fields import format_size
 from launcher.config.loading import load
 
 if TYPE_CHECKING:
-    from launcher.checks.plan import Report
+    from launcher.checks.report import Report
 
 _SHOWN = 1200
 """The most characters of one piece of the example."""

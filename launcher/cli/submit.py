@@ -17,7 +17,7 @@ from launcher.stages import cancelling, claim, execute, requests, submission
 from launcher.stages.train import train
 
 if TYPE_CHECKING:
-    from launcher.checks.plan import Report
+    from launcher.checks.report import Report
 
 
 def submit(

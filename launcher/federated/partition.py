@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from launcher import atomic
-from launcher.data import formats, shapes
+from launcher.data import cells, formats, shapes
 from launcher.data.client_files import GLOBAL_TEST, GLOBAL_TRAINING
 from launcher.data.rows import MAX_PROBLEMS
 from launcher.errors import InputError, did_you_mean
@@ -81,10 +81,10 @@ def _require_sensible(output: Path, options: Options) -> None:
 
 
 def _read(paths: list[Path], options: Options) -> Rows:
-    column = shapes.fold(options.column)
+    column = cells.fold(options.column)
 
     def is_header(names: list[str]) -> bool:
-        return shapes.is_header(names, {}) or (len(names) > 1 and column in map(shapes.fold, names))
+        return shapes.is_header(names, {}) or (len(names) > 1 and column in map(cells.fold, names))
 
     rows, problems = Rows([], []), []
     spellings: dict[str, str] = {}
@@ -92,9 +92,9 @@ def _read(paths: list[Path], options: Options) -> Rows:
         for record in formats.read(path, is_header):
             try:
                 text, name = _row(record.value, column, needed=options.by != "even")
-            except shapes.BadRow as error:
+            except cells.BadRow as error:
                 problems.append(f"{path}:{record.line}: {error}")
-                if len(problems) == MAX_PROBLEMS or isinstance(error, shapes.UnknownColumns):
+                if len(problems) == MAX_PROBLEMS or isinstance(error, cells.UnknownColumns):
                     raise InputError(*problems) from None
                 continue
             rows.texts.append(text)
@@ -105,21 +105,18 @@ def _read(paths: list[Path], options: Options) -> Rows:
 
 
 def _row(value: Any, column: str, needed: bool) -> tuple[str, str | None]:
-    if isinstance(value, formats.Unreadable):
-        raise shapes.BadRow(value.reason)
-    if not isinstance(value, dict):
-        raise shapes.BadRow("a row must be an object with named columns.")
-    text = shapes.as_text(json.dumps(value, ensure_ascii=False, default=str), "the row")
-    by_name = {shapes.fold(name): cell for name, cell in value.items()}
+    value = cells.as_object(value)
+    text = cells.as_text(json.dumps(value, ensure_ascii=False, default=str), "the row")
+    by_name = {cells.fold(name): cell for name, cell in value.items()}
     if needed and column not in by_name:
-        raise shapes.UnknownColumns(
+        raise cells.UnknownColumns(
             f'the row has no column "{column}", only {", ".join(list(value)[:20])}.'
             f"{did_you_mean(column, value)} Name the categories' column with --column."
         )
     cell = by_name.get(column)
     name = " ".join(str(cell).split()) if isinstance(cell, str | int | float) else ""
     if needed and not name:
-        raise shapes.BadRow(f'"{column}" must name one category, but is {json.dumps(cell)[:40]}.')
+        raise cells.BadRow(f'"{column}" must name one category, but is {json.dumps(cell)[:40]}.')
     return text, unicodedata.normalize("NFC", name) or None
 
 

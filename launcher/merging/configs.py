@@ -9,6 +9,7 @@ from launcher.merging.headers import read_json
 from launcher.merging.inputs import Job
 from launcher.merging.placement import Placement
 from launcher.merging.writing import Merged
+from launcher.models.settings import set_dtype, set_vocabulary, token_ids
 
 
 def model_config(job: Job, placement: Placement, merged: Merged, dtype: str) -> dict[str, Any]:
@@ -16,12 +17,9 @@ def model_config(job: Job, placement: Placement, merged: Merged, dtype: str) -> 
     config = read_json(job.base.path / "config.json") | merged.config_changes
     text = config.get("text_config") or config
     if job.options.dtype != "auto":
-        config.setdefault("dtype", dtype)
-        for part in [config, *(value for value in config.values() if isinstance(value, dict))]:
-            part.update({key: dtype for key in ("dtype", "torch_dtype") if key in part})
+        set_dtype(config, dtype)
     if "vocab_size" in placement.sizes:
-        for part in (text, *([config] * ("vocab_size" in config))):
-            part["vocab_size"] = placement.sizes["vocab_size"]
+        set_vocabulary(config, placement.sizes["vocab_size"])
     if "num_labels" in placement.sizes:
         config.pop("num_labels", None)
         config["id2label"] = placement.base.model.config.id2label
@@ -59,8 +57,7 @@ def generation_config(
         layers.insert(0, model.generation_config.to_diff_dict())
     settings = {key: value for layer in layers for key, value in layer.items()}
     named = [layer.get("eos_token_id") for layer in layers]
-    ends = [t for ids in [*named, stops] for t in (ids if isinstance(ids, list) else [ids])]
-    if ends := [token for token in dict.fromkeys(ends) if token is not None]:
+    if ends := token_ids(*named, stops):
         settings["eos_token_id"] = ends if len(ends) > 1 or isinstance(named[0], list) else ends[0]
     # With this mark, transformers would rebuild the settings from config.json.
     settings.pop("_from_model_config", None)

@@ -10,8 +10,9 @@ from typing import Any
 
 from launcher.config.merge import Merge
 from launcher.errors import InputError
-from launcher.merging.headers import ADAPTER_FILES, read_header, read_json
+from launcher.merging.headers import read_header, read_json
 from launcher.models import hub
+from launcher.models.files import ADAPTER_FILES
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import PinnedModel
 

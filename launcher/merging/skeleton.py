@@ -17,6 +17,7 @@ from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
 from launcher.errors import InputError
 from launcher.merging.inputs import AdapterFiles, Job, some
 from launcher.merging.tensors import Stored
+from launcher.models.settings import token_ids
 
 PREFIX = "base_model.model."
 _OBSOLETE = {"merge_weights"}
@@ -163,7 +164,7 @@ def trained_tokens(adapter: AdapterFiles) -> list[int]:
     tokens = (
         adapter.config.get("trainable_token_indices") or adapter.config.get("token_indices") or []
     )
-    return [t for part in tokens.values() for t in part] if isinstance(tokens, dict) else tokens
+    return token_ids(tokens)
 
 
 def resized(config: PretrainedConfig, sizes: dict[str, int]) -> PretrainedConfig:

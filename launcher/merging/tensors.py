@@ -19,7 +19,8 @@ import torch
 from launcher.config.fields import format_size
 from launcher.config.merge import Merge
 from launcher.errors import InputError, RunError
-from launcher.merging.headers import MODEL_FILES, read_header
+from launcher.merging.headers import read_header
+from launcher.models.files import MODEL_FILES
 
 BLOCK = 2**19
 """Elements worked on at once: with more they leave the cache, with fewer Python's share grows."""

@@ -3,7 +3,8 @@
 from typing import Any, Literal
 
 from launcher.config.schema import Config
-from launcher.models import hub
+from launcher.models.files import read_settings
+from launcher.models.settings import of_text
 from launcher.runs.plan import PinnedModel
 
 Kind = Literal["CAUSAL_LM", "FEATURE_EXTRACTION", "SEQ_CLS"]
@@ -28,7 +29,7 @@ def kind(config: Config, model: PinnedModel) -> Kind:
     if config.task.type == "embedding":
         return "FEATURE_EXTRACTION"
     if config.task.type == "reranker":
-        settings = hub.settings(model.path)
+        settings = read_settings(model.path)
         if is_encoder(settings) or saved_as(settings, "ForSequenceClassification"):
             return "SEQ_CLS"
     return "CAUSAL_LM"
@@ -57,7 +58,7 @@ def first_position(settings: dict[str, Any]) -> int:
 
 def positions(settings: dict[str, Any]) -> int | None:
     """The most tokens that the model takes, if it says so."""
-    settings = settings | (settings.get("text_config") or {})
+    settings = of_text(settings)
     count = next(filter(None, map(settings.get, _POSITIONS)), 0)
     rope = settings.get("rope_parameters") or settings.get("rope_scaling") or {}
     if count and rope.get("factor"):

@@ -7,12 +7,13 @@ import torch
 from transformers import PreTrainedModel
 
 from launcher.errors import InputError
+from launcher.models.settings import token_ids
 
 
 def add_tokens(base: PreTrainedModel, adapter: peft.PeftConfig, ids: Sequence[int]) -> None:
     """Change the base and the adapter's config in place."""
     stored = getattr(adapter, "trainable_token_indices", None) or []
-    known = {i for part in stored.values() for i in part} if isinstance(stored, dict) else {*stored}
+    known = set(token_ids(stored))
     grown = make_room(base, [*ids, *known])
     # Whoever loads the adapter grows the base with other values, so every grown row is saved.
     missing = {*ids, *grown} - known

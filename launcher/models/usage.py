@@ -11,7 +11,9 @@ from typing import Any
 from launcher.config.schema import Config
 from launcher.config.task import Pooling
 from launcher.errors import InputError
-from launcher.models import hub, kinds
+from launcher.models import kinds
+from launcher.models.files import read_settings
+from launcher.models.settings import of_text
 from launcher.runs.plan import PinnedModel
 
 QUESTION = (
@@ -43,11 +45,11 @@ class BiEncoder:
 
     @classmethod
     def of(cls, config: Config, model: PinnedModel) -> "BiEncoder":
-        task, settings = config.task, hub.settings(model.path)
+        task, settings = config.task, read_settings(model.path)
         prompts = _optional(model, _PROMPTS).get("prompts") or {}
         own_length = _optional(model, _LENGTH).get("max_seq_length") or config.data.max_length
         longest = min(_max_length(config, model), own_length)
-        text = settings | (settings.get("text_config") or {})
+        text = of_text(settings)
         widths = (text.get(key) for key in ("hidden_size", "dim", "n_embd", "d_model"))
         dimension = next(filter(None, widths), 0)
         if dimension and max(task.matryoshka, default=0) > dimension:
@@ -123,7 +125,7 @@ class Reranker:
 
 
 def _max_length(config: Config, model: PinnedModel) -> int:
-    positions = kinds.positions(hub.settings(model.path))
+    positions = kinds.positions(read_settings(model.path))
     for key in ("query_max_length", "passage_max_length"):
         if positions and (getattr(config.task, key) or 0) > positions:
             raise InputError(
@@ -160,7 +162,7 @@ def _given(setting: str | None, own: str | None) -> str:
 
 def _optional(model: PinnedModel, name: str) -> dict[str, Any]:
     try:
-        return hub.settings(model.path, name) if (model.path / name).is_file() else {}
+        return read_settings(model.path, name) if (model.path / name).is_file() else {}
     except ValueError as error:
         raise InputError(f"model.name: {error}") from None
 

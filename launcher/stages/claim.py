@@ -17,7 +17,7 @@ from launcher.series.folder import Series
 from launcher.stages.cancelling import withdraw_waiting_jobs
 
 if TYPE_CHECKING:
-    from launcher.checks.plan import Report
+    from launcher.checks.report import Report
 
 
 class AlreadyUnderWay(Exception):

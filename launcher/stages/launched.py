@@ -24,7 +24,7 @@ from launcher.stages.signals import Received, on_stop_signals
 from launcher.stages.train import Outcome, begin_attempt, end_attempt
 
 if TYPE_CHECKING:
-    from launcher.checks.plan import Report
+    from launcher.checks.report import Report
     from launcher.training.world import World
 
 

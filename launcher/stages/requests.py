@@ -12,7 +12,7 @@ from launcher.runs.records import Stage
 from launcher.series.folder import Series
 
 if TYPE_CHECKING:
-    from launcher.checks.plan import Report
+    from launcher.checks.report import Report
 
 
 def stages(config: Config, plan: Plan) -> list[Stage]:

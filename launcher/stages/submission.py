@@ -17,7 +17,7 @@ from launcher.stages import execute, requests
 from launcher.stages.claim import AlreadyUnderWay, claimed
 
 if TYPE_CHECKING:
-    from launcher.checks.plan import Report
+    from launcher.checks.report import Report
 
 Requests = dict[Stage, Request]
 

@@ -89,10 +89,7 @@ class Dpo(Task):
         return self.beta * (chosen - rejected)
 
     def _save(self, file: Path) -> float:
-        partial = atomic.partial_path(file)
-        partial.write_bytes(self.reference.tobytes())
-        atomic.sync(partial)
-        partial.replace(file)
+        atomic.write_bytes(file, self.reference.tobytes())
         return time.monotonic()
 
 

@@ -14,7 +14,7 @@ from launcher.data.cache import Part
 from launcher.models import kinds
 from launcher.models.attention import PACKED
 from launcher.models.packing import Packing, declared_window, obstacle, poisoned
-from launcher.models.precision import autocast
+from launcher.models.precision import autocast, rounding
 from launcher.tasks import padding
 from launcher.tasks.task import Forward
 from launcher.training.world import World
@@ -88,7 +88,7 @@ class Pooled(nn.Module):
         base.set_attn_implementation(PACKED)
         with poisoned(base, len(first.ids)):
             error = (forward([first, second])[1] - expected).norm() / expected.norm()
-        alike = (error <= (1e-4 if self.dtype == torch.float32 else 5e-2)).int()
+        alike = (error <= rounding(self.dtype)).int()
         self.world.all_reduce(alike, dist.ReduceOp.MIN)
         if not (self.packs and alike):
             reason = "packed texts would get other embeddings"

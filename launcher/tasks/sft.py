@@ -12,6 +12,7 @@ from launcher.data.cache import Examples, Part
 from launcher.models.attention import PACKED
 from launcher.models.full import Full
 from launcher.models.packing import declared_window, obstacle, poisoned
+from launcher.models.precision import rounding
 from launcher.tasks.causal import Batch, CausalLoss, Row, all_labelled
 from launcher.tasks.task import Evaluation, Forward, Pieces, Task, Turn, Work
 
@@ -129,7 +130,7 @@ class Sft(Task):
             return False
         # The median, because rounding may send the odd token to another expert.
         error = ((logits - expected).norm(dim=1) / expected.norm(dim=1)).median()
-        return bool(error <= (1e-4 if self.loss.dtype == torch.float32 else 5e-2))
+        return bool(error <= rounding(self.loss.dtype))
 
     def _everywhere(self, holds: bool) -> bool:
         votes = torch.tensor(int(holds), device=self.device)

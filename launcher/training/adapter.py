@@ -135,22 +135,24 @@ def publish(
     with new_result(target, tokenizer) as folder:
         for name in (WEIGHTS, CONFIG):
             shutil.copyfile(checkpoint / name, folder / name)
-        write_generation_config(folder, base, stop_token_ids)
+        if layout.config.task_type == "CAUSAL_LM":
+            write_generation_config(folder, base, stop_token_ids)
         layout.verify(folder)
         if layout.save_bin:
-            _pickle(folder)
+            pickle_adapter(folder, folder / PICKLED)
 
 
-def _pickle(folder: Path) -> None:
+def pickle_adapter(folder: Path, target: Path) -> None:
     tensors = {key: one.clone() for key, one in load_file(folder / WEIGHTS).items()}
-    with (folder / PICKLED).open("wb") as file:
+    target.parent.mkdir(exist_ok=True)
+    with target.open("wb") as file:
         try:
             torch.save(tensors, file)
         except RuntimeError as error:  # torch trips over a full disk while it closes the archive.
             raise error.__context__ or error from None
-    found = torch.load(folder / PICKLED, weights_only=True)
+    found = torch.load(target, weights_only=True)
     if found.keys() != tensors.keys() or not all(found[key].equal(tensors[key]) for key in found):
-        raise RunError(f"{PICKLED} was read back with other values than were written.")
+        raise RunError(f"{target.name} was read back with other values than were written.")
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:

@@ -25,8 +25,9 @@ from launcher.engines.engine import MOMENTS, Part, Source
 from launcher.errors import RunError
 from launcher.merging.headers import weight_files
 from launcher.merging.tensors import Spec, Stored, create_weights, open_weights
-from launcher.models import hub
+from launcher.models.files import read_settings
 from launcher.models.full import Full
+from launcher.models.settings import set_dtype, set_vocabulary
 from launcher.models.tensors import trainable
 from launcher.models.weights import Weights, load_lazily, unmap
 from launcher.training.result import new_result, write_generation_config
@@ -187,22 +188,18 @@ class ModelLayout:
             files[key].write(0, tensor.contiguous())
 
     def _write_config(self, folder: Path, dtype: torch.dtype) -> None:
-        settings, name = copy.deepcopy(self.settings), str(dtype).removeprefix("torch.")
-        settings.setdefault("dtype", name)
-        for part in [settings, *(one for one in settings.values() if isinstance(one, dict))]:
-            part.update({key: name for key in ("dtype", "torch_dtype") if key in part})
+        settings = copy.deepcopy(self.settings)
+        set_dtype(settings, str(dtype).removeprefix("torch."))
         (folder / CONFIG).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
 
 def _settings(base: PreTrainedModel, files: Path) -> dict[str, Any]:
     """Not the live config, which has lost its dropout and may be too new for other programs."""
-    settings = hub.settings(files)
+    settings = read_settings(files)
     if settings.get("model_type") != base.config.model_type:  # Only its language model was loaded.
         settings = json.loads(base.config.to_json_string())
     settings["architectures"] = [type(base).__name__]
-    text = settings.get("text_config") or settings
-    for part in (text, *[settings] * ("vocab_size" in settings)):
-        part["vocab_size"] = base.config.get_text_config().vocab_size
+    set_vocabulary(settings, base.config.get_text_config().vocab_size)
     if type(base).__name__.endswith("ForSequenceClassification"):
         for key in ("num_labels", "problem_type"):
             settings.pop(key, None)

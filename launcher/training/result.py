@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from launcher import atomic
+from launcher.models.files import read_settings
+from launcher.models.settings import token_ids
 
 
 @contextmanager
@@ -22,15 +24,14 @@ def new_result(target: Path, tokenizer: Path) -> Iterator[Path]:
 def write_generation_config(folder: Path, base: Path, stop_token_ids: Sequence[int]) -> None:
     """The base's, which also stops where the training data ends a turn."""
     if (base / "generation_config.json").exists():
-        settings = json.loads((base / "generation_config.json").read_bytes())
+        settings = read_settings(base, "generation_config.json")
     else:
-        model = json.loads((base / "config.json").read_bytes())
+        model = read_settings(base)
         keys = ("bos_token_id", "eos_token_id", "pad_token_id")
         settings = {key: model[key] for key in keys if model.get(key) is not None}
     # With this mark, transformers would take the ids from the model's config again.
     settings.pop("_from_model_config", None)
-    stops = settings.get("eos_token_id")
-    stops = [] if stops is None else stops if isinstance(stops, list) else [stops]
+    stops = token_ids(settings.get("eos_token_id"))
     if added := [token for token in stop_token_ids if token not in stops]:
         settings["eos_token_id"] = stops + added
     text = json.dumps(settings, indent=2) + "\n"

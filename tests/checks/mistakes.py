@@ -46,6 +46,11 @@ WITHOUT_TORCH = {
     "key in the wrong section": Mistake(r"run.yaml:7: data.epochs: .*`train:`", "  epochs: 3\n"),
     "key of another trainer": Mistake(r'run.yaml:7: train.lr: .*"learning_rate"', "train: {lr: 1}"),
     "key given twice": Mistake(r'run.yaml:7: "output" is given twice', "output: other\n"),
+    "broken generation settings": Mistake(
+        r"generation_config.json is not valid JSON",
+        base={},
+        files={"base/generation_config.json": "{"},
+    ),
     "tab": Mistake(r"run.yaml:8: is not valid YAML.*spaces", "train:\n\tsteps: 3\n"),
     "open bracket": Mistake(r"run.yaml:7: is not valid YAML", "train: {steps: 3\nmerge: true\n"),
     "decimal comma": Mistake(

@@ -4,7 +4,9 @@ from collections import Counter
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from launcher.data.cache import Prepared
 from launcher.engines.engine import blocks
@@ -13,6 +15,7 @@ from launcher.models.weights import Weights
 from launcher.training import assembly
 from launcher.training.checkpoints import Progress
 from launcher.training.control import Control
+from tests import tiny
 from tests.engines.test_sharding import TRAIN, WIDTH, Toy
 from tests.ranks import on_ranks
 from tests.training import runs
@@ -97,6 +100,37 @@ def test_the_ranks_read_each_weight_once_between_them_and_send_none(engine):
     read, broadcasts = zip(*on_ranks(3, loading, engine), strict=True)
     assert sum(read) == sum(parameter.numel() for parameter in Toy().parameters())
     assert broadcasts == (0, 0, 0)
+
+
+def whole_tensors_alive_while_loading(world, engine):
+    toy, storages, alive = Toy(), [], []
+
+    class Watched(Weights):
+        def place(self, parameter, *arguments, **options):
+            alive.append(sum(not storage.expired() for storage in storages))
+            super().place(parameter, *arguments, **options)
+            storages.append(StorageWeakRef(parameter.untyped_storage()))
+
+    assembly.start_engine(toy, Watched(torch.float32), runs.ENGINES[engine], TRAIN, WIDTH, world)
+    return max(alive), len(list(toy.layers[0].parameters()))
+
+
+@pytest.mark.parametrize("engine", ["fsdp", "zero3"])
+def test_no_more_than_a_layer_is_whole_while_loading(engine):
+    for most, in_a_layer in on_ranks(2, whole_tensors_alive_while_loading, engine):
+        assert most <= in_a_layer
+
+
+def test_a_vision_tower_does_not_count_among_the_recomputed_layers():
+    text = tiny.ARCHITECTURES["llama"] | {"vocab_size": tiny.VOCABULARY}
+    vision = {"num_hidden_layers": 3, "hidden_size": 8, "num_attention_heads": 2}
+    with torch.device("meta"):
+        base = AutoModelForCausalLM.from_config(
+            AutoConfig.for_model("gemma3", text_config=text, vision_config=vision)
+        )
+    assembly._recompute(base, 1)
+    layers = base.model.language_model.layers
+    assert [layer.gradient_checkpointing for layer in layers] == [True, False]
 
 
 def with_some_layers_recomputed(world, run):

@@ -34,8 +34,8 @@ def one_process(tmp_path_factory, llama):
 @pytest.mark.parametrize(
     "engine, preempted",
     [
-        ("auto", True),
-        pytest.param("auto", False, marks=pytest.mark.slow),
+        ("auto", False),
+        pytest.param("auto", True, marks=pytest.mark.slow),
         pytest.param("zero3", False, marks=pytest.mark.slow),
         pytest.param("zero3", True, marks=pytest.mark.slow),
     ],

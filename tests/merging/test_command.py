@@ -67,6 +67,7 @@ def test_refusing_and_skipping_need_no_torch(bases, lora, tmp_path):
         assert " torch\n" not in done.stderr
 
 
+@pytest.mark.ranks
 def test_a_run_and_its_checkpoints_merge_with_their_tokenizer(command, tmp_path, capsys):
     base = tiny.model(tmp_path / "base", eos_token_id=0)
     rows = [row | {"completion": "<tool>" + row["completion"]} for row in runs.ROWS]

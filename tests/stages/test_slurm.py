@@ -202,6 +202,7 @@ def test_chain_wrapper_outlives_its_time_limit(tmp_path, llama, cluster, undistu
     assert run.jobs()["train"] == job != run.jobs()["merge"]
 
 
+@pytest.mark.slow
 def test_wrappers_share_a_node_and_merge(tmp_path, llama, cluster, undisturbed):
     runs = {name: Run(tmp_path / name, llama, cluster) for name in ("zero3", "accelerate")}
     place = ("--nodelist=node1", "--ntasks-per-node=2")

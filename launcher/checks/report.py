@@ -1,0 +1,66 @@
+"""What the checks found out about a run that may start, and what is doubtful in it."""
+
+from collections.abc import Iterator
+
+from pydantic import BaseModel
+
+from launcher.checks import memory, sizing
+from launcher.config.fields import format_size
+from launcher.config.schema import Config
+from launcher.data.prepare import Summary
+from launcher.runs.plan import Choice, Layout, Plan
+
+
+class Report(BaseModel):
+    plan: Plan
+    layout: Layout
+    data: Summary
+    steps: int
+    choice: Choice
+    device_memory: int | None
+    """One GPU's, where the config tells it."""
+    estimates: dict[str, int]
+    """Bytes per device, by engine."""
+    host_memory: int
+    """Bytes per node to ask Slurm for."""
+    warnings: list[str]
+
+
+def doubts(config: Config, report: Report) -> Iterator[str]:
+    """What is allowed, but seldom meant."""
+    train, layout = config.train, report.layout
+    if train.warmup_steps >= report.steps:
+        yield (
+            f"train.warmup_steps: the warm-up of {train.warmup_steps} steps lasts for all of the "
+            f"run's {report.steps}."
+        )
+    if config.merge and not config.merges:
+        yield (
+            "merge: with adapter.type none there is nothing to merge, so the run has no merge "
+            f"stage. The finished model will be {config.output / 'model'}."
+        )
+    if config.full and train.learning_rate >= 2e-4:
+        yield (
+            f"train.learning_rate: {train.learning_rate} suits an adapter, and is high for all "
+            "weights. 2e-5 is usual."
+        )
+    elif train.learning_rate >= 0.1:
+        yield f"train.learning_rate: {train.learning_rate} is very high. 2e-4 is usual."
+    apart = config.federated and report.choice.engine.kind == "ddp"
+    if train.batch_size < layout.ranks and not apart:
+        yield (
+            f"train.batch_size: {train.batch_size} examples per step leave some of the "
+            f"{layout.ranks} ranks idle. It counts over all ranks."
+        )
+    needed = report.estimates[sizing.engine_name(report.choice.engine)]
+    if report.device_memory and needed > sizing.USABLE * report.device_memory:
+        yield (
+            f"engine: needs about {format_size(needed)} of a GPU's "
+            f"{format_size(report.device_memory)}, and may run out. {sizing.advice(config)}"
+        )
+    asked = config.slurm and config.slurm.memory
+    if asked and asked < report.host_memory / memory.MARGIN:
+        yield (
+            f"slurm.memory: {format_size(asked)} may be too little: a node's ranks need about "
+            f"{format_size(report.host_memory / memory.MARGIN)}."
+        )
