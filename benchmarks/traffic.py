@@ -11,19 +11,19 @@ from pathlib import Path
 
 from benchmarks import turns
 from benchmarks.turns import MIB
-from launcher.checks.sizing import engine_name
+from launcher.checks.sizing import USABLE, engine_name
 from launcher.runs.folder import RunFolder, Setup
 from tests import testbed
 
 CASES = {
     "auto": [],
     "auto-2": ["engine.ranks_per_node=2"],
-    "auto-tight": ["engine.ranks_per_node=2", "slurm.memory=3100M"],
+    "auto-tight": ["engine.ranks_per_node=2", "slurm.memory={too_little}M"],
     "zero3": ["engine.type=zero3"],
 }
-BATCH_SIZE, STEPS = 8, 3
+BATCH_SIZE, STEPS = 8, 2
 # Short rows and a small budget make several micro-batches, which must not add to the traffic.
-SMALL = ["data.max_length=128", "engine.token_budget=128", "slurm.nodes=2", "slurm.time=0:30:00"]
+SMALL = ["data.max_length=128", "engine.token_budget=128", "engine.activation_checkpointing=false"]
 
 
 def crossed(cluster: testbed.Cluster) -> int:
@@ -33,9 +33,14 @@ def crossed(cluster: testbed.Cluster) -> int:
     return int(counters[0]) + int(counters[8])
 
 
-def measure(cluster: testbed.Cluster, config: Path, case: str) -> tuple[turns.Trainer, list[str]]:
-    run, overrides = config.parent / case, [*SMALL, *CASES[case]]
-    trainer = turns.launcher(config, run, [*overrides, "--wait"])
+def measure(
+    cluster: testbed.Cluster, config: Path, case: str, too_little: int
+) -> tuple[turns.Trainer, list[str]]:
+    run, overrides = (
+        config.parent / case,
+        [one.format(too_little=too_little) for one in CASES[case]],
+    )
+    trainer = turns.launcher(config, run, [*SMALL, "slurm.nodes=2", *overrides, "--wait"])
     trainer.command = [*cluster.on("login"), *trainer.command]
     marks = [crossed(cluster)]
     trainer.resume()
@@ -70,12 +75,16 @@ def main() -> None:
         config = turns.write_config(
             folder, options.model, options.data, batch_size=BATCH_SIZE, steps=STEPS + 1
         )
-        turns.plan(config)  # It fetches the model, which the cluster has no route to.
+        # This also fetches the model, which the cluster has no route to.
+        replica = turns.plan(config, SMALL)["memory_per_device"]["ddp"]
+        too_little = int(2 * replica / USABLE / MIB) - 1  # For two replicas on a node.
         os.environ["HF_HUB_OFFLINE"] = "1"
         cluster = testbed.Cluster(folder / "cluster")
         try:
             cluster.start()
-            trainers, rows = zip(*(measure(cluster, config, c) for c in options.cases), strict=True)
+            trainers, rows = zip(
+                *(measure(cluster, config, c, too_little) for c in options.cases), strict=True
+            )
         finally:
             cluster.stop()
         header = ["Case", "Engine", "Ranks", "MiB per step", "Times the adapter", "MiB to step 1"]

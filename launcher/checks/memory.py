@@ -82,6 +82,8 @@ def estimate(
         gathered = (size.embedding + 2 * size.largest_layer) * stored
         own = 0 if engine.offload_parameters and layout.gpus else weights / shards
         weights = own + (gathered if engine.reshard_after_forward else weights)
+        if not layout.gpus:  # gloo gathers into a buffer of its own first.
+            weights += max(size.vocabulary * size.hidden, size.largest_layer) * stored
 
     # In float32: the values and their gradients whole, a master copy and two moments sharded.
     optimizer = 0 if engine.offload_optimizer and layout.gpus else 12 / shards

@@ -16,7 +16,8 @@ _OF_ANOTHER_RANK = re.compile(
 _FINDS_THE_CLUSTER = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"}
 _MALLOC = {
     # Freed tensors are used again, rather than handed back and faulted in anew page by page.
-    **{"mmap_max": 0, "trim_threshold": 2**40, "hugetlb": 1},
+    # Only the largest are handed back: gathered layers would leave holes that nothing fills.
+    **{"mmap_threshold": 2**25, "trim_threshold": 2**40, "hugetlb": 1},
     # Aligning a tensor leaves scraps. If those are cached, they keep the holes from joining.
     **{"tcache_count": 0, "mxfast": 0},
 }

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from launcher.config.schema import Train
 from launcher.models.full import is_full
@@ -65,6 +66,10 @@ def blocks(module: nn.Module) -> list[nn.Module]:
     if isinstance(module, nn.ModuleList):
         return [layer for layer in module if any(True for _ in layer.parameters())]
     return [block for child in module.children() for block in blocks(child)]
+
+
+def language_model(module: nn.Module) -> PreTrainedModel | None:
+    return next((one for one in module.modules() if isinstance(one, PreTrainedModel)), None)
 
 
 def share(size: int, rank: int, ranks: int, row: int = 1) -> slice:

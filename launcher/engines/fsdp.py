@@ -16,7 +16,16 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import DTensor
 
 from launcher.config.schema import Train
-from launcher.engines.engine import MOMENTS, Anchor, Part, Source, blocks, move_buffers, share
+from launcher.engines.engine import (
+    MOMENTS,
+    Anchor,
+    Part,
+    Source,
+    blocks,
+    language_model,
+    move_buffers,
+    share,
+)
 from launcher.engines.optimizer import Optimizer, local
 from launcher.models.full import is_full
 from launcher.models.weights import Weights
@@ -46,7 +55,7 @@ class Fsdp:
                 weights.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
             )
         move_buffers(module, world.device)
-        for unit in [*blocks(module), module]:
+        for unit in [*_untied_embedding(module), *blocks(module), module]:
             for parameter in unit.parameters():
                 if not isinstance(parameter, DTensor):
                     row = parameter.shape[1:].numel()
@@ -103,6 +112,17 @@ class Fsdp:
                 slices = source(name, part).chunk(self.shards)
                 if self.shard < len(slices):
                     local(self.optimizer.tensor(name, part)).copy_(slices[self.shard])
+
+
+def _untied_embedding(module: nn.Module) -> list[nn.Module]:
+    """As a unit of its own, it is whole for a moment, and not beside the head for a whole pass."""
+    model = language_model(module)
+    if model is None or (head := model.get_output_embeddings()) is None:
+        return []
+    table = model.get_input_embeddings()
+    tied = {*table.parameters()} & {*head.parameters()}
+    plain = isinstance(table, nn.Embedding) and not table.weight.requires_grad
+    return [table] if plain and not tied else []
 
 
 def _mesh(request: EngineRequest, world: World) -> DeviceMesh:

@@ -14,7 +14,6 @@ import torch
 from deepspeed import utils as fragments
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import PreTrainedModel
 
 from launcher.config.schema import Train
 from launcher.engines.engine import (
@@ -24,6 +23,7 @@ from launcher.engines.engine import (
     Source,
     adamw,
     blocks,
+    language_model,
     move_buffers,
     share,
     zero_term,
@@ -178,7 +178,7 @@ def _partition(module: nn.Module, weights: Weights, settings: dict[str, Any], wo
         if trainable(layer):
             layer.register_forward_pre_hook(_track_input)
     # The loss reads a frozen head without calling it, so it is gathered with the root.
-    model = next((one for one in module.modules() if isinstance(one, PreTrainedModel)), None)
+    model = language_model(module)
     head = model.get_output_embeddings() if model else None
     if type(head) is nn.Linear and not trainable(head):
         for parameter in head.parameters():

@@ -67,10 +67,13 @@ class _FrozenHeadLoss(torch.autograd.Function):
         weight, bias = layer.weight, layer.bias
         losses = hidden.new_empty(len(labels), dtype=torch.float32)
         gradient = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
+        # One for all chunks, because each new one would be faulted in page by page on a CPU.
+        raw = weight.new_empty(min(rows, len(labels)), len(weight))
         for start in range(0, len(labels), rows):
             chunk = slice(start, start + rows)
             targets = labels[chunk, None]
-            logits = head.finish(functional.linear(hidden[chunk], weight, bias))
+            logits = torch.mm(hidden[chunk].to(weight.dtype), weight.T, out=raw[: len(targets)])
+            logits = head.finish(logits if bias is None else logits.add_(bias))
             slope = None if head.cap is None else 1 - (logits / head.cap).square_()
             logits -= logits.amax(1, keepdim=True)
             chosen = logits.gather(1, targets)
