@@ -172,7 +172,7 @@ def test_a_fingerprint_follows_content_and_not_place_or_time(folder, tmp_path):
 
 
 def test_sampling_a_large_file_sees_a_change_of_any_one_tensor(folder, monkeypatch):
-    monkeypatch.setattr(hub, "HASHED_WHOLE", 1000)
+    monkeypatch.setattr("launcher.models.files.HASHED_WHOLE", 1000)
     tensors = {f"t{n}": np.zeros(8 if n % 2 else 500_000, np.float32) for n in range(6)}
     fingerprints = set()
     for name in tensors:

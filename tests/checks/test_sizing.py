@@ -72,7 +72,7 @@ def test_a_base_that_crosses_the_network_gets_large_micro_batches_first():
 
 
 @pytest.mark.parametrize(
-    ("gib", "engine"), [(200, "ddp"), (80, "fsdp within each node"), (50, "zero3")]
+    ("gib", "engine"), [(200, "ddp"), (100, "fsdp within each node"), (60, "zero3")]
 )
 def test_on_cpus_auto_follows_the_memory_that_was_asked_for(gib, engine):
     config = config_of(slurm={"memory": f"{gib}G"})
