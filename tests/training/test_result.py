@@ -130,8 +130,9 @@ def test_a_loss_that_is_not_finite_names_its_step_and_row(llama, tmp_path):
 def test_a_float16_overflow_repeats_the_step_at_a_lower_scale(llama, tmp_path):
     """With one label to a step, the first scale times its gradient is beyond float16."""
     rows, train = [{"prompt": "Hello", "completion": "a"}], {"steps": 3}
+    sections = {"adapter": {"lora_alpha": 128}, "train": train}
     half, full = (
-        runs.new_run(tmp_path / dtype, llama, rows, model={"dtype": dtype}, train=train)
+        runs.new_run(tmp_path / dtype, llama, rows, model={"dtype": dtype}, **sections)
         for dtype in ("float16", "float32")
     )
     assert runs.train(half) and runs.train(full)
