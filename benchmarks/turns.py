@@ -59,7 +59,7 @@ class Trainer:
         assert self.process
         while len(self.steps()) < step:
             if self.process.status() == psutil.STATUS_ZOMBIE and len(self.steps()) < step:
-                raise Failed(self.log.read_text())
+                raise Failed(f"{self.log.read_text()}\nIt ended with {self.process.wait()}.")
             time.sleep(0.03)
 
     def finish(self) -> int:
