@@ -135,6 +135,14 @@ class Cluster:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
 
+    def kill_processes_of(self, job):
+        for path in Path("/run/netns").glob(f"{self.prefix}node*"):
+            for pid in self._processes(path.name.removeprefix(self.prefix)):
+                with contextlib.suppress(ProcessLookupError, FileNotFoundError):
+                    variables = Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
+                    if f"SLURM_JOB_ID={job}".encode() in variables:
+                        os.kill(pid, signal.SIGKILL)
+
     def stop(self):
         for path in Path("/run/netns").glob(f"{self.prefix}*"):
             self.power_off(path.name.removeprefix(self.prefix))

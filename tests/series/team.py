@@ -98,6 +98,7 @@ class Team(Run):
         wait_until(working, f"{stage} to run", 400)
         job = json.loads((self.output / run / "state/submission.json").read_text())["jobs"][stage]
         self.cluster.run("scancel", "--signal=KILL", "--full", job)
+        self.cluster.kill_processes_of(job)  # Slurm waits first, and a short stage would finish.
         ended = ("CANCELLED", "FAILED")
         wait_until(lambda: self.cluster.job(job)["JobState"] in ended, "the job's end")
         return self.current()
