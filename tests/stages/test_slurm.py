@@ -160,6 +160,9 @@ def test_status_and_cancel_of_a_waiting_run(tmp_path, llama, cluster):
         away = run.status()
     finally:
         cluster.start_controller()
+        # Until the nodes have reported again, the next test's job would be refused.
+        trial = ("sbatch", "--test-only", "--nodes=2", "--wrap=true")
+        wait_until(lambda: run.start(*trial).wait() == 0, "the nodes to return")
     assert away["state"] == "pending"
     assert "Slurm does not answer" in away["warnings"][0]
 
