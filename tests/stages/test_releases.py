@@ -7,7 +7,7 @@ import pytest
 
 from tests.driver import ROOT, Run
 
-RELEASES = ["7b26515"]
+RELEASES = ["7b26515", "a4fffc2"]
 
 
 @pytest.mark.slow
@@ -18,12 +18,16 @@ def test_a_run_that_a_release_began_ends_as_an_unbroken_one(commit, tmp_path, ll
     release.mkdir()
     archive = subprocess.check_output(["git", "archive", commit, "launcher"], cwd=ROOT)
     subprocess.run(["tar", "x"], input=archive, cwd=release, check=True)
+    # Proof that the release's code ran, in the ranks too.
+    witness = tmp_path / "witness"
+    with (release / "launcher" / "training" / "loop.py").open("a") as loop:
+        loop.write(f"open({str(witness)!r}, 'w').close()\n")
     run = Run(tmp_path, llama, engine={"activation_checkpointing": True}, merge=True)
     command = run.launch("submit", run.config, env={"PYTHONPATH": str(release)})
     run.wait_for_training(1)
     command.send_signal(signal.SIGINT)
     run.finish(command, code=1)
-    assert "recomputed_layers" not in (run.path / "state" / "setup.json").read_text()
+    assert witness.exists()
 
     assert run.status()["state"] == "stopped"
     assert run.submit()["state"] == "completed"
