@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 from launcher.config.schema import Config
+from launcher.models.chunks import rows_in_a_chunk
 from launcher.runs.plan import Choice, EngineRequest, Layout, ModelSize
 
 MIB, GIB = 1024**2, 1024**3
@@ -103,7 +104,7 @@ def estimate(
     recomputed = (choice.recomputed_layers or size.layers) * choice.activation_checkpointing
     kept = recomputed * size.hidden * value
     kept += (size.layers - recomputed) * (layer - 2 * wide * size.lean)
-    logits = 12 * min(tokens * size.vocabulary, max(2**23, 256 * size.vocabulary))  # one chunk
+    logits = 12 * size.vocabulary * min(tokens, rows_in_a_chunk(size.vocabulary))
     activations = tokens * (kept + 2 * layer) + logits
 
     runtime = _GPU_RUNTIME if layout.gpus else _CPU_RUNTIME

@@ -12,6 +12,11 @@ USABLE = 0.85
 """The share of a rank's memory that an estimate may fill. The rest is for fragments and error."""
 
 _GPU_BUDGETS = (16384, 8192, 4096, 2048)
+_CPU_BUDGETS = (2048, 1024)
+"""A CPU gains from the larger one only where the base is gathered for each micro-batch."""
+_LEAST_GATHERED_NEARBY, _LEAST_GATHERED_FROM_AFAR = 4096, 16384
+"""A sharded base is gathered twice for each micro-batch, however few tokens that has. Below these
+budgets, a smaller one costs more than recomputing does."""
 
 
 def choose(
@@ -46,24 +51,21 @@ def _batches(
 ) -> Iterator[tuple[int, int | None]]:
     """Token budgets with a number of recomputed layers (None for all), the fastest first."""
     sharded = shards_base(engine) and (layout.ranks > 1 or engine.offload_parameters)
-    # A sharded base is gathered twice for each micro-batch, however few tokens that has. Below
-    # these sizes, a smaller one costs more than recomputing does.
-    near = (engine.shard_within_node or layout.nodes == 1) and not engine.offload_parameters
-    worthwhile = 0 if not sharded else 4096 if near else 16384
     if config.engine.token_budget:
         budgets: Sequence[int] = [config.engine.token_budget]
     elif layout.gpus:
         budgets = _GPU_BUDGETS if limit else _GPU_BUDGETS[-1:]
     else:
-        budgets = (2048, 1024) if sharded else (1024,)
+        budgets = _CPU_BUDGETS if sharded else _CPU_BUDGETS[-1:]
+    least = budgets[-1]
+    if sharded:
+        near = (engine.shard_within_node or layout.nodes == 1) and not engine.offload_parameters
+        least = max(least, _LEAST_GATHERED_NEARBY if near else _LEAST_GATHERED_FROM_AFAR)
     asked = engine.activation_checkpointing
     for budget in budgets:
-        if not asked:
-            yield budget, 0
-        if asked is None and budget <= max(worthwhile, budgets[-1]):
+        yield budget, None if asked else 0
+        if asked is None and budget <= least:
             yield from ((budget, count) for count in [*range(1, layers), None])
-        elif asked:
-            yield budget, None
 
 
 def advice(config: Config) -> str:

@@ -90,8 +90,7 @@ class Fsdp:
 
     def pull(self, anchor: Anchor, scale: float) -> None:
         for name, weight in anchor.weights.items():
-            if self.shard < len(slices := weight.chunk(self.shards)):
-                self.optimizer.pull(name, slices[self.shard], anchor.strength * scale)
+            self.optimizer.pull(name, self._own(weight), anchor.strength * scale)
 
     def step(self, learning_rate: float, scale: float) -> float:
         return self.optimizer.step(learning_rate, scale)
@@ -109,9 +108,11 @@ class Fsdp:
         self.optimizer.reset(step)
         for name in self.optimizer.parameters:
             for part in ("weight", *MOMENTS):
-                slices = source(name, part).chunk(self.shards)
-                if self.shard < len(slices):
-                    local(self.optimizer.tensor(name, part)).copy_(slices[self.shard])
+                local(self.optimizer.tensor(name, part)).copy_(self._own(source(name, part)))
+
+    def _own(self, whole: Tensor) -> Tensor:
+        """This rank's rows. Of a tensor with few, the last ranks have none."""
+        return whole[share(len(whole), self.shard, self.shards)]
 
 
 def _untied_embedding(module: nn.Module) -> list[nn.Module]:

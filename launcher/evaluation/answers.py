@@ -9,8 +9,10 @@ from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel
 
 from launcher.config.series import Evaluate
 from launcher.data.cache import Prepared
+from launcher.engines.engine import language_model
 from launcher.evaluation.matching import matches
 from launcher.evaluation.results import Answer
+from launcher.models.settings import token_ids
 
 _TOKENS_AT_ONCE = 8192
 
@@ -26,12 +28,12 @@ def answer(
     module: nn.Module, data: Prepared, settings: Evaluate, device: torch.device
 ) -> list[Answer]:
     """Greedily, to the last turn of rows from all over the held-out data."""
-    model = next(part for part in module.modules() if isinstance(part, PreTrainedModel))
+    model = language_model(module)
+    assert model is not None
     # Training's packed attention knows neither padding nor a cache.
     model.set_attn_implementation("eager")
     tokenizer = AutoTokenizer.from_pretrained(data.tokenizer_folder, local_files_only=True)
-    own = model.generation_config.eos_token_id
-    stops = [*data.stop_token_ids, *np.ravel([] if own is None else own).tolist()]
+    stops = token_ids(data.stop_token_ids, model.generation_config.eos_token_id)
     # A fresh one, or the base's repetition penalty and sampling would apply.
     model.generation_config = GenerationConfig(eos_token_id=stops, pad_token_id=stops[0])
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31

@@ -4,7 +4,6 @@ from launcher.data.cache import Prepared
 from launcher.federated.clients import clients
 from launcher.federated.server import Server
 from launcher.runs.folder import RunFolder
-from launcher.training.adapter import publish
 from launcher.training.loop import Loop
 from launcher.training.main_rank import on_main
 from launcher.training.world import World
@@ -18,5 +17,5 @@ def federate(run: RunFolder, data: Prepared, loop: Loop, world: World) -> bool:
     if last is None:
         return False
     layout, tokenizer, stops = loop.checkpoints.layout, data.tokenizer_folder, data.stop_token_ids
-    on_main(world, lambda: publish(layout, last, run.adapter, tokenizer, plan.model.path, stops))
+    on_main(world, lambda: layout.publish(last, run.adapter, tokenizer, plan.model.path, stops))
     return True

@@ -10,9 +10,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-CHUNK_LOGITS = 2**23
-"""Small enough to cost little memory. A chunk has at least CHUNK_ROWS rows, for the matmul."""
-CHUNK_ROWS = 256
+from launcher.models.chunks import rows_in_a_chunk
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,7 @@ class Head:
 
     def losses(self, hidden: Tensor, labels: Tensor, most_labels: int) -> Tensor:
         """One loss per label. `most_labels` is the most that any rank has at this moment."""
-        rows = max(CHUNK_LOGITS // self.vocabulary, CHUNK_ROWS)
+        rows = rows_in_a_chunk(self.vocabulary)
         trained = any(parameter.requires_grad for parameter in self.layer.parameters())
         if type(self.layer) is nn.Linear and not trained:
             losses: Tensor = _FrozenHeadLoss.apply(hidden, labels, self, rows)

@@ -41,7 +41,8 @@ class Weights:
     ) -> None:
         """Give a parameter its values, dtype and device. Whatever is trained is float32.
 
-        Of its values in a row, only the `share` is read. The others are left undefined.
+        With `copy` or a `share`, it gets memory of its own in place of the file's. Of its values in
+        a row, only the `share` is read. The others are left undefined.
         """
         stored = self.value(parameter)
         self.fusions.pop(parameter, None)

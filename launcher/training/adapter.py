@@ -102,6 +102,24 @@ class AdapterLayout:
 
             yield source
 
+    def publish(
+        self,
+        checkpoint: Path,
+        target: Path,
+        tokenizer: Path,
+        base: Path,
+        stop_token_ids: Sequence[int],
+    ) -> None:
+        """Make a checkpoint the run's result, once it has been read back and checked."""
+        with new_result(target, tokenizer) as folder:
+            for name in (WEIGHTS, CONFIG):
+                shutil.copyfile(checkpoint / name, folder / name)
+            if self.config.task_type == "CAUSAL_LM":
+                write_generation_config(folder, base, stop_token_ids)
+            self.verify(folder)
+            if self.save_bin:
+                pickle_adapter(folder, folder / PICKLED)
+
     def verify(self, folder: Path) -> None:
         changed = False
         with safe_open(folder / WEIGHTS, "pt") as file:
@@ -121,25 +139,6 @@ class AdapterLayout:
                 "Training did not change the adapter. Check that the run is longer than its first "
                 "warm-up step, and that adapter.target_modules names layers that text goes through."
             )
-
-
-def publish(
-    layout: AdapterLayout,
-    checkpoint: Path,
-    target: Path,
-    tokenizer: Path,
-    base: Path,
-    stop_token_ids: Sequence[int],
-) -> None:
-    """Make a checkpoint the run's result, once it has been read back and checked."""
-    with new_result(target, tokenizer) as folder:
-        for name in (WEIGHTS, CONFIG):
-            shutil.copyfile(checkpoint / name, folder / name)
-        if layout.config.task_type == "CAUSAL_LM":
-            write_generation_config(folder, base, stop_token_ids)
-        layout.verify(folder)
-        if layout.save_bin:
-            pickle_adapter(folder, folder / PICKLED)
 
 
 def pickle_adapter(folder: Path, target: Path) -> None:

@@ -10,7 +10,6 @@ from launcher.errors import InputError, RunError
 from launcher.federated.stage import federate
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Plan
-from launcher.training.adapter import publish
 from launcher.training.assembly import build
 from launcher.training.checkpoints import Checkpoints, Progress
 from launcher.training.control import Control
@@ -48,7 +47,7 @@ def train(run: RunFolder, world: World, control: Control) -> bool:
         if isinstance(contents, ModelLayout):
             contents.publish(checkpoint, run.model, *companions, control.beat)
         else:
-            publish(contents, checkpoint, run.adapter, *companions)
+            contents.publish(checkpoint, run.adapter, *companions)
 
     on_main(world, finish)
     return True

@@ -19,7 +19,7 @@ from launcher.checks import memory, plan
 from launcher.config.loading import load
 from launcher.errors import InputError, RunError
 from launcher.merging.tensors import Stored
-from launcher.models import head
+from launcher.models import chunks
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Choice, EngineRequest, Layout, ModelSize
 from launcher.stages import claim, requests
@@ -148,7 +148,7 @@ def test_loss_gradients_and_model_equal_those_of_transformers_trainer(
 
 def in_small_pieces(world, run, stop_after_lines):
     """With many shards, and with the head called several times for one micro-batch."""
-    model.SHARD_BYTES, head.CHUNK_LOGITS, head.CHUNK_ROWS = 40_000, 1, 16
+    model.SHARD_BYTES, chunks.LOGITS, chunks.LEAST_ROWS = 40_000, 1, 16
     return runs._train(world, run, stop_after_lines)
 
 
