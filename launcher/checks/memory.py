@@ -101,9 +101,9 @@ def estimate(
     tokens = max(min(choice.token_budget, share), longest_example)
     wide = (size.intermediate or 4 * size.hidden) * value
     layer = 10 * size.hidden * value + 4 * wide
-    recomputed = (choice.recomputed_layers or size.layers) * choice.activation_checkpointing
+    lean, recomputed = size.lean and not config.model.quantize, _recomputed(size, choice)
     kept = recomputed * size.hidden * value
-    kept += (size.layers - recomputed) * (layer - 2 * wide * size.lean)
+    kept += (size.layers - recomputed) * (layer - 2 * wide * lean)
     logits = 12 * size.vocabulary * min(tokens, rows_in_a_chunk(size.vocabulary))
     activations = tokens * (kept + 2 * layer) + logits
 
@@ -123,8 +123,13 @@ def _all_weights_trained(size: ModelSize, layout: Layout, choice: Choice, value:
         return state + 4 * (size.embedding + size.largest_layer)
     if engine.kind == "deepspeed" and engine.zero_stage == 1:
         state += whole
-    casts_wait = value < 4 and not choice.activation_checkpointing
-    return state + size.trainable * value * casts_wait
+    # A layer's casts to half precision wait for the backward pass, unless it is recomputed.
+    casts = size.trainable * value if value < 4 else 0
+    return state + casts * (1 - _recomputed(size, choice) / size.layers)
+
+
+def _recomputed(size: ModelSize, choice: Choice) -> int:
+    return (choice.recomputed_layers or size.layers) * choice.activation_checkpointing
 
 
 def _state_is_offloaded(engine: EngineRequest) -> bool:

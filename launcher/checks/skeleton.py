@@ -133,6 +133,7 @@ def _size(base: Any, adapted: nn.Module) -> ModelSize:
     )
     if isinstance(intermediate, list):
         intermediate = max(intermediate)
+    experts = getattr(text, "num_experts_per_tok", None)
     return ModelSize(
         parameters=outside + by_layer.total(),
         trainable=sum(weight.numel() for weight in adapted.parameters() if weight.requires_grad),
@@ -140,7 +141,8 @@ def _size(base: Any, adapted: nn.Module) -> ModelSize:
         layers=getattr(text, "num_hidden_layers", len(by_layer)),
         hidden=hidden,
         vocabulary=vocabulary,
-        intermediate=(intermediate or 4 * hidden) * (getattr(text, "num_experts_per_tok", 1) or 1),
+        intermediate=(intermediate or 4 * hidden) * (experts or 1),
         embedding=outside,
-        lean=sum(map(is_lean_mlp, adapted.modules())) >= len(by_layer) > 0,
+        # A shared expert may be lean, but the routed ones are not.
+        lean=not experts and sum(map(is_lean_mlp, adapted.modules())) >= len(by_layer) > 0,
     )

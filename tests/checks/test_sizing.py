@@ -2,14 +2,18 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks import sizing as tables
-from launcher.checks import memory, sizing
+from launcher.checks import memory, sizing, skeleton
 from launcher.checks.memory import GIB
 from launcher.config.engine_file import engine_request
 from launcher.config.schema import Config
 from launcher.errors import InputError
 from launcher.runs.plan import Layout
+from tests import tiny
 
 B8, B70, B405 = tables.MODELS.values()
 
@@ -64,6 +68,39 @@ def test_no_more_layers_are_recomputed_than_memory_demands():
     needed = [memory.estimate(config_of(), B8, layout, one, 8192).total for one in (choice, fewer)]
     assert needed[0] <= sizing.USABLE * 48 * GIB < needed[1]
     assert choose(B8, 1, 1, 80, activation_checkpointing=True).recomputed_layers is None
+
+
+def test_a_quantized_base_is_not_credited_with_lean_modules():
+    usual = B8.model_copy(update={"lean": False})
+    assert choose(B8, 1, 1, 22, 2048, "nf4") == choose(usual, 1, 1, 22, 2048, "nf4")
+    assert choose(B8, 1, 1, 32, 2048) != choose(usual, 1, 1, 32, 2048)
+
+
+def test_nor_are_routed_experts_beside_a_shared_one():
+    def lean(kind, **settings):
+        settings = AutoConfig.for_model(kind, **tiny.ARCHITECTURES["llama"], **settings)
+        with torch.device("meta"):
+            base = AutoModelForCausalLM.from_config(settings)
+            adapted = get_peft_model(base, LoraConfig(target_modules=["down_proj"]))
+        return skeleton._size(base, adapted).lean
+
+    assert lean("qwen2")
+    assert not lean("qwen2_moe", num_experts=4, num_experts_per_tok=2)
+
+
+def test_each_recomputed_layer_saves_the_same_when_all_weights_are_trained():
+    config, size = (
+        config_of(adapter={"type": "none"}),
+        B8.model_copy(update={"trainable": B8.parameters}),
+    )
+    choice, layout = choose(B8, 1, 1, 80), Layout(nodes=1, ranks_per_node=1, gpus=True)
+
+    def needed(layers):
+        update = {"activation_checkpointing": layers > 0, "recomputed_layers": layers or None}
+        return memory.estimate(config, size, layout, choice.model_copy(update=update), 1024).total
+
+    assert config.full
+    assert needed(0) - needed(1) == pytest.approx(needed(1) - needed(2))
 
 
 def test_a_base_that_crosses_the_network_gets_large_micro_batches_first():
