@@ -12,6 +12,9 @@ from pathlib import Path
 
 from launcher.runs.plan import Layout
 
+PATIENCE = 200
+"""Seconds for which a rank waits for the others."""
+
 
 class Killed(Exception):
     """A rank ended without a result."""
@@ -69,7 +72,7 @@ def _rank(rank, layout, folder, function, args):
     try:
         device = connect.working_device(rank, layout)
         store = dist.FileStore(str(folder / "store"), layout.ranks)
-        result = function(connect.join(rank, layout, device, store, 200), *args)
+        result = function(connect.join(rank, layout, device, store, PATIENCE), *args)
         dist.barrier()
     except Exception as error:
         traceback.print_exc()

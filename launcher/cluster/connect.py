@@ -84,12 +84,15 @@ def join(
     os.environ.update(
         RANK=str(rank), WORLD_SIZE=str(layout.ranks), LOCAL_WORLD_SIZE=str(layout.ranks_per_node)
     )
+    # The groups that engines make later would give up after 10 or 30 minutes, whatever this one's.
+    patience, defaults = timedelta(seconds=timeout), dist.distributed_c10d
+    defaults.default_pg_timeout = defaults.default_pg_nccl_timeout = patience
     dist.init_process_group(
         "nccl" if layout.gpus else "gloo",
         store=store,
         rank=rank,
         world_size=layout.ranks,
-        timeout=timedelta(seconds=timeout),
+        timeout=patience,
         device_id=device if layout.gpus else None,
     )
     total = torch.tensor(rank + 1, device=device)
