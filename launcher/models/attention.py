@@ -42,7 +42,8 @@ def packed_attention(
         one.squeeze(0).transpose(0, 1).to(value.dtype) for one in (query, key, value)
     )
     if packing.places is not None:
-        key, value = (one.index_select(0, packing.places) for one in (key, value))
+        # In float32, because the backward pass adds up a term for each example that shares a token.
+        key, value = (one.float().index_select(0, packing.places).to(one) for one in (key, value))
     if softcap is None and s_aux is None and has_flash_kernel(query, value):
         attended = _attend_at_once(query, key, value, scale, sliding_window, packing)
     elif packing.causal:

@@ -64,6 +64,17 @@ def test_so_do_long_ones():
 
 
 @pytest.mark.gpu
+def test_a_token_that_many_share_gets_its_whole_gradient_in_half_precision():
+    """Added up in bfloat16, as CUDA's `index_add` does, 512 halves would stop at 128."""
+    device = torch.device("cuda")
+    packing, kept, _ = Packing.sharing([np.array([0, n]) for n in range(513)], device)
+    zeros = torch.zeros(1, 1, len(kept), 8, dtype=torch.bfloat16, device=device)
+    value = zeros.clone().requires_grad_()
+    attention.packed_attention(None, zeros, zeros, value, None, packing=packing)[0].sum().backward()
+    assert value.grad[0, 0, 0, 0].item() == pytest.approx(1 + 513 / 2, rel=0.01)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("window", [None, 3])
 def test_so_they_do_in_the_variable_length_kernel(window, dtype):
