@@ -1,5 +1,5 @@
 #!/bin/bash
-# Train with accelerate: FSDP2, or DDP if you add engine.type=ddp.
+# Train with FSDP2, or with accelerate's DDP if you add engine.type=ddp.
 #
 #   sbatch slurm/train_accelerate.sbatch run.yaml [key.path=value ...]
 #

@@ -97,7 +97,7 @@ class Engine(Section):
     """How the work is spread. Nothing here changes the result."""
 
     type: Literal["auto", "zero3", "fsdp", "ddp"] = "auto"
-    """`zero3` is DeepSpeed; `fsdp` and `ddp` are accelerate; `auto` shards only as it must."""
+    """`zero3` is DeepSpeed, `fsdp` torch's FSDP2, `ddp` accelerate. `auto` shards as it must."""
     ranks_per_node: PositiveInt | None = None
     """One per GPU if left out, or 1 without GPUs."""
     config: PathOrName | None = None

@@ -163,8 +163,7 @@ def _join(world: World) -> None:
 def _partition(module: nn.Module, weights: Weights, settings: dict[str, Any], world: World) -> None:
     """One layer at a time, so that no rank ever holds the whole model."""
     layers, zero = blocks(module), settings["zero_optimization"]
-    # These cut a second, larger slice.
-    whole = max(zero.get("zero_hpz_partition_size", 1), zero.get("mics_shard_size", 1)) > 1
+    whole = zero.get("zero_hpz_partition_size", 1) > 1  # It cuts a second, larger slice.
     for unit in [*layers, module]:
         for parameter in unit.parameters():
             if not hasattr(parameter, "ds_id"):

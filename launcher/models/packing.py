@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
+from launcher.models.transfer import on_device
+
 
 @dataclass
 class Packing:
@@ -61,12 +63,6 @@ class Packing:
             own, whole = (np.cumsum([0, *sizes]) for sizes in (self.lengths, self.contexts))
             self._edges = on_device(own, device).int(), on_device(whole, device).int()
         return self._edges
-
-
-def on_device(numbers: np.ndarray | Sequence[int], device: torch.device) -> Tensor:
-    """From ordinary memory, a copy would make the host wait until the GPU has nothing to do."""
-    tensor = torch.from_numpy(np.array(numbers, np.int64))
-    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
 def obstacle(model: PreTrainedModel) -> str | None:

@@ -13,8 +13,9 @@ from torch.nn.utils.rnn import pad_sequence
 from launcher.models.attention import PACKED
 from launcher.models.full import Full
 from launcher.models.head import Head
-from launcher.models.packing import Packing, on_device
+from launcher.models.packing import Packing
 from launcher.models.precision import autocast
+from launcher.models.transfer import on_device
 
 Row = tuple[np.ndarray, np.ndarray]
 """Token ids, and for each whether it is a label."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from launcher.data.cache import Part
+from launcher.models.transfer import on_device
 
 
 def filler(model: nn.Module) -> Part:
@@ -35,6 +36,4 @@ def padded(parts: Sequence[Part], model: nn.Module, device: torch.device) -> dic
     inputs = {"input_ids": ids, "attention_mask": mask}
     if has_segments(model):
         inputs["token_type_ids"] = segments
-    return {
-        name: torch.tensor(one, dtype=torch.long, device=device) for name, one in inputs.items()
-    }
+    return {name: on_device(one, device) for name, one in inputs.items()}

@@ -15,6 +15,7 @@ from launcher.models import kinds
 from launcher.models.attention import PACKED
 from launcher.models.packing import Packing, declared_window, obstacle, poisoned
 from launcher.models.precision import autocast, rounding
+from launcher.models.transfer import on_device
 from launcher.tasks import padding
 from launcher.tasks.task import Forward
 from launcher.training.world import World
@@ -41,7 +42,7 @@ class Pooled(nn.Module):
 
     def forward(self, parts: Sequence[Part]) -> Tensor:
         parts = parts or [padding.filler(self.base)]
-        lengths = torch.tensor([len(part.ids) for part in parts], device=self.world.device)
+        lengths = on_device([len(part.ids) for part in parts], self.world.device)
         hidden, ends = self._hidden(parts), lengths.cumsum(0)
         if self.pooling == "mean":
             return torch.segment_reduce(hidden.float(), "mean", lengths=lengths)
@@ -65,8 +66,7 @@ class Pooled(nn.Module):
         if padding.has_segments(self.base):  # The model's own zeros end at its last position.
             rows["token_type_ids"] = np.zeros(sum(lengths))
         inputs: dict[str, Any] = {
-            name: torch.tensor(row, dtype=torch.long, device=self.world.device)[None]
-            for name, row in rows.items()
+            name: on_device(row, self.world.device)[None] for name, row in rows.items()
         }
         self.packing = Packing(lengths, causal=self.causal)
         return inputs | {"packing": self.packing}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from launcher.data.batches import deal, deal_padded
 from launcher.engines.engine import Engine
-from launcher.models.packing import on_device
+from launcher.models.transfer import on_device
 from launcher.tasks.task import Pieces, Work
 from launcher.training.control import Control
 from launcher.training.world import World
