@@ -40,14 +40,13 @@ def schedule(
     options = scheduling.scron_options(whole) if scrontab else {}
     if whole.slurm:
         check_request(whole)
-    # Under scrontab, waiting would hold an allocation for as long as the run lasts.
-    command, warnings = scheduling.command(table, config, overrides, loaded.config, not scrontab)
+    command, warnings = scheduling.command(table, config, overrides, loaded.config)
     entry = table.entry(key, times, command, options)
     for warning in warnings:
         warn(warning)
     if install:
         if scrontab:
-            whole.output.mkdir(parents=True, exist_ok=True)  # Slurm makes no folder for a log
+            whole.output.mkdir(parents=True, exist_ok=True)  # for the log
         replaced = table.replace(key, entry)
         err.print(f"{'Replaced' if replaced else 'Installed'} the entry in your {table.program}.")
     if json:

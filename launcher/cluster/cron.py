@@ -48,10 +48,11 @@ def checked_times(text: str) -> str:
 class Table:
     program: Program
 
-    def command(self, folder: str, words: list[str]) -> str:
-        if not all(word.isprintable() for word in (folder, *words)):
+    def command(self, folder: str, words: list[str], log: str = "") -> str:
+        if not all(word.isprintable() for word in (folder, log, *words)):
             raise InputError("A crontab line cannot hold line breaks or control characters.")
-        return f"cd {self._quoted(folder)} && {' '.join(map(self._quoted, words))}"
+        logging = f"exec >> {self._quoted(log)} 2>&1; " if log else ""
+        return f"{logging}cd {self._quoted(folder)} && {' '.join(map(self._quoted, words))}"
 
     def entry(self, key: str, times: str, command: str, options: dict[str, str]) -> str:
         """`options` are the sbatch options of a scrontab entry."""
@@ -60,7 +61,10 @@ class Table:
                 f"The command is longer than the {MAX_COMMAND} characters that cron takes. Move "
                 "overrides into the config, or call it from a copy of slurm/retrain.sh."
             )
-        lines = [f"#SCRON --{name}={shlex.quote(value)}" for name, value in options.items()]
+        lines = [f"#SCRON --{name}={value}" for name, value in options.items()]
+        # scrontab splits these lines at blanks, and takes quotes for part of the value.
+        if split := [name for name, value in options.items() if re.search(r"\s", value)]:
+            raise InputError(f"slurm.{split[0]}: scrontab cannot take a value with a blank.")
         return "\n".join([*lines, f"{times} {command}{_mark(key)}"]) + "\n"
 
     def replace(self, key: str, entry: str) -> bool:

@@ -27,7 +27,7 @@ def key(config_file: Path, overrides: list[str]) -> str:
 
 
 def command(
-    table: Table, config_file: Path, overrides: list[str], config: Config, wait: bool
+    table: Table, config_file: Path, overrides: list[str], config: Config
 ) -> tuple[str, list[str]]:
     """With warnings of what cron will lack."""
     for override in overrides:
@@ -46,11 +46,16 @@ def command(
     # `module` and `conda` exist only once the profile has been read.
     login = ["bash", "-lc", 'exec "$@"', "-"] if config.slurm and config.slurm.setup else []
     retrain = [sys.executable, "-m", "launcher", "retrain", str(config_file.absolute())]
-    retrain += [*overrides, "--quiet", *["--wait"] * wait]
+    retrain += [*overrides, "--quiet"]
+    log = ""
+    if table.program == "scrontab":
+        log = str(config.output / "retrain.log")  # A #SCRON line could not hold every path.
+    else:
+        retrain.append("--wait")  # In a job, that would hold an allocation while the run lasts.
     # Only overrides are relative to the working directory.
     folder = str(Path.cwd() if overrides else config_file.absolute().parent)
     for path in _paths():
-        text = table.command(folder, [*login, "env", f"PATH={path}", *variables, *retrain])
+        text = table.command(folder, [*login, "env", f"PATH={path}", *variables, *retrain], log)
         if len(text) < MAX_COMMAND - 100:
             break
     return text, warnings
@@ -62,11 +67,10 @@ def scron_options(config: Config) -> dict[str, str]:
         raise InputError("--scrontab: needs a `slurm:` section, or the tick itself would train.")
     site = side_job(config.slurm, config.merge.slurm if config.merge else None)
     return site.model_dump(include={"partition", "account", "qos"}, exclude_none=True) | {
-        "job-name": f"{config.output.name}-retrain",
+        "job-name": re.sub(r"[^\w.-]", "_", f"{config.output.name}-retrain"),
         "time": "60",
         "mem": "4G",
-        "output": str(config.output / "retrain.log"),
-        "open-mode": "append",
+        "output": os.devnull,
     }
 
 

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -6,8 +7,11 @@ from pathlib import Path
 import pytest
 
 from launcher.cli.app import main
-from launcher.cluster.cron import checked_times
+from launcher.cluster.cron import Table, checked_times
+from launcher.config.loading import load
 from launcher.errors import InputError
+from launcher.series import scheduling
+from tests.conftest import leave_out
 from tests.series.story import ODD_NAME
 from tests.series.team import SLURM, PrivateCron, Team
 from tests.testbed import wait_until
@@ -50,6 +54,21 @@ def test_entry_carries_what_the_config_needs_but_no_secret(tmp_path, monkeypatch
     assert "hunter2" not in said.out + said.err + refusal.err
 
 
+def test_scron_lines_hold_neither_blanks_nor_quotes_and_the_log_may(tmp_path):
+    team = Team(tmp_path, "m", None, tmp_path / "Zoë's models", slurm=SLURM)
+    config, table = load(team.config, []).config, Table("scrontab")
+    options = scheduling.scron_options(config)
+    command, _ = scheduling.command(table, team.config, [], config)
+    *lines, _ = table.entry("key", "@daily", command, options).splitlines()
+    assert "#SCRON --job-name=Zoë_s_models-retrain" in lines
+    assert all(len(line.split()) == 2 and "'" not in line for line in lines)
+    config.output.mkdir()
+    assert subprocess.run(["sh", "-c", command], cwd="/").returncode == 2
+    assert "error" in (config.output / "retrain.log").read_text()
+    with pytest.raises(InputError, match=r"slurm\.account: .* blank"):
+        table.entry("key", "@daily", command, options | {"account": "a b"})
+
+
 def test_table_that_cannot_be_read_is_not_overwritten(tmp_path, monkeypatch, capsys):
     crontab = tmp_path / "crontab"
     crontab.write_text('#!/bin/sh\necho "$1" >> "$0.calls"; echo "Permission denied" >&2; exit 1')
@@ -86,6 +105,8 @@ def test_cron_fires_by_the_clock_through_a_login_shell(tmp_path, llama, cluster)
 @pytest.mark.slow
 @pytest.mark.slurm
 def test_scrontab_fires_a_tick_and_keeps_other_entries(tmp_path, llama, cluster):
+    if not shutil.which("scrontab"):
+        leave_out("the test of scrontab (it is not installed; see docs/testing.md)")
     with (cluster.folder / "slurm.conf").open("a") as settings:
         settings.write("ScronParameters=enable\n")
     cluster.run("scontrol", "reconfigure")
@@ -101,4 +122,5 @@ def test_scrontab_fires_a_tick_and_keeps_other_entries(tmp_path, llama, cluster)
     team.cli("schedule", team.config, "--scrontab", "--remove")
     assert cluster.run("scrontab", "-l") == others.strip()
     assert team.told() == [("promoted", "run-0001")]
+    assert (tmp_path / "my models" / "retrain.log").exists()
     cluster.run("scrontab", "-r")
