@@ -66,6 +66,9 @@ class Zero:
                 config=settings,
                 dist_init_required=False,
             )
+        if not self.partitioned:
+            # DeepSpeed links the moments once, when only the first parameter group has any.
+            _reset_adam(self.optimizer, partitioned=False, step=0)
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         if self.partitioned or not torch.is_grad_enabled():

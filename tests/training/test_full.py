@@ -123,7 +123,7 @@ def by_trainer(run, folder):
 @pytest.mark.parametrize(
     ("architecture", "engine", "ranks"),
     slow_except(
-        [("llama", "zero3", 2)],
+        [("llama", "zero3", 2), ("llama", "zero2", 2)],
         [("llama", engine, 2) for engine in runs.ENGINES if engine != "fsdp-node"]
         + [(a, e, 2) for a in ("gpt2", "gemma2", "qwen3_moe") for e in ("zero3", "fsdp")],
     ),
