@@ -31,12 +31,14 @@ def undisturbed(tmp_path_factory):
     """In one process, with each step as one micro-batch."""
     done = {}
 
-    def of(kind):
-        if kind not in done:
+    def of(kind, **task):
+        if (key := (kind, *task.items())) not in done:
             folder, engine = tmp_path_factory.mktemp(kind), {"token_budget": 10**5}
-            done[kind] = cases.new_run(folder, kind, rows=rows(kind), train=TRAIN, engine=engine)
-            assert runs.train(done[kind])
-        return done[kind]
+            done[key] = cases.new_run(
+                folder, kind, rows=rows(kind), task=task, train=TRAIN, engine=engine
+            )
+            assert runs.train(done[key])
+        return done[key]
 
     return of
 
@@ -56,10 +58,12 @@ def undisturbed(tmp_path_factory):
 def test_a_run_that_is_stopped_and_continued_elsewhere_ends_like_one_process(
     kind, first, then, undisturbed, tmp_path
 ):
-    run = cases.new_run(tmp_path, kind, rows=rows(kind), train=TRAIN)
+    # At 0.02, a random decoder's gradient norm passes 100, where float32's rounding passes 1e-4.
+    task = {"temperature": 0.1} if kind == "embedding-decoder" else {}
+    run = cases.new_run(tmp_path, kind, rows=rows(kind), task=task, train=TRAIN)
     assert not runs.train(run, first, 2, nodes=2, stop_after_lines=2)
     assert runs.train(run, then, 2, nodes=2, checkpointing=True)
-    runs.assert_same_run(run, undisturbed(kind))
+    runs.assert_same_run(run, undisturbed(kind, **task))
 
 
 @pytest.mark.slow
