@@ -3,12 +3,12 @@
 import multiprocessing
 import os
 import signal
-import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
+from launcher import forked
 from launcher.data.encoders import AnyEncoder
 from launcher.data.formats import Record
 from launcher.data.tokens import Encoded
@@ -58,14 +58,7 @@ def _start(encoder: AnyEncoder) -> None:
     _encoder = encoder
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-
-
-def _end_with_parent() -> None:
-    """The workers of a killed pool would wait for ever, and hold the cache's lock."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+    forked.bind_to_parent()
 
 
 def _encode(file: int, records: list[Record]) -> Encoded:

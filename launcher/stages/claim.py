@@ -2,10 +2,13 @@
 
 import contextlib
 import itertools
+import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from launcher import forked
 from launcher.config.loading import Loaded
 from launcher.errors import InputError
 from launcher.runs import identity, locks
@@ -31,7 +34,9 @@ def checked(loaded: Loaded, restart: bool, layout: Layout | None = None) -> "Rep
     run = RunFolder(loaded.config.output)
     _refuse_conflicts(run, loaded, None, restart)
     earlier = run.plan() if run.exists() and not restart else None
-    report = check(loaded.config, layout=layout, place=loaded.place, earlier=earlier)
+    checks = partial(check, loaded.config, layout=layout, place=loaded.place, earlier=earlier)
+    # This process may stay until the run ends, and torch with transformers takes 350 MiB.
+    report = checks() if "torch" in sys.modules else forked.call(checks, "checking the run")
     _refuse_conflicts(run, loaded, report.plan, restart)
     return report
 

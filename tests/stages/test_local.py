@@ -34,6 +34,8 @@ def test_run_continues_after_ctrl_c_and_after_its_command_is_killed(tmp_path, ll
     run = Run(tmp_path, llama, train={"checkpoint_steps": 7}, engine={"ranks_per_node": 2})
     command = run.launch("submit", run.config)
     run.wait_for_training(1)
+    for pid, has_torch in ((command.pid, False), (run.pid(0), True)):
+        assert any("libtorch" in one.path for one in psutil.Process(pid).memory_maps()) == has_torch
     command.send_signal(signal.SIGINT)
     assert "stopped" in run.finish(command, code=1)
     assert (run.path / "checkpoints" / f"step-{run.step()}").exists()

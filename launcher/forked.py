@@ -1,0 +1,55 @@
+"""Work in a child process, so that what it imports leaves this one's memory with it."""
+
+import multiprocessing
+import os
+import threading
+import traceback
+from collections.abc import Callable
+from typing import TypeVar, cast
+
+from launcher.errors import InputError, RunError
+
+Result = TypeVar("Result")
+
+
+def call(work: Callable[[], Result], what: str) -> Result:
+    """The child's result, or its exception."""
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+
+    def serve() -> None:
+        bind_to_parent()
+        try:
+            sender.send(work())
+        except (InputError, RunError, OSError, KeyboardInterrupt) as error:
+            sender.send(error)
+        except Exception as error:  # Not every library's exceptions can be pickled.
+            sender.send(RuntimeError("".join(traceback.format_exception(error))))
+
+    child = context.Process(target=serve)
+    with receiver:
+        with sender:
+            child.start()
+        try:
+            outcome = receiver.recv()
+        except EOFError:
+            raise RunError(f"The process that was {what} was killed, perhaps for memory.") from None
+        except KeyboardInterrupt:
+            child.join(5)  # Ctrl-C reaches it too, and it may have something to clear away.
+            raise
+        finally:
+            child.kill()
+            child.join()
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return cast(Result, outcome)
+
+
+def bind_to_parent() -> None:
+    """A child that outlived a killed parent might wait for ever, and hold the cache's lock."""
+
+    def end_with(parent: multiprocessing.process.BaseProcess) -> None:
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=end_with, args=[multiprocessing.parent_process()], daemon=True).start()

@@ -1,0 +1,46 @@
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from launcher import forked
+from launcher.errors import InputError, RunError
+from tests.testbed import wait_until
+
+
+def raising(error):
+    def work():
+        raise error
+
+    return work
+
+
+def test_result_and_problems_come_back_from_another_process():
+    assert forked.call(os.getppid, "asking") == os.getpid()
+    with pytest.raises(InputError) as raised:
+        forked.call(raising(InputError("one", "two")), "checking")
+    assert raised.value.problems == ("one", "two")
+
+
+def test_an_exception_that_cannot_be_pickled_keeps_its_traceback():
+    with pytest.raises(RuntimeError, match=r"(?s)in work.*ValueError"):
+        forked.call(raising(ValueError(lambda: None)), "checking")
+
+
+def test_a_killed_child_is_named():
+    with pytest.raises(RunError, match="that was checking was killed"):
+        forked.call(lambda: os.kill(os.getpid(), signal.SIGKILL), "checking")
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_the_child_ends_with_its_parent(number):
+    work = "lambda: print(os.getpid(), flush=True) or time.sleep(600)"
+    code = f"import os, time; from launcher import forked; forked.call({work}, '')"
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as parent:
+        child = psutil.Process(int(parent.stdout.readline()))
+        parent.send_signal(number)
+        assert parent.stdout.read() == b""
+    wait_until(lambda: not child.is_running() or child.status() == "zombie", "the child to end")
