@@ -97,8 +97,8 @@ def test_waiting_for_a_long_client_is_no_hang_but_a_frozen_one_is(tmp_path, llam
     assert [attempt["fault"] for attempt in run.attempts()] == [None]
     # More hangs than retries: each attempt has saved something, though it finished no client.
     for attempt in (1, 2, 3):
-        saved = folder.saved_step()
         run.wait(lambda n=attempt: len(run.attempts()) == n, "the next attempt")
+        saved = folder.saved_step()  # Not sooner: a rank that is woken for its stack trains on.
         run.wait(lambda before=saved: folder.saved_step() > before + 5, "a checkpoint")
         if attempt < 3:
             working = int(", client 0" in folder.rank_log(attempt, 1).read_text())
