@@ -26,7 +26,7 @@ import torch
 
 from benchmarks import turns
 from benchmarks.turns import MIB, Trainer, spread
-from launcher.cluster.environment import CPU_ALLOCATOR
+from launcher.cluster.allocator import CPU_ALLOCATOR
 from launcher.data.batches import deal
 from launcher.data.cache import Prepared
 from launcher.tasks.causal import Batch, Row

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from launcher.cluster.allocator import CPU_ALLOCATOR
 from launcher.config.slurm import Resources
 
 _OF_ANOTHER_JOB = re.compile(r"(SLURM|SLURMD|SRUN|SBATCH|SUBMITIT|PMI|PMIX)_.*")
@@ -14,15 +15,6 @@ _OF_ANOTHER_RANK = re.compile(
     r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*"
 )
 _FINDS_THE_CLUSTER = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"}
-_MALLOC = {
-    # Freed tensors are used again, rather than handed back and faulted in anew page by page.
-    # Only the largest are handed back: gathered layers would leave holes that nothing fills.
-    **{"mmap_threshold": 2**25, "trim_threshold": 2**40, "hugetlb": 1},
-    # Aligning a tensor leaves scraps. If those are cached, they keep the holes from joining.
-    **{"tcache_count": 0, "mxfast": 0},
-}
-CPU_ALLOCATOR = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{k}={v}" for k, v in _MALLOC.items())}
-"""For a process whose tensors come from malloc. glibc reads it only as a process starts."""
 
 
 def for_sbatch(resources: Resources) -> dict[str, str]:

@@ -8,7 +8,9 @@ from torch import nn
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 from transformers.utils import logging
 
+from launcher.checks.memory import shards_base
 from launcher.checks.sizing import choose
+from launcher.cluster import allocator
 from launcher.config.schema import Config, Train
 from launcher.data.batches import total_steps
 from launcher.data.cache import Prepared
@@ -51,6 +53,9 @@ def build(
     on_main(world, lambda: run.write("setup", setup))
     if config.federated and choice.engine.kind == "ddp":
         world = world.alone()  # Each rank has the whole model, and trains clients of its own.
+
+    if shards_base(choice.engine) and not world.layout.gpus:
+        allocator.hand_back_weights()
 
     model, weights = load(config, plan.model, plan.init_from, data.new_token_ids, world.device)
     control.beat()

@@ -1,0 +1,21 @@
+"""glibc's malloc, as it suits a rank whose tensors come from it."""
+
+import ctypes
+
+_SETTINGS = {
+    # Freed tensors are used again, rather than handed back and faulted in anew page by page.
+    **{"mmap_threshold": 2**25, "trim_threshold": 2**40, "hugetlb": 1},
+    # Aligning a tensor leaves scraps. If those are cached, they keep the holes from joining.
+    **{"tcache_count": 0, "mxfast": 0},
+}
+CPU_ALLOCATOR = {
+    "GLIBC_TUNABLES": ":".join(f"glibc.malloc.{key}={value}" for key, value in _SETTINGS.items())
+}
+"""glibc reads it only as a process starts."""
+
+_M_MMAP_THRESHOLD = -3
+
+
+def hand_back_weights() -> None:
+    """For a sharded base. In the heap, gathered weights leave holes that the next do not fit."""
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**23)
