@@ -1,6 +1,8 @@
 """glibc's malloc, as it suits a rank whose tensors come from it."""
 
 import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _SETTINGS = {
     # Freed tensors are used again, rather than handed back and faulted in anew page by page.
@@ -16,6 +18,12 @@ CPU_ALLOCATOR = {
 _M_MMAP_THRESHOLD = -3
 
 
-def hand_back_weights() -> None:
-    """For a sharded base. In the heap, gathered weights leave holes that the next do not fit."""
-    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**23)
+@contextmanager
+def handing_back_weights() -> Iterator[None]:
+    """Gathered weights leave holes in the heap, and only a backward pass has much to fill them."""
+    set_option = ctypes.CDLL(None).mallopt
+    set_option(_M_MMAP_THRESHOLD, 2**20)
+    try:
+        yield
+    finally:
+        set_option(_M_MMAP_THRESHOLD, _SETTINGS["mmap_threshold"])

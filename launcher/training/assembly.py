@@ -1,6 +1,7 @@
 """Puts a run's model, task and engine together into a loop."""
 
 import warnings
+from contextlib import nullcontext
 
 import torch
 import torch.distributed as dist
@@ -54,9 +55,6 @@ def build(
     if config.federated and choice.engine.kind == "ddp":
         world = world.alone()  # Each rank has the whole model, and trains clients of its own.
 
-    if shards_base(choice.engine) and not world.layout.gpus:
-        allocator.hand_back_weights()
-
     model, weights = load(config, plan.model, plan.init_from, data.new_token_ids, world.device)
     control.beat()
     if config.federated and config.federated.aggregation == "ffa":
@@ -71,13 +69,15 @@ def build(
         if isinstance(model, Full)
         else AdapterLayout.of(model, task.module, config.adapter.save_bin)
     )
-    engine = start_engine(
-        task.module, weights, choice.engine, config.train, plan.size.hidden, world
-    )
-    control.beat()
-    task.module.eval()
-    for warning in task.verify(engine.forward):
-        warn(world, warning)
+    gathers_in_heap = shards_base(choice.engine) and not world.layout.gpus
+    with allocator.handing_back_weights() if gathers_in_heap else nullcontext():
+        engine = start_engine(
+            task.module, weights, choice.engine, config.train, plan.size.hidden, world
+        )
+        control.beat()
+        task.module.eval()
+        for warning in task.verify(engine.forward):
+            warn(world, warning)
     return Loop(
         task=task,
         engine=engine,
