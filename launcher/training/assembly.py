@@ -1,7 +1,8 @@
 """Puts a run's model, task and engine together into a loop."""
 
 import warnings
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import torch.distributed as dist
@@ -70,7 +71,10 @@ def build(
         else AdapterLayout.of(model, task.module, config.adapter.save_bin)
     )
     gathers_in_heap = shards_base(choice.engine) and not world.layout.gpus
-    with allocator.handing_back_weights() if gathers_in_heap else nullcontext():
+    frugally: Callable[[], AbstractContextManager[None]] = (
+        allocator.handing_back_weights if gathers_in_heap else nullcontext
+    )
+    with frugally():
         engine = start_engine(
             task.module, weights, choice.engine, config.train, plan.size.hidden, world
         )
@@ -91,6 +95,7 @@ def build(
         scales_loss=dtype == torch.float16,
         world=world,
         control=control,
+        frugally=frugally,
     )
 
 

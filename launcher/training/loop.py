@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,6 +45,7 @@ class Loop:
     scales_loss: bool
     world: World
     control: Control
+    frugally: Callable[[], AbstractContextManager[None]]
     anchor: Anchor | None = None
     stopping: bool = False
     """Whether the ranks have agreed to stop."""
@@ -57,7 +59,7 @@ class Loop:
 
     @property
     def passes(self) -> Passes:
-        return Passes(self.engine, self.token_budget, self.world, self.control)
+        return Passes(self.engine, self.token_budget, self.world, self.control, self.frugally)
 
     def start(self, file: Path, trained: Iterable[int] | None = None) -> None:
         """Show the task the model before anything is trained or restored. By default it is

@@ -1,6 +1,7 @@
 """Takes a task's pieces through the model, in micro-batches spread over the ranks."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
@@ -31,6 +32,8 @@ class Passes:
     token_budget: int
     world: World
     control: Control
+    frugally: Callable[[], AbstractContextManager[None]]
+    """Around passes that keep no activations."""
 
     def backward(self, work: Work, examples: int, count: int, scale: float, seed: int) -> Tensor:
         """Add the gradient of the summed loss over `count`. Each example's loss is on one rank."""
@@ -67,7 +70,8 @@ class Passes:
         turns = [turn for share in shares for turn in self._turns(pieces, share)]
         outputs = []
         for turn in turns:
-            outputs.append(pieces.run(self.engine.forward, turn, self.world.rank))
+            with self.frugally():
+                outputs.append(pieces.run(self.engine.forward, turn, self.world.rank))
             self.control.beat()
             if stopping() and turn is not turns[-1]:
                 raise Stopped
