@@ -21,9 +21,12 @@ def call(work: Callable[[], Result], what: str) -> Result:
         bind_to_parent()
         try:
             sender.send(work())
-        except (InputError, RunError, OSError, KeyboardInterrupt) as error:
+        except (InputError, RunError, KeyboardInterrupt) as error:
             sender.send(error)
-        except Exception as error:  # Not every library's exceptions can be pickled.
+        # Not every library's exceptions can be pickled.
+        except OSError as error:
+            sender.send(error if type(error).__module__ == "builtins" else OSError(str(error)))
+        except Exception as error:
             sender.send(RuntimeError("".join(traceback.format_exception(error))))
 
     child = context.Process(target=serve)

@@ -30,6 +30,14 @@ def test_an_exception_that_cannot_be_pickled_keeps_its_traceback():
         forked.call(raising(ValueError(lambda: None)), "checking")
 
 
+def test_a_librarys_own_kind_of_os_error_stays_one():
+    class Refused(OSError):
+        pass
+
+    with pytest.raises(OSError, match="no answer"):
+        forked.call(raising(Refused("no answer")), "checking")
+
+
 def test_a_killed_child_is_named():
     with pytest.raises(RunError, match="that was checking was killed"):
         forked.call(lambda: os.kill(os.getpid(), signal.SIGKILL), "checking")
