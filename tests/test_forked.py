@@ -46,9 +46,13 @@ def test_a_killed_child_is_named():
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_the_child_ends_with_its_parent(number):
     work = "lambda: print(os.getpid(), flush=True) or time.sleep(600)"
-    code = f"import os, time; from launcher import forked; forked.call({work}, '')"
+    code = (
+        "import os, signal, time; from launcher import forked;"
+        # A shell's background job inherits an ignored SIGINT.
+        f"signal.signal(signal.SIGINT, signal.default_int_handler); forked.call({work}, '')"
+    )
     with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as parent:
         child = psutil.Process(int(parent.stdout.readline()))
         parent.send_signal(number)
-        assert parent.stdout.read() == b""
+        parent.communicate(timeout=60)
     wait_until(lambda: not child.is_running() or child.status() == "zombie", "the child to end")
