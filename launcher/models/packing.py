@@ -1,4 +1,4 @@
-"""How several examples lie in one row, and which architectures can take such a row."""
+"""How several examples lie in one row."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -6,9 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
-from transformers import PreTrainedModel
+from torch import Tensor
 
 from launcher.models.transfer import on_device
 
@@ -63,36 +61,3 @@ class Packing:
             own, whole = (np.cumsum([0, *sizes]) for sizes in (self.lengths, self.contexts))
             self._edges = on_device(own, device).int(), on_device(whole, device).int()
         return self._edges
-
-
-def obstacle(model: PreTrainedModel) -> str | None:
-    """What the architecture itself says against packing."""
-    config = model.config.get_text_config()
-    layer_types = set(getattr(config, "layer_types", None) or ())
-    if others := layer_types - {"full_attention", "sliding_attention"}:
-        return f"it has layers of type {min(others)}"
-    if not model.is_backend_compatible():
-        return "its attention cannot be replaced"
-    rope = getattr(config, "rope_parameters", None) or {}
-    kinds = {part.get("rope_type") for part in (rope, *rope.values()) if isinstance(part, dict)}
-    if kinds & {"dynamic", "longrope"}:
-        return "its position encoding depends on the longest example"
-    return None
-
-
-def poisoned(model: PreTrainedModel, tokens: int) -> RemovableHandle:
-    """Make the row's first tokens NaN. Any leak, however weak and in whatever dtype, carries it."""
-
-    def poison(module: nn.Module, inputs: object, embedded: Tensor) -> Tensor:
-        embedded = embedded.clone()
-        embedded[:, :tokens] = torch.nan
-        return embedded
-
-    handle: RemovableHandle = model.get_input_embeddings().register_forward_hook(poison)
-    return handle
-
-
-def declared_window(model: PreTrainedModel) -> int | None:
-    config = model.config.get_text_config()
-    layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
-    return getattr(config, "sliding_window", None) if "sliding_attention" in layer_types else None

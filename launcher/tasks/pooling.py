@@ -13,7 +13,8 @@ from launcher.config.task import Pooling
 from launcher.data.cache import Part
 from launcher.models import kinds
 from launcher.models.attention import PACKED
-from launcher.models.packing import Packing, declared_window, obstacle, poisoned
+from launcher.models.packable import start_packing
+from launcher.models.packing import Packing
 from launcher.models.precision import autocast, rounding
 from launcher.models.transfer import on_device
 from launcher.tasks import padding
@@ -45,7 +46,7 @@ class Pooled(nn.Module):
         lengths = on_device([len(part.ids) for part in parts], self.world.device)
         hidden, ends = self._hidden(parts), lengths.cumsum(0)
         if self.pooling == "mean":
-            return torch.segment_reduce(hidden.float(), "mean", lengths=lengths)
+            return torch.segment_reduce(hidden.float(), "mean", lengths=lengths, unsafe=True)
         return hidden[ends - 1 if self.pooling == "last" else ends - lengths].float()
 
     def _hidden(self, parts: Sequence[Part]) -> Tensor:
@@ -74,26 +75,18 @@ class Pooled(nn.Module):
     @torch.no_grad()
     def try_packing(self, forward: Forward) -> str | None:
         """Pack from now on if the model then gives its own vectors, or else say why not."""
-        base, window = self.base, declared_window(self.base)
-        if reason := obstacle(base):
-            return reason
+        base = self.base
         if "position_ids" not in inspect.signature(base.forward).parameters:
             return "it takes no positions"
-        ids = 4 + np.random.RandomState(0).randint(
-            base.config.get_text_config().vocab_size // 2, size=24
-        )
+        vocabulary = base.config.get_text_config().vocab_size
+        ids = 4 + np.random.RandomState(0).randint(vocabulary // 2, size=24)
         first, second = (Part(part, np.zeros(len(part), np.bool_)) for part in (ids[:7], ids[7:]))
+        expected = forward([second])[0]
 
-        expected, own_attention = forward([second])[0], base.config._attn_implementation
-        base.set_attn_implementation(PACKED)
-        with poisoned(base, len(first.ids)):
+        def both() -> Packing | None:
             error = (forward([first, second])[1] - expected).norm() / expected.norm()
-        alike = (error <= rounding(self.dtype)).int()
-        self.world.all_reduce(alike, dist.ReduceOp.MIN)
-        if not (self.packs and alike):
-            reason = "packed texts would get other embeddings"
-        elif window and not (self.causal and window in self.packing.windows):
-            reason = "its sliding window exists only as a mask"
-        if reason:
-            base.set_attn_implementation(own_attention)
-        return reason
+            alike = (error <= rounding(self.dtype)).int()
+            self.world.all_reduce(alike, dist.ReduceOp.MIN)
+            return self.packing if alike else None
+
+        return start_packing(base, len(first.ids), both)

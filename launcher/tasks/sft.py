@@ -9,9 +9,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from launcher.data.cache import Examples, Part
-from launcher.models.attention import PACKED
 from launcher.models.full import Full
-from launcher.models.packing import declared_window, obstacle, poisoned
+from launcher.models.packable import start_packing
+from launcher.models.packing import Packing
 from launcher.models.precision import rounding
 from launcher.tasks.causal import Batch, CausalLoss, Row, all_labelled
 from launcher.tasks.task import Evaluation, Forward, Pieces, Task, Turn, Work
@@ -85,35 +85,19 @@ class Sft(Task):
                 "this model makes its logits in a way of its own, so they are computed whole, "
                 "which takes more memory"
             )
-        reason = obstacle(self.base) or self._try_packing(forward, first, second, expected)
+
+        def both() -> Packing | None:
+            batch = Batch.of([first, second], 0, self.device)
+            logits = forward(batch, logits=True)[-len(expected) :]
+            return batch.packing if self._everywhere(self._alike(logits, expected)) else None
+
+        reason = start_packing(self.base, len(first[0]), both)
         self.packs = reason is None
         if reason:
             warnings.append(f"this model is trained one example at a time, because {reason}")
         else:
             self.shares = self._try_sharing(forward, second, expected)
         return warnings
-
-    def _try_packing(
-        self,
-        forward: Forward,
-        first: Row,
-        second: Row,
-        expected: Tensor,
-    ) -> str | None:
-        own_attention = self.base.config._attn_implementation
-        self.base.set_attn_implementation(PACKED)
-        batch = Batch.of([first, second], 0, self.device)
-        with poisoned(self.base, len(first[0])):
-            logits = forward(batch, logits=True)[-len(expected) :]
-        window = declared_window(self.base)
-        if not self._everywhere(self._alike(logits, expected)):
-            reason = "packed examples would influence each other"
-        elif window and window not in batch.packing.windows:
-            reason = "its sliding window exists only as a mask"
-        else:
-            return None
-        self.base.set_attn_implementation(own_attention)
-        return reason
 
     def _try_sharing(self, forward: Forward, row: Row, expected: Tensor) -> bool:
         """A model that keeps examples apart by their positions may yet mix neighbouring tokens."""
