@@ -1,6 +1,7 @@
 """glibc's malloc, as it suits a rank whose tensors come from it."""
 
 import ctypes
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -19,8 +20,12 @@ _M_MMAP_THRESHOLD = -3
 
 
 @contextmanager
-def handing_back_weights() -> Iterator[None]:
+def handing_back_weights(wanted: bool = True) -> Iterator[None]:
     """Gathered weights leave holes in the heap, and only a backward pass has much to fill them."""
+    # Other settings could not be put back: glibc neither tells them nor resumes adapting its own.
+    if not (wanted and CPU_ALLOCATOR.items() <= os.environ.items()):
+        yield
+        return
     set_option = ctypes.CDLL(None).mallopt
     set_option(_M_MMAP_THRESHOLD, 2**20)
     try:

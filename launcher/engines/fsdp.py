@@ -15,6 +15,7 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.tensor import DTensor
 
+from launcher.cluster.allocator import handing_back_weights
 from launcher.config.schema import Train
 from launcher.engines.engine import (
     MOMENTS,
@@ -34,6 +35,7 @@ from launcher.training.world import World
 
 
 class Fsdp:
+    @handing_back_weights()
     def __init__(
         self,
         module: nn.Module,
@@ -77,7 +79,8 @@ class Fsdp:
         self.optimizer = Optimizer(module, train, world.device, self.mesh.get_group("shards"))
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        output: Tensor = self.module(*args, **kwargs)
+        with handing_back_weights(not self.module.training):
+            output: Tensor = self.module(*args, **kwargs)
         return output
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:

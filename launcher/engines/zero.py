@@ -15,6 +15,7 @@ from deepspeed import utils as fragments
 from torch import Tensor, nn
 from torch.nn import functional
 
+from launcher.cluster.allocator import handing_back_weights
 from launcher.config.schema import Train
 from launcher.engines.engine import (
     MOMENTS,
@@ -54,7 +55,10 @@ class Zero:
         settings = deepspeed_config(request, train, hidden, world.layout.gpus)
         move_buffers(module, world.device)
         # Every rank reads the base itself. DeepSpeed would send all of it from rank 0 once more.
-        with patch.object(deepspeed.comm, "broadcast", lambda *_, **__: None):
+        with (
+            patch.object(deepspeed.comm, "broadcast", lambda *_, **__: None),
+            handing_back_weights(self.partitioned),
+        ):
             if self.partitioned:
                 _partition(module, weights, settings, world)
             else:
@@ -72,7 +76,8 @@ class Zero:
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         if self.partitioned or not torch.is_grad_enabled():
-            output: Tensor = self.engine(*args, **kwargs)
+            with handing_back_weights(self.partitioned and not self.engine.module.training):
+                output: Tensor = self.engine(*args, **kwargs)
             return output
         # Stages 1 and 2 add up gradients in the order of their arrival, and so mix them up where
         # ranks use different experts. Made first, this term is the last to arrive, in one order.

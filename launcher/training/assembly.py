@@ -1,8 +1,6 @@
 """Puts a run's model, task and engine together into a loop."""
 
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import torch.distributed as dist
@@ -10,9 +8,7 @@ from torch import nn
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 from transformers.utils import logging
 
-from launcher.checks.memory import shards_base
 from launcher.checks.sizing import choose
-from launcher.cluster import allocator
 from launcher.config.schema import Config, Train
 from launcher.data.batches import total_steps
 from launcher.data.cache import Prepared
@@ -70,18 +66,13 @@ def build(
         if isinstance(model, Full)
         else AdapterLayout.of(model, task.module, config.adapter.save_bin)
     )
-    gathers_in_heap = shards_base(choice.engine) and not world.layout.gpus
-    frugally: Callable[[], AbstractContextManager[None]] = (
-        allocator.handing_back_weights if gathers_in_heap else nullcontext
+    engine = start_engine(
+        task.module, weights, choice.engine, config.train, plan.size.hidden, world
     )
-    with frugally():
-        engine = start_engine(
-            task.module, weights, choice.engine, config.train, plan.size.hidden, world
-        )
-        control.beat()
-        task.module.eval()
-        for warning in task.verify(engine.forward):
-            warn(world, warning)
+    control.beat()
+    task.module.eval()
+    for warning in task.verify(engine.forward):
+        warn(world, warning)
     return Loop(
         task=task,
         engine=engine,
@@ -95,7 +86,6 @@ def build(
         scales_loss=dtype == torch.float16,
         world=world,
         control=control,
-        frugally=frugally,
     )
 
 

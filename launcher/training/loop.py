@@ -2,8 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -45,7 +44,6 @@ class Loop:
     scales_loss: bool
     world: World
     control: Control
-    frugally: Callable[[], AbstractContextManager[None]]
     anchor: Anchor | None = None
     stopping: bool = False
     """Whether the ranks have agreed to stop."""
@@ -59,7 +57,7 @@ class Loop:
 
     @property
     def passes(self) -> Passes:
-        return Passes(self.engine, self.token_budget, self.world, self.control, self.frugally)
+        return Passes(self.engine, self.token_budget, self.world, self.control)
 
     def start(self, file: Path, trained: Iterable[int] | None = None) -> None:
         """Show the task the model before anything is trained or restored. By default it is

@@ -1,7 +1,6 @@
 """Takes a task's pieces through the model, in micro-batches spread over the ranks."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
@@ -32,8 +31,6 @@ class Passes:
     token_budget: int
     world: World
     control: Control
-    frugally: Callable[[], AbstractContextManager[None]]
-    """Around passes that keep no activations."""
 
     def backward(self, work: Work, examples: int, count: int, scale: float, seed: int) -> Tensor:
         """Add the gradient of the summed loss over `count`. Each example's loss is on one rank."""
@@ -70,8 +67,7 @@ class Passes:
         turns = [turn for share in shares for turn in self._turns(pieces, share)]
         outputs = []
         for turn in turns:
-            with self.frugally():
-                outputs.append(pieces.run(self.engine.forward, turn, self.world.rank))
+            outputs.append(pieces.run(self.engine.forward, turn, self.world.rank))
             self.control.beat()
             if stopping() and turn is not turns[-1]:
                 raise Stopped
@@ -98,7 +94,7 @@ class Passes:
         everything = outputs[0].new_zeros(count, *outputs[0].shape[1:])
         for turn, output in zip(turns, outputs, strict=True):
             own = turn[self.world.rank]
-            everything[own] = output[: len(own)]
+            everything[on_device(own, self.world.device)] = output[: len(own)]
         self.world.all_reduce(everything)
         return everything
 
@@ -110,6 +106,6 @@ class Passes:
         for places in (share[start : start + size] for start in range(0, len(share), size)):
             part = work.losses(outputs, places)
             slopes += torch.autograd.grad(part.sum(), outputs)[0]
-            losses[places] = part.detach()
+            losses[on_device(places, self.world.device)] = part.detach()
         self.world.all_reduce(slopes)
         return slopes

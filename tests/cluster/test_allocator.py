@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from launcher.cluster.allocator import CPU_ALLOCATOR
 
 _WHERE_BLOCKS_LIE = """
@@ -19,7 +21,14 @@ print(in_the_heap())
 """
 
 
-def test_a_layers_block_stays_out_of_the_heap_only_for_the_while():
+@pytest.mark.parametrize(
+    ("tunables", "in_the_heap"),
+    [
+        (CPU_ALLOCATOR, ["False", "True"]),
+        ({"GLIBC_TUNABLES": "glibc.malloc.mmap_threshold=131072"}, ["False", "False"]),
+    ],
+)
+def test_a_layers_block_stays_out_of_the_heap_and_the_settings_come_back(tunables, in_the_heap):
     command = [sys.executable, "-c", _WHERE_BLOCKS_LIE]
-    said = subprocess.check_output(command, env=os.environ | CPU_ALLOCATOR, text=True)
-    assert said.split() == ["False", "True"]
+    said = subprocess.check_output(command, env=os.environ | tunables, text=True)
+    assert said.split() == in_the_heap
