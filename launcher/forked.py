@@ -2,10 +2,11 @@
 
 import multiprocessing
 import os
+import signal
 import threading
 import traceback
 from collections.abc import Callable
-from typing import TypeVar, cast
+from typing import NoReturn, TypeVar, cast
 
 from launcher.errors import InputError, RunError
 
@@ -19,6 +20,8 @@ def call(work: Callable[[], Result], what: str) -> Result:
 
     def serve() -> None:
         bind_to_parent()
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, _interrupt_once)
         try:
             sender.send(work())
         except (InputError, RunError, KeyboardInterrupt) as error:
@@ -26,7 +29,7 @@ def call(work: Callable[[], Result], what: str) -> Result:
         # Not every library's exceptions can be pickled.
         except OSError as error:
             sender.send(error if type(error).__module__ == "builtins" else OSError(str(error)))
-        except Exception as error:
+        except BaseException as error:
             sender.send(RuntimeError("".join(traceback.format_exception(error))))
 
     child = context.Process(target=serve)
@@ -36,9 +39,11 @@ def call(work: Callable[[], Result], what: str) -> Result:
         try:
             outcome = receiver.recv()
         except EOFError:
-            raise RunError(f"The process that was {what} was killed, perhaps for memory.") from None
+            child.join()
+            raise RunError(f"The process that was {what} {_ending(child.exitcode or 0)}.") from None
         except KeyboardInterrupt:
-            child.join(5)  # Ctrl-C reaches it too, and it may have something to clear away.
+            os.kill(cast(int, child.pid), signal.SIGINT)
+            child.join(5)  # It may have something to clear away.
             raise
         finally:
             child.kill()
@@ -46,6 +51,18 @@ def call(work: Callable[[], Result], what: str) -> Result:
     if isinstance(outcome, BaseException):
         raise outcome
     return cast(Result, outcome)
+
+
+def _interrupt_once(*_: object) -> NoReturn:
+    """Ctrl-C comes twice: from the terminal, and from the parent."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+def _ending(code: int) -> str:
+    if code == -signal.SIGKILL:
+        return "was killed, perhaps for memory"
+    return f"was killed: {signal.strsignal(-code)}" if code < 0 else f"exited with {code}"
 
 
 def bind_to_parent() -> None:

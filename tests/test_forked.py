@@ -38,21 +38,48 @@ def test_a_librarys_own_kind_of_os_error_stays_one():
         forked.call(raising(Refused("no answer")), "checking")
 
 
-def test_a_killed_child_is_named():
-    with pytest.raises(RunError, match="that was checking was killed"):
-        forked.call(lambda: os.kill(os.getpid(), signal.SIGKILL), "checking")
+@pytest.mark.parametrize(
+    ("end", "cause"),
+    [
+        (lambda: signal.raise_signal(signal.SIGKILL), "was killed, perhaps for memory"),
+        (lambda: signal.raise_signal(signal.SIGALRM), "was killed: Alarm clock"),
+        (lambda: os._exit(3), "exited with 3"),
+    ],
+)
+def test_a_child_that_ends_without_a_word_is_named_with_the_cause(end, cause):
+    with pytest.raises(RunError, match=f"that was checking {cause}"):
+        forked.call(end, "checking")
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
-def test_the_child_ends_with_its_parent(number):
-    work = "lambda: print(os.getpid(), flush=True) or time.sleep(600)"
-    code = (
-        "import os, signal, time; from launcher import forked;"
-        # A shell's background job inherits an ignored SIGINT.
-        f"signal.signal(signal.SIGINT, signal.default_int_handler); forked.call({work}, '')"
-    )
-    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as parent:
+_WAITING = """
+import os, signal, time
+from launcher import forked
+
+def work():
+    try:
+        print(os.getpid(), flush=True)
+        time.sleep(600)
+    finally:
+        time.sleep(0.2)
+        print("cleared away", flush=True)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
+forked.call(work, "")
+"""
+
+
+@pytest.mark.parametrize(
+    ("send", "number", "last_words"),
+    [
+        (os.kill, signal.SIGKILL, ""),
+        (os.kill, signal.SIGINT, "cleared away\n"),
+        (os.killpg, signal.SIGINT, "cleared away\n"),
+    ],
+)
+def test_the_child_ends_with_its_parent(send, number, last_words):
+    command = [sys.executable, "-c", _WAITING]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, process_group=0) as parent:
         child = psutil.Process(int(parent.stdout.readline()))
-        parent.send_signal(number)
-        parent.communicate(timeout=60)
+        send(parent.pid, number)
+        assert parent.communicate(timeout=60)[0] == last_words
     wait_until(lambda: not child.is_running() or child.status() == "zombie", "the child to end")
