@@ -45,8 +45,6 @@ def schedule(
     for warning in warnings:
         warn(warning)
     if install:
-        if scrontab:
-            whole.output.mkdir(parents=True, exist_ok=True)  # for the log
         replaced = table.replace(key, entry)
         err.print(f"{'Replaced' if replaced else 'Installed'} the entry in your {table.program}.")
     if json:

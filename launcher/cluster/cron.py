@@ -6,6 +6,7 @@ import re
 import shlex
 import subprocess
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from launcher.errors import InputError, RunError
@@ -51,7 +52,10 @@ class Table:
     def command(self, folder: str, words: list[str], log: str = "") -> str:
         if not all(word.isprintable() for word in (folder, log, *words)):
             raise InputError("A crontab line cannot hold line breaks or control characters.")
-        logging = f"exec >> {self._quoted(log)} 2>&1; " if log else ""
+        logging = ""
+        if log:
+            place, file = self._quoted(str(Path(log).parent)), self._quoted(log)
+            logging = f"mkdir -p {place}; exec >> {file} 2>&1; "
         return f"{logging}cd {self._quoted(folder)} && {' '.join(map(self._quoted, words))}"
 
     def entry(self, key: str, times: str, command: str, options: dict[str, str]) -> str:

@@ -62,9 +62,8 @@ def test_scron_lines_hold_neither_blanks_nor_quotes_and_the_log_may(tmp_path):
     *lines, _ = table.entry("key", "@daily", command, options).splitlines()
     assert "#SCRON --job-name=Zoë_s_models-retrain" in lines
     assert all(len(line.split()) == 2 and "'" not in line for line in lines)
-    config.output.mkdir()
     assert subprocess.run(["sh", "-c", command], cwd="/").returncode == 2
-    assert "error" in (config.output / "retrain.log").read_text()
+    assert "model.name" in (config.output / "retrain.log").read_text()
     with pytest.raises(InputError, match=r"slurm\.account: .* blank"):
         table.entry("key", "@daily", command, options | {"account": "a b"})
 
