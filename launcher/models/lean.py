@@ -28,6 +28,8 @@ def make_lean(layer: nn.Module) -> None:
             module.forward = partial(_gated_mlp, module)
         elif _written_as(module, LlamaRMSNorm) and not module.weight.requires_grad:
             module.forward = partial(_rms_norm, module)
+        elif type(module).__name__ == "Linear8bitLt":
+            module.register_forward_hook(_forget_inputs)
 
 
 def is_lean_mlp(module: Any) -> bool:
@@ -94,6 +96,15 @@ def _rows(inputs: Tensor) -> Tensor:
 def _rms_norm(module: Any, inputs: Tensor) -> Tensor:
     outputs: Tensor = _RmsNorm.apply(inputs, module.weight, module.variance_epsilon)
     return outputs
+
+
+def _forget_inputs(module: nn.Module, inputs: object, outputs: Tensor) -> None:
+    """bitsandbytes keeps them for the weight's gradient, even where a layer is recomputed."""
+    context: Any = outputs.grad_fn
+    if hasattr(context, "tensors"):
+        context.tensors = None, None, None
+    elif hasattr(context, "A"):  # On a CPU.
+        context.A = None
 
 
 def _forward(

@@ -17,6 +17,7 @@ from torch.nn import functional
 from launcher import atomic
 from launcher.data.cache import Examples
 from launcher.errors import RunError
+from launcher.models.transfer import on_device
 from launcher.tasks.sft import Sft
 from launcher.tasks.task import Evaluation, Forward, Pieces, Task, Work
 from launcher.training.main_rank import on_main
@@ -84,8 +85,8 @@ class Dpo(Task):
         return self.language.pieces_of([[part] for i in indices for part in examples.parts(i)])
 
     def _margins(self, summed: Tensor, examples: Examples, indices: Sequence[int]) -> Tensor:
-        reference = torch.from_numpy(self.reference[examples.numbers(indices)]).to(summed.device)
-        chosen, rejected = (reference - summed.view(-1, 2)).unbind(1)
+        reference = torch.from_numpy(self.reference[examples.numbers(indices)])
+        chosen, rejected = (on_device(reference, summed.device) - summed.view(-1, 2)).unbind(1)
         return self.beta * (chosen - rejected)
 
     def _save(self, file: Path) -> float:

@@ -11,6 +11,7 @@ from torch.nn import functional
 from launcher.config.schema import Config
 from launcher.config.task import METRICS
 from launcher.data.cache import Examples, Part, Role
+from launcher.models.transfer import on_device
 from launcher.tasks import ranking
 from launcher.tasks.pooling import Pooled
 from launcher.tasks.task import Evaluation, Forward, Pieces, Task, Turn, Work
@@ -104,15 +105,16 @@ class Embedding(Task):
     def _scores(self, table: _Table, vectors: Tensor, places: list[int]) -> Tensor:
         if self.settings.normalize:
             vectors = functional.normalize(vectors, dim=1)
-        queries = vectors[[table.queries[place] for place in places]]
-        return queries @ vectors[table.columns].T / self.settings.temperature
+        queries = on_device([table.queries[place] for place in places], vectors.device)
+        passages = on_device(table.columns, vectors.device)
+        return vectors[queries] @ vectors[passages].T / self.settings.temperature
 
     def _losses(self, table: _Table, vectors: Tensor, places: list[int]) -> Tensor:
         device = vectors.device
         members = [torch.tensor(table.members[place]) for place in places]
-        own = torch.nn.utils.rnn.pad_sequence(members, True, -1).to(device)
+        own = on_device(torch.nn.utils.rnn.pad_sequence(members, True, -1), device)
         targets = own[:, :1]
-        ignored = ~table.negatives(places).to(device).scatter(1, targets, True)
+        ignored = ~on_device(table.negatives(places), device).scatter(1, targets, True)
         by_dimension = []
         for dimension in self.settings.matryoshka or [vectors.shape[1]]:
             scores = self._scores(table, vectors[:, :dimension], places)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from launcher.data.cache import Examples, Part, Role
+from launcher.models.transfer import on_device
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def in_groups(values: Sequence[Tensor]) -> Tensor:
 def distillation(scores: Tensor, groups: Sequence[Sequence[Part]]) -> Tensor:
     """The cross-entropy between the teacher's softmax over each group and the model's."""
     teacher = in_groups([torch.tensor([part.score for part in group]) for group in groups])
-    teacher = teacher.to(scores.device)
+    teacher = on_device(teacher, scores.device)
     return -(teacher.softmax(1) * scores.log_softmax(1).masked_fill(teacher.isinf(), 0)).sum(1)
 
 

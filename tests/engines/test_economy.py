@@ -18,6 +18,7 @@ from launcher.training.control import Control
 from tests import tiny
 from tests.engines.test_sharding import TRAIN, WIDTH, Toy
 from tests.ranks import on_ranks
+from tests.tasks import cases
 from tests.training import runs
 
 pytestmark = pytest.mark.ranks
@@ -76,12 +77,16 @@ def test_gradients_are_exchanged_once_however_many_micro_batches(engine, llama, 
 
 
 def values_read_by_the_host(world, run):
-    return passes_of_a_step(built(world, run)).count("_local_scalar_dense", "nonzero", "unique")
+    loop = built(world, run)
+    loop.start(run.state / "start.bin")
+    return passes_of_a_step(loop).count("_local_scalar_dense", "nonzero", "unique")
 
 
-def test_the_host_reads_no_value_between_micro_batches(llama, tmp_path):
+@pytest.mark.parametrize("kind", ["sft", "dpo", "embedding", "reranker"])
+def test_the_host_reads_no_value_between_micro_batches(kind, llama, tmp_path):
     """On a GPU, each would make it wait. test_gpu.py asks CUDA itself."""
-    assert on_ranks(1, values_read_by_the_host, runs.new_run(tmp_path, llama)) == [0]
+    run = runs.new_run(tmp_path, llama) if kind == "sft" else cases.new_run(tmp_path, kind)
+    assert on_ranks(1, values_read_by_the_host, run) == [0]
 
 
 def loading(world, engine):

@@ -7,10 +7,7 @@ from tests.engines.test_economy import built, passes_of_a_step
 from tests.ranks import on_ranks
 from tests.training import runs
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
-]
+pytestmark = pytest.mark.gpu
 RANKS = min(torch.cuda.device_count(), 2)
 
 

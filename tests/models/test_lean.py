@@ -5,6 +5,7 @@ import copy
 import peft
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from launcher.engines.engine import blocks
 from launcher.models.lean import is_lean_mlp, make_lean
@@ -91,3 +92,23 @@ def test_an_mlp_keeps_two_wide_tensors_and_not_four(tmp_path):
 
     plain = adapted(tmp_path)
     assert (wide_tensors(made_lean(plain)), wide_tensors(plain)) == (2, 4)
+
+
+@pytest.mark.parametrize("training", [True, False], ids=["a CPU's product", "a GPU's product"])
+def test_an_int8_layer_drops_its_input_and_gives_the_same_gradient(training):
+    from bitsandbytes.nn import Linear8bitLt
+
+    layer = Linear8bitLt(32, 16, bias=False, has_fp16_weights=False).to("cpu").train(training)
+    source = torch.randn(4, 32, requires_grad=True)
+
+    def kept_and_gradient():
+        inputs = source * 2
+        storage, loss = StorageWeakRef(inputs.untyped_storage()), layer(inputs).sum()
+        del inputs
+        return not storage.expired(), torch.autograd.grad(loss, source)[0]
+
+    kept, expected = kept_and_gradient()
+    make_lean(layer)
+    still_kept, gradient = kept_and_gradient()
+    assert (kept, still_kept) == (True, False)
+    assert gradient.equal(expected)
