@@ -7,9 +7,12 @@ import pytest
 from tests import testbed, tiny
 
 
-def pytest_configure():
+def pytest_configure(config):
     # The models are tiny, and the ranks that tests start need the other cores.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    # All other tests expect float32 on CPUs, and more ranks than a machine has GPUs.
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def pytest_addoption(parser):
@@ -27,7 +30,7 @@ def pytest_runtest_setup(item):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("left out: the GPU tests (no CUDA device)")
+            pytest.skip("left out: the GPU tests (they need a CUDA device, and `-m gpu`)")
 
 
 def leave_out(what):
