@@ -86,6 +86,8 @@ class Benchmark:
         self.shares: list[float] = []
         self.in_job: list[float] = []
         self.gaps: list[float] = []
+        self.token_budget = 0
+        """As the rank chose it, which knows its GPU."""
 
     def round(self, number: int, peers: list[str]) -> None:
         run = self.folder / f"{OURS}-{number}"
@@ -101,11 +103,13 @@ class Benchmark:
             on_gpu[name] += max(0, free - self._free_on_gpu())
             self._note(name, step, trainers[name].seconds[-1])
             if (name, step) == (OURS, 1):
-                # `submit` stays beside the rank, with all that its checks imported.
+                # `submit` stays beside the rank.
                 beside[name] = psutil.Process(trainers[name].pid).memory_full_info().uss
                 record = json.loads((run / "state" / "train.json").read_text())
                 checking = record["attempts"][0]["started"] - began
                 self.in_job.append(trainers[name].seconds[0] - checking)
+                setup = json.loads((run / "state" / "setup.json").read_text())
+                self.token_budget = setup["choice"]["token_budget"]
 
         order = dict(list(trainers.items())[:: -1 if number % 2 else 1])
         resident = turns.alternate(order, range(1, self.steps + 1, self.turn), noted)
@@ -150,7 +154,7 @@ class Benchmark:
         head = self.model["vocab_size"] * hidden
         frozen = self.plan["parameters"] - head * (2 - self.model["tie_word_embeddings"])
         total = 0
-        for (members,) in deal([len(ids) for ids, _ in rows], 1, self.plan["token_budget"]):
+        for (members,) in deal([len(ids) for ids, _ in rows], 1, self.token_budget):
             batch = Batch.of([rows[n] for n in members], 0, torch.device("cpu"), lean=True)
             sizes = zip(batch.packing.lengths, batch.packing.contexts, strict=True)
             total += 6 * layers * hidden * sum(own * (2 * whole - own) for own, whole in sizes)
