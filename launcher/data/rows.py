@@ -1,7 +1,10 @@
 """Reads pinned files, whole or a sample, and checks the form of their rows without a tokenizer."""
 
+import json
 from collections.abc import Iterator, Mapping
 from itertools import groupby
+
+import xxhash
 
 from launcher.config.schema import Config
 from launcher.config.task import RETRIEVAL
@@ -172,9 +175,20 @@ def _check_columns_exist(data: PinnedData, seen: list[str]) -> None:
 
 
 def hashed(config: Config, file: PinnedFile) -> Iterator[tuple[int, Record]]:
-    """The records with the hashes that the cache knows them by. Bad ones are left to the checks."""
+    """The records with the hashes that the cache knows them by."""
+    return ((_READERS[file.task].content_hash(row), record) for row, record in _good(config, file))
+
+
+def contents(config: Config, file: PinnedFile) -> Iterator[int]:
+    """Hashes of whole rows. Those of `hashed` may stand for a prompt or a query alone."""
+    for row, _ in _good(config, file):
+        yield xxhash.xxh3_64_intdigest(json.dumps(row, sort_keys=True, default=str).encode())
+
+
+def _good(config: Config, file: PinnedFile) -> Iterator[tuple[object, Record]]:
+    """Bad rows are left to the checks."""
     for record in records(file):
         try:
-            yield _READERS[file.task].content_hash(_parse(config, file, record)), record
+            yield _parse(config, file, record), record
         except BadRow:
             continue

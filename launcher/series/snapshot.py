@@ -121,6 +121,10 @@ def row_hashes(config: Config, files: list[PinnedFile]) -> list[int]:
     return [content for file in files for content, _ in rows.hashed(config, file)]
 
 
+def distinct_rows(config: Config, files: list[PinnedFile]) -> set[int]:
+    return {content for file in files for content in rows.contents(config, file)}
+
+
 def share_for(count: int, hashes: list[int]) -> float | None:
     """The share that holds out just the rows which `eval_size: count` does, if any are left."""
     ordered = sorted(hashes)

@@ -130,7 +130,7 @@ class _Ticker:
         files = [part.file for part in found.parts if part.file.side == "train"]
         unchanged = {file.fingerprint for file in files} & {file.fingerprint for file in before}
         sides = ([f for f in side if f.fingerprint not in unchanged] for side in (files, before))
-        now, then = (set(snapshot.row_hashes(self.config, side)) for side in sides)
+        now, then = (snapshot.distinct_rows(self.config, side) for side in sides)
         return len(now - then)
 
 

@@ -100,3 +100,17 @@ def test_number_of_held_out_rows_becomes_a_split_that_lasts(tmp_path):
         assert held_out(first, share) == held_out(first, count)
         assert held_out(everything, share) & set(first) == held_out(first, count)
         assert held_out(everything, count) & set(first) != held_out(first, count) or count < 3
+
+
+@pytest.mark.parametrize(
+    ("task", "row", "changed"),
+    [
+        ("sft", {"prompt": "p", "completion": "a"}, {"completion": "b"}),
+        ("dpo", {"prompt": "p", "chosen": "a", "rejected": "b"}, {"rejected": "c"}),
+        ("embedding", {"query": "q", "pos": ["a"], "neg": ["b"]}, {"neg": ["c"]}),
+    ],
+)
+def test_a_row_is_new_if_anything_that_is_trained_on_is(task, row, changed, tmp_path):
+    file = tiny.write_jsonl(tmp_path / "rows.jsonl", [row, row | {"note": 1}, row | changed])
+    config = Config(output="/", model={"name": "m"}, task={"type": task}, data={"train": str(file)})
+    assert len(snapshot.distinct_rows(config, sources.locate(config).files)) == 2
