@@ -11,6 +11,10 @@ _SECRET_VALUE = re.compile(
     r"|\b(hf_|gh[pous]_|github_pat_|glpat-|sk-)[\w-]{20}"
     r"|(--(token|password|api-key)|\bwandb login)\s+[\"']?[^\s$\"'`-]"
 )
+_ASSIGNED = re.compile(
+    r"""([\w-]+)=["']?(?!(?:true|false)(?:$|[\s,;"']))[^\s$"'`/]""", re.IGNORECASE
+)
+"""A name that is given anything but a variable, a command's output, a path or a truth value."""
 
 
 def is_secret(name: str, value: str | None) -> bool:
@@ -19,7 +23,7 @@ def is_secret(name: str, value: str | None) -> bool:
 
 def holds_secret(line: str) -> bool:
     """Whether a shell line or an option spells a secret out, as opposed to reading one."""
-    names = re.findall(r"""([\w-]+)=["']?[^\s$"'`/]""", line)
+    names = _ASSIGNED.findall(line)
     return bool(_SECRET_VALUE.search(line)) or any(_SECRET_NAME.search(name) for name in names)
 
 

@@ -86,6 +86,8 @@ def test_secret_goes_through_the_environment_and_not_the_script():
         ('export HF_TOKEN="$MINE"', False),
         ("export HF_TOKEN_PATH=/home/me/token", False),
         ("export TOKENIZERS_PARALLELISM=false", False),
+        ("lm_eval --model_args add_bos_token=True,dtype=float32", False),
+        ("export PASSWORD=true-grit", True),
     ],
 )
 def test_secret_in_a_setup_line_is_recognised(line, secret):
