@@ -5,10 +5,11 @@ import re
 import shutil
 from pathlib import Path
 
+import psutil
+
 from launcher.config.fields import format_size
 from launcher.errors import InputError
 
-_MOUNTS = Path("/proc/self/mounts")
 _OF_ONE_MACHINE = re.compile(r"tmpfs|ramfs|overlay|ext[234]|xfs|btrfs|zfs|f2fs")
 
 
@@ -41,10 +42,7 @@ def require_room(output: Path, needed: int, key: str = "output") -> None:
 
 def unshared(paths: dict[str, list[Path]]) -> list[str]:
     """Warnings for what lies on a disk of this machine alone. It may be exported, so no error."""
-    if not _MOUNTS.exists():
-        return []
-    lines = (line.split() for line in _MOUNTS.read_text(errors="replace").splitlines())
-    kinds = {Path(fields[1].replace("\\040", " ")): fields[2] for fields in lines}
+    kinds = {Path(one.mountpoint): one.fstype for one in psutil.disk_partitions(all=True)}
     local: dict[Path, list[str]] = {}
     for name, group in paths.items():
         for path in map(Path.resolve, group):

@@ -14,6 +14,7 @@ from launcher.config.schema import Config
 from launcher.data import rows, sources
 from launcher.data.batches import total_steps
 from launcher.data.prepare import Summary, summarize
+from launcher.evaluation.needs import require_something_to_measure
 from launcher.federated import checks as federation
 from launcher.models import hub
 from launcher.models.files import read_settings
@@ -42,9 +43,13 @@ def check(
         merge = config.merge if config.merges else None
         if merge and merge.device != "cpu" and not (config.slurm or layout.gpus):
             problems.add([f"merge.device: is {merge.device}, but there is no GPU here."])
+    if sources.needs_hub(config):
+        problems.stop_if_any()  # rather than keep them waiting for a download
     with problems.gathered():
         located = sources.locate(config, earlier.data if earlier else None)
         warnings += rows.check_rows(config, located)
+        if config.evaluate:
+            require_something_to_measure(config)
     if not all(
         Path(name).is_absolute() for name in (config.model.name, config.adapter.init_from) if name
     ):

@@ -11,6 +11,7 @@ from launcher.cli.console import err, out, print_json
 from launcher.cli.options import Json, Overrides
 from launcher.cluster import jobs
 from launcher.config.loading import load
+from launcher.data import rows, sources
 from launcher.errors import InputError
 from launcher.evaluation import needs, stage
 from launcher.evaluation.results import OF_COMMAND, Evaluation
@@ -34,6 +35,8 @@ def evaluate(
     config = load(run.config_file, overrides or ()).config
     needs.require_something_to_measure(config)
     if config.slurm and "SLURM_JOB_ID" not in os.environ:
+        if config.data != run.config().data:  # This fetches it too, which the job could not.
+            rows.check_rows(config, sources.locate(config))
         resources, memory = needs.resources(config), needs.memory(config, run.plan())
         # Arguments are stored with the job. The environment, with its secrets, is handed over.
         public = (one for one in overrides or () if not one.startswith(("slurm.env", "retrain")))

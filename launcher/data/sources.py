@@ -187,6 +187,10 @@ def _template(name: str | None) -> str | None:
     return text
 
 
+def needs_hub(config: Config) -> bool:
+    return any(_is_hub_name(one.path) for side in _SIDES for one in config.data.sources(side))
+
+
 def _is_hub_name(name: str) -> bool:
     is_path = Path(name).exists() or formats.suffix(Path(name)) in formats.SUFFIXES
     return not is_path and bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name))

@@ -95,8 +95,15 @@ def test_a_disk_without_room_for_the_checkpoints_is_refused(project, command, mo
 
 @pytest.mark.parametrize(("kind", "warned"), [("ext4", True), ("nfs4", False)])
 def test_a_disk_that_other_nodes_cannot_see_is_warned_of(project, monkeypatch, kind, warned):
-    (project / "mounts").write_text(f"a / lustre rw 0 0\nb {project}/run {kind} rw 0 0\n")
-    monkeypatch.setattr(disk, "_MOUNTS", project / "mounts")
+    kinds = {"/": "lustre", f"{project}/run": kind}
+    mounts = [SimpleNamespace(mountpoint=place, fstype=own) for place, own in kinds.items()]
+    monkeypatch.setattr(disk.psutil, "disk_partitions", lambda all: mounts)
     warnings = report(layout=Layout(nodes=2, ranks_per_node=1, gpus=False)).warnings
     assert [f"may not see the output ({project}/run)." in w for w in warnings] == [True] * warned
     assert not report().warnings
+
+
+def test_no_data_set_is_fetched_for_a_run_that_is_refused_anyway(project, monkeypatch):
+    monkeypatch.setattr("launcher.data.hub.fetch", lambda *_: pytest.fail("it was fetched"))
+    with pytest.raises(InputError, match="cannot write"):
+        report("output=/proc/run", "data.train=owner/rows")

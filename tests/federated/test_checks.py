@@ -44,6 +44,12 @@ def test_only_local_files_are_clients_and_global_test_is_held_out(tmp_path, llam
     assert (by_glob.data.examples, by_glob.data.eval_examples, by_glob.steps) == (18, 0, 30)
 
 
+def test_an_evaluation_without_held_out_rows_is_refused_before_training(tmp_path, llama):
+    with pytest.raises(InputError, match="evaluate: the run has no held-out rows"):
+        checked(tmp_path, llama, f"data.train={tmp_path}/clients/*l_t*", "evaluate=true")
+    assert checked(tmp_path, llama, "evaluate=true").data.eval_examples == 5
+
+
 @pytest.mark.parametrize(
     "paths, names",
     [

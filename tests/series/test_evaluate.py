@@ -65,6 +65,12 @@ def test_command_scores_other_rows_in_a_job_and_leaves_the_gates_figures(
     assert run.read(OF_STAGE, Evaluation) == before
 
 
+def test_other_rows_are_checked_before_the_queue(series, llama, cluster, tmp_path):
+    said = Team(tmp_path, llama, cluster).cli("evaluate", series.path, "data.eval=no.json", code=2)
+    assert "no.json: no such file" in said
+    assert not list(series.path.glob("*/logs/asked"))
+
+
 def preferences(row):
     return {"prompt": row["prompt"], "chosen": row["completion"], "rejected": "mauve"}
 
