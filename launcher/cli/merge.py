@@ -12,9 +12,8 @@ from launcher.cli.console import out, print_json, warn
 from launcher.cli.options import Json
 from launcher.config.merge import Merge
 from launcher.errors import InputError, RunError
-from launcher.merging import inputs, stage
+from launcher.merging import inputs, queued, stage
 from launcher.merging.inputs import AdapterFiles, Job
-from launcher.merging.needs import memory_needed
 from launcher.merging.report import read_complete
 
 
@@ -86,17 +85,17 @@ def merge(
         imports=tuple(imports or ()),
     )
     if config and not stage.check(job):
-        job_id = _queue(job, config, wait)
+        job_id, logs = queued.queue(job, config, wait), queued.logs(job)
         if not wait:
-            result = {"state": "pending", "output": job.output, "job": job_id, "logs": _logs(job)}
+            result = {"state": "pending", "output": job.output, "job": job_id, "logs": logs}
             if as_json:
                 print_json(result)
             else:
-                out.print(f"Queued as job {job_id}. Its log will be in {_logs(job)}")
+                out.print(f"Queued as job {job_id}. Its log will be in {logs}")
             return
         report, skipped = read_complete(job.output), False
         if not report or report.fingerprint != job.fingerprint:
-            raise RunError(f"Job {job_id} ended without writing {job.output}. See {_logs(job)}")
+            raise RunError(f"Job {job_id} ended without writing {job.output}. See {logs}")
     else:
         # Slurm ends jobs this way, and Python would leave the unfinished files behind.
         usual = signal.signal(signal.SIGTERM, lambda *_: sys.exit("error: The merge was stopped."))
@@ -139,30 +138,3 @@ def _default_output(names: list[str], adapter: AdapterFiles) -> Path:
     if adapter.run and adapter.folder.parent == adapter.run.checkpoints:
         return adapter.run.path / f"{adapter.folder.name}-merged"
     return Path(f"{adapter.folder if path.exists() else path.name}-merged")
-
-
-def _logs(job: Job) -> Path:
-    run = job.adapters[0].run
-    return run.logs / "merge" if run else job.output.with_name(f"{job.output.name}-logs")
-
-
-def _queue(job: Job, config: Path, wait: bool) -> str:
-    from launcher.cluster.jobs import queue_command
-    from launcher.config.loading import load_resources
-
-    resources = load_resources(config, ())
-    options = job.options.model_dump(mode="json", exclude={"slurm", "compare"})
-    options |= {"base": job.base.name, "revision": job.base.revision, "output": job.output}
-    switches = {
-        "compare": job.options.compare,
-        "replace": job.replace,
-        "trust-remote-code": job.trust_remote_code,
-    }
-    arguments = ["merge", *(str(adapter.folder) for adapter in job.adapters)]
-    arguments += [f"--{key.replace('_', '-')}={value}" for key, value in options.items() if value]
-    arguments += [f"--weight={adapter.weight}" for adapter in job.adapters]
-    arguments += [f"--import={module}" for module in job.imports]
-    arguments += [f"--{name}" for name, on in switches.items() if on]
-    whole = bool(job.adapters[0].why_not_streamed)
-    memory = memory_needed(job.base.path, job.options, whole=whole)
-    return queue_command(arguments, resources, memory=memory, logs=_logs(job), wait=wait)

@@ -13,6 +13,7 @@ from launcher.cluster.admission import check_resources, fitted
 from launcher.cluster.scripts import Request
 from launcher.config.slurm import Resources
 from launcher.errors import InputError, RunError
+from launcher.runs.logs import last_lines
 
 
 def queue(request: Request, function: Callable[..., None], *arguments: Any) -> str:
@@ -43,9 +44,10 @@ def queue_command(
     request, warnings = fitted(Request(arguments[0], resources, log, cpus=2, memory=memory))
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
+    earlier = log.stat().st_size if log.exists() else 0
     job_id = queue(request, _run_command, arguments)
     if wait and (state := _final_state(job_id)) != "COMPLETED":
-        said = log.read_text(errors="replace").splitlines() if log.exists() else []
+        said = last_lines(log, earlier)
         errors = [line.removeprefix("error: ") for line in said if line.startswith("error: ")]
         raise RunError(" ".join([f"Job {job_id} ended as {state}.", *errors[-1:], f"See {log}."]))
     return job_id

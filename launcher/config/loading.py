@@ -58,9 +58,9 @@ class _Site(Section):
     merge: Merge = Merge()
 
 
-def load_resources(path: Path, overrides: Sequence[str] = ()) -> Resources:
+def load_resources(path: Path) -> Resources:
     """A merge job's resources, from a site's file or a whole run's."""
-    layers = Layers.read(path, overrides)
+    layers = Layers.read(path, ())
     merge = layers.values.get("merge")
     own = merge.get("slurm") if isinstance(merge, dict) else None
     site = _build(

@@ -70,7 +70,6 @@ def _trained(run: RunFolder, asked: Config, data: PinnedData) -> Subject:
 
 def _base_is_intact(plan: Plan) -> bool:
     try:
-        now = hub.pin(str(plan.model.path))
+        return not hub.has_changed(plan.model, key="model.name")
     except InputError:
         return False
-    return plan.model.revision is not None or now.fingerprint == plan.model.fingerprint

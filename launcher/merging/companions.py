@@ -126,8 +126,8 @@ def write(job: Job, placement: Placement, merged: Merged, dtype: str, folder: Pa
 
 
 def _origin(adapter: AdapterFiles) -> Path:
-    """The folder with the adapter's tokenizer, which a run's checkpoints do not repeat."""
-    if not adapter.run or adapter.folder.parent.name != "checkpoints":
+    """The folder with the adapter's tokenizer, which checkpoints and rounds do not repeat."""
+    if not adapter.run or adapter.folder.parent == adapter.run.path:
         return adapter.folder
     if adapter.run.adapter.is_dir():
         return adapter.run.adapter

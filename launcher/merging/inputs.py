@@ -35,7 +35,7 @@ class AdapterFiles:
     weights: Path
     config_file: Path
     run: RunFolder | None
-    """The run that it is the result or a checkpoint of."""
+    """The run that it is the result, a checkpoint, a round or a client of."""
     weight: float
 
     @property
@@ -119,8 +119,7 @@ def find_adapter(name: str, weight: float = 1.0) -> AdapterFiles:
             f"PEFT would read {weights}, not {named_file}. Copy your file into a folder of its "
             f"own with adapter_config.json, under the name {' or '.join(ADAPTER_FILES)}."
         )
-    run = _run_at(path.parent.parent if path.parent.name == "checkpoints" else path.parent)
-    adapter = AdapterFiles(name, weights, config_file, run, weight)
+    adapter = AdapterFiles(name, weights, config_file, _run_holding(path), weight)
     _check_config(adapter)
     if weights.suffix == ".safetensors":
         check_sizes(weights, {key: entry.size for key, entry in read_header(weights).items()})
@@ -130,6 +129,14 @@ def find_adapter(name: str, weight: float = 1.0) -> AdapterFiles:
 def _run_at(path: Path) -> RunFolder | None:
     run = RunFolder(path)
     return run if run.config_file.is_file() and (run.state / "plan.json").is_file() else None
+
+
+def _run_holding(folder: Path) -> RunFolder | None:
+    for place in folder.parents[:4]:
+        if run := _run_at(place):
+            own = any(map(folder.is_relative_to, (run.checkpoints, run.rounds.path, run.fedit)))
+            return run if own or place == folder.parent else None
+    return None
 
 
 def _check_config(adapter: AdapterFiles) -> None:
@@ -188,8 +195,7 @@ def _trained_on(adapter: AdapterFiles, revision: str | None) -> PinnedModel:
 def pinned_base(run: RunFolder) -> PinnedModel:
     """The run's base, if it still is what was trained on. Makes no network request."""
     base = run.plan().model
-    found = hub.pin(str(base.path), key=f"The base of {run.path}")
-    if base.revision is None and found.fingerprint != base.fingerprint:
+    if hub.has_changed(base, key=f"The base of {run.path}"):
         raise InputError(
             f"{base.path} has changed since {run.path} was trained on it. Restore it, or merge "
             "into it all the same with `merge --base`."

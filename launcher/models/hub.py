@@ -52,6 +52,12 @@ def pin(
         raise InputError(f"{key}: {error}") from None
 
 
+def has_changed(pinned: PinnedModel, *, key: str, adapter: bool = False) -> bool:
+    """Raises if its files are gone. Makes no network request."""
+    now = pin(str(pinned.path), adapter=adapter, key=key)
+    return pinned.revision is None and now.fingerprint != pinned.fingerprint
+
+
 def _fetch(name: str, revision: str | None, adapter: bool, weights: bool) -> Path:
     """The snapshot's folder, which is named after its commit."""
     # Half a second, which a run on a folder need not wait for.

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING
 from launcher import forked
 from launcher.config.loading import Loaded
 from launcher.errors import InputError
+from launcher.merging.report import has_its_weights
 from launcher.runs import identity, locks
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Layout, Plan
-from launcher.runs.records import Stage
+from launcher.runs.records import Stage, Submission
 from launcher.runs.status import status
 from launcher.series.folder import Series
 from launcher.stages.cancelling import withdraw_waiting_jobs
@@ -61,6 +62,9 @@ def claimed(
                 for stale in (run.metrics, run.state / "setup.json"):
                     stale.unlink(missing_ok=True)
             run.store(loaded.config, plan)
+        elif status(run).state != "completed":  # The stage that failed is no longer asked for.
+            run.store(loaded.config, plan)
+            run.write("submission", submission_of(stages, left))
         for stage in left:
             record = run.record(stage)
             record.state, record.fault = "pending", None
@@ -71,6 +75,11 @@ def claimed(
         yield left
 
 
+def submission_of(stages: list[Stage], left: list[Stage]) -> Submission:
+    """A trained run needs no tokens, even if their cache is gone."""
+    return Submission(stages=[stage for stage in stages if stage != "prepare" or stage in left])
+
+
 def _done(run: RunFolder, loaded: Loaded, stage: Stage) -> bool:
     trained = run.result.exists() and run.record("train").state == "completed"
     if stage in ("evaluate", "promote"):
@@ -78,7 +87,7 @@ def _done(run: RunFolder, loaded: Loaded, stage: Stage) -> bool:
         return done and run.config().evaluate == loaded.config.evaluate
     if stage != "merge":
         return trained
-    if not (trained and run.merged.exists() and run.record(stage).state == "completed"):
+    if not (trained and has_its_weights(run.merged) and run.record(stage).state == "completed"):
         return False
     old, new = (
         c.merge and c.merge.model_dump(exclude={"slurm"}) for c in (run.config(), loaded.config)

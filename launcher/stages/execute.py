@@ -134,10 +134,8 @@ def _check_unchanged(run: RunFolder) -> None:
             f"{__version__}. Submit it again to check it with this version and continue."
         )
     for key, pinned in (("model.name", plan.model), ("adapter.init_from", plan.init_from)):
-        if pinned:
-            now = hub.pin(str(pinned.path), adapter=pinned is plan.init_from, key=key)
-            if pinned.revision is None and now.fingerprint != pinned.fingerprint:
-                raise InputError(f"{key}: {pinned.path} has changed since the run was submitted.")
+        if pinned and hub.has_changed(pinned, key=key, adapter=pinned is plan.init_from):
+            raise InputError(f"{key}: {pinned.path} has changed since the run was submitted.")
 
 
 def _note(run: RunFolder, stage: Stage, outcome: Outcome) -> None:

@@ -14,7 +14,7 @@ from launcher.runs import locks
 from launcher.runs.folder import RunFolder
 from launcher.runs.records import Stage, Submission
 from launcher.stages import execute, requests
-from launcher.stages.claim import AlreadyUnderWay, claimed
+from launcher.stages.claim import AlreadyUnderWay, claimed, submission_of
 
 if TYPE_CHECKING:
     from launcher.checks.report import Report
@@ -48,7 +48,7 @@ def queue(loaded: Loaded, report: "Report", wanted: Requests, restart: bool) -> 
     run = RunFolder(loaded.config.output)
     with claimed(loaded, report.plan, list(wanted), restart) as left:
         if left:
-            _queue_and_record(run, Submission(stages=list(wanted)), {s: wanted[s] for s in left})
+            _queue_and_record(run, submission_of(list(wanted), left), {s: wanted[s] for s in left})
     return left
 
 
@@ -65,7 +65,8 @@ def taken_on(
                 if locks.is_worked_on(run):
                     raise AlreadyUnderWay
                 held.enter_context(locks.working(run))
-                submission = Submission(stages=stages, borrowed=job_id)
+                submission = submission_of(stages, left)
+                submission.borrowed = job_id
                 if job_id:
                     submission.jobs = {stage: job_id for stage in left if stage not in chained}
                 _queue_and_record(run, submission, {s: chained[s] for s in left if s in chained})

@@ -266,7 +266,7 @@ def test_merge_resources_come_from_a_site_file_or_a_whole_config():
     site = "slurm: {partition: gpu, account: 007, gpus_per_node: 8, nodes: 4}\n"
     resources = load_resources(write(site))
     assert (resources.partition, resources.account, resources.gpus_per_node) == ("gpu", "007", 0)
-    resources = load_resources(write(LEAST + site), ["merge.slurm.partition=cpu"])
+    resources = load_resources(write(LEAST + site + "merge: {slurm: {partition: cpu}}\n"))
     assert (resources.partition, resources.account) == ("cpu", "007")
     with pytest.raises(InputError, match="has no `slurm:` section"):
         load_resources(write(LEAST))

@@ -1,10 +1,13 @@
 """Federations through the command line: here, on the test cluster, and on FedIT's own files."""
 
+import json
+import shutil
 import signal
 import time
 
 import pytest
 
+from launcher.cli.app import main
 from launcher.runs.folder import RunFolder
 from tests import tiny
 from tests.driver import Run
@@ -79,6 +82,16 @@ def test_status_shows_each_round_and_its_loss(one_process):
     assert f"round 2    of 2, 3 clients, eval loss {status['eval_loss']:.4f}" in shown
     refusal = one_process.cli("submit", one_process.config, "federated.aggregation=svd", code=2)
     assert "federated.aggregation: was fedavg and is now svd" in refusal
+
+
+@pytest.mark.parametrize("folder", ["rounds/1/adapter", "rounds/1/clients/0"])
+def test_a_round_is_merged_with_the_runs_tokenizer(folder, one_process, tmp_path, capsys):
+    marked = shutil.copytree(one_process.path, tmp_path / "run")
+    (marked / "adapter/chat_template.jinja").write_text("{{ messages[0].content }}")
+    with pytest.raises(SystemExit, match="0"):
+        main(["merge", str(marked / folder), "--output", str(tmp_path / "out"), "--json"])
+    assert json.loads(capsys.readouterr().out)["state"] == "completed"
+    assert (tmp_path / "out/chat_template.jinja").read_text() == "{{ messages[0].content }}"
 
 
 @pytest.mark.slow

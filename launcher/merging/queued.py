@@ -1,0 +1,32 @@
+"""The `merge` command once more, as a Slurm job."""
+
+from pathlib import Path
+
+from launcher.cluster.jobs import queue_command
+from launcher.config.loading import load_resources
+from launcher.merging.inputs import Job
+from launcher.merging.needs import memory_needed
+
+
+def logs(job: Job) -> Path:
+    run = job.adapters[0].run
+    return run.logs / "merge" if run else job.output.with_name(f"{job.output.name}-logs")
+
+
+def queue(job: Job, config: Path, wait: bool) -> str:
+    resources = load_resources(config)
+    options = job.options.model_dump(mode="json", exclude={"slurm", "compare"})
+    options |= {"base": job.base.name, "revision": job.base.revision, "output": job.output}
+    switches = {
+        "compare": job.options.compare,
+        "replace": job.replace,
+        "trust-remote-code": job.trust_remote_code,
+    }
+    arguments = ["merge", *(str(adapter.folder) for adapter in job.adapters)]
+    arguments += [f"--{key.replace('_', '-')}={value}" for key, value in options.items() if value]
+    arguments += [f"--weight={adapter.weight}" for adapter in job.adapters]
+    arguments += [f"--import={module}" for module in job.imports]
+    arguments += [f"--{name}" for name, on in switches.items() if on]
+    whole = bool(job.adapters[0].why_not_streamed)
+    memory = memory_needed(job.base.path, job.options, whole=whole)
+    return queue_command(arguments, resources, memory=memory, logs=logs(job), wait=wait)
