@@ -6,6 +6,7 @@ two put off, every rank can have the whole model at hand without holding it.
 
 import ctypes
 import mmap
+from bisect import bisect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -143,10 +144,9 @@ def unmap(tensor: Tensor) -> None:
 
 
 def _in_a_file(address: int) -> bool:
-    maps = Path("/proc/self/maps")
-    for line in maps.read_bytes().splitlines() if maps.exists() else []:
-        span, _, _, _, inode = line.split(maxsplit=5)[:5]
-        start, end = (int(edge, 16) for edge in span.split(b"-"))
-        if start <= address < end:
-            return inode != b"0"
-    return False
+    def span(line: bytes) -> list[int]:
+        return [int(edge, 16) for edge in line.split()[0].split(b"-")]
+
+    lines = Path("/proc/self/maps").read_bytes().splitlines()
+    line = lines[bisect(lines, address, key=lambda line: span(line)[0]) - 1]
+    return address in range(*span(line)) and line.split()[4] != b"0"
