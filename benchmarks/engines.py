@@ -59,8 +59,8 @@ def memory(options: argparse.Namespace, folder: Path) -> None:
     model = options.model or turns.in_own_process(_random_model, folder / "model")
     rows = ({"text": f"Counting goes on: {n}, {n + 1}, {n + 2}."} for n in range(8))
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    # The optimizer's state exists from the second step on.
-    config = turns.write_config(folder, str(model), folder / "rows.jsonl", batch_size=4, steps=2)
+    # DeepSpeed fetches ahead only from the third step on.
+    config = turns.write_config(folder, str(model), folder / "rows.jsonl", batch_size=4, steps=3)
     trainers, peaks = {}, {}
     for engine, ranks in [("ddp", 1), *((e, ranks) for e in SHARDED for ranks in options.ranks)]:
         name, layout = (

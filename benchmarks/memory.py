@@ -33,8 +33,8 @@ def estimated_and_measured(model: str, overrides: list[str], folder: Path) -> tu
         "output": "run",
         "model": {"name": model},
         "data": {"train": "train.jsonl", "max_length": 64, "cache": "cache"},
-        # The optimizer's state exists from the second step on.
-        "train": {"batch_size": 4, "steps": 2},
+        # DeepSpeed fetches ahead only from the third step on.
+        "train": {"batch_size": 4, "steps": 3},
     }
     (folder / "run.yaml").write_text(json.dumps(config))
     os.environ["CUDA_VISIBLE_DEVICES"] = ""

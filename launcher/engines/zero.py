@@ -172,6 +172,8 @@ def _partition(module: nn.Module, weights: Weights, settings: dict[str, Any], wo
     """One layer at a time, so that no rank ever holds the whole model."""
     layers, zero = blocks(module), settings["zero_optimization"]
     whole = zero.get("zero_hpz_partition_size", 1) > 1  # It cuts a second, larger slice.
+    # Every module that is entered fetches further ahead, by default up to 1e9 parameters.
+    zero.setdefault("stage3_max_live_parameters", _table_and_two_layers(module))
     for unit in [*layers, module]:
         for parameter in unit.parameters():
             if not hasattr(parameter, "ds_id"):
@@ -193,6 +195,14 @@ def _partition(module: nn.Module, weights: Weights, settings: dict[str, Any], wo
     # Entering this replaces torch's linear, whose backward would keep every gathered weight alive.
     with deepspeed.zero.Init(config_dict_or_path=settings):
         pass
+
+
+def _table_and_two_layers(module: nn.Module) -> int:
+    """What the memory estimate allows to be gathered at a time."""
+    model = language_model(module)
+    tables = model.get_input_embeddings().parameters() if model else []
+    layers = (sum(one.numel() for one in layer.parameters()) for layer in blocks(module))
+    return max((table.numel() for table in tables), default=0) + 2 * max(layers, default=0)
 
 
 def _track_input(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:

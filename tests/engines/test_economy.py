@@ -126,6 +126,28 @@ def test_no_more_than_a_layer_is_whole_while_loading(engine):
         assert most <= in_a_layer
 
 
+def most_layers_gathered(world, run):
+    loop, counts = built(world, run), []
+    layers = blocks(loop.task.base)
+    weights = [layer.self_attn.q_proj.base_layer.weight for layer in layers]
+
+    def count(*_):
+        counts.append(sum(weight.ds_status.name != "NOT_AVAILABLE" for weight in weights))
+
+    for layer in layers:
+        layer.mlp.register_forward_pre_hook(count)
+    for _ in range(4):  # DeepSpeed fetches ahead once it has traced a whole step.
+        loop._step(Progress())
+    return max(counts)
+
+
+def test_zero3_fetches_one_layer_ahead_and_no_more(tmp_path):
+    base = tiny.model(tmp_path / "base", num_hidden_layers=8)
+    run = runs.new_run(tmp_path, base)
+    runs.use(run, "zero3")
+    assert on_ranks(2, most_layers_gathered, run) == [2, 2]
+
+
 def test_a_vision_tower_does_not_count_among_the_recomputed_layers():
     text = tiny.ARCHITECTURES["llama"] | {"vocab_size": tiny.VOCABULARY}
     vision = {"num_hidden_layers": 3, "hidden_size": 8, "num_attention_heads": 2}
