@@ -5,6 +5,9 @@ from typing import Any
 from launcher.config.schema import Train
 from launcher.runs.plan import EngineRequest
 
+_ALSO_WITHOUT_PREFIX = ("prefetch_bucket_size", "max_reuse_distance", "max_live_parameters")
+"""DeepSpeed takes either spelling, but not a user's beside our default in the other."""
+
 
 def deepspeed_config(
     request: EngineRequest, train: Train, hidden: int, gpus: bool
@@ -15,7 +18,10 @@ def deepspeed_config(
         "stage3_prefetch_bucket_size": int(0.9 * hidden**2),
         "stage3_param_persistence_threshold": 10 * hidden,
     }
-    tuning = request.deepspeed.get("zero_optimization", {})
+    tuning = {
+        f"stage3_{key}" if key in _ALSO_WITHOUT_PREFIX else key: value
+        for key, value in request.deepspeed.get("zero_optimization", {}).items()
+    }
     # DeepSpeed's own bucket of 5e8 numbers is gigabytes, for gradients of an adapter.
     zero: dict[str, Any] = {"reduce_bucket_size": 2**24}
     if request.zero_stage == 3:

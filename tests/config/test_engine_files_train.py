@@ -1,5 +1,7 @@
 """Presets and people's own engine files train on two ranks, to plain PEFT's result."""
 
+import json
+
 import pytest
 
 from launcher.checks.plan import check
@@ -35,6 +37,14 @@ def assert_trains(file, folder, model, expected):
 )
 def test_a_preset_trains(name, llama, tmp_path, expected):
     assert_trains(name, tmp_path, llama, expected)
+
+
+@pytest.mark.slow
+def test_keys_without_their_stage3_prefix_replace_our_defaults(llama, tmp_path, expected):
+    keys = ["prefetch_bucket_size", "max_reuse_distance", "max_live_parameters"]
+    file = tmp_path / "zero.json"
+    file.write_text(json.dumps({"zero_optimization": {"stage": 3} | dict.fromkeys(keys, 5000)}))
+    assert_trains(file, tmp_path, llama, expected)
 
 
 @pytest.mark.slow
