@@ -135,6 +135,6 @@ def _default_output(names: list[str], adapter: AdapterFiles) -> Path:
     path = Path(names[0]).expanduser().resolve()
     if adapter.run and path == adapter.run.path:
         return adapter.run.merged
-    if adapter.run and adapter.folder.parent == adapter.run.checkpoints:
+    if adapter.run and adapter.folder.is_relative_to(adapter.run.checkpoints):
         return adapter.run.path / f"{adapter.folder.name}-merged"
     return Path(f"{adapter.folder if path.exists() else path.name}-merged")

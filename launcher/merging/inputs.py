@@ -132,7 +132,7 @@ def _run_at(path: Path) -> RunFolder | None:
 
 
 def _run_holding(folder: Path) -> RunFolder | None:
-    for place in folder.parents[:4]:
+    for place in folder.parents[:5]:  # The deepest is a checkpoint of a client.
         if run := _run_at(place):
             own = any(map(folder.is_relative_to, (run.checkpoints, run.rounds.path, run.fedit)))
             return run if own or place == folder.parent else None

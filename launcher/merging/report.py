@@ -74,17 +74,11 @@ class Report(BaseModel):
         ]
 
 
-def read_complete(folder: Path, only: tuple[str, ...] = ("",)) -> Report | None:
-    """The folder's report, if the files that it lists are there: all, or those that end so."""
+def read_complete(folder: Path) -> Report | None:
+    """The folder's report, if all the files that it lists are there."""
     try:
         report = Report.model_validate_json((folder / REPORT_FILE).read_bytes())
-        sizes = {name: size for name, size in report.files.items() if name.endswith(only)}
-        intact = all((folder / name).stat().st_size == size for name, size in sizes.items())
+        intact = all((folder / name).stat().st_size == size for name, size in report.files.items())
     except (OSError, ValidationError):
         return None
     return report if intact else None
-
-
-def has_its_weights(folder: Path) -> bool:
-    """The other files may have been edited on purpose."""
-    return bool(read_complete(folder, only=(".safetensors", ".bin")))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from launcher import forked
 from launcher.config.loading import Loaded
 from launcher.errors import InputError
-from launcher.merging.report import has_its_weights
+from launcher.models.files import whole_weights
 from launcher.runs import identity, locks
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Layout, Plan
@@ -87,12 +87,20 @@ def _done(run: RunFolder, loaded: Loaded, stage: Stage) -> bool:
         return done and run.config().evaluate == loaded.config.evaluate
     if stage != "merge":
         return trained
-    if not (trained and has_its_weights(run.merged) and run.record(stage).state == "completed"):
+    if not (trained and _has_weights(run.merged) and run.record(stage).state == "completed"):
         return False
     old, new = (
         c.merge and c.merge.model_dump(exclude={"slurm"}) for c in (run.config(), loaded.config)
     )
     return old == new
+
+
+def _has_weights(model: Path) -> bool:
+    """The merge's report is not asked: the user may have edited the folder, or saved it anew."""
+    try:
+        return bool(whole_weights(model, adapter=False))
+    except (OSError, ValueError):
+        return False
 
 
 def _refuse_conflicts(run: RunFolder, loaded: Loaded, plan: Plan | None, restart: bool) -> None:

@@ -44,6 +44,7 @@ def test_cut_weights_are_merged_again_but_an_edited_card_stays(run, submit):
     card, weights = run.path / "merged/README.md", run.path / "merged/model.safetensors"
     whole = weights.read_bytes()
     card.write_text("Mine")
+    (run.path / "merged/merge_report.json").unlink()
     submit()
     assert card.read_text() == "Mine"
     os.truncate(weights, 100)
