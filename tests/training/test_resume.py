@@ -185,9 +185,10 @@ def test_only_rank_0s_clock_asks_for_checkpoints(rank, saved, llama, tmp_path):
 
 
 def test_the_best_checkpoint_is_kept_and_can_be_the_result(llama, tmp_path):
-    train = {"steps": 12, "learning_rate": 0.03, "schedule": "constant", "eval_steps": 1}
+    train = {"steps": 12, "learning_rate": 0.003, "schedule": "constant", "eval_steps": 1}
     train |= {"keep_best": True, "keep_checkpoints": 1}
-    run = runs.new_run(tmp_path, llama, rows=runs.ROWS[:1], train=train)
+    rows = ([{"prompt": "Say", "completion": text}] for text in ("a" * 8, "a" * 6 + "z" * 10))
+    run = runs.new_run(tmp_path, llama, *rows, train=train)
     assert not runs.train(run, stop_after_lines=21)
     assert runs.train(run)
     losses = runs.column(run, "eval_loss")
