@@ -135,7 +135,8 @@ def test_a_job_that_dies_is_not_blamed_for_an_earlier_error(lora, cluster, tmp_p
 
 
 @pytest.mark.slow
-def test_a_real_model_merges_from_the_hubs_name(command, tmp_path):
+def test_a_real_model_merges_from_the_hubs_name(command, tmp_path, monkeypatch):
+    monkeypatch.undo()  # In the other tests' small blocks, this would take ten minutes.
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     base = hub.pin(name)
     config = LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM")
