@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 
+from launcher.models import hub
 from tests import tiny
 from tests.driver import Run
 
@@ -20,6 +21,7 @@ def trained(folder, cluster, real_data, model, every, **sections):
         "train": str(real_data / "retrieval" / "xquad_train.jsonl"),
         "eval": str(tiny.write_jsonl(folder / "held_out.jsonl", rows)),
     }
+    hub.pin(model)  # The cluster has no route to the hub.
     slurm = {"nodes": 2, "time": "30m"}
     engine = {"type": "zero3", "token_budget": 1024}
     run = Run(folder, model, cluster, data=data, slurm=slurm, engine=engine, **sections)
