@@ -12,7 +12,7 @@ from launcher.cli.console import out, print_json, warn
 from launcher.cli.options import Json
 from launcher.config.merge import Merge
 from launcher.errors import InputError, RunError
-from launcher.merging import inputs, queued, stage
+from launcher.merging import inputs, stage
 from launcher.merging.inputs import AdapterFiles, Job
 from launcher.merging.report import read_complete
 
@@ -85,6 +85,8 @@ def merge(
         imports=tuple(imports or ()),
     )
     if config and not stage.check(job):
+        from launcher.merging import queued
+
         job_id, logs = queued.queue(job, config, wait), queued.logs(job)
         if not wait:
             result = {"state": "pending", "output": job.output, "job": job_id, "logs": logs}
