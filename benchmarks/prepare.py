@@ -31,7 +31,7 @@ def ours(rows: Path, model: Path, scratch: Path, _: int) -> Work:
     from transformers import AutoTokenizer
 
     from launcher.config.schema import Config
-    from launcher.data import prepare, sources
+    from launcher.data import cache_key, prepare
     from launcher.runs.plan import PinnedModel
 
     AutoTokenizer.from_pretrained(
@@ -42,7 +42,7 @@ def ours(rows: Path, model: Path, scratch: Path, _: int) -> Work:
     pinned = PinnedModel(name=MODEL, revision=None, path=model, fingerprint="")
 
     def work() -> tuple[int, int]:
-        train = prepare.prepare(config, pinned, sources.pin(config, pinned)).train
+        train = prepare.prepare(config, pinned, cache_key.pin(config, pinned)).train
         return len(train), int(train.lengths.sum())
 
     return work

@@ -11,7 +11,7 @@ from launcher.cluster.admission import check_request
 from launcher.cluster.layout import planned
 from launcher.config.engine_file import engine_request
 from launcher.config.schema import Config
-from launcher.data import rows, sources
+from launcher.data import cache_key, rows, sources
 from launcher.data.batches import total_steps
 from launcher.data.prepare import Summary, summarize
 from launcher.evaluation.needs import require_something_to_measure
@@ -62,7 +62,7 @@ def check(
         problems.add(base.model_problems(config, model))
     problems.stop_if_any()
     assert layout
-    data = sources.pin(config, model, located)
+    data = cache_key.pin(config, model, located, init_from)
     if not data.cache.exists():
         with problems.gathered():
             disk.require_writable(data.cache.parent, "data.cache")

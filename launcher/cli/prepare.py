@@ -6,7 +6,7 @@ from launcher.config.loading import load
 def prepare(config: ConfigFile, overrides: Overrides = None, json: Json = False) -> None:
     loaded = load(config, overrides or ())
     from launcher.checks.problems import Problems
-    from launcher.data import rows, sources
+    from launcher.data import cache_key, rows, sources
     from launcher.data.prepare import summarize_all
     from launcher.models import hub
 
@@ -15,7 +15,7 @@ def prepare(config: ConfigFile, overrides: Overrides = None, json: Json = False)
         located = sources.locate(settings)
         warnings = rows.check_rows(settings, located)
         model = hub.pin(settings.model.name, settings.model.revision, weights=False)
-        data = sources.pin(settings, model, located)
+        data = cache_key.pin(settings, model, located)
         summary = summarize_all(settings, model, data, None if err.is_terminal else err.print)
     problems.stop_if_any()
     summary.warnings = warnings + summary.warnings

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, JsonValue, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from launcher.config.fields import LocalPath, PathOrName, Section
 from launcher.errors import did_you_mean
@@ -69,6 +69,8 @@ class Data(Section):
     """The rows' own names, where they are unusual: `{prompt: query, completion: reply}`."""
     template: Literal["alpaca"] | PathOrName | None = None
     """A Jinja chat template file, or `alpaca`. By default the model's own, else `alpaca`."""
+    template_options: dict[str, JsonValue] = Field(default_factory=dict)
+    """Variables for the chat template: `{enable_thinking: false}`. A row's own ones win."""
     train_on_prompt: bool = False
     """Train on every token, not only on the assistant's turns."""
     max_length: PositiveInt = 1024

@@ -10,7 +10,8 @@ from launcher.data import retrieval
 from launcher.data.cache import Part, Role
 from launcher.data.cells import BadRow
 from launcher.data.formats import Record
-from launcher.data.tokens import Encoded, Report, Sequences, load_tokenizer
+from launcher.data.tokenizer import load_tokenizer, new_token_ids
+from launcher.data.tokens import Encoded, Report, Sequences
 from launcher.errors import InputError
 from launcher.models import usage
 from launcher.runs.plan import PinnedData, PinnedModel
@@ -25,10 +26,8 @@ _Sequence = tuple[list[int], list[int] | None]
 class RetrievalEncoder:
     def __init__(self, config: Config, model: PinnedModel, data: PinnedData) -> None:
         self._task, self._policy, self._files = config.task, config.data.long_rows, data.files
-        self.tokenizer = load_tokenizer(config, model)
-        self.new_token_ids: list[int] = self.tokenizer.convert_tokens_to_ids(
-            list(dict.fromkeys(config.model.new_tokens))
-        )
+        self.tokenizer = load_tokenizer(config, model, data)
+        self.new_token_ids = new_token_ids(self.tokenizer, config, model, data)
         self.warnings: list[str] = []
         self._usage: usage.BiEncoder | usage.Reranker
         if config.task.type == "embedding":

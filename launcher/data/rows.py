@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from itertools import groupby
+from itertools import groupby, islice
 
 import xxhash
 
@@ -44,7 +44,8 @@ class Problems:
 def records(file: PinnedFile, limit: float | None = None) -> Iterator[Record]:
     """The file's records, or the first of them up to about `limit` characters."""
     size, is_header = 0, _READERS[file.task].is_header
-    for record in formats.read(file.path, lambda names: is_header(names, file.columns)):
+    every = formats.read(file.path, lambda names: is_header(names, file.columns))
+    for record in islice(every, *file.rows) if file.rows else every:
         yield record
         # However short, a row takes some time.
         size += max(record.size, 256)

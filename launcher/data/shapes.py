@@ -21,6 +21,8 @@ class Conversation(NamedTuple):
     trained: list[int]
     """The places in `messages` of the turns to learn."""
     tools: list[dict[str, Any]]
+    options: dict[str, Any] | None = None
+    """The row's `chat_template_kwargs`."""
 
     @property
     def uses_tools(self) -> bool:

@@ -1,36 +1,22 @@
-"""Pins the config's sources to files on disk, and names the cache folder for their tokens."""
+"""Pins the config's sources to files on disk."""
 
 import glob
-import hashlib
-import json
 import os
 import re
 from pathlib import Path
 from typing import Literal
 
-import xxhash
-
+from launcher import manifest
 from launcher.config.data import Source
 from launcher.config.schema import Config
-from launcher.config.task import RETRIEVAL
-from launcher.data import client_files, formats, hub, retrieval, splits
+from launcher.data import client_files, formats, hub, splits
 from launcher.errors import InputError, did_you_mean
-from launcher.runs.plan import PinnedData, PinnedFile, PinnedModel
+from launcher.runs.plan import PinnedData, PinnedFile
 
 LARGE = 16 * 2**20
 """Up to this many bytes of text are tokenized on the spot, in some seconds."""
 
 _SIDES: tuple[Literal["train", "eval"], ...] = ("train", "eval")
-_TOKENIZER_FILES = re.compile(
-    r"token|vocab|merges|chat_template|^config\.json$|\.(model|py|jinja)$"
-)
-
-
-def pin(config: Config, model: PinnedModel, located: PinnedData | None = None) -> PinnedData:
-    """The files with their cache folder. `located` spares hashing them a second time."""
-    data = located or locate(config)
-    key = _key(config, model, data.files, data.template)
-    return data.model_copy(update={"cache": data.cache / key})
 
 
 def locate(config: Config, earlier: PinnedData | None = None) -> PinnedData:
@@ -71,7 +57,7 @@ def locate(config: Config, earlier: PinnedData | None = None) -> PinnedData:
                     source=number,
                     weight=source.weight,
                     columns=columns,
-                    fingerprint=_fingerprint(path),
+                    fingerprint=manifest.digest(path),
                     size=status.st_size,
                     modified=status.st_mtime_ns,
                     task=config.task.type,
@@ -115,7 +101,7 @@ def verify(data: PinnedData) -> None:
         try:
             status = file.path.stat()
             untouched = (status.st_size, status.st_mtime_ns) == (file.size, file.modified)
-            if not untouched and _fingerprint(file.path) != file.fingerprint:
+            if not untouched and manifest.digest(file.path) != file.fingerprint:
                 problems.append(
                     f"{file.path}: has changed since the run was submitted. Put the file back "
                     "as it was, or submit the new data with another output."
@@ -140,36 +126,6 @@ def _default_cache() -> Path:
     caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     home = Path(os.environ.get("HF_HOME") or caches / "huggingface")
     return home.expanduser().absolute() / "launcher"
-
-
-def _fingerprint(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
-
-
-def _key(config: Config, model: PinnedModel, files: list[PinnedFile], template: str | None) -> str:
-    from launcher.data.cache import FORMAT  # with numpy, which a tick that only hashes can spare
-
-    tokenizer = {
-        path.name: _fingerprint(path)
-        for path in [*model.path.glob("*"), *model.path.glob("additional_chat_templates/*")]
-        if _TOKENIZER_FILES.search(path.name) and path.is_file()
-    }
-    content = [
-        [formats.suffix(file.path), file.model_dump(exclude={"path", "size", "modified"})]
-        for file in files
-    ]
-    settings = config.data.model_dump(
-        include={"eval_size", "train_on_prompt", "max_length", "long_rows"}
-    )
-    parts = [FORMAT, tokenizer, config.model.new_tokens, template or config.data.template]
-    if config.task.type in RETRIEVAL:
-        # How the model is to be used is saved with the tokenizer, and may come from the base.
-        settings["task"] = config.task.model_dump(exclude={"temperature"})
-        parts += [model.fingerprint, [retrieval.stands_alone(file.path) for file in files]]
-    return xxhash.xxh3_128_hexdigest(
-        json.dumps([parts, content, settings], sort_keys=True).encode()
-    )
 
 
 def _template(name: str | None) -> str | None:

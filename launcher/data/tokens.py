@@ -8,15 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from launcher import imports
 from launcher.config.schema import Config
 from launcher.data import shapes
 from launcher.data.cache import ID, PART, ROW, Part
 from launcher.data.cells import BadRow, as_text
 from launcher.data.formats import Record
 from launcher.data.templates import Template
+from launcher.data.tokenizer import load_tokenizer, new_token_ids
 from launcher.data.turns import reasoning
-from launcher.errors import InputError
 from launcher.runs.plan import PinnedData, PinnedModel
 
 
@@ -100,10 +99,8 @@ class Encoded:
 class Encoder:
     def __init__(self, config: Config, model: PinnedModel, data: PinnedData) -> None:
         self._settings, self._files = config.data, data.files
-        self.tokenizer = tokenizer = load_tokenizer(config, model)
-        self.new_token_ids: list[int] = tokenizer.convert_tokens_to_ids(
-            list(dict.fromkeys(config.model.new_tokens))
-        )
+        self.tokenizer = tokenizer = load_tokenizer(config, model, data)
+        self.new_token_ids = new_token_ids(tokenizer, config, model, data)
         adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
         self._bos = tokenizer.bos_token if adds_bos else ""
         self.template = Template(tokenizer, config.data.template, data.template, self._bos)
@@ -237,25 +234,3 @@ class Encoder:
             bisect_right(range(length), span[0], key=lambda token: chars(token)[1]),
             bisect_left(range(length), span[1], key=lambda token: chars(token)[0]),
         )
-
-
-def load_tokenizer(config: Config, model: PinnedModel) -> Any:
-    with imports.quickly():
-        from transformers import AutoTokenizer
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            model.path, local_files_only=True, trust_remote_code=config.model.trust_remote_code
-        )
-    except Exception as error:  # Each kind of tokenizer fails in its own way.
-        raise InputError(
-            f"model.name: cannot load the tokenizer of {model.name}: {error}"
-        ) from None
-    if not tokenizer.encode("a b", add_special_tokens=False):
-        raise InputError(f"model.name: {model.name} has no tokenizer files. Save them beside it.")
-    if not all(map(str.strip, config.model.new_tokens)):
-        raise InputError("model.new_tokens: a token cannot be empty.")
-    # Adding a token again would reset how it treats the spaces around it.
-    missing = [t for t in config.model.new_tokens if t not in tokenizer.added_tokens_encoder]
-    tokenizer.add_tokens(missing, special_tokens=True)
-    return tokenizer

@@ -75,10 +75,10 @@ def _score(folder: RunFolder, world: "World") -> Scores:
 
 
 def _prepared(config: Config, plan: Plan) -> "Prepared":
-    from launcher.data import sources
+    from launcher.data import cache_key
     from launcher.data.prepare import prepare
 
-    return prepare(config, plan.model, sources.pin(config, plan.model, plan.data))
+    return prepare(config, plan.model, cache_key.pin(config, plan.model, plan.data))
 
 
 def _alone(config: Config) -> "World":

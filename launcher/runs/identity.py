@@ -47,6 +47,7 @@ def changed_content(before: Plan, after: Plan) -> list[str]:
         old_files, new_files = (_files(plan, split) for plan in (before, after))
         for what, part in (
             ("content", "fingerprint"),
+            ("slice", "rows"),
             ("weight", "weight"),
             ("columns", "columns"),
         ):

@@ -34,6 +34,8 @@ class PinnedFile(BaseModel):
     modified: int
     task: TaskType = "sft"
     """Whose rows it should hold."""
+    rows: tuple[int, int] | None = None
+    """Where a split is a slice: the first of its rows to use and the one past the last, from 0."""
 
 
 class PinnedData(BaseModel):
@@ -45,6 +47,8 @@ class PinnedData(BaseModel):
     files: list[PinnedFile] = Field(default_factory=list)
     template: str | None = None
     """The text of the user's template file."""
+    tokenizer: Path | None = None
+    """The folder with the tokenizer, where that is not the model's."""
     commits: dict[str, str] = Field(default_factory=dict)
     """Of hub data sets, by `NAME@REVISION`."""
     notes: list[str] = Field(default_factory=list)

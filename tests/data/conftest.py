@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from launcher.config.schema import Config
-from launcher.data import prepare, rows, shapes, sources
+from launcher.data import cache_key, prepare, rows, shapes
 from launcher.runs.plan import PinnedModel
 from tests import tiny
 
@@ -36,7 +36,7 @@ class Bench:
             model={"name": "tiny", "new_tokens": self.new_tokens},
             data={"train": train, "cache": self.folder / "cache", **data},
         )
-        return config, self.model, sources.pin(config, self.model)
+        return config, self.model, cache_key.pin(config, self.model)
 
     def check(self, train, **data):
         config, _, pinned = self.pin(train, **data)

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from launcher import __version__
 from launcher.config.schema import Config
-from launcher.data import sources
+from launcher.data import cache_key
 from launcher.data.prepare import prepare
 from launcher.models import hub
 from launcher.runs.folder import RunFolder
@@ -73,7 +73,7 @@ def new_run(folder, base, rows=ROWS, held_out=HELD_OUT, **sections):
         launcher_version=__version__,
         model=model,
         init_from=first and hub.pin(first, adapter=True),
-        data=sources.pin(config, model),
+        data=cache_key.pin(config, model),
         engine=ENGINES["ddp"],
         size=ModelSize(
             parameters=1, trainable=1, largest_layer=1, layers=2, hidden=32, vocabulary=1

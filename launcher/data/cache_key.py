@@ -1,0 +1,54 @@
+"""Names the cache's entry for some data after all that its tokens depend on."""
+
+import json
+import re
+
+import xxhash
+
+from launcher import manifest
+from launcher.config.schema import Config
+from launcher.config.task import RETRIEVAL
+from launcher.data import formats, retrieval, sources
+from launcher.runs.plan import PinnedData, PinnedModel
+
+RULES = 2
+"""Raise it with any change to how rows become tokens, or to the cache's files."""
+
+_TOKENIZER_FILES = re.compile(
+    r"token|vocab|merges|chat_template|^config\.json$|\.(model|py|jinja)$"
+)
+_IN_THE_FILES = {"train", "eval", "columns", "template"}
+"""The settings that count by what they were resolved to."""
+
+
+def pin(
+    config: Config,
+    model: PinnedModel,
+    located: PinnedData | None = None,
+    init_from: PinnedModel | None = None,
+) -> PinnedData:
+    """The files with their cache folder. `located` spares hashing them a second time."""
+    data = located or sources.locate(config)
+    return data.model_copy(update={"cache": data.cache / _key(config, model, data)})
+
+
+def _key(config: Config, model: PinnedModel, data: PinnedData) -> str:
+    folder = data.tokenizer or model.path
+    tokenizer = {
+        path.name: manifest.digest(path)
+        for path in [*folder.glob("*"), *folder.glob("additional_chat_templates/*")]
+        if _TOKENIZER_FILES.search(path.name) and path.is_file()
+    }
+    content = [
+        [formats.suffix(file.path), file.model_dump(exclude={"path", "size", "modified"})]
+        for file in data.files
+    ]
+    settings = config.data.model_dump(mode="json", exclude={*_IN_THE_FILES, "shuffle", "cache"})
+    parts = [RULES, tokenizer, config.model.new_tokens, data.template or config.data.template]
+    if config.task.type in RETRIEVAL:
+        # How the model is to be used is saved with the tokenizer, and may come from the base.
+        settings["task"] = config.task.model_dump(exclude={"temperature"})
+        parts += [model.fingerprint, [retrieval.stands_alone(file.path) for file in data.files]]
+    return xxhash.xxh3_128_hexdigest(
+        json.dumps([parts, content, settings], sort_keys=True).encode()
+    )
