@@ -13,12 +13,19 @@ from launcher.config.engine_file import engine_request
 from launcher.config.schema import Config
 from launcher.data import cache_key, rows, sources
 from launcher.data.batches import total_steps
+from launcher.data.cache import FORMAT, Prepared
 from launcher.data.prepare import Summary, summarize
 from launcher.evaluation.needs import require_something_to_measure
 from launcher.federated import checks as federation
 from launcher.models import hub
 from launcher.models.files import read_settings
-from launcher.runs.plan import EngineRequest, Layout, PinnedModel, Plan
+from launcher.runs.folder import RunFolder
+from launcher.runs.plan import EngineRequest, Layout, PinnedData, PinnedModel, Plan
+
+_OLD_TOKENS = (
+    "This run keeps the tokens that it began with. An earlier launcher made them, which read some "
+    "rows differently (see CHANGELOG.md). --restart trains anew, on the rows as they are read now."
+)
 
 
 def check(
@@ -47,7 +54,8 @@ def check(
         problems.stop_if_any()  # rather than keep them waiting for a download
     with problems.gathered():
         located = sources.locate(config, earlier.data if earlier else None)
-        warnings += rows.check_rows(config, located)
+        begun_on = _tokens_of_a_release(config, earlier, located)
+        warnings += [_OLD_TOKENS] if begun_on else rows.check_rows(config, located)
         if config.evaluate:
             require_something_to_measure(config)
     if not all(
@@ -63,7 +71,8 @@ def check(
     problems.stop_if_any()
     assert layout
     data = cache_key.pin(config, model, located, init_from)
-    if not data.cache.exists():
+    data.cache = begun_on or data.cache
+    if not Prepared.exists(data.cache):
         with problems.gathered():
             disk.require_writable(data.cache.parent, "data.cache")
             # A token takes five bytes there, and stands for about four of text.
@@ -111,6 +120,18 @@ def check(
         report.warnings += disk.unshared(_needed_by_nodes(config, plan))
     report.warnings = [problems.placed(warning) for warning in dict.fromkeys(report.warnings)]
     return report
+
+
+def _tokens_of_a_release(config: Config, earlier: Plan | None, data: PinnedData) -> Path | None:
+    """Those that an earlier release began this run on. Others would change it in mid-course."""
+    run = RunFolder(config.output)
+    if not (earlier and (run.saved_step() or run.result.exists())):
+        return None
+    old = earlier.data
+    same = [file.fingerprint for file in old.files] == [file.fingerprint for file in data.files]
+    if same and Prepared.exists(old.cache) and Prepared(old.cache).format < FORMAT:
+        return old.cache
+    return None
 
 
 def _pin_adapter(config: Config, earlier: Plan | None) -> PinnedModel | None:

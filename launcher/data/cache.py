@@ -7,6 +7,7 @@ train.npy, eval.npy     the rows of each side, repeated or thinned by their sour
 cache.json              the format, the source files and what the tokenizer added
 summary.json            the counts that the plan shows
 tokenizer/              the tokenizer, with the new tokens and the template that was used
+.manifest.json          all of these with their hashes
 """
 
 import copy
@@ -20,9 +21,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from launcher import manifest
 from launcher.errors import RunError
+from launcher.migrations.tokens import adopt
 
-FORMAT = 1
+FORMAT = 2
 """Part of the cache's key. Raise it with any change to the files or to how rows become tokens."""
 
 ID = np.dtype("<i4")
@@ -124,11 +127,14 @@ class Examples:
 class Prepared:
     def __init__(self, folder: Path) -> None:
         if not self.exists(folder):
-            raise RunError(f"{folder}: the tokenized data is missing. Submit the run again.")
+            raise RunError(
+                f"{folder}: the tokenized data is missing or damaged. Submit the run again."
+            )
         about = json.loads((folder / "cache.json").read_text(encoding="utf-8"))
-        if about["format"] != FORMAT:
-            raise RunError(f"{folder}: another version tokenized this data. Submit the run again.")
+        if about["format"] > FORMAT:
+            raise RunError(f"{folder}: a newer launcher tokenized this data. Submit the run again.")
         self.folder = folder
+        self.format: int = about["format"]
         self.tokenizer_folder = folder / "tokenizer"
         self.vocabulary: int = about["vocabulary"]
         self.new_token_ids: list[int] = about["new_token_ids"]
@@ -143,4 +149,6 @@ class Prepared:
 
     @staticmethod
     def exists(folder: Path) -> bool:
-        return (folder / "cache.json").is_file()
+        """Whether it is there as it was written. A scratch purge takes single files."""
+        written = manifest.read(folder) or adopt(folder)
+        return bool(written and manifest.holds(folder, written))

@@ -1,11 +1,14 @@
 """Tokenizes the data once, into the cache that the ranks read."""
 
 import json
+import os
 import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 from filelock import FileLock
@@ -13,11 +16,11 @@ from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import Progress
 
-from launcher import atomic
+from launcher import atomic, manifest
 from launcher.config.data import Data
 from launcher.config.schema import Config
 from launcher.data import mixing, rows, sources, summary, workers
-from launcher.data.cache import FORMAT, PART, ROW, Prepared
+from launcher.data.cache import FORMAT, PART, ROW, Examples, Prepared
 from launcher.data.encoders import AnyEncoder, encoder_for
 from launcher.data.formats import Record
 from launcher.data.sources import is_large
@@ -36,14 +39,14 @@ Log = Callable[[str], None] | None
 
 
 def prepare(config: Config, model: PinnedModel, data: PinnedData, log: Log = None) -> Prepared:
-    """The cache for this data, written first if need be."""
+    """The cache for this data, written first if it is missing or damaged."""
     if not Prepared.exists(data.cache):
         try:
             data.cache.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(data.cache.with_suffix(".lock")):
                 if not Prepared.exists(data.cache):
                     _clear_abandoned(data.cache)
-                    with atomic.new_folder(data.cache) as folder:
+                    with _entry(data.cache) as folder:
                         _write(folder, config, encoder_for(config, model, data), data, log)
         except OSError as error:
             # Where locks do not reach across nodes, another job may have finished first.
@@ -74,6 +77,29 @@ def summarize_all(config: Config, model: PinnedModel, data: PinnedData, log: Log
     """Exact counts, however large the data."""
     prepare(config, model, data, log)
     return summarize(config, model, data)
+
+
+@contextmanager
+def _entry(cache: Path) -> Iterator[Path]:
+    """A folder to fill. It becomes the entry, or mends one without touching other files in it."""
+    if not os.path.lexists(cache):
+        with atomic.new_folder(cache) as folder:
+            yield folder
+            manifest.write(folder, "tokens")
+        return
+    for path in (cache, cache / "tokenizer", *cache.glob("tokenizer/*/")):
+        if path.is_symlink() or path.is_file():
+            raise InputError(
+                f"data.cache: the tokens must be written again, but {path} is in the way. Move it."
+            )
+    with TemporaryDirectory(".partial", f".{cache.name}.", cache.parent) as name:
+        yield (folder := Path(name))
+        written = manifest.write(folder, "tokens")
+        # Renamed, so that a job which has the old files mapped goes on reading them.
+        for file in [*written.files, manifest.NAME]:
+            atomic.sync(folder / file)
+            (cache / file).parent.mkdir(parents=True, exist_ok=True)
+            (folder / file).replace(cache / file)
 
 
 def _clear_abandoned(cache: Path) -> None:
@@ -138,7 +164,7 @@ def _write(folder: Path, config: Config, encoder: AnyEncoder, data: PinnedData, 
     }
     (folder / "cache.json").write_text(json.dumps(about), encoding="utf-8")
 
-    train = Prepared(folder).train
+    train = Examples(folder, "train", [])
     counts = [len(train), len(sides["eval"]), train.lengths.sum(), train.label_counts.sum()]
     result = summary.describe(config.data, data, encoder, report, counts, train.parts(0))
     used = np.concatenate(list(sides.values()))

@@ -114,7 +114,7 @@ def test_several_processes_write_the_same_bytes_as_one(bench, monkeypatch):
     for processes in (1, 3):
         monkeypatch.setattr(workers, "count", lambda _, processes=processes: processes)
         folder = bench.prepare(path, max_length=60, cache=bench.folder / str(processes)).folder
-        written.append({p.name: p.read_bytes() for p in folder.iterdir() if p.is_file()})
+        written.append({p.name: p.read_bytes() for p in folder.glob("[!.]*") if p.is_file()})
     assert written[0] == written[1]
 
 
