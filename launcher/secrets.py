@@ -1,32 +1,96 @@
-"""Telling secrets from other settings, so that none is written to a run folder."""
+"""Telling secrets from other settings, so that none is written to a run folder or a crontab.
 
+No list of names finds every secret, so a variable is written down only if it is plainly a setting.
+The job gets it either way. A shell line cannot be withheld, only refused, so that takes evidence.
+"""
+
+import os
 import re
 from collections.abc import Mapping
+from itertools import groupby
 
 _SECRET_NAME = re.compile(
-    r"(TOKEN|SECRET|PASSWORD|PASSWD|PASS|CREDENTIALS?|KEY|JWT|AUTH|_PAT)(_|$)", re.IGNORECASE
+    r"(TOKEN|SECRETS?|PASS(WORD|WD|PHRASE|CODE)?|PWD|CRED(ENTIAL)?S?|(?<!WC)KEY|JWT|BEARER"
+    r"|AUTH(ORIZATION)?|WEBHOOK|DSN|COOKIE|SIGNATURE|CONN(ECTION)?_STR(ING)?)\d*([_-]|$)"
+    r"|(^|[_-])(PAT|PW|PSK|SAS|SIG|OTP|SALT|PIN$)([_-]|$)",
+    re.IGNORECASE,
 )
 _SECRET_VALUE = re.compile(
     r"://[^/\s:@]*:[^/\s@$][^/\s@]*@"  # a URL's password, unless it is a shell variable
-    r"|\b(hf_|gh[pous]_|github_pat_|glpat-|sk-)[\w-]{20}"
-    r"|(--(token|password|api-key)|\bwandb login)\s+[\"']?[^\s$\"'`-]"
+    r"|https?://\w{20,}@"  # a token as the user, as in Sentry's DSNs
+    r"|://(hooks\.[\w.-]+/\w+|[^\s$]*hook[^\s$]*(?=/[\w-]{20}))/\w"  # a webhook is its own key
+    r"|/bot\d+:[\w-]{20}"
+    r"|\b(hf_|gh[pous]_|github_pat_|glpat-|sk-|xox[a-z]-|wandb_v1_|AIza|eyJ)[\w-]{20}"
+    r"|\bAKIA[A-Z0-9]{16}|PRIVATE KEY-----"
+    r"|(--(token|password|api-key)|\bwandb login|\bBearer|(?i:authorization: *(basic|token)"
+    r"|-(token|key):))\s+[\"']?[^\s$\"'`-]"
+    r"|\bcurl\b.*\s(-u|--user)[\s=]*[\"']?[^\s:]+:[^\s$\"'`]"
 )
 _ASSIGNED = re.compile(
-    r"""([\w-]+)=["']?(?!(?:true|false)(?:$|[\s,;"']))[^\s$"'`/]""", re.IGNORECASE
+    r"""(?<![\w-])([\w-]+)=["']?(?!(?:true|false|0|1)(?:$|[\s,;"']))(?=([^\s$"'`/~][\w+-]*))""",
+    re.IGNORECASE,
 )
 """A name that is given anything but a variable, a command's output, a path or a truth value."""
 
+_OF_A_LIBRARY = re.compile(
+    r"(NCCL|GLOO|UCX|FI|OMPI|I_MPI|CUDA|CUBLAS|CUDNN|NVIDIA|ROCR|HIP|HSA|(PY)?TORCH[A-Z]*|TRITON"
+    r"|OMP|GOMP|KMP|MKL|OPENBLAS|MALLOC|GLIBC|LD|LC|XDG|SSL|HF|HUGGINGFACE|TRANSFORMERS|DATASETS"
+    r"|TOKENIZERS|ACCELERATE|DS|DEEPSPEED|BNB|WANDB|MLFLOW|SLURM|SBATCH)_\w+"
+    r"|PYTHON[A-Z]+|LANG|TZ|CC|CXX|(?i:(https?|all|no)_proxy)"
+)
+_OF_A_SETTING = re.compile(
+    r"(\w+_)?(DEBUG|LEVEL|MODE|BACKEND|DEVICES?|IFNAME|THREADS|WORKERS|SIZE|BYTES|TIMEOUT|SEED"
+    r"|VERSION|REGION|PROJECT|EXPERIMENT|TAGS?|NOTES?)",
+    re.IGNORECASE,
+)
+_OF_A_PLACE = re.compile(r"\w*(PATH|FILE|DIR|HOME|ROOT|CACHE)", re.IGNORECASE)
+_SWITCH = re.compile(r"|[01]|true|false|yes|no|on|off", re.IGNORECASE)
+_PLAIN = re.compile(
+    r"-?\d{1,5}(\.\d{1,6})?(e-?\d+)?|none|null|auto|all|debug|info|warn(ing)?|error|(on|off)line",
+    re.IGNORECASE,
+)
 
-def is_secret(name: str, value: str | None) -> bool:
-    return bool(_SECRET_NAME.search(name) or _SECRET_VALUE.search(value or ""))
+
+def is_setting(name: str, value: str) -> bool:
+    """Whether a variable is plainly no secret, so that it may be written down."""
+    if _SWITCH.fullmatch(value):
+        return True
+    if holds_secret(value):
+        return False
+    paths = [part for part in value.split(":") if part]
+    if paths and all(re.match(r"(~|\.\.?)?/(?!/)", path) for path in paths):
+        # A key in base64 may start with a slash too.
+        unseen = [path for path in paths if not os.path.lexists(path)]
+        named_so = _OF_A_PLACE.fullmatch(name) or not _SECRET_NAME.search(name)
+        return not unseen or bool(named_so and not any(map(_is_random, unseen)))
+    if _SECRET_NAME.search(name) or _is_random(value):
+        return False
+    if "://" in value:
+        return bool(_OF_A_LIBRARY.fullmatch(name)) and not re.search(r"https?://\S*[@?#]", value)
+    known = (_OF_A_LIBRARY, _OF_A_SETTING, _OF_A_PLACE)
+    return any(names.fullmatch(name) for names in known) or bool(_PLAIN.fullmatch(value))
 
 
 def holds_secret(line: str) -> bool:
     """Whether a shell line or an option spells a secret out, as opposed to reading one."""
-    names = _ASSIGNED.findall(line)
-    return bool(_SECRET_VALUE.search(line)) or any(_SECRET_NAME.search(name) for name in names)
+    # Random text in one letter case is more often a commit or a checksum.
+    return bool(_SECRET_VALUE.search(line)) or any(
+        _SECRET_NAME.search(name) or (_is_random(value) and not value.islower())
+        for name, value in _ASSIGNED.findall(line)
+    )
 
 
 def public(env: Mapping[str, str | None]) -> dict[str, str | None]:
-    """`env` as it may be stored: a secret's value becomes null, which means "as inherited"."""
-    return {name: None if is_secret(name, value) else value for name, value in env.items()}
+    """`env` as it may be stored: all but plain settings become null, which means "as inherited"."""
+    return {
+        name: value if value is not None and is_setting(name, value) else None
+        for name, value in env.items()
+    }
+
+
+def _is_random(text: str) -> bool:
+    """Whether a long word in it changes between digits and letter cases more often than names."""
+    return any(
+        3 * len(list(groupby(word, lambda sign: (sign.isdigit(), sign.isupper())))) > len(word)
+        for word in re.findall(r"[A-Za-z0-9]{20,}", text)
+    )

@@ -50,8 +50,13 @@ _ELSEWHERE = {
 @dataclass(frozen=True)
 class Origin:
     place: str
-    folder: Path
-    """What a relative path is relative to."""
+    file: Path | None
+    """None for the command line."""
+
+    @property
+    def folder(self) -> Path:
+        """What a relative path is relative to."""
+        return self.file.parent if self.file else Path.cwd()
 
 
 def join(key: str, name: str | int) -> str:
@@ -83,10 +88,10 @@ class Layers:
             layers._add_file(path, ())
         except InputError as error:
             raise InputError(*layers.problems, *error.problems) from None
-        layers.origins[""] = Origin(str(path), path.parent.resolve())
+        layers.origins[""] = Origin(str(path), path.parent.resolve() / path.name)
         for number, override in enumerate(overrides, 1):
             try:
-                layers._add(_override(override, number, layers.problems), Path.cwd())
+                layers._add(parse_override(override, number, layers.problems), None)
             except InputError as error:
                 layers.problems += error.problems
         return layers
@@ -112,7 +117,7 @@ class Layers:
             except ValueError as error:
                 raise InputError(f"{parent.place}: extends: {error}") from None
             self._add_file(parent_path, chain)
-        self._add(root, folder)
+        self._add(root, folder / path.name)
 
     def _parent(self, parent: Node, folder: Path, chain: tuple[Path, ...]) -> Path:
         if not isinstance(parent.value, str):
@@ -128,9 +133,9 @@ class Layers:
             raise ValueError(f"there is no file {path}.{near}")
         return path
 
-    def _add(self, root: Node, folder: Path) -> None:
+    def _add(self, root: Node, file: Path | None) -> None:
         earlier = dict(self.origins)
-        self.values = self._lay(root, self.values, Shape.of(Config), "", folder)
+        self.values = self._lay(root, self.values, Shape.of(Config), "", file)
         for pair in _RIVALS:
             kept = [key for key in pair if self.origins.get(key) is earlier.get(key)]
             section = self.values.get(pair[0].partition(".")[0])
@@ -139,7 +144,7 @@ class Layers:
                 if all(section.get(name) is not None for name in names):
                     del section[kept[0].partition(".")[2]]
 
-    def _lay(self, node: Node, under: Any, shape: Shape, key: str, folder: Path) -> Any:
+    def _lay(self, node: Node, under: Any, shape: Shape, key: str, file: Path | None) -> Any:
         """The node's value over the earlier one. Mappings are merged; all else is replaced."""
         if isinstance(under, dict) and shape.section and node.switch:
             return under
@@ -147,14 +152,14 @@ class Layers:
             under = {}
             for stale in [known for known in self.origins if within(known, key)]:
                 del self.origins[stale]
-        self.origins[key] = Origin(node.place, folder)
+        self.origins[key] = Origin(node.place, file)
 
         if isinstance(node.value, str):
             return _scalar(node, shape)
         if isinstance(node.value, list):
             inner = shape if shape.takes(Any) else shape.items
             return [
-                self._lay(item, None, inner, join(key, index), folder)
+                self._lay(item, None, inner, join(key, index), file)
                 for index, item in enumerate(node.value)
             ]
         values = dict(under)
@@ -163,7 +168,7 @@ class Layers:
             if child is None:
                 self._unknown(name, item, shape, key)
             elif not item.empty or child.takes(str) or not child.holds_more:
-                values[name] = self._lay(item, values.get(name), child, dotted, folder)
+                values[name] = self._lay(item, values.get(name), child, dotted, file)
             elif child.section and child.takes(NoneType):
                 self.doubtful.add(dotted)
                 self.problems.append(
@@ -204,7 +209,7 @@ def _scalar(node: Node, shape: Shape) -> Any:
     return lowered if lowered in shape.choices else node.value
 
 
-def _override(text: str, number: int, problems: list[str]) -> Node:
+def parse_override(text: str, number: int, problems: list[str]) -> Node:
     key, equals, value = text.partition("=")
     names = key.strip().split(".")
     if not equals or not all(names) or len(names) > tree.MAX_DEPTH:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from launcher.config import rules
+from launcher.config import rules, variables
 from launcher.config.fields import Conflict, Location, Section
 from launcher.config.layers import Layers, shown, within
 from launcher.config.locations import locate, map_locations
@@ -46,6 +46,7 @@ class Loaded:
 
 def load(path: Path, overrides: Sequence[str] = ()) -> Loaded:
     layers = Layers.read(path, overrides)
+    variables.trace(layers)
     config = _build(Config, layers.values, layers, rules.conflicts)
     return Loaded(config, lambda key: layers.origin(key).place)
 
@@ -61,6 +62,7 @@ class _Site(Section):
 def load_resources(path: Path) -> Resources:
     """A merge job's resources, from a site's file or a whole run's."""
     layers = Layers.read(path, ())
+    variables.trace(layers)
     merge = layers.values.get("merge")
     own = merge.get("slurm") if isinstance(merge, dict) else None
     site = _build(
@@ -141,7 +143,7 @@ def _explain(error: ErrorDetails, key: str) -> str:
         problem = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
     if kind == "string_type" and isinstance(given, dict | list):
         problem += ". Quote text that starts with a bracket or holds ': '"
-    if "env" in key.split(".") or isinstance(given, dict | list):
+    if {"env", "env_from"} & set(key.split(".")) or isinstance(given, dict | list):
         return problem if problem.endswith((".", "?")) else f"{problem}."
     if problem.endswith((".", "?")):
         return problem

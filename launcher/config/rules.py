@@ -111,8 +111,9 @@ def _full_conflicts(config: Config) -> Iterator[Conflict]:
 def resource_conflicts(resources: Resources, key: str) -> Iterator[Conflict]:
     if resources.gpu_type and not resources.gpus_per_node:
         yield (f"{key}.gpu_type", f"{key}.gpus_per_node"), _NO_GPUS
-    for field in ("setup", "srun"):
-        if any(map(secrets.holds_secret, getattr(resources, field))):
+    stored = {"setup": resources.setup, "srun": resources.srun, "sbatch": resources.sbatch.values()}
+    for field, texts in stored.items():
+        if any(secrets.holds_secret(str(text)) for text in texts):
             yield (
                 (f"{key}.{field}",),
                 f"this would write a secret into the run folder. Put it under {key}.env, which "

@@ -32,7 +32,9 @@ class Resources(Section):
     setup: list[str] = Field(default_factory=list)
     """Shell lines that run first (`module load`, `conda activate`). A failing one ends the job."""
     env: dict[str, str | None] = Field(default_factory=dict)
-    """Environment variables, taken as text. Secrets are handed to the job but never stored."""
+    """Environment variables, taken as text. The job gets all; only plain settings are stored."""
+    env_from: dict[str, str] = Field(default_factory=dict)
+    """For a variable that is null in `env`, a config file that has its value. Runs note it here."""
     sbatch: dict[str, str | int | bool] = Field(default_factory=dict)
     """More sbatch options, such as `{exclude: node7, exclusive: true}`."""
     srun: list[str] = Field(default_factory=list)

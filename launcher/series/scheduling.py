@@ -9,15 +9,21 @@ from pathlib import Path
 from launcher import secrets
 from launcher.cluster import environment
 from launcher.cluster.cron import MAX_COMMAND, Table
+from launcher.config.layers import parse_override
 from launcher.config.loading import load
 from launcher.config.schema import Config
 from launcher.config.slurm import side_job
+from launcher.config.variables import SECTIONS, mapping_at
 from launcher.errors import InputError
 
 _CARRIED = re.compile(
-    r"SLURM_CONF(_SERVER)?|SBATCH_(ACCOUNT|PARTITION|QOS)|(HF|WANDB|MLFLOW)_\w+|XDG_CACHE_HOME"
-    r"|PYTHONPATH|LD_LIBRARY_PATH|CUDA_HOME|SSL_CERT_FILE|(?i:(https?|no)_proxy)"
+    r"SLURM_(CONF(_SERVER)?|CLUSTERS|JWT)|SBATCH_(ACCOUNT|PARTITION|QOS|CONSTRAINT|RESERVATION|WCKEY)"
+    r"|(HF|HUGGINGFACE|HUGGING_FACE|TRANSFORMERS|WANDB|MLFLOW|DATABRICKS|NCCL|GLOO|TRITON)_\w+"
+    r"|(PY)?TORCH_\w+|(CUDA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_(HOME|DEVICE_ORDER)|(OMP|MKL)_NUM_THREADS"
+    r"|PYTHON(PATH|HOME|USERBASE|NOUSERSITE)|LD_(LIBRARY_PATH|PRELOAD)|XDG_(CACHE|CONFIG)_HOME"
+    r"|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE|NETRC|(?i:(https?|all|no)_proxy)"
 )
+"""What decides which cluster, devices, libraries, caches, trackers and network a run uses."""
 
 
 def key(config_file: Path, overrides: list[str]) -> str:
@@ -31,18 +37,10 @@ def command(
 ) -> tuple[str, list[str]]:
     """With warnings of what cron will lack."""
     for override in overrides:
-        name, _, value = override.partition("=")
-        hidden = "webhook" in override or secrets.is_secret(name.partition("env.")[2], value)
-        if hidden or (name.startswith("retrain") and secrets.holds_secret(value)):
-            raise InputError(f"{name}: a secret would stand in the crontab. Put it in the config.")
-    carried = _variables(config_file, overrides, config)
-    hidden_names = [name for name, value in carried.items() if secrets.is_secret(name, value)]
-    warnings = [
-        f"{name} is a secret, so the entry does not hold it. If runs need it, log in with its "
-        "tool, or put it under slurm.env in a file that only you can read."
-        for name in hidden_names
-    ]
-    variables = [f"{name}={value}" for name, value in carried.items() if name not in hidden_names]
+        if _may_hold_secret(override):
+            name = override.partition("=")[0]
+            raise InputError(f"{name}: a secret could stand in the crontab. Put it in the config.")
+    variables, warnings = _variables(config_file, overrides, config)
     # `module` and `conda` exist only once the profile has been read.
     login = ["bash", "-lc", 'exec "$@"', "-"] if config.slurm and config.slurm.setup else []
     retrain = [sys.executable, "-m", "launcher", "retrain", str(config_file.absolute())]
@@ -83,9 +81,23 @@ def _paths() -> list[str]:
     return [":".join(dict.fromkeys([python, *some, *system])) for some in (own, needed)]
 
 
-def _variables(config_file: Path, overrides: list[str], config: Config) -> dict[str, str]:
-    """Those that tell where things are, and those without which the config reads otherwise."""
-    inherited = [k for k, v in config.slurm.env.items() if v is None] if config.slurm else []
+def _may_hold_secret(override: str) -> bool:
+    given = parse_override(override, 1, []).plain()
+    retrain = mapping_at(given, "retrain")
+    env = [item for key in SECTIONS for item in mapping_at(given, f"{key}.env").items()]
+    return (
+        bool(retrain.get("webhook"))
+        or secrets.holds_secret(str(retrain))
+        or any(not (value is None or secrets.is_setting(name, str(value))) for name, value in env)
+    )
+
+
+def _variables(
+    config_file: Path, overrides: list[str], config: Config
+) -> tuple[list[str], list[str]]:
+    """`NAME=value` for what a tick needs of this environment, and warnings of what is left out."""
+    jobs = filter(None, (config.slurm, config.merge and config.merge.slurm))
+    inherited = {name for job in jobs for name, value in job.env.items() if value is None}
     now = dict(os.environ)
 
     def is_named(name: str) -> bool:
@@ -95,8 +107,23 @@ def _variables(config_file: Path, overrides: list[str], config: Config) -> dict[
             except InputError:
                 return True
 
-    return {
-        name: value
-        for name, value in sorted(now.items())
-        if name != "PATH" and (_CARRIED.fullmatch(name) or name in inherited or is_named(name))
-    }
+    variables, warnings = [], []
+    for name, value in sorted(now.items()):
+        if name == "PATH":
+            continue
+        # What the config names is part of a path, which needs no proof that it is a setting.
+        if is_named(name):
+            public = not secrets.holds_secret(f"{name}={value}")
+        elif _CARRIED.fullmatch(name) or name in inherited:
+            public = secrets.is_setting(name, value)
+        else:
+            continue
+        if public:
+            variables.append(f"{name}={value}")
+        else:
+            warnings.append(
+                f"{name} is a secret, or could be one, so the entry does not hold it. If runs need "
+                "it, log in with its tool, or put it under slurm.env in a file that only you can "
+                "read."
+            )
+    return variables, warnings

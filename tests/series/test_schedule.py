@@ -54,6 +54,39 @@ def test_entry_carries_what_the_config_needs_but_no_secret(tmp_path, monkeypatch
     assert "hunter2" not in said.out + said.err + refusal.err
 
 
+def test_entry_carries_what_decides_where_a_run_goes(tmp_path, monkeypatch, capsys):
+    variables = {
+        "CUDA_VISIBLE_DEVICES": "2,3",
+        "SSL_CERT_DIR": "/etc/certs",
+        "REQUESTS_CA_BUNDLE": "/etc/certs/all.pem",
+        "ALL_PROXY": "socks5://127.0.0.1:9",
+        "PYTHONUSERBASE": "/scratch/python",
+        "HF_TOKEN_PATH": "/scratch/token",
+        "TEAM": "helpdesk",
+    }
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    team = Team(tmp_path, "m", data={"train": "${TEAM}.jsonl"})
+    words = schedule(capsys, team.config, "--cron=@daily").out.split()
+    assert {f"{name}={value}" for name, value in variables.items()} <= set(words)
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "slurm.env.DOOR=hunter2",
+        "slurm={env: {DOOR: hunter2}}",
+        "merge.slurm.env={DB_PWD: hunter2}",
+        "retrain={webhook: 'http://127.0.0.1:9/hunter2'}",
+    ],
+)
+def test_no_way_to_write_an_override_puts_a_secret_in_the_crontab(tmp_path, override):
+    file = Team(tmp_path, "m").config
+    with pytest.raises(InputError, match="crontab") as refusal:
+        scheduling.command(Table("crontab"), file, [override], load(file, [override]).config)
+    assert "hunter2" not in str(refusal.value)
+
+
 def test_scron_lines_hold_neither_blanks_nor_quotes_and_the_log_may(tmp_path):
     team = Team(tmp_path, "m", None, tmp_path / "Zoë's models", slurm=SLURM)
     config, table = load(team.config, []).config, Table("scrontab")
