@@ -11,6 +11,9 @@ for module in [
     "launcher.engines.fsdp",
     "launcher.engines.zero",
     "transformers.models.llama.modeling_llama",
+    "launcher.checks.plan",
+    "launcher.merging.stage",
+    "matplotlib.figure",
     "tests.ranks",
     "tests.training.runs",
 ]:

@@ -20,15 +20,19 @@ class Killed(Exception):
     """A rank ended without a result."""
 
 
+def context(gpus=False):
+    chosen = multiprocessing.get_context("spawn" if gpus else "forkserver")
+    chosen.set_forkserver_preload(["tests.preload"])
+    return chosen
+
+
 def on_ranks(ranks, function, *args, nodes=1, gpus=False, timeout=240):
     """Each rank's `function(world, *args)`, or the first exception. Their output is printed."""
-    context = multiprocessing.get_context("spawn" if gpus else "forkserver")
-    context.set_forkserver_preload(["tests.preload"])
     layout = Layout(nodes=nodes, ranks_per_node=ranks // nodes, gpus=gpus)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         processes = [
-            context.Process(target=_rank, args=(rank, layout, folder, function, args))
+            context(gpus).Process(target=_rank, args=(rank, layout, folder, function, args))
             for rank in range(ranks)
         ]
         for process in processes:

@@ -1,0 +1,85 @@
+"""The command line, forked with its libraries imported, for tests that give many commands."""
+
+import contextlib
+import multiprocessing
+import os
+import runpy
+import subprocess
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
+
+from tests import ranks
+
+
+class Done(NamedTuple):
+    command: str
+    code: int
+    out: str
+    err: str
+
+    def __str__(self):
+        return f"`{self.command}` exited with {self.code}:\n{self.out[-1500:]}\n{self.err[-1500:]}"
+
+
+def launch(folder, command):
+    with tempfile.TemporaryDirectory() as streams:
+        process = ranks.context().Process(target=_main, args=(folder, command, Path(streams)))
+        process.start()
+        process.join(240)
+        process.kill()
+        process.join()
+        out, err = (Path(streams, name).read_text(errors="replace") for name in "12")
+    return Done(command, process.exitcode, out, err)
+
+
+def _main(folder, command, streams):
+    from launcher.cluster import ranks
+
+    for number in (1, 2):
+        os.dup2(os.open(streams / str(number), os.O_WRONLY | os.O_CREAT), number)
+    os.chdir(folder)
+    os.environ["XDG_STATE_HOME"] = str(folder / "xdg")
+    multiprocessing.set_start_method("fork", force=True)
+    ranks.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": _Forked})
+    _run_module("launcher", command.split())
+
+
+def _run_module(name, arguments):
+    sys.argv = [name, *arguments]
+    runpy.run_module(name, run_name="__main__")
+
+
+class _Forked:
+    """A rank, as `subprocess.Popen` would have started it but for the imports."""
+
+    def __init__(self, command, stdout, env, **_):
+        self.returncode = None
+        self.pid = os.fork()
+        if self.pid:
+            return
+        try:
+            for number in (1, 2):
+                os.dup2(stdout.fileno(), number)
+            sys.stdout = sys.__stdout__
+            os.environ.update(env)
+            _run_module(command[command.index("-m") + 1], command[command.index("-m") + 2 :])
+        except BaseException:
+            traceback.print_exc()
+        os._exit(1)
+
+    def poll(self, flags=os.WNOHANG):
+        if self.returncode is None and (ended := os.waitpid(self.pid, flags))[0]:
+            self.returncode = os.waitstatus_to_exitcode(ended[1])
+        return self.returncode
+
+    def wait(self):
+        return self.poll(0)
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
