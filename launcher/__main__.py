@@ -1,3 +1,6 @@
-from launcher.cli.app import main
+from launcher import interrupts
 
-main()
+with interrupts.quiet():
+    from launcher.cli.app import main
+
+    main()

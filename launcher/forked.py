@@ -20,7 +20,7 @@ def call(work: Callable[[], Result], what: str) -> Result:
 
     def serve() -> None:
         bind_to_parent()
-        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
             signal.signal(signal.SIGINT, _interrupt_once)
         try:
             sender.send(work())

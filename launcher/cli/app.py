@@ -1,5 +1,6 @@
 """The commands, and the exit codes: 0 done, 1 failed or stopped, 2 wrong input."""
 
+import errno
 import sys
 from importlib import import_module
 
@@ -7,7 +8,7 @@ import typer
 
 from launcher import imports
 from launcher.cli.console import err, print_json
-from launcher.errors import InputError, RunError
+from launcher.errors import InputError, RunError, is_out_of_room
 
 COMMANDS = {
     "submit": "Check a run, then queue it on Slurm or carry it out here. Given again, it continues "
@@ -50,12 +51,23 @@ def _app(arguments: list[str]) -> typer.Typer:
     return app
 
 
+def _explained(error: RunError | OSError) -> str:
+    if not (isinstance(error, OSError) and error.strerror):
+        return str(error)
+    text = f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    if is_out_of_room(error):
+        return f"{text} Free some space, and give the same command again."
+    if error.errno == errno.EROFS:
+        return f"{text} Give this command on a machine that can write there."
+    return text
+
+
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         _app(arguments)(arguments, prog_name="python -m launcher")
     except (InputError, RunError, OSError) as error:
-        problems = error.problems if isinstance(error, InputError) else (str(error),)
+        problems = error.problems if isinstance(error, InputError) else (_explained(error),)
         for problem in problems:
             err.print(f"error: {problem}", style="red")
         if "--json" in arguments:

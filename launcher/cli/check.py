@@ -5,7 +5,7 @@ from rich.text import Text
 
 from launcher.checks.sizing import engine_name
 from launcher.cli.console import out, print_json, printable, warn
-from launcher.cli.options import ConfigFile, Json, Overrides
+from launcher.cli.options import ConfigFile, Json, Overrides, Restart
 from launcher.config.fields import format_size
 from launcher.config.loading import load
 
@@ -16,11 +16,13 @@ _SHOWN = 1200
 """The most characters of one piece of the example."""
 
 
-def check(config: ConfigFile, overrides: Overrides = None, json: Json = False) -> None:
+def check(
+    config: ConfigFile, overrides: Overrides = None, restart: Restart = False, json: Json = False
+) -> None:
     loaded = load(config, overrides or ())
-    from launcher.checks import plan
+    from launcher.stages import submission
 
-    report = plan.check(loaded.config, place=loaded.place)
+    report = submission.rehearsed(loaded, restart)
     if json:
         print_json(_as_json(report))
     else:

@@ -27,7 +27,7 @@ def run(
     json: Json = False,
 ) -> None:
     earlier = own_job.earlier_run()
-    loaded = load(earlier.config_file) if earlier else load(config, overrides or ())
+    loaded = load(earlier.submitted_file) if earlier else load(config, overrides or ())
     if chain and not loaded.config.merge:
         loaded = load(config, [*(overrides or ()), "merge=true"])
     folder = RunFolder(loaded.config.output)

@@ -1,16 +1,20 @@
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
-from rich.table import Table
 
 from launcher.cli import history
 from launcher.cli.console import err, out, print_json, warn
 from launcher.cli.options import Json
 from launcher.config.fields import format_duration
+from launcher.errors import InputError
 from launcher.runs import status as runs
 from launcher.runs.folder import RunFolder
 from launcher.series.folder import Series
+
+_SHORTEST_NOTE = 30
 
 
 def status(
@@ -26,19 +30,36 @@ def status(
             history.show(series)
             show(now, json)
         return
-    inside = [RunFolder(child.absolute()) for child in sorted(path.glob("*/"))]
-    listed = [runs.status(run) for run in inside if run.exists()]
-    if RunFolder(path).exists() or not listed:
+    listed = [] if RunFolder(path).exists() else list(_listed(path.absolute()))
+    if not listed:
         show(runs.status(RunFolder.open(path)), json)
     elif json:
         print_json([one.model_dump(mode="json") for one in listed])
     else:
-        table = Table("run", "state", "stage", "step", "loss", "note", box=None, pad_edge=False)
-        for one in listed:
-            loss = "" if one.loss is None else f"{one.loss:.4f}"
-            note = (one.error or one.reason or "").partition("\n")[0]
-            table.add_row(Path(one.run).name, one.state, one.stage, _step(one), loss, note)
-        out.print(table)
+        rows = [("run", "state", "stage", "step", "loss", "note"), *map(_row, listed)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for *cells, note in rows:
+            start = "  ".join(map(str.ljust, cells, widths))
+            room = max(out.width - len(start) - 2, _SHORTEST_NOTE)
+            note = note if len(note) <= room else note[: room - 3] + "..."
+            out.print(f"{start}  {note}".rstrip())
+
+
+def _listed(folder: Path) -> Iterator[runs.Status]:
+    for run in map(RunFolder, sorted(folder.glob("*/"))):
+        try:
+            if run.exists():
+                yield runs.status(run)
+        except (InputError, OSError) as error:
+            warn(f"{run.path.name} is left out: {error}")
+
+
+def _row(one: runs.Status) -> tuple[str, ...]:
+    loss = "" if one.loss is None else f"{one.loss:.4f}"
+    note = (one.error or one.reason or "").partition("\n")[0]
+    # The cause has to fit on the line. The run's own status says on which rank it arose.
+    note = re.sub(r"^rank \d+ on \S+: ", "", note)
+    return Path(one.run).name, one.state, one.stage, _step(one), loss, note
 
 
 def show(now: runs.Status, json: bool) -> None:

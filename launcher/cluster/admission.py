@@ -1,8 +1,12 @@
 """Finding out, before anything is queued, whether Slurm would take a job."""
 
 import re
+import runpy
 import shutil
+import sys
 from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
 
 from launcher import shell
 from launcher.cluster import environment, slurm
@@ -77,6 +81,40 @@ def check_request(config: Config) -> None:
 def check_resources(resources: Resources) -> None:
     """Raise for the mistakes that show without asking the controller."""
     _raise_any(_mistakes("slurm", resources))
+
+
+def require_gpu_build(resources: Resources) -> None:
+    """Only when a job is queued: a plan for GPUs may well be made with another torch."""
+    if not _may_bring_its_own_torch(resources) and (problem := _cpu_build(resources)):
+        raise InputError(f"{problem} Install a CUDA or ROCm build, or name one in slurm.python.")
+
+
+def gpu_build_doubts(resources: Resources) -> list[str]:
+    if not (problem := _cpu_build(resources)):
+        return []
+    if _may_bring_its_own_torch(resources):
+        return [f"{problem} Unless slurm.setup or slurm.env brings another, the job will fail."]
+    return [f"{problem} The plan holds, but `submit` will not queue it with this torch."]
+
+
+def _may_bring_its_own_torch(resources: Resources) -> bool:
+    """A module can put one before this interpreter's, and srun's options a container."""
+    return bool(resources.setup or resources.srun or "PYTHONPATH" in resources.env)
+
+
+def _cpu_build(resources: Resources) -> str | None:
+    if not resources.gpus_per_node or resources.python not in (None, sys.executable):
+        return None
+    torch = find_spec("torch")
+    assert torch and torch.origin
+    # That file stands alone, and importing torch takes seconds.
+    build = runpy.run_path(str(Path(torch.origin).with_name("version.py")))
+    if build.get("cuda") or build.get("hip"):
+        return None
+    return (
+        f"slurm.gpus_per_node: the job asks for GPUs, but {sys.executable} has torch "
+        f"{build['__version__']}, which is built without support for them."
+    )
 
 
 def _raise_any(problems: list[str]) -> None:

@@ -109,7 +109,7 @@ def parameters(request: Request) -> dict[str, Any]:
 
 
 def _setup(resources: Resources) -> list[str]:
-    # Secrets travel in sbatch's environment. The rest is repeated here, to beat the setup lines.
+    # Secrets travel in sbatch's environment. All are set again at the end, to beat the setup lines.
     stored = secrets.public(resources.env)
     exports = [f"export {k}={shlex.quote(v)}" for k, v in stored.items() if v is not None]
     # `set -e` would also trip over harmless failures inside `module` and `conda`.
@@ -117,4 +117,8 @@ def _setup(resources: Resources) -> list[str]:
         f'{{ :\n{line}\n}} || {{ echo "error: entry {number} of slurm.setup failed" >&2; exit 1; }}'
         for number, line in enumerate(resources.setup, 1)
     ]
-    return guarded + exports
+    withheld = [k for k, v in resources.env.items() if v is not None and stored[k] is None]
+    saved = [f'_launcher_{name}="${name}"' for name in withheld]
+    # A `set -x` among the setup lines would print the values.
+    restored = [f'{{ export {name}="$_launcher_{name}"; }} 2>/dev/null' for name in withheld]
+    return saved + guarded + exports + restored

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from launcher import atomic
 from launcher.runs.folder import RunFolder
@@ -28,8 +28,12 @@ class Mailbox:
     def of(cls, run: RunFolder, attempt: int) -> "Mailbox":
         return cls(run.state / "attempts" / str(attempt))
 
-    def post(self, name: str, rank: int, note: BaseModel) -> None:
+    def open(self, attempt: Attempt) -> None:
+        """Only this makes the folder, or a pulse would bring back a run that was moved away."""
         self.path.mkdir(parents=True, exist_ok=True)
+        self.post("attempt", 0, attempt)
+
+    def post(self, name: str, rank: int, note: BaseModel) -> None:
         # Not synced to disk: these notes are frequent, and worthless after a power cut.
         partial = atomic.partial_path(self.path / name)
         partial.write_text(note.model_dump_json(), encoding="utf-8")
@@ -53,9 +57,9 @@ class Mailbox:
     def _notes(self, name: str, kind: type[Note]) -> dict[int, Note]:
         notes = {}
         # Listing the folder makes NFS look again, where it would remember a name as missing.
-        for entry in os.listdir(self.path) if self.path.exists() else []:  # noqa: PTH208
+        for entry in os.listdir(self.path) if self.path.is_dir() else []:  # noqa: PTH208
             if entry.startswith(f"{name}-"):
-                with contextlib.suppress(OSError, ValidationError):
+                with contextlib.suppress(OSError, ValueError):
                     rank = int(entry.removeprefix(f"{name}-").removesuffix(".json"))
                     notes[rank] = kind.model_validate_json((self.path / entry).read_bytes())
         return notes

@@ -1,11 +1,13 @@
-"""Telling from an exception what kind of fault it is, and what to do about it."""
+"""Telling from an exception or a log what kind of fault it is, and what to do about it."""
 
 import errno
 import os
 import re
 
 from launcher.errors import OUT_OF_ROOM, InputError, NodeError, RunError
-from launcher.runs.records import Fault, FaultKind
+from launcher.runs.records import Fault, FaultKind, Stage
+
+AGAIN = "Give the same command again to continue."
 
 _BY_WORDING: list[tuple[FaultKind, str, str]] = [
     (
@@ -51,3 +53,22 @@ def from_text(message: str) -> Fault:
             return Fault(kind=kind, message=message, advice=advice)
     advice = "The log has the traceback. Once the cause is mended, submit again to continue."
     return Fault(kind="error", message=message, advice=advice)
+
+
+def of_silent_job(stage: Stage, state: str | None, last_words: list[str]) -> Fault:
+    """Of a stage that left no record of its end. Last words are from before the launcher began."""
+    section = "slurm" if stage == "train" else "merge.slurm (or slurm)"
+    if last_words:
+        said = " ".join(last_words[-3:])
+        message = f"the {stage} job ended before the launcher started: {said}"
+        if entry := re.search(r"entry \d+ of slurm.setup", said):
+            advice = f"Correct or remove {entry[0]}, which a compute node must be able to run."
+        else:
+            advice = f"Check setup and python under {section}, and that the nodes see this Python."
+    else:
+        message = f"the {stage} stage ended without a word" + (f" ({state})" if state else "")
+        lacking = {"TIMEOUT": "time", "OUT_OF_MEMORY": "memory"}.get(state or "")
+        if not lacking:
+            return Fault(kind="lost", message=message, advice=AGAIN)
+        advice = f"Raise {lacking} under {section}."
+    return Fault(kind="lost", message=message, advice=f"{advice} Then submit again.")

@@ -1,17 +1,22 @@
 """Where everything of one run lies."""
 
+import itertools
+import os
 import re
+import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import yaml
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, RootModel, ValidationError
 
 from launcher import atomic, secrets
 from launcher.config.schema import Config
 from launcher.errors import InputError
+from launcher.migrations import runs as released
+from launcher.runs import stored
 from launcher.runs.plan import Choice, Plan
 from launcher.runs.records import Stage, StageRecord, Submission
 from launcher.runs.rounds import Rounds
@@ -32,6 +37,14 @@ class Setup(BaseModel):
     """How many steps run side by side, on different clients."""
 
 
+class Settings(RootModel[dict[str, Any]]):
+    """The config as it was submitted, out of the reach of an edit to config.yaml."""
+
+    @property
+    def text(self) -> str:
+        return yaml.safe_dump(self.root, sort_keys=False, allow_unicode=True)
+
+
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
@@ -46,7 +59,11 @@ class RunFolder:
         return run
 
     def exists(self) -> bool:
-        return (self.state / "submission.json").exists()
+        """Whether a run was submitted here."""
+        if self.read("submission", Submission):
+            return True
+        lost = self.record_file("submission").exists() or self.record("train").attempts
+        return bool(lost and self.read("plan", Plan))
 
     @property
     def config_file(self) -> Path:
@@ -67,10 +84,9 @@ class RunFolder:
     @property
     def result(self) -> Path:
         """What training makes. The config tells which, for a `model/` may be the user's own."""
-        with suppress(FileNotFoundError, ValueError, yaml.YAMLError, KeyError, TypeError):
-            if yaml.safe_load(self.config_file.read_bytes())["adapter"]["type"] == "none":
-                return self.model
-        return self.adapter
+        with suppress(InputError, KeyError, TypeError):
+            return self.model if self.settings().root["adapter"]["type"] == "none" else self.adapter
+        return self.model if self.model.exists() and not self.adapter.exists() else self.adapter
 
     @property
     def merged(self) -> Path:
@@ -97,6 +113,10 @@ class RunFolder:
         return self.path / "state"
 
     @property
+    def earlier(self) -> Path:
+        return self.path / "earlier"
+
+    @property
     def cancel_marker(self) -> Path:
         return self.state / "cancelled"
 
@@ -121,51 +141,82 @@ class RunFolder:
         begun = sum(max(run.checkpoint_steps(), default=0) for run in (self, *clients))
         return begun + self.rounds.steps_saved()
 
+    def settings(self) -> Settings:
+        if recorded := self.read("config", Settings):
+            return recorded
+        if found := released.config(self.config_file):
+            return Settings(found)
+        raise _lost(self.config_file)
+
     def config(self) -> Config:
-        stored = yaml.safe_load(self.config_file.read_text(encoding="utf-8"))
-        return Config.model_validate({**stored, "output": self.path})
+        try:
+            return Config.model_validate({**self.settings().root, "output": self.path})
+        except ValidationError:
+            raise _lost(self.submitted_file) from None
+
+    @property
+    def submitted_file(self) -> Path:
+        """A config file that holds what was submitted, to load with overrides."""
+        return stored.intact_copy(self.record_file("config")) or self.config_file
+
+    def config_is_edited(self) -> bool:
+        recorded, file = self.read("config", Settings), self.config_file
+        return bool(
+            recorded and not (file.is_file() and file.read_bytes() == recorded.text.encode())
+        )
 
     def plan(self) -> Plan:
-        return self._required("plan", Plan)
+        if plan := self.read("plan", Plan):
+            return plan
+        raise _lost(self.record_file("plan"))
 
     def submission(self) -> Submission:
-        return self._required("submission", Submission)
+        if submission := self.read("submission", Submission):
+            return submission
+        begun = (s for s in get_args(Stage) if s == "train" or self.record_file(s).exists())
+        return released.submission({stage: self.record(stage) for stage in begun}, self.logs)
 
     def record(self, stage: Stage) -> StageRecord:
         return self.read(stage, StageRecord) or StageRecord()
 
     def store(self, config: Config, plan: Plan) -> None:
+        settings = Settings(_storable(config))
         self.write("plan", plan)
-        text = yaml.safe_dump(_storable(config), sort_keys=False, allow_unicode=True)
-        atomic.write_text(self.config_file, text)
+        self.write("config", settings)
+        atomic.write_text(self.config_file, settings.text)
+
+    def record_file(self, name: str) -> Path:
+        return self.state / f"{name}.json"
 
     def read(self, name: str, kind: type[Record]) -> Record | None:
-        path = self.state / f"{name}.json"
-        try:
-            return kind.model_validate_json(path.read_bytes())
-        except FileNotFoundError:
-            return None
-        except ValidationError:
-            raise InputError(f"{path} is damaged, or was written by a newer launcher.") from None
+        return stored.read(self.record_file(name), kind)
 
     def write(self, name: str, record: BaseModel) -> None:
-        atomic.write_text(self.state / f"{name}.json", record.model_dump_json(indent=2) + "\n")
+        stored.write(self.record_file(name), record)
 
-    def _required(self, name: str, kind: type[Record]) -> Record:
-        if (record := self.read(name, kind)) is None:
-            raise InputError(f"{self.state / name}.json is missing.")
-        return record
+    def set_aside(self, path: Path) -> Path:
+        """For what is in the way and cannot be proved ours: it is moved, and never deleted."""
+        places = (self.earlier / f"{path.name}.{number}" for number in itertools.count(1))
+        self.earlier.mkdir(exist_ok=True)
+        return Path(shutil.move(path, next(p for p in places if not os.path.lexists(p))))
+
+
+def _lost(path: Path) -> InputError:
+    return InputError(
+        f"{path} is missing or damaged, so what this run began with is not known. Restore the "
+        "file, or submit with --restart, which sets the run aside and deletes nothing."
+    )
 
 
 def _storable(config: Config) -> dict[str, Any]:
-    stored = {k: v for k, v in config.model_dump(mode="json").items() if v is not None}
-    if config.merge and (own := stored["merge"].pop("slurm")):
+    kept = {k: v for k, v in config.model_dump(mode="json").items() if v is not None}
+    if config.merge and (own := kept["merge"].pop("slurm")):
         # What is left out here is taken from `slurm:`, so it must stay left out.
         assert config.merge.slurm
-        stored["merge"]["slurm"] = {
+        kept["merge"]["slurm"] = {
             k: own[k] for k in own if k in config.merge.slurm.model_fields_set
         }
-    for resources in (stored.get("slurm", {}), stored.get("merge", {}).get("slurm", {})):
+    for resources in (kept.get("slurm", {}), kept.get("merge", {}).get("slurm", {})):
         if "env" in resources:
             resources["env"] = secrets.public(resources["env"])
-    return stored
+    return kept

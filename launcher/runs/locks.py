@@ -1,6 +1,9 @@
 """The locks of a run folder. The kernel frees them when their holder dies."""
 
-from filelock import FileLock, Timeout
+import fcntl
+from pathlib import Path
+
+from filelock import FileLock
 
 from launcher.runs.folder import RunFolder
 
@@ -17,10 +20,11 @@ def working(run: RunFolder) -> FileLock:
 
 def is_worked_on(run: RunFolder) -> bool:
     try:
-        # A moment's patience, as another command may be asking the same.
-        with working(run).acquire(timeout=0.2):
-            return False
-    except Timeout:
+        # filelock would open it for writing, which a read-only mount does not allow.
+        with Path(working(run).lock_file).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    except OSError:  # It is held, or is not ours to read. The run's records must then do.
         return True
-    except PermissionError:  # someone else's run: its records must do
-        return True
+    return False

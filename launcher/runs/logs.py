@@ -12,7 +12,7 @@ from launcher.runs.records import Stage
 
 def last_lines(path: Path, start: int = 0) -> list[str]:
     """The whole lines among the last 256 kB that come after the byte `start`."""
-    if not path.exists():
+    if not path.is_file():
         return []
     with path.open("rb") as file:
         offset = file.seek(max(start, file.seek(0, os.SEEK_END) - 256_000))
@@ -29,7 +29,7 @@ def files(run: RunFolder, ranks: Iterable[int] | None) -> list[Path]:
     )
     first, *later = map(run.stage_log, get_args(Stage))
     ordered = [first, *attempts, *later]
-    return [path for path in ordered if path.exists()]
+    return [path for path in ordered if path.is_file()]
 
 
 def warnings(run: RunFolder) -> list[str]:

@@ -1,6 +1,10 @@
-"""Reading metrics.jsonl, which may still be growing."""
+"""Reading metrics.jsonl, which may still be growing, or have damaged lines."""
 
 import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -8,15 +12,15 @@ from typing import Any
 from pydantic import BaseModel
 
 from launcher.runs.folder import Setup
-from launcher.runs.logs import last_lines
 
 Line = dict[str, Any]
+
+_BLOCK = 2**16
 
 
 class Progress(BaseModel):
     step: int = 0
     loss: float | None = None
-    eval_loss: float | None = None
     tokens_per_second: float | None = None
     seconds_per_step: float | None = None
 
@@ -27,21 +31,41 @@ class Progress(BaseModel):
 
 
 def read(metrics: Path) -> list[Line]:
-    return _whole(metrics.read_text(encoding="utf-8").splitlines()) if metrics.exists() else []
+    return list(_intact(metrics.read_bytes().split(b"\n"))) if metrics.is_file() else []
 
 
 def progress(metrics: Path) -> Progress:
     """How far training has come. Only the file's end is read."""
-    lines = _whole(last_lines(metrics))
-    steps = [line for line in lines if "loss" in line][-20:]
-    evaluations = [line["eval_loss"] for line in lines if "eval_loss" in line]
-    found = Progress(eval_loss=evaluations[-1] if evaluations else None)
+    steps, found = list(islice(_newest_first(metrics, "loss"), 20)), Progress()
     if steps:
-        found.step, found.loss = steps[-1]["step"], steps[-1]["loss"]
+        found.step, found.loss = steps[0]["step"], steps[0]["loss"]
         found.seconds_per_step = fmean(line["seconds"] for line in steps)
         found.tokens_per_second = fmean(line["tokens"] for line in steps) / found.seconds_per_step
     return found
 
 
-def _whole(lines: list[str]) -> list[Line]:
-    return [json.loads(line) for line in lines if line.endswith("}")]
+def eval_loss(metrics: Path) -> float | None:
+    """The newest, however far back it lies."""
+    return next((line["eval_loss"] for line in _newest_first(metrics, "eval_loss")), None)
+
+
+def _newest_first(metrics: Path, key: str) -> Iterator[Line]:
+    word, cut = f'"{key}":'.encode(), b""
+    with suppress(FileNotFoundError, IsADirectoryError), metrics.open("rb") as file:
+        for end in range(file.seek(0, os.SEEK_END), 0, -_BLOCK):
+            start = file.seek(max(0, end - _BLOCK))
+            lines = (file.read(end - start) + cut).split(b"\n")
+            cut = lines.pop(0) if start else b""
+            found = _intact(text for text in reversed(lines) if word in text)
+            yield from (line for line in found if key in line)
+
+
+def _intact(lines: Iterable[bytes]) -> Iterator[Line]:
+    for text in lines:
+        try:
+            line = json.loads(text.decode())
+        except ValueError:
+            continue
+        whole = isinstance(line, dict) and "step" in line
+        if whole and ("loss" not in line or {"tokens", "seconds"} <= line.keys()):
+            yield line

@@ -25,6 +25,8 @@ class ClientRecord(BaseModel):
     sha256: str | None = None
     left_out: str | None = None
     """Why it has no adapter."""
+    trained: bool = True
+    """False if no gradient moved the adapter, so that at most weight decay changed it."""
 
 
 class RoundRecord(BaseModel):
@@ -39,6 +41,8 @@ class RoundRecord(BaseModel):
     left_out: dict[str, str] = Field(default_factory=dict)
     aggregation_error: float | None = None
     evaluation: dict[str, float] = Field(default_factory=dict)
+    trained: bool = True
+    """False if no gradient moved the adapter, so that at most weight decay changed it."""
 
 
 Record = TypeVar("Record", ClientRecord, RoundRecord)

@@ -1,6 +1,7 @@
 """A run's state: what its stages recorded, corrected by whether anything still works on them."""
 
 import os
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -8,12 +9,10 @@ from pydantic import BaseModel, Field, computed_field
 
 from launcher.cluster import slurm
 from launcher.errors import RunError
-from launcher.runs import locks, logs, metrics
+from launcher.runs import faults, locks, logs, metrics, stored
 from launcher.runs.attempts import Mailbox
 from launcher.runs.folder import RunFolder, Setup
 from launcher.runs.records import Attempt, Fault, Stage, StageRecord, State, Submission
-
-_AGAIN = "Give the same command again to continue."
 
 
 class StageStatus(BaseModel):
@@ -65,7 +64,8 @@ class Status(BaseModel):
     @cached_property
     def warnings(self) -> list[str]:
         """Read only when they are shown: logs may be long, and waiting asks again and again."""
-        return logs.warnings(RunFolder(Path(self.run))) + self.doubts
+        run = RunFolder(Path(self.run))
+        return [*logs.warnings(run), *_damage(run), *self.doubts]
 
     @property
     def active(self) -> bool:
@@ -74,7 +74,7 @@ class Status(BaseModel):
 
 def status(run: RunFolder, strict: bool = False) -> Status:
     """With `strict`, it raises rather than guess where Slurm does not answer."""
-    submission, doubts = run.submission(), []
+    submission, doubts = RunFolder.open(run.path).submission(), []
     stages: list[StageStatus] = []
     for name in submission.stages:
         stage = StageStatus(name=name, state=run.record(name).state, job=submission.jobs.get(name))
@@ -107,8 +107,6 @@ def status(run: RunFolder, strict: bool = False) -> Status:
         )
         for record in run.rounds.finished()
     ]
-    if rounds:
-        progress.eval_loss = rounds[-1].eval_loss
     training, result = (current.name, current.state) == ("train", "running"), run.result
     return Status(
         run=str(run.path),
@@ -119,6 +117,7 @@ def status(run: RunFolder, strict: bool = False) -> Status:
         round=rounds[-1].round if rounds else None,
         planned_rounds=setup.rounds if setup else None,
         rounds=rounds,
+        eval_loss=rounds[-1].eval_loss if rounds else metrics.eval_loss(run.metrics),
         seconds_left=progress.seconds_left(setup) if setup and training else None,
         error=str(current.fault) if current.fault and current.state == "failed" else None,
         advice=current.fault.advice if current.fault else None,
@@ -131,6 +130,14 @@ def status(run: RunFolder, strict: bool = False) -> Status:
         doubts=doubts,
         **progress.model_dump(exclude={"seconds_per_step"}),
     )
+
+
+def _damage(run: RunFolder) -> Iterator[str]:
+    for path in stored.damaged(run.state):
+        spare = ", so its spare copy is used" if stored.intact_copy(path) else ""
+        yield f"{path} is missing or damaged{spare}."
+    if run.config_is_edited():
+        yield f"{run.config_file} was edited or damaged. The run keeps the submitted settings."
 
 
 def _current(stages: list[StageStatus]) -> StageStatus | None:
@@ -168,18 +175,19 @@ def _ended_without_a_word(
     run: RunFolder, stage: Stage, record: StageRecord, job: slurm.Job | None
 ) -> tuple[State, Fault]:
     if run.cancel_marker.exists() or (job and job.state == "CANCELLED"):
-        return "stopped", Fault(kind="stop", message="cancelled", advice=_AGAIN)
+        return "stopped", Fault(kind="stop", message="cancelled", advice=faults.AGAIN)
     if record.state == "pending" and record.fault:
-        return "stopped", record.fault.model_copy(update={"advice": _AGAIN})
+        return "stopped", record.fault.model_copy(update={"advice": faults.AGAIN})
+    if not run.read(stage, StageRecord):
+        message = f"{run.record_file(stage)} is missing or damaged"
+        return "failed", Fault(kind="lost", message=message, advice=faults.AGAIN)
     log = run.stage_log(stage)
     said = logs.last_lines(log, record.log_offset)
     if record.state == "pending" and not said and not job:
-        return "stopped", Fault(kind="stop", message="it never started", advice=_AGAIN)
+        return "stopped", Fault(kind="stop", message="it never started", advice=faults.AGAIN)
     if len(record.attempts) > record.earlier_attempts and not record.attempts[-1].ended:
         accounts = Mailbox.of(run, record.attempts[-1].number).faults()
         if accounts and accounts[0].kind != "communication":
             return "stopped" if accounts[0].kind == "stop" else "failed", accounts[0]
-    message = f"the {stage} stage ended without a word" + (f" ({job.state})" if job else "")
-    if record.state == "pending" and said:
-        message = f"the {stage} job ended before the launcher started: " + " ".join(said[-3:])
-    return "failed", Fault(kind="lost", message=message, advice=_AGAIN, log=str(log))
+    fault = faults.of_silent_job(stage, job and job.state, said * (record.state == "pending"))
+    return "failed", fault.model_copy(update={"log": str(log)})

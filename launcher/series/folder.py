@@ -5,6 +5,8 @@ current        a link to the served run; it alone says which that is
 run-0001/      ordinary run folders, each with its snapshot in data/
 """
 
+import os
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,11 +15,14 @@ from pathlib import Path
 from typing import Literal
 
 from filelock import FileLock
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from launcher import atomic
 from launcher.errors import InputError
+from launcher.runs import stored
 from launcher.runs.folder import RunFolder
+
+_RUN = r"run-\d+"
 
 
 class Inputs(BaseModel):
@@ -57,7 +62,7 @@ class Failure(BaseModel):
 
 
 class Entry(BaseModel):
-    name: str = Field(pattern=r"^run-\d+$")
+    name: str = Field(pattern=f"^{_RUN}$")
     started: float = Field(default_factory=time.time)
     why: str
     inputs: Inputs
@@ -114,10 +119,13 @@ class Series:
     @classmethod
     def of(cls, run: RunFolder) -> "Series | None":
         series = cls(run.path.parent)
-        return series if any(run.path.name == one.name for one in series.history().runs) else None
+        entries = series.history().runs if re.fullmatch(_RUN, run.path.name) else []
+        return series if any(run.path.name == one.name for one in entries) else None
 
     def exists(self) -> bool:
-        return self._file.exists()
+        """Also if its history is lost: only `retrain` leaves that lock beside a run."""
+        marked = self._file.exists() or Path(self.ticking().lock_file).exists()
+        return bool(stored.read(self._file, History) or (marked and any(self._folders())))
 
     @property
     def link(self) -> Path:
@@ -128,11 +136,18 @@ class Series:
 
     def newest_first(self) -> Iterator[RunFolder]:
         """The runs that were submitted and are still there."""
-        runs = (self.run(entry.name) for entry in reversed(self.history().runs))
-        return (run for run in runs if run.exists())
+        if history := stored.read(self._file, History):
+            return filter(RunFolder.exists, (self.run(one.name) for one in reversed(history.runs)))
+        return self._folders() if self.exists() else iter(())
 
     def current(self) -> str | None:
         return self.link.readlink().name if self.link.is_symlink() else None
+
+    def relies_on(self, name: str) -> bool:
+        """Whether that run is served, or may be again after a rollback."""
+        history = self.history()
+        served = {self.current(), *(entry.against for entry in history.runs)}
+        return name in served or history[name].outcome == "promoted"
 
     def switch(self, name: str) -> None:
         """Readers see the old model or the new one. The link is relative, so a series can move."""
@@ -142,12 +157,16 @@ class Series:
         atomic.sync(self.path)
 
     def history(self) -> History:
-        try:
-            return History.model_validate_json(self._file.read_bytes())
-        except (FileNotFoundError, NotADirectoryError):
-            return History()
-        except ValidationError:
-            raise InputError(f"{self._file} is damaged, or from a newer launcher.") from None
+        if history := stored.read(self._file, History):
+            return history
+        if self.exists():
+            raise InputError(
+                f"{self._file} is missing or damaged, and with it the series' history. Its models "
+                "are untouched. Restore the file, or give `retrain` another output."
+            )
+        if os.path.lexists(self._file):
+            raise InputError(f"{self._file} is not the launcher's. Move it away.")
+        return History()
 
     @contextmanager
     def editing(self) -> Iterator[History]:
@@ -155,11 +174,16 @@ class Series:
         with FileLock(self.path / ".locks" / "history"):
             history = self.history()
             yield history
-            atomic.write_text(self._file, history.model_dump_json(indent=2) + "\n")
+            stored.write(self._file, history)
 
     def ticking(self) -> FileLock:
         """Held while deciding whether to start a run, and until it is submitted."""
         return FileLock(self.path / ".locks" / "ticking")
+
+    def _folders(self) -> Iterator[RunFolder]:
+        names = (path.name for path in self.path.glob("run-*") if re.fullmatch(_RUN, path.name))
+        runs = map(self.run, sorted(names, key=lambda name: -int(name.removeprefix("run-"))))
+        return filter(RunFolder.exists, runs)
 
     @property
     def _file(self) -> Path:

@@ -1,6 +1,7 @@
 """Submitting the runs of a series: a new one on a snapshot of the data, or an earlier one again."""
 
 import itertools
+import os
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
@@ -33,7 +34,7 @@ class Starter:
             earlier = snapshot.files_of(self.series.run(last.name)) if last else []
             number = last.number if last else 0
             names = (f"run-{n:04}" for n in itertools.count(number + 1))
-            name = next(name for name in names if not (self.series.path / name).exists())
+            name = next(name for name in names if not os.path.lexists(self.series.path / name))
             entry = Entry(name=name, why=why, inputs=found.inputs, against=self.series.current())
             history.runs.append(entry)
         run, taken = self.series.run(name), None

@@ -49,7 +49,7 @@ def supervise(
         death = ranks.first_death()
     finally:
         ranks.kill()
-    if run.holds(run.result):
+    if run.exists() and run.holds(run.result):
         return None
     fault = hang or _cause(run, attempt, mailbox, death, stop or reason_to_stop())
     log = run.rank_log(attempt.number, fault.rank or 0)
@@ -65,7 +65,7 @@ def _stop_reasons(
     def reason() -> Fault | None:
         nonlocal looked, step_seconds, cancelled
         if time.monotonic() - looked > 2:
-            looked, cancelled = time.monotonic(), run.cancel_marker.exists()
+            looked, cancelled = time.monotonic(), run.cancel_marker.exists() or not run.exists()
             step_seconds = metrics.progress(run.metrics).seconds_per_step or 0 if limit else 0
         if cancelled:
             return Fault(kind="stop", message="cancelled")

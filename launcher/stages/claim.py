@@ -2,23 +2,26 @@
 
 import contextlib
 import itertools
+import os
+import shutil
 import sys
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from launcher import forked
+from launcher import atomic, forked
 from launcher.config.loading import Loaded
 from launcher.errors import InputError
 from launcher.models.files import whole_weights
-from launcher.runs import identity, locks
-from launcher.runs.folder import RunFolder
+from launcher.runs import identity, locks, metrics, stored
+from launcher.runs.folder import RunFolder, Settings
 from launcher.runs.plan import Layout, Plan
 from launcher.runs.records import Stage, Submission
-from launcher.runs.status import status
+from launcher.runs.status import Status, status
 from launcher.series.folder import Series
 from launcher.stages.cancelling import withdraw_waiting_jobs
+from launcher.stages.ownership import entries, in_the_way, source_around
 
 if TYPE_CHECKING:
     from launcher.checks.report import Report
@@ -33,13 +36,17 @@ def checked(loaded: Loaded, restart: bool, layout: Layout | None = None) -> "Rep
     from launcher.checks.plan import check
 
     run = RunFolder(loaded.config.output)
-    _refuse_conflicts(run, loaded, None, restart)
-    earlier = run.plan() if run.exists() and not restart else None
+    _refuse_unless_free(run, loaded, None, restart)
+    earlier = earlier_plan(run, restart)
     checks = partial(check, loaded.config, layout=layout, place=loaded.place, earlier=earlier)
     # This process may stay until the run ends, and torch with transformers takes 350 MiB.
     report = checks() if "torch" in sys.modules else forked.call(checks, "checking the run")
-    _refuse_conflicts(run, loaded, report.plan, restart)
+    _refuse_unless_free(run, loaded, report.plan, restart)
     return report
+
+
+def earlier_plan(run: RunFolder, restart: bool) -> Plan | None:
+    return run.read("plan", Plan) if run.exists() and not restart else None
 
 
 @contextlib.contextmanager
@@ -49,18 +56,19 @@ def claimed(
     """Store the run, and yield the stages that are left. The block writes the submission."""
     run = RunFolder(loaded.config.output)
     with locks.submitting(run):
-        _refuse_conflicts(run, loaded, plan, restart)
+        _refuse_unless_free(run, loaded, plan, restart)
         if run.exists():
             withdraw_waiting_jobs(run)
             if restart:
                 _set_aside(run)
+            else:
+                _mend(run)
         left = [stage for stage in stages if not _done(run, loaded, stage)]
         if left:
             run.cancel_marker.unlink(missing_ok=True)
-            if "train" in left and not run.saved_step():
+            if "train" in left and not (run.saved_step() or run.result.exists()):
                 # The settings may have changed, and with them the loss before training.
-                for stale in (run.metrics, run.state / "setup.json"):
-                    stale.unlink(missing_ok=True)
+                _forget_metrics(run)
             run.store(loaded.config, plan)
         elif status(run).state != "completed":  # The stage that failed is no longer asked for.
             run.store(loaded.config, plan)
@@ -103,63 +111,99 @@ def _has_weights(model: Path) -> bool:
         return False
 
 
-def _refuse_conflicts(run: RunFolder, loaded: Loaded, plan: Plan | None, restart: bool) -> None:
+def _refuse_unless_free(run: RunFolder, loaded: Loaded, plan: Plan | None, restart: bool) -> None:
+    if refuse_conflicts(run, loaded, plan, restart):
+        raise AlreadyUnderWay
+
+
+def refuse_conflicts(run: RunFolder, loaded: Loaded, plan: Plan | None, restart: bool) -> bool:
+    """Raise what the folder has against this config. True if the same run is under way in it."""
+    config, output = loaded.config, f"{loaded.place('output')}: output: {run.path}"
     if Series(run.path).exists():
+        raise InputError(f"{output} is a series of runs. Use `retrain`, or choose another folder.")
+    if (restart or not run.exists()) and (source := source_around(config)):
         raise InputError(
-            f"{loaded.place('output')}: output: {run.path} is a series of runs. Use `retrain`, or "
-            "choose another folder."
+            f"{output} lies within {source}, so the run's own files would be read as rows. "
+            "Choose a folder outside it, or name the data's files."
         )
-    if loaded.config.full and run.model.exists() and run.result != run.model:
+    if taken := [str(path.relative_to(run.path)) for path in in_the_way(run, config, restart)]:
+        names = ", ".join(taken[:5]) + f" and {len(taken) - 5} more" * (len(taken) > 5)
         raise InputError(
-            f"{loaded.place('output')}: output: {run.model} exists and is no run's result, but "
-            "that is where this run's would go. Choose another folder."
+            f"{output} holds {names}. That is no run's result or record, and this run would "
+            "overwrite or add to it. Move it away, or choose another folder."
         )
     if not run.exists():
-        cut_short = (run.state / "plan.json").exists()
-        outputs = (run.merged, run.adapter, run.checkpoints, run.metrics, run.config_file)
-        rounds = (run.rounds.path, run.fedit) if loaded.config.federated else ()
-        if not cut_short and (taken := [p.name for p in (*outputs, *rounds) if p.exists()]):
-            raise InputError(
-                f"{loaded.place('output')}: output: {run.path} is not a run folder, but holds "
-                f"{', '.join(taken)}, which a run would overwrite. Choose another folder."
-            )
-        return
+        return False
     now = status(run, strict=True)
     if restart:
-        if now.active:
-            raise InputError(f"{run.path} is {now.state}. Cancel it before --restart.")
-        if plan and (inside := _inputs_inside(run, plan)):
-            raise InputError(f"{inside} is part of the run that --restart sets aside. Copy it out.")
-        return
+        _refuse_restart(run, now, plan)
+        return False
     # Until something is saved, there is no result that a change could spoil.
-    if now.active or run.saved_step() or run.result.exists():
-        changes = identity.changed_settings(run.config(), loaded.config)
-        changes += identity.changed_content(run.plan(), plan) if plan else []
+    if now.active or run.saved_step() or run.result.exists() or run.merged.exists():
+        changes = identity.changed_settings(run.config(), config)
+        began_with = run.plan()
+        changes += identity.changed_content(began_with, plan) if plan else []
         if changes:
             raise InputError(
                 *(f"{loaded.place(change.partition(':')[0])}: {change}" for change in changes),
                 f"That would alter the result of the run in {run.path}. Undo it, choose another "
                 "output, or give --restart, which sets that run aside and deletes nothing.",
             )
-    if now.active:
-        raise AlreadyUnderWay
+    return now.active
 
 
-def entries(run: RunFolder) -> list[Path]:
-    # `state` is last, so that a folder which was half set aside still counts as a run.
-    outputs = (run.merged, run.result, run.checkpoints, run.metrics, run.logs, run.config_file)
-    extras = (run.rounds.path, run.fedit, run.path / "tensorboard", run.path / "report.html")
-    return [path for path in (*outputs, *extras, run.state) if path.exists()]
+def _refuse_restart(run: RunFolder, now: Status, plan: Plan | None) -> None:
+    if now.active or locks.is_worked_on(run):
+        state = now.state if now.active else "running"
+        raise InputError(f"{run.path} is {state}. Cancel it before --restart.")
+    real = RunFolder(run.path.resolve())
+    if (series := Series.of(real)) and series.relies_on(real.path.name):
+        raise InputError(
+            f"{real.path.name} is or was the current model of the series {series.path}, and "
+            "--restart would take it away. `retrain --force` trains a new one beside it."
+        )
+    if plan and (inside := _inputs_inside(run, plan)):
+        raise InputError(f"{inside} is part of the run that --restart sets aside. Copy it out.")
 
 
 def _inputs_inside(run: RunFolder, plan: Plan) -> Path | None:
-    inputs = [pinned.path for pinned in (plan.model, plan.init_from) if pinned]
-    return next((p for p in inputs for entry in entries(run) if p.is_relative_to(entry)), None)
+    inputs = [pinned.path for pinned in (plan.model, plan.init_from, *plan.data.files) if pinned]
+    moved = entries(run)
+    moved += [entry.resolve() for entry in moved if not entry.is_symlink()]
+    inside = (
+        p for p in inputs for name in (p, p.resolve()) if any(map(name.is_relative_to, moved))
+    )
+    return next(inside, None)
 
 
 def _set_aside(run: RunFolder) -> None:
-    places = (run.path / "earlier" / str(number) for number in itertools.count(1))
-    place = next(place for place in places if not place.exists())
+    places = (run.earlier / str(number) for number in itertools.count(1))
+    place = next(place for place in places if not os.path.lexists(place))
     place.mkdir(parents=True)
     for entry in entries(run):
-        entry.rename(place / entry.name)
+        shutil.move(entry, place / entry.name)
+
+
+def _mend(run: RunFolder) -> None:
+    """Put back what has a spare copy. The damaged file is kept, for it may be someone's own."""
+    for path in stored.damaged(run.state):
+        if spare := stored.intact_copy(path):
+            if os.path.lexists(path):
+                run.set_aside(path)
+            atomic.write_bytes(path, spare.read_bytes())
+    if not run.read("config", Settings):
+        with contextlib.suppress(InputError):
+            run.write("config", run.settings())
+    elif run.config_is_edited():
+        if os.path.lexists(run.config_file):
+            run.set_aside(run.config_file)
+        atomic.write_text(run.config_file, run.settings().text)
+
+
+def _forget_metrics(run: RunFolder) -> None:
+    stored.remove(run.record_file("setup"))
+    if run.metrics.exists():
+        if len(metrics.read(run.metrics)) == len(run.metrics.read_bytes().splitlines()):
+            run.metrics.unlink()
+        else:
+            run.set_aside(run.metrics)

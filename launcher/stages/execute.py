@@ -2,11 +2,12 @@
 
 import contextlib
 import os
+import shlex
 import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from launcher import __version__
 from launcher.cluster import environment, layout, slurm
 from launcher.errors import InputError, RunError
 from launcher.models import hub
-from launcher.runs import faults
+from launcher.runs import faults, reserve
 from launcher.runs.folder import RunFolder
 from launcher.runs.records import Fault, Stage, State
 from launcher.stages.cancelling import withdraw_waiting_jobs
@@ -31,11 +32,14 @@ def job(folder: str, stage: Stage) -> None:
         signal.signal(number, lambda *_: None)
     run, own = RunFolder(Path(folder)), os.environ["SLURM_JOB_ID"]
     _wait_until_responsible(run, stage, own)
-    if stage == "train":
-        state = _recorded(run, stage, lambda: train(run, layout.planned(run.config()), own))
-    else:
-        environment.settle_in(1)
-        state = _recorded(run, stage, lambda: _side_stage(run, stage))
+    try:
+        if stage == "train":
+            state = _recorded(run, stage, lambda: train(run, layout.planned(run.config()), own))
+        else:
+            environment.settle_in(1)
+            state = _recorded(run, stage, lambda: _side_stage(run, stage))
+    except RunError as error:
+        sys.exit(f"error: {error}")
     if state == "stopped" and run.cancel_marker.exists():
         slurm.cancel([own])
     if state != "completed":
@@ -60,29 +64,60 @@ def foreground(run: RunFolder, training: Callable[[], Outcome], job_id: str | No
 
 
 def _recorded(run: RunFolder, stage: Stage, work: Callable[[], Outcome]) -> State:
+    with _staying_in_place(run, stage):
+        outcome = _outcome(run, stage, work)
+    if outcome.fault and outcome.state == "failed":
+        outcome.fault.log = outcome.fault.log or str(run.stage_log(stage))
+        _log(f"error: {outcome.fault}")
+    _note(run, stage, outcome)
+    if outcome.state in ("failed", "stopped"):
+        withdraw_waiting_jobs(run, after=stage)
+    return outcome.state
+
+
+def _outcome(run: RunFolder, stage: Stage, work: Callable[[], Outcome]) -> Outcome:
     try:
         if run.cancel_marker.exists():
-            outcome = Outcome("stopped", Fault(kind="stop", message="cancelled", advice=CONTINUE))
-        else:
+            return Outcome("stopped", Fault(kind="stop", message="cancelled", advice=CONTINUE))
+        with reserve.held(run):
             _note(run, stage, Outcome("running"))
             _check_unchanged(run)
             if stage == "train":
                 _check_data(run)
             with trackers.following(run) if stage == "train" else contextlib.nullcontext():
-                outcome = work()
+                return work()
     except KeyboardInterrupt:
-        outcome = Outcome("stopped", Fault(kind="stop", message="received SIGINT", advice=CONTINUE))
+        return Outcome("stopped", Fault(kind="stop", message="received SIGINT", advice=CONTINUE))
     except Exception as error:
-        if not isinstance(error, InputError | RunError):
-            traceback.print_exc(file=sys.stdout)
-        outcome = Outcome("failed", faults.from_exception(error))
-    if outcome.fault and outcome.state == "failed":
-        outcome.fault.log = outcome.fault.log or str(run.stage_log(stage))
-        print(f"error: {outcome.fault}", flush=True)
-    _note(run, stage, outcome)
-    if outcome.state in ("failed", "stopped"):
-        withdraw_waiting_jobs(run, after=stage)
-    return outcome.state
+        if run.exists() and not isinstance(error, InputError | RunError):
+            _log(traceback.format_exc().rstrip())
+        return Outcome("failed", faults.from_exception(error))
+
+
+@contextlib.contextmanager
+def _staying_in_place(run: RunFolder, stage: Stage) -> Iterator[None]:
+    """Ranks and queued jobs know the folder by its path, so a run that is renamed must stop."""
+    handle = os.open(run.path, os.O_RDONLY)
+    try:
+        yield
+        moved = RunFolder(Path(f"/proc/self/fd/{handle}").readlink())
+    finally:
+        os.close(handle)
+    if run.exists():
+        return
+    if not moved.exists():
+        raise RunError(f"{run.path} was deleted while its run was under way.")
+    message = f"the run was moved from {run.path} while it was under way"
+    advice = f"Submit it with {shlex.quote(f'output={moved.path}')} to continue."
+    reserve.release(moved)
+    _note(moved, stage, Outcome("stopped", Fault(kind="stop", message=message, advice=advice)))
+    withdraw_waiting_jobs(moved, after=stage)
+    raise RunError(f"{message}, so it has stopped. {advice}")
+
+
+def _log(text: str) -> None:
+    with contextlib.suppress(OSError):  # The disk may be full, and the record matters more.
+        print(text, flush=True)
 
 
 def _check_data(run: RunFolder) -> None:

@@ -13,7 +13,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, NoReturn
@@ -22,7 +22,8 @@ from launcher import imports
 from launcher.cluster import environment
 from launcher.cluster.ranks import DUMP_STACKS
 from launcher.cluster.watch import pulse_interval
-from launcher.runs import faults
+from launcher.errors import InputError, RunError
+from launcher.runs import faults, reserve
 from launcher.runs.attempts import Mailbox
 from launcher.runs.folder import RunFolder
 from launcher.runs.records import Fault, Pulse
@@ -35,13 +36,25 @@ if TYPE_CHECKING:
 STOPPED_WHILE_LOADING = 75
 
 
+class _Control(Control):
+    on_resumed: Callable[[], None] | None = None
+    """Called once, after the checkpoint is loaded and before another is saved."""
+
+    def beat(self) -> None:
+        super().beat()
+        if self.training and (call := self.on_resumed):
+            self.on_resumed = None
+            call()
+
+
 class Rank:
     def __init__(self, run: RunFolder, attempt: int, rank: int) -> None:
         self.run, self.rank = run, rank
         self.config = run.config()
         self.mailbox = Mailbox.of(run, attempt)
         self.attempt = self.mailbox.attempt()
-        self.control = Control(self.attempt.token_budget, self.attempt.activation_checkpointing)
+        self.control = _Control(self.attempt.token_budget, self.attempt.activation_checkpointing)
+        self.control.on_resumed = self._correct_start if rank == 0 else None
         self.pulse = Pulse(pid=os.getpid(), phase="starting", progress=0, ticks=0)
 
     def main(self) -> NoReturn:
@@ -71,7 +84,10 @@ class Rank:
                 fault.kind = "node"  # nothing is loaded yet, so something else fills the device
             self._report(fault)
             try:
-                traceback.print_exc()
+                if isinstance(error, InputError | RunError):
+                    print(f"error: {error}", file=sys.stderr)
+                else:
+                    traceback.print_exc()
             finally:
                 self.exit(1)
 
@@ -79,6 +95,13 @@ class Rank:
         with contextlib.suppress(OSError, RuntimeError):
             sys.stdout.flush()
         os._exit(code)
+
+    def _correct_start(self) -> None:
+        """The supervisor counted checkpoints that have since turned out to be damaged."""
+        if (step := self.run.saved_step()) < self.attempt.from_step:
+            record = self.run.record("train")
+            record.attempts[-1].from_step = step
+            self.run.write("train", record)
 
     def _connect(self) -> "World":
         with imports.quickly():
@@ -127,6 +150,7 @@ class Rank:
     def _report(self, fault: Fault, blamed: list[int] | None = None) -> None:
         fault.rank = blamed[0] if blamed else self.rank
         fault.node = self.attempt.node_of(fault.rank)
+        reserve.release(self.run)
         with contextlib.suppress(OSError):  # the disk may be what failed
             self.mailbox.post("fault", self.rank, fault)
 

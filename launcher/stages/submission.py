@@ -13,8 +13,15 @@ from launcher.config.slurm import Slurm
 from launcher.runs import locks
 from launcher.runs.folder import RunFolder
 from launcher.runs.records import Stage, Submission
+from launcher.series.folder import Series
 from launcher.stages import execute, requests
-from launcher.stages.claim import AlreadyUnderWay, claimed, submission_of
+from launcher.stages.claim import (
+    AlreadyUnderWay,
+    claimed,
+    earlier_plan,
+    refuse_conflicts,
+    submission_of,
+)
 
 if TYPE_CHECKING:
     from launcher.checks.report import Report
@@ -27,8 +34,24 @@ def job_requests(config: Config, report: "Report", stages: list[Stage]) -> Reque
     wanted = {}
     for stage in stages:
         wanted[stage], warnings = admission.fitted(requests.request(stage, config, report))
-        report.warnings.extend(warnings)
+        warnings += admission.gpu_build_doubts(wanted[stage].resources)
+        report.warnings.extend(text for text in warnings if text not in report.warnings)
     return wanted
+
+
+def rehearsed(loaded: Loaded, restart: bool) -> "Report":
+    """All that `submit` finds out before it starts anything, or `retrain` for a series."""
+    from launcher.checks.plan import check
+
+    config, run = loaded.config, RunFolder(loaded.config.output)
+    if Series(run.path).exists():
+        return check(config, place=loaded.place)
+    refuse_conflicts(run, loaded, None, restart)
+    report = check(config, place=loaded.place, earlier=earlier_plan(run, restart))
+    refuse_conflicts(run, loaded, report.plan, restart)
+    if config.slurm:
+        job_requests(config, report, requests.stages(config, report.plan))
+    return report
 
 
 def chained_merge(config: Config, report: "Report", job_id: str) -> Requests:
@@ -46,6 +69,8 @@ def chained_merge(config: Config, report: "Report", job_id: str) -> Requests:
 def queue(loaded: Loaded, report: "Report", wanted: Requests, restart: bool) -> list[Stage]:
     """Queue a job for each stage that is left, each after the one before. Returns the stages."""
     run = RunFolder(loaded.config.output)
+    for request in wanted.values():
+        admission.require_gpu_build(request.resources)
     with claimed(loaded, report.plan, list(wanted), restart) as left:
         if left:
             _queue_and_record(run, submission_of(list(wanted), left), {s: wanted[s] for s in left})

@@ -3,6 +3,7 @@
 It imports no torch, so it is there to take signals from the first second of a job.
 """
 
+import itertools
 import socket
 import time
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from launcher.cluster import slurm
 from launcher.cluster.ranks import LocalRanks, Ranks, SrunRanks
 from launcher.cluster.watch import TimeLimit
 from launcher.config.slurm import Resources, Slurm
+from launcher.runs import reserve
 from launcher.runs.attempts import Mailbox
 from launcher.runs.folder import RunFolder, Setup
 from launcher.runs.plan import Layout
@@ -54,7 +56,7 @@ def train(run: RunFolder, layout: Layout, job: str | None) -> Outcome:
 def begin_attempt(run: RunFolder, layout: Layout, nodes: list[str], job: str | None) -> Attempt:
     record = run.record("train")
     attempt = Attempt(
-        number=len(record.attempts) + 1,
+        number=next(n for n in itertools.count(len(record.attempts) + 1) if _is_free(run, n)),
         job=job,
         layout=layout,
         nodes=nodes,
@@ -71,13 +73,17 @@ def begin_attempt(run: RunFolder, layout: Layout, nodes: list[str], job: str | N
             )
     record.attempts.append(attempt)
     run.write("train", record)
-    Mailbox.of(run, attempt.number).post("attempt", 0, attempt)
-    _say(f"attempt {attempt.number} starts from step {attempt.from_step} on {', '.join(nodes)}")
+    Mailbox.of(run, attempt.number).open(attempt)
+    reserve.hold(run)
+    _say(f"attempt {attempt.number} starts on {', '.join(nodes)}")
     return attempt
 
 
 def end_attempt(run: RunFolder, fault: Fault | None, received: Received) -> Outcome | None:
     """Record how the attempt ended. None asks for another attempt in the same job."""
+    reserve.release(run)
+    if not run.exists():  # It was moved, and a record would bring its old folder back.
+        return Outcome("stopped")
     record = run.record("train")
     attempt = record.attempts[-1]
     job = _ask_slurm(attempt.job) if attempt.job and fault else None
@@ -111,6 +117,12 @@ def end_attempt(run: RunFolder, fault: Fault | None, received: Received) -> Outc
             message = f"{fault}, and Slurm would not requeue the job ({refusal})"
             return Outcome("stopped", Fault(kind="stop", message=message, advice=CONTINUE))
     return None
+
+
+def _is_free(run: RunFolder, attempt: int) -> bool:
+    """A record that was lost must not make an attempt read or add to the files of another."""
+    logs = run.logs.glob(run.rank_log(attempt, "*").name)
+    return not (Mailbox.of(run, attempt).path.exists() or any(logs))
 
 
 def _start(run: RunFolder, attempt: Attempt, resources: Resources) -> Ranks:

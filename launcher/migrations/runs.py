@@ -1,0 +1,37 @@
+"""Run folders whose records have no spare copy, and whose only config is config.yaml."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from launcher.runs.records import Stage, StageRecord, Submission
+
+
+def config(path: Path) -> dict[str, Any] | None:
+    try:
+        stored = yaml.safe_load(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, yaml.YAMLError):
+        return None
+    # Defaults would fill in for the rest of a file that is cut short. `trackers` came last.
+    return stored if isinstance(stored, dict) and "trackers" in stored else None
+
+
+def submission(records: dict[Stage, StageRecord], logs: Path) -> Submission:
+    """For one that is lost: from the batch scripts and the attempts, which name the jobs too."""
+    scripts = {path.name.partition("_")[0]: path for path in logs.glob("submitit/*_submission.sh")}
+    jobs: dict[Stage, str] = {}
+    for job in sorted(filter(str.isdigit, scripts), key=int):
+        lines = scripts[job].read_text(errors="replace").splitlines()
+        for stage in records:
+            if f"#SBATCH --output={shlex.quote(str(logs / stage) + '.log')}" in lines:
+                jobs[stage] = job
+    train, borrowed = records.get("train", StageRecord()), None
+    for attempt in train.attempts[train.earlier_attempts :][-1:]:
+        if attempt.job is None:
+            jobs = {}
+        elif attempt.job not in scripts:
+            borrowed = attempt.job
+            jobs = dict.fromkeys(records, borrowed)
+    return Submission(stages=list(records), jobs=jobs, borrowed=borrowed)

@@ -1,0 +1,67 @@
+"""Records on disk. Each is written twice, so that one damaged file loses nothing."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from launcher import atomic
+from launcher.errors import InputError
+
+Record = TypeVar("Record", bound=BaseModel)
+
+SPARE = ".spare"
+
+
+def copies(path: Path) -> tuple[Path, Path]:
+    return path, path.parent / SPARE / path.name
+
+
+def write(path: Path, record: BaseModel) -> None:
+    for copy in reversed(copies(path)):
+        atomic.write_text(copy, record.model_dump_json(indent=2) + "\n")
+
+
+def read(path: Path, kind: type[Record]) -> Record | None:
+    """Nothing if no copy is intact, just as if the record had never been written."""
+    for copy in copies(path):
+        content = _content(copy)
+        with suppress(ValidationError):
+            return kind.model_validate_json(content)
+        known = kind.model_fields.get("format")
+        version = (_parsed(content) or {}).get("format")
+        if known and isinstance(version, int) and version > known.default:
+            raise InputError(f"{copy} was written by a newer launcher. Use that for this folder.")
+    return None
+
+
+def remove(path: Path) -> None:
+    for copy in copies(path):
+        copy.unlink(missing_ok=True)
+
+
+def intact_copy(path: Path) -> Path | None:
+    return next((copy for copy in copies(path) if _parsed(_content(copy)) is not None), None)
+
+
+def damaged(folder: Path) -> Iterator[Path]:
+    """The folder's records whose first copy is lost."""
+    found = (*folder.glob("*.json"), *folder.glob(f"{SPARE}/*.json"))
+    paths = sorted({folder / path.name for path in found})
+    return (path for path in paths if intact_copy(path) != path)
+
+
+def _content(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return b""
+
+
+def _parsed(content: bytes) -> dict[str, object] | None:
+    with suppress(ValueError):
+        return value if isinstance(value := json.loads(content), dict) else None
+    return None

@@ -1,0 +1,94 @@
+"""Which paths in an output folder are the run's, and what of the user's is in a run's way."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import get_args
+
+from launcher import atomic
+from launcher.config.schema import Config
+from launcher.errors import InputError
+from launcher.runs import stored
+from launcher.runs.folder import RunFolder
+from launcher.runs.plan import Plan
+from launcher.runs.records import Stage
+
+
+def entries(run: RunFolder) -> list[Path]:
+    """What belongs to the run in this folder, and goes where it goes."""
+    optional = [run.rounds.path, run.fedit]
+    with suppress(InputError):
+        optional = _of_rounds(run, run.config())
+    if run.record_file("tensorboard").exists():
+        optional.append(run.path / "tensorboard")
+    outputs = (run.merged, run.result, run.checkpoints, run.metrics, run.logs, run.config_file)
+    # `state` is last, so that a folder which was half set aside still counts as a run.
+    paths = (*outputs, *optional, run.path / "report.html", run.state)
+    return [path for path in paths if os.path.lexists(path)]
+
+
+def in_the_way(run: RunFolder, config: Config, restart: bool) -> list[Path]:
+    """What a run of this config would overwrite, add to or follow, and no run has written."""
+    # A submission that was cut short has stored its plan, and is not yet a run.
+    ours = entries(run) if run.exists() or run.read("plan", Plan) else []
+    folders = [run.model if config.full else run.adapter, run.checkpoints, *_of_rounds(run, config)]
+    whole = [*folders, run.merged, run.metrics, run.config_file]
+    found = [path for path in whole if os.path.lexists(path) and path not in ours]
+    shared = [run.path / ".locks", *[run.earlier] * bool(ours)]
+    shared += [run.path / "tensorboard"] * ("tensorboard" in config.trackers.names)
+    if not (restart and run.exists()):  # which moves these away, links too
+        shared += [run.logs, run.state, run.checkpoints]
+        found += _foreign_logs(run, config)
+        names = (*get_args(Stage), *config.trackers.names)
+        growing = (run.metrics, *(run.logs / f"{name}.log" for name in names))
+        found += (path for path in growing if path.is_symlink() or path.is_dir())
+        found += filter(Path.is_dir, [run.config_file])
+    if not ours:
+        inside = (path for path in run.state.rglob("*") if path.name != stored.SPARE)
+        found += (path for path in inside if not path.match(atomic.PARTIAL))
+    found += (path for path in shared if os.path.lexists(path) and not path.is_dir())
+    return list(dict.fromkeys(found))
+
+
+def source_around(config: Config) -> str | None:
+    """The folder or pattern of rows that the run's own files would become part of."""
+    run = RunFolder(config.output.resolve())
+    own = (run.metrics, run.record_file("plan"), run.adapter / "adapter_config.json")
+    for source in (*config.data.sources("train"), *config.data.sources("eval")):
+        path = Path(source.path)
+        if path.is_absolute():
+            root = next(folder for folder in (path, *path.parents) if folder.exists())
+            pattern = ("**",) if path.is_dir() else path.relative_to(root).parts
+            below = (p.relative_to(root.resolve()) for p in own if root.resolve() in p.parents)
+            if any(_matches(file.parts, pattern) for file in below):
+                return source.path
+    return None
+
+
+def _matches(parts: tuple[str, ...], pattern: tuple[str, ...]) -> bool:
+    """As `glob` would, if the file were there already."""
+    if not (parts and pattern):
+        return not parts and pattern in ((), ("**",))
+    visible = not parts[0].startswith(".") or pattern[0].startswith(".")
+    if pattern[0] == "**":
+        return _matches(parts, pattern[1:]) or (visible and _matches(parts[1:], pattern))
+    return visible and fnmatch(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
+
+
+def _of_rounds(run: RunFolder, config: Config) -> list[Path]:
+    return [run.rounds.path, run.fedit] if config.federated else []
+
+
+def _foreign_logs(run: RunFolder, config: Config) -> Iterator[Path]:
+    """A stage has its record before it has a log, and so has a run before a tracker's log."""
+    for name in get_args(Stage):
+        log, record = run.stage_log(name), run.record_file(name)
+        known = any(map(Path.exists, stored.copies(record))) or (
+            run.exists() and name in run.submission().stages
+        )
+        if os.path.lexists(log) and not known:
+            yield log
+    if not run.exists():
+        yield from filter(os.path.lexists, (run.logs / f"{n}.log" for n in config.trackers.names))
