@@ -16,6 +16,8 @@ COLUMNS = {
     "system": ("system", "system_prompt"),
     "history": ("history",),
     "tools": ("tools", "functions"),
+    "chat_template_kwargs": ("chat_template_kwargs",),
+    "reasoning": (),
 }
 """The parts of a row, each with the names under which it is found without configuration."""
 _OF_OTHER_TASKS = ("chosen", "rejected", "query", "pos", "neg", "pos_scores", "neg_scores")
@@ -23,7 +25,7 @@ _OF_OTHER_TASKS = ("chosen", "rejected", "query", "pos", "neg", "pos_scores", "n
 
 def _by_part(columns: dict[str, str]) -> dict[str, str]:
     parts = {name: part for part, names in COLUMNS.items() for name in names}
-    parts |= {part: part for part in _OF_OTHER_TASKS}
+    parts |= {part: part for part in (*COLUMNS, *_OF_OTHER_TASKS)}
     for key in columns:
         if key not in parts:
             known = [*COLUMNS, *_OF_OTHER_TASKS]
@@ -67,6 +69,8 @@ class Data(Section):
     """In place of `eval`: the share (0.05) or number (200) of rows split off by content hash."""
     columns: dict[str, str] = Field(default_factory=dict)
     """The rows' own names, where they are unusual: `{prompt: query, completion: reply}`."""
+    ignore_columns: list[str] = Field(default_factory=list)
+    """Columns and turn fields to leave out, whatever they mean: `[label, messages.loss]`."""
     template: Literal["alpaca"] | PathOrName | None = None
     """A Jinja chat template file, or `alpaca`. By default the model's own, else `alpaca`."""
     template_options: dict[str, JsonValue] = Field(default_factory=dict)

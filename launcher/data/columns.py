@@ -1,9 +1,11 @@
-"""Finds the columns of a preference or retrieval row."""
+"""Finds the columns of a preference or retrieval row, and writes settings that name columns."""
 
+import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from launcher.data.cells import BadRow, UnknownColumns, as_object, fold, shown
+from launcher.data.cells import BadRow, UnknownColumns, fold, shown
 from launcher.errors import did_you_mean
 
 Names = Mapping[str, Sequence[str]]
@@ -22,9 +24,8 @@ def find(keys: Iterable[str], usual: Names, columns: dict[str, str]) -> dict[str
 
 
 def require(
-    record: Any, usual: Names, columns: dict[str, str], needed: Sequence[str]
+    record: dict[str, Any], usual: Names, columns: dict[str, str], needed: Sequence[str]
 ) -> dict[str, str]:
-    record = as_object(record)
     names = find((key for key, value in record.items() if value is not None), usual, columns)
     for part in needed:
         if part in names:
@@ -37,3 +38,14 @@ def require(
             f"{did_you_mean(wanted, record)} If it has another name, set data.columns.{part}."
         )
     return names
+
+
+def columns_line(names: Mapping[str, str]) -> str:
+    """The setting, to be pasted into a config."""
+    return f"columns: {{{', '.join(f'{part}: {spelt(name)}' for part, name in names.items())}}}"
+
+
+def spelt(name: str) -> str:
+    """A column's name as YAML reads it."""
+    is_plain = re.fullmatch(r"(?!(true|false|null|yes|no|on|off)$)[^\W\d][\w.]*", name.lower())
+    return name if is_plain else json.dumps(name[:100], ensure_ascii=False)

@@ -5,9 +5,11 @@ import gzip
 import io
 import itertools
 import json
+import math
 import re
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -29,8 +31,11 @@ _ONE_OR_MANY = (
     'several, put this cell in quotes and write its own " as "". If one, save as CSV or JSON Lines.'
 )
 _SPACE = re.compile(r"\s*")
-# pandas writes NaN for a missing value.
-_DECODER = json.JSONDecoder(parse_constant=lambda _: None)
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
+_WRAPPER = re.compile(r'\{\s*"([^"\\]{1,100})"\s*:\s*(?=\[\s*\{)')
+
+IsHeader = Callable[[list[str]], bool]
+"""Whether these are the columns of a row."""
 
 
 class Record(NamedTuple):
@@ -51,6 +56,34 @@ class _Stop(Exception):
     """A fault, with its line, after which the rest of the file cannot be read."""
 
 
+class Spelt(float):
+    """A number that Python would write otherwise, as `1.10`. As text, it is trained as written."""
+
+    __slots__ = ("text",)
+    text: str
+
+
+def parse_float(text: str) -> float:
+    if repr(value := float(text)) == text:
+        return value
+    spelt = Spelt(value)
+    spelt.text = text
+    return spelt
+
+
+# pandas writes NaN for a missing value.
+_DECODER = json.JSONDecoder(parse_float=parse_float, parse_constant=lambda _: None)
+
+
+def dumps(value: Any) -> str:
+    """A record as one line of JSON, with its numbers as they were written."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{dumps(str(k))}: {dumps(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(dumps, value))}]"
+    return value.text if isinstance(value, Spelt) else _ENCODER.encode(value)
+
+
 def suffix(path: Path) -> str:
     """The ending that names the format, as `.csv` does in `Rows.CSV.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
@@ -69,7 +102,7 @@ def spans_lines(head: str) -> bool:
     return bool(re.match(r"\s*(\[|\{\s*\n)", head))
 
 
-def read(path: Path, is_header: Callable[[list[str]], bool]) -> Iterator[Record]:
+def read(path: Path, is_header: IsHeader) -> Iterator[Record]:
     try:
         if suffix(path) in _ARROW:
             yield from _arrow_rows(path)
@@ -77,15 +110,18 @@ def read(path: Path, is_header: Callable[[list[str]], bool]) -> Iterator[Record]
         with path.open("rb") as raw:
             size = max(path.stat().st_size, 1)
             binary: Any = gzip.GzipFile(fileobj=raw) if is_compressed(path) else raw
+            # UTF-16 without a byte order mark would pass for UTF-8 with a NUL in every other place.
+            if not json.detect_encoding(binary.peek(4)[:4]).startswith("utf-8"):
+                raise UnicodeError
             text = io.TextIOWrapper(binary, encoding="utf-8-sig")
             if is_table(path):
                 usual = "\t" if suffix(path) == ".tsv" else ","
                 yield from _table_rows(text, lambda: raw.tell() / size, usual, is_header)
             else:
-                yield from _json_rows(text, lambda: raw.tell() / size)
+                yield from _json_rows(text, lambda: raw.tell() / size, is_header)
     except _Stop as stop:
         yield Record(stop.args[0], Unreadable(stop.args[1]), 0, 1.0)
-    except UnicodeDecodeError:
+    except UnicodeError:
         raise InputError(
             f'{path}: is not UTF-8 text. Save it as UTF-8 (in a spreadsheet, "CSV UTF-8").'
         ) from None
@@ -107,12 +143,16 @@ def _json_fault(error: ValueError | RecursionError) -> str:
     return "the JSON is nested too deeply, or holds an endless number."
 
 
-def _json_rows(text: TextIO, done: Callable[[], float]) -> Iterator[Record]:
+def _json_rows(text: TextIO, done: Callable[[], float], is_header: IsHeader) -> Iterator[Record]:
     """JSON Lines or an array, told apart by content since either goes by either ending."""
     head = text.read(4096)
+    opening = _WRAPPER.match(head, len(head) - len(head.lstrip()))
+    wrapper = opening.end() if opening and not is_header([opening[1]]) else 0
+    if wrapper and not _holds_rows(head + text.read(MAX_ROW), wrapper, is_header):
+        wrapper = 0
     text.seek(0)
-    if spans_lines(head):
-        yield from _json_values(text, done)
+    if wrapper or spans_lines(head):
+        yield from _json_values(text, done, wrapper)
         return
     started = False
     for number, line in enumerate(_lines(text), 1):
@@ -128,8 +168,23 @@ def _json_rows(text: TextIO, done: Callable[[], float]) -> Iterator[Record]:
             yield Record(number, value, len(line), done())
 
 
-def _json_values(text: TextIO, done: Callable[[], float]) -> Iterator[Record]:
-    """The items of an array, or indented objects one after another, never all in memory."""
+def _holds_rows(head: str, array: int, is_header: IsHeader) -> bool:
+    """Whether the first object is `{"data": [rows]}`, and no row that opens with examples."""
+    try:
+        first, _ = _DECODER.raw_decode(head, head.index("{", array))
+    except (ValueError, RecursionError):
+        return False
+    with suppress(ValueError, RecursionError):
+        if is_header(list(_DECODER.raw_decode(head.lstrip())[0])):
+            return False
+    return is_header(list(first))
+
+
+def _json_values(text: TextIO, done: Callable[[], float], wrapper: int) -> Iterator[Record]:
+    """The items of an array, or indented objects one after another, never all in memory.
+
+    The array may be the only value of an object, which then takes the first `wrapper` characters.
+    """
     buffer, at, line, passed = "", 0, 1, 0
 
     def read_more() -> bool:
@@ -170,6 +225,8 @@ def _json_values(text: TextIO, done: Callable[[], float]) -> Iterator[Record]:
         advance(end)
         return record
 
+    read_more()
+    advance(wrapper)
     while first := peek():
         if first != "[":
             yield item()
@@ -184,10 +241,15 @@ def _json_values(text: TextIO, done: Callable[[], float]) -> Iterator[Record]:
         if not peek():
             raise _Stop(line, 'the file ends before its closing "]". Was it cut short?')
         advance(at + 1)
+        if wrapper:
+            closing = peek()
+            advance(at + 1)
+            if closing != "}" or peek():
+                raise _Stop(line, 'only "}" may follow the list of rows. Save that list alone.')
 
 
 def _table_rows(
-    text: TextIO, done: Callable[[], float], usual: str, is_header: Callable[[list[str]], bool]
+    text: TextIO, done: Callable[[], float], usual: str, is_header: IsHeader
 ) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW))
     lines = _lines(text)
@@ -241,8 +303,10 @@ def _arrow_rows(path: Path) -> Iterator[Record]:
     import pyarrow.parquet
 
     def plain(value: Any, kind: Any) -> Any:
-        if value is None:
-            return None
+        if isinstance(value, float):  # pandas writes NaN for a missing value.
+            return value if math.isfinite(value) else None
+        if value is None or isinstance(value, Unreadable):
+            return value
         if isinstance(kind, pyarrow.JsonType):
             return _DECODER.decode(value)
         if isinstance(value, dict):
@@ -254,21 +318,41 @@ def _arrow_rows(path: Path) -> Iterator[Record]:
             return [plain(item, kind.value_type) for item in value]
         return value
 
+    def cell(scalar: Any) -> Any:
+        try:
+            return scalar.as_py()
+        except OverflowError:
+            if pyarrow.types.is_struct(scalar.type):
+                return {key: cell(field) for key, field in scalar.items()}
+            if isinstance(scalar, pyarrow.ListScalar) and not pyarrow.types.is_map(scalar.type):
+                return [cell(item) for item in scalar]
+            return Unreadable("a date out of range")
+
+    def cells(column: Any) -> list[Any]:
+        try:
+            values = column.to_pylist()
+        except OverflowError:
+            values = [cell(scalar) for scalar in column]
+        kind = column.type
+        return [plain(value, kind) for value in values]
+
     try:
         with pyarrow.memory_map(str(path)) as file:
             if suffix(path) == ".parquet":
                 table = pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
                 batches, total = table.iter_batches(batch_size=256), table.metadata.num_rows
             else:
-                table = pyarrow.ipc.open_stream(file).read_all()
+                # `datasets` writes Arrow's stream format, and pandas and Polars its file format.
+                is_feather = file.read_at(6, 0) == b"ARROW1" if file.size() else False
+                open_table = pyarrow.ipc.open_file if is_feather else pyarrow.ipc.open_stream
+                table = open_table(file).read_all()
                 batches, total = table.to_batches(max_chunksize=256), table.num_rows
             number = 0
             for batch in batches:
-                for row in batch.to_pylist():
+                names = batch.schema.names
+                for row in zip(*map(cells, batch.columns), strict=True):
                     number += 1
-                    value = {f.name: plain(row[f.name], f.type) for f in batch.schema}
-                    size = len(str(value))
-                    value_or_fault = value if size <= MAX_ROW else Unreadable(TOO_LARGE)
-                    yield Record(number, value_or_fault, size, number / total)
+                    size = sum(len(v if isinstance(v, str | bytes) else str(v)) for v in row)
+                    yield Record(number, dict(zip(names, row, strict=True)), size, number / total)
     except (pyarrow.ArrowException, ValueError) as error:
         raise InputError(f"{path}: is not a whole {suffix(path)[1:]} file: {error}") from None

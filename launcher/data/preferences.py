@@ -1,22 +1,26 @@
 """Turns a record with a chosen and a rejected answer, in any usual shape, into conversations."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from launcher.config.data import COLUMNS
 from launcher.data import columns as find_columns
-from launcher.data import shapes
+from launcher.data import meanings, shapes
 from launcher.data.cells import BadRow, UnknownColumns, as_text, fold, listed
+from launcher.data.ledger import Ledger, left_over
 from launcher.data.shapes import Conversation
+from launcher.data.turns import speakers
 
 _SIDES = ("chosen", "rejected")
 _NAMES = {
     "chosen": ("chosen", "preferred_output", "chosen_response"),
-    "rejected": ("rejected", "non_preferred_output", "rejected_response"),
+    "rejected": ("rejected", "non_preferred_output", "rejected_response", "rejected_messages"),
     "prompt": (*COLUMNS["messages"], *COLUMNS["prompt"], "input"),
     **{part: COLUMNS[part] for part in ("input", "system", "history", "tools")},
+    "chat_template_kwargs": COLUMNS["chat_template_kwargs"],
 }
+_KNOWN = {name for names in _NAMES.values() for name in names}
 _SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant): ?")
 
 
@@ -31,23 +35,35 @@ class Preference(NamedTuple):
         return self.chosen.has_empty_prompt
 
 
-def parse(record: Any, columns: dict[str, str]) -> Preference:
-    columns = _as_prompt(columns)
-    names = find_columns.require(record, _NAMES, columns, _SIDES)
+def parse(value: Any, columns: dict[str, str], ledger: Ledger | None = None) -> Preference:
+    ledger = ledger or Ledger()
+    record, named = ledger.open(value, columns), _as_prompt(columns)
+    filled = [name for name, cell in record.items() if cell is not None]
+    names = find_columns.require(record, _usual(filled), named, _SIDES)
     if not columns and fold(names.get("prompt", "")) in COLUMNS["prompt"]:
         _refuse_second_prompt(record, names)
     parts = {part: record[name] for part, name in names.items()}
-    if isinstance(prompt := parts.get("prompt"), dict) and "messages" in prompt:  # OpenAI's
-        parts |= {"prompt": prompt["messages"], "tools": prompt.get("tools")}
-    sides = []
+    if isinstance(request := parts.get("prompt"), dict) and "messages" in request:  # OpenAI's
+        column = names["prompt"]
+        record = {name: cell for name, cell in record.items() if name != column}
+        record |= ledger.open({f"{column}.{key}": cell for key, cell in request.items()}, {})
+        inner = {"prompt": f"{column}.messages", "tools": f"{column}.tools"}
+        names |= {part: name for part, name in inner.items() if name in record}
+        parts = {part: record.get(name) for part, name in names.items()}
+    answers = _answers(parts)
+    sides, used = [], {side: names[side] for side in _SIDES}
     for side in _SIDES:
+        own = dict(parts)
         try:
-            sides.append(_conversation(parts, parts[side], names.get("prompt", "prompt")))
+            sides.append(_conversation(own, answers[side], names, side, ledger))
         except UnknownColumns:
             raise
         except BadRow as error:
             raise BadRow(f'with "{names[side]}": {error}') from None
+        used |= {part: name for part, name in names.items() if part not in own}
     chosen, rejected = sides
+    if len(used) < len(record):
+        _leave(record, used, Preference(chosen, rejected), columns, ledger)
     pairs = zip(chosen.messages[:-1], rejected.messages[:-1], strict=False)
     shortest = min(len(chosen.messages), len(rejected.messages)) - 1
     shared = next((n for n, (one, other) in enumerate(pairs) if one != other), shortest)
@@ -65,14 +81,40 @@ def content_hash(row: Preference) -> int:
     return shapes.content_hash(row.chosen._replace(messages=prompt))
 
 
-def is_header(names: Iterable[str], columns: dict[str, str]) -> bool:
-    return find_columns.find(names, _NAMES, _as_prompt(columns)).keys() >= set(_SIDES)
+def is_header(names: Collection[str], columns: dict[str, str]) -> bool:
+    return find_columns.find(names, _usual(names), _as_prompt(columns)).keys() >= set(_SIDES)
+
+
+def _usual(columns: Collection[str]) -> find_columns.Names:
+    """ms-swift names only the rejected answer. The chosen one stands where SFT has its answer."""
+    folded = set(map(fold, columns))
+    if folded.isdisjoint(_NAMES["chosen"]) and folded & {"rejected_response", "rejected_messages"}:
+        chosen = ("chosen", *COLUMNS["completion"], *COLUMNS["messages"])
+        return _NAMES | {"chosen": chosen, "prompt": (*_NAMES["prompt"], "query")}
+    return _NAMES
+
+
+def _leave(
+    record: dict[str, Any],
+    used: dict[str, str],
+    row: Preference,
+    columns: dict[str, str],
+    ledger: Ledger,
+) -> None:
+    left, texts = left_over(record, used.values(), _KNOWN), row.chosen.texts + row.rejected.texts
+    free = shapes.free_parts(record, used, row.chosen)
+    ledger.leave(left, "preference", texts, columns, {part: {part: ""} for part in free})
+    for name, value in left.items():
+        if fold(name) in _KNOWN and not meanings.is_copy(listed(value), texts):
+            ledger.doubts[name] = (
+                f"The rows are read from {', '.join(used.values())}; see data.columns."
+            )
 
 
 def _refuse_second_prompt(record: dict[str, Any], names: dict[str, str]) -> None:
-    for name, part in shapes.unused(record, names).items():
+    for name, part in shapes.rivals(record, names).items():
         if part == "prompt":
-            line = shapes.columns_line(
+            line = find_columns.columns_line(
                 {"prompt": names["prompt"], "input": names.get("input", name)}
             )
             raise UnknownColumns(
@@ -85,26 +127,46 @@ def _as_prompt(columns: dict[str, str]) -> dict[str, str]:
     return {"prompt" if part == "messages" else part: name for part, name in columns.items()}
 
 
-def _conversation(parts: dict[str, Any], answer: Any, prompt_name: str) -> Conversation:
-    prompt, answer = _messages(parts.get("prompt")), _messages(answer)
-    others: dict[str, Any] = {part: parts[part] for part in ("system", "tools") if part in parts}
-    if prompt is None and isinstance(answer, str):
+def _answers(parts: dict[str, Any]) -> dict[str, Any]:
+    """Takes both sides out of `parts`, and leaves a prompt there that holds neither."""
+    answers = {side: _messages(parts.pop(side)) for side in _SIDES}
+    prompt, chosen, rejected = _messages(parts.get("prompt")), *answers.values()
+    if isinstance(prompt, list):
+        # The conversation for SFT, which ends in the chosen answer, may stand beside the answers.
+        is_whole = _opening(prompt[-1:]) == "assistant" and _said(prompt) == _said(chosen)
+        parts["prompt"] = prompt[:-1] if is_whole else prompt
+    elif prompt is None and _opening(chosen) == "user" and _opening(rejected) != "user":
+        own = (
+            rejected if isinstance(rejected, list) else [{"role": "assistant", "content": rejected}]
+        )
+        answers["rejected"] = chosen[:-1] + own
+    return answers
+
+
+def _opening(turns: Any) -> str | None:
+    """Who speaks first, after any system turn."""
+    roles = speakers([turn | {"content": ""} for turn in turns]) if _are_turns(turns) else []
+    return next((role for role in roles if role != "system"), None)
+
+
+def _said(answer: Any) -> Any:
+    last = answer[-1] if isinstance(answer, list) and answer else answer
+    return last.get("content", last.get("value")) if isinstance(last, dict) else last
+
+
+def _conversation(
+    parts: dict[str, Any], answer: Any, names: dict[str, str], side: str, ledger: Ledger
+) -> Conversation:
+    """Takes out of `parts` those that it uses."""
+    names = names | {"messages": names[side], "completion": names[side]}
+    if "prompt" not in parts and isinstance(answer, str):
         answer = _transcript(answer)
-    if isinstance(answer, list):
-        whole = shapes.parse({"messages": answer, **others}, {})
-        assert isinstance(whole, Conversation)
-        # UltraFeedback repeats the prompt in both conversations.
-        opening = next(m["role"] for m in whole.messages if m["role"] != "system")
-        if prompt is None or opening == "user":
-            return whole
-        if not isinstance(prompt, list):
-            prompt = [{"role": "user", "content": as_text(prompt, prompt_name)}]
-    if not isinstance(prompt, list):
-        others |= {part: parts[part] for part in ("input", "history") if part in parts}
-        prompt, answer = as_text(prompt, prompt_name), as_text(answer, "the answer")
-    row = shapes.parse({"instruction": prompt, "output": answer, **others}, {})
-    assert isinstance(row, Conversation)
-    return row
+    # UltraFeedback repeats the prompt in both conversations.
+    is_whole = "prompt" not in parts or (_are_turns(answer) and _opening(answer) != "assistant")
+    if not isinstance(answer, list) and not is_whole:
+        answer = as_text(answer, "the answer")
+    parts["messages" if is_whole else "completion"] = answer
+    return shapes.conversation(parts, names, ledger)
 
 
 def _messages(value: Any) -> Any:
@@ -113,12 +175,18 @@ def _messages(value: Any) -> Any:
         return [value]
     items = listed(value)
     # An answer may itself be JSON, such as a list of tool calls.
-    is_turns = items and isinstance(items, list) and all(map(_is_turn, items))
-    return items if is_turns else value
+    return items if _are_turns(items) else value
 
 
-def _is_turn(item: Any) -> bool:
-    return isinstance(item, dict) and bool({"role", "from"} & item.keys())
+def _are_turns(items: Any) -> bool:
+    return (
+        isinstance(items, list)
+        and bool(items)
+        and all(
+            isinstance(item, dict) and {"role", "from"} & {fold(str(k)) for k in item}
+            for item in items
+        )
+    )
 
 
 def _transcript(text: str) -> list[dict[str, str]]:

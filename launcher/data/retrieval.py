@@ -12,7 +12,8 @@ import xxhash
 
 from launcher.config.task import Task
 from launcher.data import columns as find_columns
-from launcher.data.cells import BadRow, as_text, fold, listed
+from launcher.data.cells import BadRow, as_text, fold, is_blank, listed
+from launcher.data.ledger import Ledger, left_over
 
 _NAMES = {
     "query": ("query", "anchor", "question"),
@@ -22,7 +23,9 @@ _NAMES = {
     "neg_scores": ("neg_scores",),
     "prompt": ("prompt",),
 }
+_KNOWN = {name for names in _NAMES.values() for name in names}
 _NUMBERED = re.compile(r"negative_\d+")
+_PASSAGES = re.compile("neg|^pos")
 
 
 class Passage(NamedTuple):
@@ -37,26 +40,25 @@ class Query(NamedTuple):
     negatives: list[Passage]
 
 
-def parse(record: Any, columns: dict[str, str]) -> Query:
+def parse(value: Any, columns: dict[str, str], ledger: Ledger | None = None) -> Query:
+    ledger = ledger or Ledger()
+    record = ledger.open(value, columns)
     names = find_columns.require(record, _NAMES, columns, ("query", "pos"))
     query = as_text(record[names["query"]], names["query"])
     positives, negatives = _passages(record, names, "pos"), _passages(record, names, "neg")
     if not query.strip() or not positives:
         raise BadRow(f'"{names["pos" if query.strip() else "query"]}" is empty.')
-    label = next((key for key in record if fold(key) in ("label", "score")), None)
-    if label and not negatives and record[label] not in (1, "1", None):
-        raise BadRow(
-            f'its "{label}" is {str(record[label])[:20]}, but every pair is trained as a match. '
-            "Keep only the matching pairs, or give the others as negatives."
-        )
     relevant = {passage.text for passage in positives}
     prompt = record[names["prompt"]] if "prompt" in names else ""
-    return Query(
+    row = Query(
         query,
         as_text(prompt, "prompt") or None,
         positives,
         [passage for passage in negatives if passage.text not in relevant],
     )
+    if len(names) < len(record):
+        _leave(record, names, row, columns, ledger)
+    return row
 
 
 def require_usable(row: Query, task: Task, path: Path) -> None:
@@ -82,21 +84,39 @@ def is_header(names: Iterable[str], columns: dict[str, str]) -> bool:
     return find_columns.find(names, _NAMES, columns).keys() >= {"query", "pos"}
 
 
-def unused(record: dict[str, Any], columns: dict[str, str], distill: bool) -> list[str]:
-    """The columns that look as if they were meant to be trained on."""
-    names = find_columns.find(record, _NAMES, columns)
-    used = [name for part, name in names.items() if distill or "scores" not in part]
-    return [
-        key
-        for key in record
-        if key not in used and re.search("neg|^pos", fold(key)) and not _NUMBERED.match(fold(key))
-    ]
+def leave_scores(record: dict[str, Any], columns: dict[str, str], ledger: Ledger) -> None:
+    """A teacher's scores are always read, but only distillation uses them."""
+    for part, name in find_columns.find(ledger.open(record, columns), _NAMES, columns).items():
+        if part.endswith("_scores") and not is_blank(record[name]):
+            ledger.unused.add(name)
+            ledger.doubts[name] = "To learn from it, set task.distill."
+
+
+def _leave(
+    record: dict[str, Any],
+    names: dict[str, str],
+    row: Query,
+    columns: dict[str, str],
+    ledger: Ledger,
+) -> None:
+    used = [*names.values(), *([] if "neg" in names else _numbered(record))]
+    left = left_over(record, used, _KNOWN)
+    texts = [row.text, *(passage.text for passage in row.positives + row.negatives)]
+    # In rows of a question, its context and a short answer, the context is what to retrieve.
+    free = {"input": {"pos": ""}} if fold(names["pos"]) == "answer" else {}
+    free |= {} if row.instruction else {"instruction": {"prompt": ""}}
+    ledger.leave(left, "retrieval", texts, columns, free, bool(row.negatives))
+    ledger.doubts |= {name: "See data.columns." for name in left if _PASSAGES.search(fold(name))}
+
+
+def _numbered(record: dict[str, Any]) -> list[str]:
+    return [key for key in record if _NUMBERED.fullmatch(fold(key))]
 
 
 def _passages(record: dict[str, Any], names: dict[str, str], part: str) -> list[Passage]:
     keys = [names[part]] if part in names else []
     if part == "neg" and not keys:
-        keys = [key for key in record if _NUMBERED.fullmatch(fold(key)) and record[key] is not None]
+        keys = [key for key in _numbered(record) if record[key] is not None]
     texts = [as_text(item, key) for key in keys for item in _items(record[key], str)]
     scores: list[float | None] = [None] * len(texts)
     if (key := names.get(f"{part}_scores")) and (given := _items(record[key], object)):

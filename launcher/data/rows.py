@@ -7,17 +7,16 @@ from itertools import groupby, islice
 import xxhash
 
 from launcher.config.schema import Config
-from launcher.config.task import RETRIEVAL
-from launcher.data import formats, preferences, retrieval, shapes, sources
+from launcher.data import formats, preferences, shapes, sources
 from launcher.data.cells import BadRow, UnknownColumns, fold
 from launcher.data.formats import Record
+from launcher.data.reader import SHAPES, Reader
 from launcher.errors import InputError, did_you_mean
 from launcher.runs.plan import PinnedData, PinnedFile
 
 MAX_PROBLEMS = 20
 _CHECKED = 8 * 2**20
 _FILES_SAMPLED = 8
-_READERS = {"sft": shapes, "dpo": preferences, "embedding": retrieval, "reranker": retrieval}
 
 
 class Problems:
@@ -43,7 +42,7 @@ class Problems:
 
 def records(file: PinnedFile, limit: float | None = None) -> Iterator[Record]:
     """The file's records, or the first of them up to about `limit` characters."""
-    size, is_header = 0, _READERS[file.task].is_header
+    size, is_header = 0, SHAPES[file.task].is_header
     every = formats.read(file.path, lambda names: is_header(names, file.columns))
     for record in islice(every, *file.rows) if file.rows else every:
         yield record
@@ -83,19 +82,18 @@ def check_rows(config: Config, data: PinnedData) -> list[str]:
     held_out: list[tuple[int, str]] = []
     unasked: list[str] = []
     undecided: list[str] = []
-    content_hash = _READERS[config.task.type].content_hash
+    content_hash = SHAPES[config.task.type].content_hash
     for number, limit in limits.items():
         file, empty = data.files[number], True
+        reader = Reader(config, file)
         for record in records(file, limit):
-            first, empty = empty, False
+            empty = False
             try:
-                row = _parse(config, file, record)
+                row = reader.parse(record)
             except BadRow as error:
                 problems.add(file, record.line, error)
                 continue
             seen |= dict.fromkeys(record.value)
-            if first or file.task == "sft":
-                unused |= dict.fromkeys(_unused(config, file, record))
             if getattr(row, "has_empty_prompt", False):
                 unasked.append(f"{file.path}:{record.line}")
             if isinstance(row, preferences.Preference) and row.chosen == row.rejected:
@@ -104,6 +102,8 @@ def check_rows(config: Config, data: PinnedData) -> list[str]:
                 held_out.append((content_hash(row), f"{file.path}:{record.line}"))
             elif data.files[-1].side == "eval":
                 train.add(content_hash(row))
+        for name, advice in reader.ledger.doubts.items():
+            unused[f'{file.path}: the column "{name}" is not used. {advice}'] = None
         if empty:
             problems.add(file, None, BadRow("has no rows."))
     problems.report()
@@ -124,44 +124,6 @@ def check_rows(config: Config, data: PinnedData) -> list[str]:
     return warnings
 
 
-def _parse(config: Config, file: PinnedFile, record: Record) -> object:
-    try:
-        row = _READERS[file.task].parse(record.value, file.columns)
-    except UnknownColumns:
-        if _READERS[file.task].is_header(record.value, file.columns):
-            raise
-        for task, reader in (("dpo", preferences), ("embedding or reranker", retrieval)):
-            if reader.is_header(record.value, {}) and not file.columns:
-                raise UnknownColumns(
-                    f"these are rows for task.type {task}, but that is {file.task}."
-                ) from None
-        raise
-    if isinstance(row, retrieval.Query):
-        retrieval.require_usable(row, config.task, file.path)
-    return row
-
-
-def _unused(config: Config, file: PinnedFile, record: Record) -> list[str]:
-    if file.task in RETRIEVAL:
-        return [
-            f'{file.path}: the column "{name}" is not used. '
-            + ("To learn from it, set task.distill." if "scores" in name else "See data.columns.")
-            for name in retrieval.unused(record.value, file.columns, config.task.distill)
-        ]
-    if file.task != "sft":
-        return []
-    used = shapes.find_columns(record.value, file.columns)
-    return [
-        f'{file.path}: the column "{name}" is not used. '
-        + (
-            f"To add it to the prompt, set data.columns.input to {name}."
-            if "prompt" in used and "input" not in used and part in ("prompt", "input", "text")
-            else f"The rows are read from {', '.join(used.values())}; see data.columns."
-        )
-        for name, part in shapes.unused(record.value, used).items()
-    ]
-
-
 def _check_columns_exist(data: PinnedData, seen: list[str]) -> None:
     """A misspelt name would otherwise pass wherever the rows also have a usual shape."""
     named = {(part, name) for file in data.files for part, name in file.columns.items()}
@@ -177,19 +139,28 @@ def _check_columns_exist(data: PinnedData, seen: list[str]) -> None:
 
 def hashed(config: Config, file: PinnedFile) -> Iterator[tuple[int, Record]]:
     """The records with the hashes that the cache knows them by."""
-    return ((_READERS[file.task].content_hash(row), record) for row, record in _good(config, file))
+    return ((SHAPES[file.task].content_hash(row), record) for row, record in _good(config, file))
 
 
 def contents(config: Config, file: PinnedFile) -> Iterator[int]:
     """Hashes of whole rows. Those of `hashed` may stand for a prompt or a query alone."""
     for row, _ in _good(config, file):
-        yield xxhash.xxh3_64_intdigest(json.dumps(row, sort_keys=True, default=str).encode())
+        text = json.dumps(_content(row), sort_keys=True, default=str)
+        yield xxhash.xxh3_64_intdigest(text.encode())
+
+
+def _content(row: object) -> object:
+    """Series have stored these hashes, so a part that a row does not have must not enter them."""
+    if isinstance(row, preferences.Preference):
+        return [_content(side) for side in row]
+    return row[:3] if isinstance(row, shapes.Conversation) and not row.options else row
 
 
 def _good(config: Config, file: PinnedFile) -> Iterator[tuple[object, Record]]:
     """Bad rows are left to the checks."""
+    reader = Reader(config, file)
     for record in records(file):
         try:
-            yield _parse(config, file, record), record
+            yield reader.parse(record), record
         except BadRow:
             continue

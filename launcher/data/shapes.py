@@ -8,12 +8,24 @@ from typing import Any, NamedTuple
 import xxhash
 
 from launcher.config.data import COLUMNS
-from launcher.data.cells import BadRow, UnknownColumns, as_object, as_text, decoded, fold, shown
-from launcher.data.turns import Message, Turn, read_tools, read_turns, speakers, spelt_turns
+from launcher.data import meanings
+from launcher.data.cells import BadRow, UnknownColumns, as_text, decoded, fold, is_blank, shown
+from launcher.data.columns import columns_line
+from launcher.data.ledger import Ledger, left_over
+from launcher.data.turns import (
+    Message,
+    Turn,
+    read_tools,
+    read_turns,
+    reasoning,
+    speakers,
+    spelt_turns,
+)
 from launcher.errors import did_you_mean
 
 _PAIRS = {"instruction": "output", "prompt": "completion", "question": "answer"}
 _PART_BY_NAME = {name: part for part, names in COLUMNS.items() for name in names}
+_OPTIONS = "chat_template_kwargs"
 
 
 class Conversation(NamedTuple):
@@ -31,6 +43,12 @@ class Conversation(NamedTuple):
         )
 
     @property
+    def texts(self) -> list[str]:
+        """All that it says."""
+        said = [text for turn in self.messages for key, text in turn.items() if key != "role"]
+        return [x if isinstance(x, str) else str(x) for x in [*said, *self.tools]]
+
+    @property
     def has_empty_prompt(self) -> bool:
         return any(
             m["role"] == "user" and not (m["content"].strip() or "input" in m)
@@ -41,26 +59,46 @@ class Conversation(NamedTuple):
 Row = Conversation | str
 
 
-def parse(record: Any, columns: dict[str, str]) -> Row:
-    record = as_object(record)
+def parse(value: Any, columns: dict[str, str], ledger: Ledger | None = None) -> Row:
+    ledger = ledger or Ledger()
+    record = ledger.open(value, columns)
     names = find_columns(record, columns)
     if not (columns or "messages" in names):
         _refuse_rivals(record, names)
     parts = {part: record[name] for part, name in names.items()}
+    if "input" in parts and _repeats_input(parts, names, columns):
+        del parts["input"]
+        names = {part: names[part] for part in parts}
+    row: Row
     if "text" in parts:
-        return as_text(parts["text"], names["text"])
-    if "messages" in parts:
-        turns = read_turns(parts["messages"], names["messages"])
+        row = as_text(parts.pop("text"), names["text"])
     else:
-        turns = _pair(parts, names)
-    if parts.get("system") and turns[0][0]["role"] != "system":
-        system = {"role": "system", "content": as_text(parts["system"], names["system"])}
-        turns.insert(0, (system, False))
+        row = conversation(parts, names, ledger)
+    used = {part: name for part, name in names.items() if part not in parts}
+    if len(used) < len(record):
+        _leave(record, used, row, columns, ledger)
+    return row
+
+
+def conversation(parts: dict[str, Any], names: dict[str, str], ledger: Ledger) -> Conversation:
+    """Takes out of `parts` those that it uses."""
+    if "messages" in parts:
+        turns = read_turns(parts.pop("messages"), names["messages"], ledger)
+    else:
+        turns = _pair(parts, names, ledger)
+    if turns[0][0]["role"] != "system" and (system := parts.pop("system", None)):
+        turns.insert(0, ({"role": "system", "content": as_text(system, names["system"])}, False))
     messages = [message for message, _ in turns]
-    if not any(message["role"] == "assistant" for message in messages):
+    answers = [message for message in messages if message["role"] == "assistant"]
+    if not answers:
         raise BadRow("the conversation has no assistant turn, so there is nothing to learn.")
+    if "reasoning" in parts and not reasoning(answers[-1]):
+        thought = _joined(parts.pop("reasoning"), names["reasoning"])
+        answers[-1] |= {"reasoning_content": thought} if thought.strip() else {}
     trained = [i for i, (_, learn) in enumerate(turns) if learn]
-    return Conversation(messages, trained, read_tools(parts.get("tools")))
+    options = parts.pop(_OPTIONS, None)
+    options = None if is_blank(options) else decoded(options, dict, f'"{names[_OPTIONS]}"')
+    return Conversation(messages, trained, read_tools(parts.pop("tools", None)), options or None)
 
 
 def content_hash(row: Row) -> int:
@@ -85,25 +123,67 @@ def find_columns(record: dict[str, Any], columns: dict[str, str]) -> dict[str, s
     return names
 
 
-def unused(record: dict[str, Any], names: dict[str, str]) -> dict[str, str]:
-    """The columns of a known name whose content `names` leaves out, each with its usual part."""
+def rivals(record: dict[str, Any], names: dict[str, str]) -> dict[str, str]:
+    """The prompts and answers that `names` leaves out, each with its usual part."""
     used = [record[name] for name in names.values()]
-    left = {
-        name: _PART_BY_NAME[fold(name)]
+    return {
+        name: part
         for name, value in record.items()
-        if fold(name) in _PART_BY_NAME
+        if (part := _PART_BY_NAME.get(fold(name))) in ("prompt", "input", "completion")
         and value not in (None, [], *used)
         and not (isinstance(value, str) and not value.strip())
     }
-    # Many data sets have the whole example once more as text.
-    answer = str(record[names["completion"]]).strip() if "completion" in names else ""
-    return {n: part for n, part in left.items() if part != "text" or answer not in str(record[n])}
+
+
+def free_parts(record: dict[str, Any], used: dict[str, str], row: Conversation) -> list[str]:
+    """The parts that this row could still be given, from a column that `data.columns` names."""
+    prompt = record[used["prompt"]] if "prompt" in used else []
+    is_text = isinstance(spelt_turns(prompt, "prompt"), str)
+    free = ["tools", *["input", "history"] * is_text]
+    free += ["system"] * (row.messages[0]["role"] != "system")
+    return [part for part in free if part not in used or is_blank(record[used[part]])]
+
+
+def _leave(
+    record: dict[str, Any], used: dict[str, str], row: Row, columns: dict[str, str], ledger: Ledger
+) -> None:
+    left = left_over(record, used.values(), _PART_BY_NAME)
+    if isinstance(row, str):
+        texts, free = [row], []
+        labelled = {"prompt": used["text"], "completion": ""}
+        ledger.leave(left, "text", texts, columns, {"class": labelled})
+    else:
+        texts, free = row.texts, free_parts(record, used, row)
+        free += ["reasoning"] * ("reasoning" not in used)
+        ledger.leave(left, "chat", texts, columns, {part: {part: ""} for part in free})
+    for name, value in left.items():
+        part = _PART_BY_NAME.get(fold(name))
+        # Many data sets have the whole example once more as text.
+        if not part or meanings.is_copy(value, texts) or (part == "text" and _holds(value, texts)):
+            continue
+        ledger.doubts[name] = (
+            f"To add it to the prompt, set data.columns.input to {name}."
+            if "input" in free and part in ("prompt", "text")
+            else f"The rows are read from {', '.join(used.values())}; see data.columns."
+        )
+
+
+def _holds(text: Any, texts: list[str]) -> bool:
+    return all(one.strip() in str(text) for one in texts)
+
+
+def _repeats_input(parts: dict[str, Any], names: dict[str, str], columns: dict[str, str]) -> bool:
+    """Whether the prompt has been written from its context, and holds it already."""
+    is_alpaca = fold(names["prompt"]) == "instruction" and "prompt" not in columns
+    if is_alpaca or "input" in columns or is_blank(parts["input"]):
+        return False
+    return meanings.is_copy(parts["input"], [str(parts["prompt"])])
 
 
 def _refuse_rivals(record: dict[str, Any], names: dict[str, str]) -> None:
     if len(record) == len(names):
         return
-    left = {part: name for name, part in unused(record, names).items()}
+    left = {part: name for name, part in rivals(record, names).items()}
     if not (rival := left.get("prompt") or left.get("completion")):
         return
     if "text" in names:
@@ -119,15 +199,6 @@ def _refuse_rivals(record: dict[str, Any], names: dict[str, str]) -> None:
         f'the column "{rival}" would be left out, in favour of {", ".join(names.values())}. Say '
         f"which is which under data: in the config, for example\n  {columns_line(guess)}{other}"
     )
-
-
-def columns_line(names: dict[str, str]) -> str:
-    """The setting, to be pasted into a config."""
-    pairs = ", ".join(
-        f"{part}: {key if key.isidentifier() else json.dumps(key[:40], ensure_ascii=False)}"
-        for part, key in names.items()
-    )
-    return f"columns: {{{pairs}}}"
 
 
 def is_header(names: Iterable[str], columns: dict[str, str]) -> bool:
@@ -151,12 +222,10 @@ def _match(keys: tuple[str, ...], mapping: tuple[tuple[str, str], ...]) -> dict[
     }
     if "completion" in usual and (pair := _PAIRS.get(fold(usual.get("prompt", "")))) in free:
         usual["completion"] = free[pair]
-    if fold(usual.get("prompt", "")) != "instruction" or "prompt" in given:
-        usual.pop("input", None)
     found = usual | given
     shapes = [
-        (("messages",), ("system", "tools")),
-        (("prompt", "completion"), ("input", "system", "history", "tools")),
+        (("messages",), ("system", "tools", "reasoning", _OPTIONS)),
+        (("prompt", "completion"), ("input", "system", "history", "tools", "reasoning", _OPTIONS)),
         (("text",), ()),
     ]
     chosen = [shape for shape in shapes if given.keys() & shape[0]]
@@ -195,29 +264,40 @@ def _unknown_columns(keys: list[str], columns: dict[str, str]) -> str:
     )
 
 
-def _pair(parts: dict[str, Any], names: dict[str, str]) -> list[Turn]:
-    prompt, answer = (spelt_turns(parts[part], names[part]) for part in ("prompt", "completion"))
+def _pair(parts: dict[str, Any], names: dict[str, str], ledger: Ledger) -> list[Turn]:
+    prompt = spelt_turns(parts["prompt"], names["prompt"])
+    answer = spelt_turns(written := parts.pop("completion"), names["completion"])
     if isinstance(prompt, list):
-        turns = [(message, False) for message, _ in read_turns(prompt, names["prompt"])]
+        del parts["prompt"]
+        turns = [(message, False) for message, _ in read_turns(prompt, names["prompt"], ledger)]
     elif speakers(answer)[:1] == ["assistant"]:
-        turns = _exchange(parts | {"completion": ""}, names)[:-1]
+        turns = _exchange(parts, names, "")[:-1]
     else:  # An answer that opens with another speaker is a dialogue that the prompt asked for.
-        return _exchange(parts, names)
+        return _exchange(parts, names, written)
     if not isinstance(answer, list):
         answer = [{"role": "assistant", "content": answer}]
-    return turns + read_turns(answer, names["completion"])
+    return turns + read_turns(answer, names["completion"], ledger)
 
 
-def _exchange(parts: dict[str, Any], names: dict[str, str]) -> list[Turn]:
-    history = decoded(parts.get("history") or [], list, '"history"')
+def _exchange(parts: dict[str, Any], names: dict[str, str], last: Any) -> list[Turn]:
+    history = decoded(parts.pop("history", None) or [], list, '"history"')
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise BadRow('"history" must be a list of [question, answer] pairs.')
     turns: list[Turn] = []
-    for prompt, completion in [*history, (parts["prompt"], parts["completion"])]:
+    for prompt, completion in [*history, (parts.pop("prompt"), last)]:
         answer = as_text(completion, names["completion"])
         turns.append(({"role": "user", "content": as_text(prompt, names["prompt"])}, False))
         turns.append(({"role": "assistant", "content": answer}, bool(answer.strip())))
     # The input stays apart because the Alpaca prompt gives it a heading of its own.
-    if parts.get("input") is not None and (text := as_text(parts["input"], names["input"])).strip():
+    if "input" in parts and (text := _joined(parts.pop("input"), names["input"])).strip():
         turns[-2][0]["input"] = text
     return turns
+
+
+def _joined(value: Any, name: str) -> str:
+    """Several passages, or steps of reasoning, follow each other as paragraphs."""
+    items = value if isinstance(value, list) else [value]
+    try:
+        return "\n\n".join(as_text(item, name) for item in items if item is not None)
+    except BadRow as error:
+        raise BadRow(f"{error} To train without it, list it in data.ignore_columns.") from None

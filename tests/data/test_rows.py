@@ -167,12 +167,6 @@ def test_overlap_is_counted_whatever_the_shape(bench):
     assert bench.check(bench.file(train[2:]), eval=held_out) == []
 
 
-def test_a_context_that_would_be_left_out_is_pointed_out(bench):
-    path = bench.file([{"question": "Q", "context": "C", "answer": "A"}])
-    assert '"context" is not used' in bench.check(path)[0]
-    assert bench.check(path, columns={"input": "context"}) == []
-
-
 def test_an_empty_prompt_is_pointed_out(bench):
     path = bench.file([*tiny.rows(2), {"prompt": " ", "completion": "A"}])
     assert f"1, the first at {path}:3" in bench.check(path)[0]

@@ -73,7 +73,7 @@ def texts(report):
 )
 def test_every_shape_of_a_preference_gives_the_same_conversations(record):
     chosen, rejected = preferences.parse(record, {})
-    assert (chosen, rejected) == (([USER, GOOD], [1], []), ([USER, BAD], [1], []))
+    assert (chosen, rejected) == (([USER, GOOD], [1], [], None), ([USER, BAD], [1], [], None))
 
 
 def test_an_answer_that_is_json_stays_text():

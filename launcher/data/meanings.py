@@ -1,0 +1,159 @@
+"""Tells by a column's name and content whether leaving it out would change what a row teaches."""
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any, Literal
+
+from launcher.data.cells import is_blank, listed, number, truth
+
+Kind = Literal["text", "chat", "preference", "retrieval", "turn"]
+"""What the column stands beside."""
+
+_CONTEXTS = ("input", "system", "history", "tools")
+_MEDIA = r"image|img|picture|photo|screenshot|audio|speech|wav|waveform|video"
+_JUDGED = r"((is|was|answer|response|completion|output|human|user|final|overall|gold|kto)_)*"
+_NAMES = {
+    "media": rf"(\w+_)?({_MEDIA}|pixel_value)s?(_(url|uri|path|file|filename|name|bytes|data"
+    r"|base64|b64|input)s?)?",
+    "weight": r"((sample|example|row|instance|loss|importance|pair|train|training)_)?weights?"
+    r"|loss_scale",
+    "class": r"((class|gold|true)_)?(label|target|class|classe|sentiment|intent|emotion)s?"
+    r"(_(text|name|id)s?)?",
+    "verdict": rf"{_JUDGED}(label|verdict|judge?ment|feedback|vote|correct|correctness|good|ok"
+    r"|valid|desirable|desired|accepted|approved|chosen|preferred|liked|helpful|thumb|thumbs_up"
+    r"|pass|passed|success|successful|solved|resolved|positive)s?|kto_tag",
+    "flag": r"loss|train|training|trainable|learn|keep|include|(\w+_)?loss_masks?",
+    "veto": rf"{_JUDGED}(bad|wrong|incorrect|invalid|undesirable|rejected|disliked|thumbs_down"
+    r"|negative|failed|tie|tied|swapped|skip|exclude|excluded|ignore|discard|masked)",
+    "score": rf"{_JUDGED}(score|rating|reward)s?",
+    "relevance": r"(is_)?(rel|qrel|relevance|relevancy|relevant|sim|similarity|similar|relatedness"
+    r"|grade|click|clicked|match|duplicate|selected|target)s?(_(score|label|grade)s?)?|\w+_label",
+    "reasoning": r"(\w+_)?(reasoning|thinking|think|thought|cot|chain_of_thought|rationale"
+    r"|scratchpad)s?(_(content|text|trace|step|process|detail|block|trajectory|trajectorie)s?)?"
+    r"|analysis",
+    "input": r"(\w+_)?(context|ctx|passage|paragraph)s?(_text)?|inputs?(_text)?|((retrieved|source"
+    r"|reference|supporting|input|db|sql|table)_)?(document|doc|article|evidence|background"
+    r"|knowledge|story|table|schema|attachment)s?(_text)?|(answer_)?(choices|options)",
+    "system": r"sys(tem)?(_(prompt|message|msg|instruction)s?)?",
+    "history": r"(\w+_)?history|(previous|prior)_(turns|messages)",
+    "tools": r"(available_)?(tools|functions)|(tool|function)_(call|definition|schema|spec)s?",
+    "instruction": r"((query|task)_)?instruction",
+    "mask": r"mask|train(ing)?_details?",
+    "channel": r"channel",
+}
+_PATTERNS = {meaning: re.compile(rf"({names})(_?\d+)?") for meaning, names in _NAMES.items()}
+_MEDIA_FILE = re.compile(
+    r"data:(image|audio|video)/.*|\S{1,500}\.(jpe?g|png|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|m4a"
+    r"|mp4|avi|mov|mkv|webm)",
+    re.IGNORECASE | re.DOTALL,
+)
+_PROVENANCE = re.compile(r"source|origin|url|link|id$|thumbnail|avatar|icon|logo")
+_ADDRESS = re.compile(r"https?://\S+|[\w./-]+\.(pdf|txt|md|html?|docx?|jsonl?|csv)")
+_GOOD = {"good", "correct", "positive", "relevant", "match", "desirable"}
+_BAD = re.compile(
+    r"bad|poor|wrong|incorrect|invalid|negative|reject(ed)?|undesirable|un(helpful|safe|acceptable)"
+    r"|disliked?|(thumbs?.?)?down|fail(ed|ure)?|irrelevant|not.\w+|👎"
+)
+_QUOTE = 20
+"""Shorter text may be part of other text by chance."""
+
+
+@lru_cache(maxsize=1024)
+def of_name(name: str) -> frozenset[str]:
+    words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "_", name[:100]).strip("_").lower()
+    return frozenset(meaning for meaning, names in _PATTERNS.items() if names.fullmatch(words))
+
+
+def of(name: str, value: Any, kind: Kind, texts: list[str], negatives: bool = False) -> str | None:
+    """What an unused cell says that the row's own `texts` do not; nothing for mere metadata."""
+    may_be = of_name(name)
+    if _is_media_file(value) and (may_be or not _PROVENANCE.search(name.lower())):
+        return "media"
+    if not may_be or is_blank(value := listed(value)):
+        return None
+    cells = value if isinstance(value, list) else [value]
+    is_content = any(map(_is_content, _leaves(value)))
+    if "media" in may_be and is_content:
+        return "media"
+    if "weight" in may_be and any(number(cell) not in (1, None) for cell in cells):
+        return "weight"
+    if kind == "text" and "class" in may_be:
+        return "class"
+    if kind == "retrieval" and _denies_match(may_be, value, negatives):
+        return "relevance"
+    if _is_against(may_be, cells, kind) and value not in texts:
+        return "verdict"
+    if kind == "turn" and "mask" in may_be:
+        return "mask"
+    if kind == "turn" and "channel" in may_be and value == "analysis":
+        return "reasoning"
+    if not is_content or is_copy(value, texts):
+        return None
+    # Beside two answers, reasoning that names neither is the judge's.
+    own = kind != "preference" or re.match("(chosen|rejected).(?!rationale)", name.lower())
+    if "reasoning" in may_be and kind != "retrieval" and own:
+        return "reasoning"
+    parts = ("input", "instruction") if kind == "retrieval" else _CONTEXTS
+    is_address = isinstance(value, str) and _ADDRESS.fullmatch(value)
+    return None if is_address else next((part for part in parts if part in may_be), None)
+
+
+def is_copy(value: Any, texts: list[str]) -> bool:
+    """Whether the texts hold all of it already."""
+    leaves = [str(leaf).strip() for leaf in _leaves(value)]
+    if len(leaves) == 1 and len(leaves[0]) < _QUOTE:
+        return leaves[0] in map(str.strip, texts)
+    return all(any(leaf in text for text in texts) for leaf in leaves)
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    stack = [value]
+    while stack:
+        if isinstance(item := stack.pop(), dict):
+            stack += [inner for key, inner in item.items() if key not in ("role", "from")]
+        elif isinstance(item, list):
+            stack += item
+        elif not is_blank(item):
+            yield item
+
+
+def _is_content(leaf: Any) -> bool:
+    """A switch or a count, as in `has_image` and `reasoning: on`, only describes the row."""
+    return truth(leaf) is None and number(leaf) is None
+
+
+def _is_media_file(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else value
+    if isinstance(first, dict):  # As `datasets` stores an image or a sound.
+        return "bytes" in first or "sampling_rate" in first or _is_media_file(first.get("path"))
+    return isinstance(first, str) and bool(_MEDIA_FILE.fullmatch(first))
+
+
+def _is_bad(cell: Any) -> bool:
+    if (amount := number(cell)) is not None:
+        return amount <= 0
+    return truth(cell) is False or bool(_BAD.fullmatch(str(cell)[:40].strip().lower()))
+
+
+def _is_against(may_be: frozenset[str], cells: list[Any], kind: Kind) -> bool:
+    # A document's score is no verdict on it, and two answers' scores only confirm their order.
+    judges = {"flag", "verdict", "score"} if kind in ("chat", "turn") else {"flag", "verdict"}
+    if may_be & judges and any(map(_is_bad, cells)):
+        return True
+    return "veto" in may_be and len(cells) == 1 and truth(cells[0]) is True
+
+
+def _denies_match(may_be: frozenset[str], value: Any, negatives: bool) -> bool:
+    if not may_be & {"verdict", "score", "relevance"}:
+        return False
+    if negatives and isinstance(value, list):  # A miner's score for each passage.
+        return False
+    doubted = [
+        cell
+        for cell in (value if isinstance(value, list) else [value])
+        if not (truth(cell) or str(cell).lower() in _GOOD)
+    ]
+    # A word may be a class, unless it is all that says how a pair is related, as `contradiction`.
+    is_label = not negatives and may_be >= {"verdict", "class"}
+    return any(is_label or _is_bad(cell) or number(cell) is not None for cell in doubted)

@@ -1,0 +1,43 @@
+"""Parses a file's records as its task's rows. Each row that is checked or trained comes here."""
+
+from typing import Any
+
+from launcher.config.schema import Config
+from launcher.data import formats, preferences, retrieval, shapes
+from launcher.data.cells import BadRow, UnknownColumns
+from launcher.data.formats import Record
+from launcher.data.ledger import Ledger
+from launcher.runs.plan import PinnedFile
+
+SHAPES = {"sft": shapes, "dpo": preferences, "embedding": retrieval, "reranker": retrieval}
+
+
+class Reader:
+    def __init__(self, config: Config, file: PinnedFile) -> None:
+        self._task, self._file, self._shapes = config.task, file, SHAPES[file.task]
+        self.ledger = Ledger(config.data.ignore_columns)
+
+    def parse(self, record: Record) -> Any:
+        """A `shapes.Row`, `preferences.Preference` or `retrieval.Query`, or else `BadRow`."""
+        try:
+            row = self._shapes.parse(record.value, self._file.columns, self.ledger)
+        except UnknownColumns:
+            self._refuse_other_task(record.value)
+            raise
+        # Parquet and Arrow rows come whole, and may be large for columns that are not used.
+        if record.size > formats.MAX_ROW and len(str(row)) > formats.MAX_ROW:
+            raise BadRow(formats.TOO_LARGE)
+        if isinstance(row, retrieval.Query):
+            retrieval.require_usable(row, self._task, self._file.path)
+            if not self._task.distill:
+                retrieval.leave_scores(record.value, self._file.columns, self.ledger)
+        return row
+
+    def _refuse_other_task(self, names: dict[str, Any]) -> None:
+        if self._file.columns or self._shapes.is_header(names, {}):
+            return
+        for task, other in (("dpo", preferences), ("embedding or reranker", retrieval)):
+            if other.is_header(names, {}):
+                raise UnknownColumns(
+                    f"these are rows for task.type {task}, but that is {self._file.task}."
+                ) from None
