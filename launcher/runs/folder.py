@@ -196,9 +196,11 @@ class RunFolder:
 
     def set_aside(self, path: Path) -> Path:
         """For what is in the way and cannot be proved ours: it is moved, and never deleted."""
-        places = (self.earlier / f"{path.name}.{number}" for number in itertools.count(1))
-        self.earlier.mkdir(exist_ok=True)
-        return Path(shutil.move(path, next(p for p in places if not os.path.lexists(p))))
+        name = path.relative_to(self.path)
+        places = (self.earlier / f"replaced-{number}" / name for number in itertools.count(1))
+        place = next(place for place in places if not os.path.lexists(place))
+        place.parent.mkdir(parents=True, exist_ok=True)
+        return Path(shutil.move(path, place))
 
 
 def _lost(path: Path) -> InputError:

@@ -4,7 +4,7 @@ import pytest
 
 from launcher.errors import InputError
 from launcher.runs.attempts import Mailbox
-from launcher.runs.faults import from_exception
+from launcher.runs.faults import from_exception, of_silent_job
 from launcher.runs.records import Fault
 
 
@@ -41,3 +41,17 @@ def test_first_real_error_comes_before_echoes_from_a_node_whose_clock_is_behind(
     for rank, (kind, time) in enumerate([("communication", 1), ("error", 9), ("error", 5)]):
         mailbox.post("fault", rank, Fault(kind=kind, message="", rank=rank, time=time))
     assert [fault.rank for fault in mailbox.faults()] == [2, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("state", "said", "advice"),
+    [
+        ("FAILED", ["module: not found", "error: entry 2 of slurm.setup failed"], "remove entry 2"),
+        ("FAILED", ["python: No such file or directory"], "Check setup and python"),
+        ("TIMEOUT", [], "Raise time"),
+        ("OUT_OF_MEMORY", [], "Raise memory"),
+        ("NODE_FAIL", [], "Give the same command again"),
+    ],
+)
+def test_trying_again_is_advised_only_where_it_may_help(state, said, advice):
+    assert advice in of_silent_job("train", state, said).advice
