@@ -2,8 +2,10 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -29,15 +31,40 @@ class Manifest(BaseModel):
     format: Literal[1] = 1
     kind: str
     """What the folder is, such as `adapter` or `tokens`."""
+    about: dict[str, str] = {}
+    """Fingerprints of what it was made from."""
     files: dict[str, Entry]
     """By path within the folder."""
 
     @field_validator("files")
     @classmethod
     def _inside(cls, files: dict[str, Entry]) -> dict[str, Entry]:
-        if any(Path(name).is_absolute() or ".." in Path(name).parts for name in files):
+        if not are_inside(files):
             raise ValueError("lists a file outside its folder")
         return files
+
+
+@dataclass
+class Survey:
+    """A folder as it is now, against what we wrote into it."""
+
+    folder: Path
+    sizes: dict[str, int] = field(default_factory=dict)
+    """Of each file that we wrote."""
+    missing: list[str] = field(default_factory=list)
+    changed: list[str] = field(default_factory=list)
+    foreign: list[str] = field(default_factory=list)
+    about: dict[str, str] = field(default_factory=dict)
+    hashed: bool = True
+    """Without a manifest, a change may go unseen."""
+
+    @property
+    def untouched(self) -> list[str]:
+        return [name for name in self.sizes if name not in (*self.missing, *self.changed)]
+
+
+def are_inside(names: Iterable[str]) -> bool:
+    return not any(Path(name).is_absolute() or ".." in Path(name).parts for name in names)
 
 
 def digest(path: Path) -> str:
@@ -54,18 +81,17 @@ def names(folder: Path) -> Iterator[str]:
                 yield path
 
 
-def write(folder: Path, kind: str, only: Iterable[str] | None = None) -> Manifest:
+def write(folder: Path, kind: str, only: Iterable[str] | None = None, **about: str) -> Manifest:
     """List all that the folder holds, or `only` these files."""
-    files = {
-        name: Entry(
-            size=(folder / name).stat().st_size,
-            stamp=_stamp(folder / name),
-            xxh128=digest(folder / name),
-        )
-        for name in (names(folder) if only is None else only)
-    }
-    manifest = Manifest(kind=kind, files=files)
-    _store(folder, manifest)
+
+    def entry(name: str) -> tuple[str, Entry]:
+        path = folder / name
+        return name, Entry(size=path.stat().st_size, stamp=_stamp(path), xxh128=digest(path))
+
+    with ThreadPoolExecutor(4) as pool:
+        files = dict(pool.map(entry, names(folder) if only is None else only))
+    manifest = Manifest(kind=kind, about=about, files=files)
+    store(folder, manifest)
     return manifest
 
 
@@ -98,7 +124,7 @@ def changed(folder: Path, manifest: Manifest) -> list[str]:
     if touched and (folder / NAME).is_file():
         # After a copy or a chmod, only the first check is slow. The folder may be read-only.
         with suppress(OSError):
-            _store(folder, manifest)
+            store(folder, manifest)
     return found
 
 
@@ -106,22 +132,48 @@ def holds(folder: Path, manifest: Manifest) -> bool:
     return not (missing(folder, manifest) or changed(folder, manifest))
 
 
-def foreign(folder: Path, manifest: Manifest) -> list[str]:
+def foreign(folder: Path, own: Collection[str]) -> list[str]:
     """What the folder holds besides. We write no links, so every link is someone else's."""
-    return [n for n in names(folder) if n not in manifest.files or (folder / n).is_symlink()]
+    found = [name for name in names(folder) if name not in own or (folder / name).is_symlink()]
+    known = {folder / parent for name in (*own, *found) for parent in Path(name).parents}
+    inner = (Path(parent, name) for parent, folders, _ in os.walk(folder) for name in folders)
+    bare = (path for path in inner if path not in known and not path.is_symlink())
+    return found + [f"{path.relative_to(folder)}/" for path in bare]
+
+
+def survey(folder: Path, manifest: Manifest) -> Survey:
+    return Survey(
+        folder,
+        {name: entry.size for name, entry in manifest.files.items()},
+        missing(folder, manifest),
+        changed(folder, manifest),
+        foreign(folder, manifest.files),
+        manifest.about,
+    )
 
 
 def remove(folder: Path, own: Iterable[str]) -> None:
-    """Delete these files, the manifest, and the folders that this leaves empty, but no link."""
-    paths = {folder / name for name in own} & {folder / name for name in names(folder)}
+    """Delete these files, the manifest, and the folders that this leaves empty.
+
+    No link is deleted or followed, be it the folder itself.
+    """
+    if folder.is_symlink():
+        return
+    paths = [folder / name for name in own]
+    parents = {parent for path in paths for parent in path.parents if folder in parent.parents}
+    links = [parent for parent in parents if parent.is_symlink()]
+
+    def is_linked(path: Path) -> bool:
+        return path.is_symlink() or any(map(path.is_relative_to, links))
+
     # The manifest goes last, so that a removal which is cut short can be finished.
-    for path in [*paths, folder / NAME]:
-        if not path.is_symlink():
+    for path in [*paths, *[folder / NAME] * bool(read(folder))]:
+        if path.is_file() and not is_linked(path):
             path.unlink(missing_ok=True)
-    emptied = {parent for path in paths for parent in path.parents if folder in parent.parents}
-    for parent in [*sorted(emptied, reverse=True), folder]:
+    for parent in [*sorted(parents, reverse=True), folder]:
         with suppress(OSError):
-            parent.rmdir()
+            if not is_linked(parent):
+                parent.rmdir()
 
 
 def _stamp(path: Path) -> tuple[int, int]:
@@ -129,5 +181,5 @@ def _stamp(path: Path) -> tuple[int, int]:
     return status.st_mtime_ns, status.st_ctime_ns
 
 
-def _store(folder: Path, manifest: Manifest) -> None:
+def store(folder: Path, manifest: Manifest) -> None:
     atomic.write_text(folder / NAME, manifest.model_dump_json(indent=1) + "\n")

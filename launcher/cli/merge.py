@@ -44,7 +44,8 @@ def merge(
     device: Annotated[str | None, _option("device")] = None,
     compare: Annotated[bool, _option("compare")] = False,
     replace: Annotated[
-        bool, typer.Option("--replace", help="Replace the output, once the new one is checked.")
+        bool,
+        typer.Option("--replace", help="Replace an earlier merge, once the new one is checked."),
     ] = False,
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Let the base's own Python code run.")
@@ -66,7 +67,8 @@ def merge(
             f"Give --weight once for each adapter: {len(adapters)} times, not {len(weight)}."
         )
     found = list(map(inputs.find_adapter, adapters, weight or [1.0] * len(adapters)))
-    run = found[0].run.config() if found[0].run else None
+    home = found[0].run
+    run = home.config() if home else None
     given = {
         "dtype": dtype,
         "format": format,
@@ -76,7 +78,7 @@ def merge(
     }
     job = Job(
         adapters=found,
-        options=_options(stage.options_of(found[0].run) if found[0].run else None, given),
+        options=_options(stage.options_of(home, run) if home and run else None, given),
         output=(output or _default_output(adapters, found[0])).expanduser().resolve(),
         base=inputs.find_base(found, base, revision),
         replace=replace,

@@ -3,10 +3,9 @@ from typing import Annotated
 
 import typer
 
-from launcher import atomic
-from launcher.cli.console import out, print_json
+from launcher.cli.console import out, print_json, warn
 from launcher.cli.options import Json, RunPath
-from launcher.errors import InputError
+from launcher.report import seal
 from launcher.series.folder import run_at
 
 
@@ -19,11 +18,11 @@ def report(
 ) -> None:
     run = run_at(path.resolve())
     target = (output or path / "report.html").absolute()
-    if target.is_dir():
-        raise InputError(f"--output: {target} is a folder. Name the file to write.")
+    seal.require_free(target)
     from launcher.report.page import render
 
-    atomic.write_text(target, render(run))
+    if kept := seal.write(target, render(run)):
+        warn(f"The earlier page may have been edited, so it is kept as {kept}.")
     if json:
         print_json({"report": target})
     else:

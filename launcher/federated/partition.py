@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from launcher import atomic
+from launcher import atomic, manifest
 from launcher.data import cells, formats, shapes
 from launcher.data.client_files import GLOBAL_TEST, GLOBAL_TRAINING
 from launcher.data.rows import MAX_PROBLEMS
@@ -67,6 +67,7 @@ def partition(paths: list[Path], output: Path, options: Options) -> dict[str, Co
         for name, own in (files | {GLOBAL_TRAINING: np.sort(train)}).items():
             text = ",\n".join(rows.texts[number] for number in own)
             (folder / f"{name}.json").write_text(f"[\n{text}\n]\n", encoding="utf-8")
+        manifest.write(folder, "partition")
     return {f"{name}.json": Counter(rows.categories[i] for i in own) for name, own in files.items()}
 
 

@@ -8,11 +8,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from launcher import manifest
 from launcher.config.merge import Merge
 from launcher.errors import InputError
+from launcher.merging import copies
 from launcher.merging.headers import read_header, read_json
 from launcher.models import hub
 from launcher.models.files import ADAPTER_FILES
+from launcher.runs import result
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import PinnedModel
 
@@ -42,6 +45,10 @@ class AdapterFiles:
     def folder(self) -> Path:
         return self.weights.parent
 
+    @property
+    def is_result(self) -> bool:
+        return self.run is not None and self.folder.resolve() == self.run.adapter.resolve()
+
     @cached_property
     def config(self) -> dict[str, Any]:
         return read_json(self.config_file)
@@ -61,6 +68,8 @@ class Job:
     output: Path
     options: Merge
     replace: bool = False
+    stage_of: RunFolder | None = None
+    """The run whose merge stage this is. That replaces the run's earlier merge unasked."""
     trust_remote_code: bool = False
     imports: tuple[str, ...] = ()
 
@@ -70,19 +79,27 @@ class Job:
         return [adapter.weight for adapter in self.adapters] != [1.0]
 
     @cached_property
+    def copies(self) -> dict[str, Path]:
+        return copies.gathered(self.base.path, self.adapters)
+
+    @cached_property
+    def weights_fingerprint(self) -> str:
+        return " ".join(manifest.digest(adapter.weights) for adapter in self.adapters)
+
+    @cached_property
     def fingerprint(self) -> str:
         """Of all that decides the output's content, wherever the files lie."""
-        settings = self.options.model_dump(include={"dtype", "format", "max_shard_size"})
-        digest = hashlib.sha256(json.dumps([self.base.fingerprint, settings]).encode())
-        for adapter in self.adapters:
-            digest.update(repr(adapter.weight).encode())
-            others = (
-                path for path in adapter.folder.iterdir() if path.suffix in (".json", ".jinja")
-            )
-            for path in [adapter.config_file, adapter.weights, *sorted(others)]:
-                with path.open("rb") as file:
-                    digest.update(hashlib.file_digest(file, "sha256").digest())
-        return digest.hexdigest()
+        read = [adapter.config_file for adapter in self.adapters]
+        read += [folder / "generation_config.json" for folder in copies.origins(self.adapters)]
+        facts = [
+            self.base.fingerprint,
+            self.weights_fingerprint,
+            self.options.model_dump(include={"dtype", "format", "max_shard_size"}),
+            [(adapter.weight, copies.stop_tokens(adapter)) for adapter in self.adapters],
+            [path.is_file() and manifest.digest(path) for path in read],
+            {name: manifest.digest(path) for name, path in self.copies.items()},
+        ]
+        return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
 
 def find_adapter(name: str, weight: float = 1.0) -> AdapterFiles:
@@ -104,6 +121,7 @@ def find_adapter(name: str, weight: float = 1.0) -> AdapterFiles:
             raise InputError(f"The run {path} has no adapter yet. Let training finish{advice}.")
         path = run.adapter if run else path
         name = str(path)
+        _require_whole(path)
     # Federated rounds share one config, in the folder above them.
     config_files = (folder / "adapter_config.json" for folder in (path, path.parent))
     config_file = next(filter(Path.is_file, config_files), None)
@@ -124,6 +142,15 @@ def find_adapter(name: str, weight: float = 1.0) -> AdapterFiles:
     if weights.suffix == ".safetensors":
         check_sizes(weights, {key: entry.size for key, entry in read_header(weights).items()})
     return adapter
+
+
+def _require_whole(folder: Path) -> None:
+    """Only a run keeps checksums. Any other adapter is merged as it is."""
+    run = _run_holding(folder)
+    if run and folder == run.adapter:
+        result.require_whole(run)
+    elif run and folder.parent != run.path:
+        result.require_whole_part(run, folder)
 
 
 def _run_at(path: Path) -> RunFolder | None:

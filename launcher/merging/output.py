@@ -1,7 +1,6 @@
-"""The output folder: where it may lie, when it is done already, and how it is swapped in."""
+"""Putting a merge in its place, so that a kill or a full disk leaves the earlier one whole."""
 
 import ctypes
-import glob
 import os
 import shutil
 from collections.abc import Iterator
@@ -10,53 +9,15 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from launcher import atomic
+from launcher import atomic, manifest
+from launcher.damage import is_weights
 from launcher.errors import InputError, RunError, is_out_of_room
-from launcher.merging.headers import weight_files
+from launcher.merging import replacing
 from launcher.merging.inputs import Job
-from launcher.merging.report import Report, read_complete
+from launcher.merging.report import KIND, survey
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
-
-
-def finished(job: Job) -> Report | None:
-    """The report of this very merge, if it is done. Refuses an output that must not be written."""
-    output = job.output
-    _protect_inputs(job)
-    if output.exists() and not output.is_dir():
-        raise InputError(f"{output} is a file. Choose another --output.")
-    parent = next(folder for folder in output.parents if folder.exists())
-    report = read_complete(output)
-    same = report is not None and report.fingerprint == job.fingerprint
-    if report and same and (report.logits or not job.options.compare):
-        return report
-    if not job.replace and output.exists() and any(output.iterdir()):
-        state = "holds a merge of other inputs or options" if report else "is not a finished merge"
-        raise InputError(
-            f"{output} exists, and {'was made without --compare' if same else state}. Choose "
-            "another --output, or add --replace: it goes only once the new merge is checked."
-        )
-    if not parent.is_dir() or not os.access(parent, os.W_OK):
-        raise InputError(
-            f"{parent} is not a folder that you can write to. Choose another --output."
-        )
-    return None
-
-
-def _protect_inputs(job: Job) -> None:
-    inputs = {job.base.path: "the base"} | {a.folder: "the adapter" for a in job.adapters}
-    # A folder of links is only as safe as what they point to.
-    inputs |= dict.fromkeys(weight_files(job.base.path), "the base")
-    inputs |= {adapter.weights: "the adapter" for adapter in job.adapters}
-    inputs |= {a.run.checkpoints: "the run's checkpoints" for a in job.adapters if a.run}
-    for path, what in inputs.items():
-        if path.resolve().is_relative_to(job.output) or job.output.is_relative_to(path.resolve()):
-            raise InputError(
-                f"The output {job.output} would write over or into {what}, {path}. "
-                "Choose another --output."
-            )
-    if job.replace and Path.cwd().is_relative_to(job.output):
-        raise InputError(f"{job.output} holds the working directory, so it is not replaced.")
+_BLOCK = 2**24
 
 
 @contextmanager
@@ -68,42 +29,43 @@ def claimed(output: Path) -> Iterator[None]:
     except Timeout:
         raise RunError(f"Another merge is writing {output}. Wait for it to end.") from None
     with lock:
-        if _aside(output).exists() and not output.exists():
-            _aside(output).rename(output)
-        for folder in _leftovers(output):
+        for folder in atomic.leftovers(output):
             shutil.rmtree(folder, ignore_errors=True)
+        earlier = survey(aside := _aside(output))
+        if earlier.sizes and not output.exists():
+            aside.rename(output)
+        elif earlier.sizes:
+            manifest.remove(aside, [*earlier.untouched, *filter(is_weights, earlier.changed)])
+        if output.exists() and os.path.lexists(aside):
+            raise InputError(f"{aside} is in the way of replacing {output}. Move it.")
         yield
 
 
 def tidy(output: Path) -> None:
     """A merge may have been killed after its swap, with the earlier output still on the disk."""
-    if _leftovers(output):
-        with suppress(RunError, OSError), claimed(output):
+    if atomic.leftovers(output) or _aside(output).exists():
+        with suppress(InputError, RunError, OSError), claimed(output):
             pass
 
 
-def _leftovers(output: Path) -> list[Path]:
-    partials = output.parent.glob(f".{glob.escape(output.name)}.{'[0-9a-f]' * 8}.partial")
-    return list(filter(Path.exists, [*partials, _aside(output)]))
-
-
 @contextmanager
-def staged(output: Path) -> Iterator[Path]:
-    """Yield a hidden folder, which takes the place of `output` if the block succeeds."""
-    partial = atomic.partial_path(output)
+def staged(job: Job) -> Iterator[Path]:
+    """Yield a hidden folder, which takes the place of the output if the block succeeds."""
+    output, partial = job.output, atomic.partial_path(job.output)
+    # Taken first, so that an input which is edited during the merge leaves it out of date.
+    about = {"fingerprint": job.fingerprint, "weights": job.weights_fingerprint}
     try:
         partial.mkdir()
         yield partial
+        written = manifest.write(partial, KIND, None, **about)
         for path in [*partial.rglob("*"), partial]:
             atomic.sync(path)
-        if not output.exists():
-            partial.rename(output)
-        elif not _exchange(partial, output):
-            # Between these two, `claimed` would put the earlier output back.
-            output.rename(_aside(output))
-            partial.rename(output)
-        atomic.sync(output.parent)
-        shutil.rmtree(_aside(output), ignore_errors=True)
+        # Asked again, for the merge may have taken an hour.
+        decision = replacing.decide(job)
+        if decision.restore and _fits(partial, written, decision):
+            _restore(partial, written, output, decision.restore)
+        else:
+            _swap(partial, output, replacing.removable(job))
     except OSError as error:
         if not is_out_of_room(error):
             raise
@@ -113,6 +75,50 @@ def staged(output: Path) -> Iterator[Path]:
         ) from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _fits(partial: Path, written: manifest.Manifest, decision: replacing.Decision) -> bool:
+    """The shards must be the same, and a file that was cut short the start of the new one."""
+    found = decision.found
+    return (
+        set(filter(is_weights, found.sizes)) == set(filter(is_weights, written.files))
+        and all(name in written.files for name in decision.restore)
+        and all(_starts_with(partial / name, found.folder / name) for name in decision.cut)
+    )
+
+
+def _starts_with(whole: Path, start: Path) -> bool:
+    with whole.open("rb") as one, start.open("rb") as other:
+        return all(one.read(len(part)) == part for part in iter(lambda: other.read(_BLOCK), b""))
+
+
+def _restore(partial: Path, written: manifest.Manifest, output: Path, names: list[str]) -> None:
+    # The manifest comes first. After a kill, the files that did not follow still count as lost.
+    if listed := manifest.read(output):
+        listed.files |= {name: written.files[name] for name in names}
+        manifest.store(output, listed)
+    for name in names:
+        (output / name).parent.mkdir(parents=True, exist_ok=True)
+        (partial / name).replace(output / name)
+    atomic.sync(output)
+
+
+def _swap(partial: Path, output: Path, own: list[str]) -> None:
+    if not output.exists():
+        partial.rename(output)
+    elif not _exchange(partial, output):
+        # Between the first two, `claimed` would put the earlier output back.
+        output.rename(_aside(output))
+        partial.rename(output)
+        _aside(output).rename(partial)
+    atomic.sync(output.parent)
+    manifest.remove(partial, own)
+    # What has arrived there since it was checked belongs with the output.
+    for name in list(manifest.names(partial)):
+        if name not in own and not name.startswith(".nfs"):
+            place = output / name
+            place.parent.mkdir(parents=True, exist_ok=True)
+            (partial / name).rename(f"{place}.earlier" if os.path.lexists(place) else place)
 
 
 def _aside(output: Path) -> Path:

@@ -30,11 +30,10 @@ def run(job: Job) -> Report:
         raise InputError(
             f"There is no device {job.options.device} here. Use cpu, or ask for a GPU."
         )
-    with _quiet(), output.staged(job.output) as folder:
+    with _quiet(), output.staged(job) as folder:
         report = _merge(job, folder)
         (folder / "README.md").write_text(model_card(job, report), encoding="utf-8")
         files = (path for path in sorted(folder.rglob("*")) if path.is_file())
-        # The card is there to be edited.
         report.files = {
             str(p.relative_to(folder)): p.stat().st_size for p in files if p.name != "README.md"
         }

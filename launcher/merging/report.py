@@ -1,11 +1,17 @@
-"""What a merge did and how it was checked. A folder without this file is not a finished merge."""
+"""What a merge did and how it was checked. Also which files of a folder are a merge's."""
 
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
+from launcher import manifest
+from launcher.damage import first_damage
+from launcher.manifest import Survey
+from launcher.migrations import merges
+
 REPORT_FILE = "merge_report.json"
+KIND = "merged"
 
 
 class Source(BaseModel):
@@ -74,11 +80,29 @@ class Report(BaseModel):
         ]
 
 
-def read_complete(folder: Path) -> Report | None:
-    """The folder's report, if all the files that it lists are there."""
+def read(folder: Path) -> Report | None:
     try:
-        report = Report.model_validate_json((folder / REPORT_FILE).read_bytes())
-        intact = all((folder / name).stat().st_size == size for name, size in report.files.items())
+        return Report.model_validate_json((folder / REPORT_FILE).read_bytes())
     except (OSError, ValidationError):
         return None
-    return report if intact else None
+
+
+def survey(folder: Path) -> Survey:
+    """In a folder that no merge wrote, everything is foreign."""
+    written = manifest.read(folder)
+    if written and written.kind == KIND:
+        return manifest.survey(folder, written)
+    report = None if written else read(folder)
+    if report and manifest.are_inside(report.files):
+        return merges.survey(folder / REPORT_FILE, report.files, report.fingerprint)
+    return Survey(folder, foreign=sorted(path.name for path in folder.glob("*")))
+
+
+def problem(folder: Path) -> str | None:
+    """Why the folder cannot be used as a merged model, if it cannot. Edited settings are fine."""
+    found = survey(folder)
+    return first_damage(found) if found.sizes else f"{folder} is not a finished merge"
+
+
+def read_complete(folder: Path) -> Report | None:
+    return None if problem(folder) else read(folder)

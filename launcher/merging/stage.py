@@ -1,8 +1,12 @@
 """The ways in: a job of the `merge` command, and the stage that follows a run's training."""
 
+from dataclasses import replace
+
 from launcher import imports
 from launcher.config.merge import Merge
-from launcher.merging import inputs, output
+from launcher.config.schema import Config
+from launcher.errors import InputError, RunError
+from launcher.merging import inputs, output, replacing
 from launcher.merging.inputs import Job
 from launcher.merging.report import Report
 from launcher.runs.folder import RunFolder, Setup
@@ -11,7 +15,7 @@ from launcher.runs.folder import RunFolder, Setup
 def check(job: Job) -> Report | None:
     """All that can be refused without torch. Returns the report if the merge is done already."""
     inputs.check(job)
-    return output.finished(job)
+    return replacing.decide(job).done
 
 
 def merge(job: Job) -> tuple[Report, bool]:
@@ -21,7 +25,7 @@ def merge(job: Job) -> tuple[Report, bool]:
         return report, True
     with output.claimed(job.output):
         # Another merge may have ended meanwhile, or an earlier output been put back.
-        if report := output.finished(job):
+        if report := replacing.decide(job).done:
             return report, True
         with imports.quickly():
             from launcher.merging import pipeline
@@ -34,8 +38,8 @@ def summary(job: Job, report: Report, skipped: bool) -> str:
     return "\n".join([f"{done} {job.output}", *report.summary()])
 
 
-def options_of(run: RunFolder) -> Merge:
-    options = run.config().merge or Merge()
+def options_of(run: RunFolder, config: Config) -> Merge:
+    options = config.merge or Merge()
     setup = run.read("setup", Setup)
     # Rounding to the base's 16 bits would give another model than the one that was trained.
     if options.dtype == "auto" and setup and setup.dtype == "float32":
@@ -44,17 +48,35 @@ def options_of(run: RunFolder) -> Merge:
 
 
 def merge_run(run: RunFolder) -> None:
-    config = run.config()
-    job = Job(
-        adapters=[inputs.find_adapter(str(run.path))],
-        base=inputs.pinned_base(run),
-        output=run.merged.resolve(),
-        options=options_of(run),
-        # The folder is the run's own. What lies there is a merge of fewer steps, or half of one.
-        replace=True,
-        trust_remote_code=config.model.trust_remote_code,
-    )
+    job = replace(_job(run, run.config()), base=inputs.pinned_base(run))
     report, skipped = merge(job)
     print(
         summary(job, report, skipped), *(f"warning: {text}" for text in report.warnings), sep="\n"
+    )
+
+
+def is_done(run: RunFolder, config: Config) -> bool:
+    """Whether RUN/merged is whole, and made from the run's adapter with these options."""
+    try:
+        return replacing.decide(_job(run, config)).done is not None
+    except (InputError, RunError, OSError):
+        return False
+
+
+def refuse_obstacles(run: RunFolder, config: Config) -> None:
+    """What the merge stage would refuse after all the training is refused now."""
+    if run.exists() and run.adapter.is_dir() and run.plan().model.path.is_dir():
+        replacing.decide(_job(run, config))
+    else:
+        replacing.decide_untrained(run)
+
+
+def _job(run: RunFolder, config: Config) -> Job:
+    return Job(
+        adapters=[inputs.find_adapter(str(run.path))],
+        base=run.plan().model,
+        output=run.merged.resolve(),
+        options=options_of(run, config),
+        stage_of=run,
+        trust_remote_code=config.model.trust_remote_code,
     )

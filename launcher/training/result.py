@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from launcher import atomic
+from launcher import atomic, manifest
 from launcher.models.files import read_settings
 from launcher.models.settings import token_ids
 
@@ -14,11 +14,12 @@ from launcher.models.settings import token_ids
 @contextmanager
 def new_result(target: Path, tokenizer: Path) -> Iterator[Path]:
     """A hidden folder with the tokenizer and the task's files, to fill and check."""
-    for leftover in target.parent.glob(f".{target.name}{atomic.PARTIAL}"):
+    for leftover in atomic.leftovers(target.resolve()):
         shutil.rmtree(leftover)
     with atomic.new_folder(target) as folder:
         shutil.copytree(tokenizer, folder, copy_function=shutil.copyfile, dirs_exist_ok=True)
         yield folder
+        manifest.write(folder, target.name)
 
 
 def write_generation_config(folder: Path, base: Path, stop_token_ids: Sequence[int]) -> None:

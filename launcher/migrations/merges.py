@@ -1,0 +1,60 @@
+"""Merged models from before manifests. Their report has the size of each file but the card."""
+
+import filecmp
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from launcher import manifest
+from launcher.damage import CARD
+from launcher.manifest import Survey
+from launcher.migrations import unlisted
+
+if TYPE_CHECKING:
+    from launcher.merging.inputs import Job
+
+_CARD = re.compile(
+    r"---\nlibrary_name: transformers\n(base_model: .*\n)?---\n\n# Merged model\n\n"
+    r"A base model with its adapter merged in by launcher \S+ The base's licence applies\.\n\n"
+    r"(- (\d+ of \d+ tensors|Input and output embeddings|Checked:|Not checked:) .*\n)+\n"
+    r"(?P<fence>`{3,})yaml\nbase:\n(?s:.*)\nmerge:\n(  \w+: .*\n)+(?P=fence)\n"
+)
+
+
+def survey(report: Path, sizes: dict[str, int], fingerprint: str) -> Survey:
+    card = report.with_name(CARD)
+    own = {path.name: path.stat().st_size for path in (card, report) if path.is_file()}
+    found = unlisted.survey(report.parent, sizes | own, report)
+    if card.is_file() and not _CARD.fullmatch(card.read_text("utf-8", "replace")):
+        found.changed = sorted({*found.changed, CARD})
+    found.about = {"fingerprint": fingerprint}
+    return found
+
+
+def is_of(job: "Job", found: Survey) -> bool:
+    """Its fingerprint left out most of the files that are copied, so those are compared."""
+    if found.about.get("fingerprint") != _fingerprint(job):
+        return False
+    untouched = (name for name in job.copies if name not in (*found.missing, *found.changed))
+    return all(
+        name in found.sizes and filecmp.cmp(job.copies[name], found.folder / name, shallow=False)
+        for name in untouched
+    )
+
+
+def _fingerprint(job: "Job") -> str:
+    settings = job.options.model_dump(include={"dtype", "format", "max_shard_size"})
+    digest = hashlib.sha256(json.dumps([job.base.fingerprint, settings]).encode())
+    for adapter in job.adapters:
+        digest.update(repr(adapter.weight).encode())
+        others = (
+            path
+            for path in adapter.folder.iterdir()
+            if path.suffix in (".json", ".jinja") and path.name != manifest.NAME and path.is_file()
+        )
+        for path in [adapter.config_file, adapter.weights, *sorted(others)]:
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
