@@ -14,8 +14,8 @@ from pydantic import BaseModel, ValidationError, field_validator
 
 from launcher import atomic
 
-NAME = ".manifest.json"
-"""Hidden, so that no reader of the folder takes it for data or settings."""
+NAME = ".manifest"
+"""Hidden and without a suffix, so that no reader of the folder takes it for data or settings."""
 ALWAYS_HASHED = 16 * 2**20
 """A larger file is read again only if the file system says that it was touched."""
 
@@ -23,8 +23,8 @@ ALWAYS_HASHED = 16 * 2**20
 class Entry(BaseModel):
     size: int
     xxh128: str
-    stamp: tuple[int, int]
-    """Its mtime and ctime when it was hashed. A program can set the first, but not the second."""
+    stamp: tuple[int, int] | None = None
+    """A large file's mtime and ctime when it was hashed. No program can set the second."""
 
 
 class Manifest(BaseModel):
@@ -85,8 +85,9 @@ def write(folder: Path, kind: str, only: Iterable[str] | None = None, **about: s
     """List all that the folder holds, or `only` these files."""
 
     def entry(name: str) -> tuple[str, Entry]:
-        path = folder / name
-        return name, Entry(size=path.stat().st_size, stamp=_stamp(path), xxh128=digest(path))
+        size = (path := folder / name).stat().st_size
+        stamp = _stamp(path) if size > ALWAYS_HASHED else None
+        return name, Entry(size=size, stamp=stamp, xxh128=digest(path))
 
     with ThreadPoolExecutor(4) as pool:
         files = dict(pool.map(entry, names(folder) if only is None else only))
@@ -116,7 +117,7 @@ def changed(folder: Path, manifest: Manifest) -> list[str]:
             continue
         if not path.is_file() or path.stat().st_size != entry.size:
             found.append(name)
-        elif (stamp := _stamp(path)) != entry.stamp or entry.size <= ALWAYS_HASHED:
+        elif (stamp := _stamp(path)) != entry.stamp:
             if digest(path) != entry.xxh128:
                 found.append(name)
             elif entry.size > ALWAYS_HASHED:
@@ -182,4 +183,4 @@ def _stamp(path: Path) -> tuple[int, int]:
 
 
 def store(folder: Path, manifest: Manifest) -> None:
-    atomic.write_text(folder / NAME, manifest.model_dump_json(indent=1) + "\n")
+    atomic.write_text(folder / NAME, manifest.model_dump_json(indent=1, exclude_none=True) + "\n")

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -18,6 +19,8 @@ from launcher.evaluation.results import OF_COMMAND, Evaluation
 from launcher.runs.folder import RunFolder
 from launcher.series.folder import Series
 
+_MAY_HOLD_SECRETS = re.compile(r"\s*(retrain|merge|slurm\s*=|slurm\.env)")
+
 
 def evaluate(
     path: Annotated[
@@ -32,14 +35,14 @@ def evaluate(
 ) -> None:
     run = _trained_run(path)
     current = RunFolder.open(against.resolve()) if against else _current_beside(run)
-    config = load(run.config_file, overrides or ()).config
+    config = load(run.submitted_file, overrides or ()).config
     needs.require_something_to_measure(config)
     if config.slurm and "SLURM_JOB_ID" not in os.environ:
         if config.data != run.config().data:  # This fetches it too, which the job could not.
             rows.check_rows(config, sources.locate(config))
         resources, memory = needs.resources(config), needs.memory(config, run.plan())
         # Arguments are stored with the job. The environment, with its secrets, is handed over.
-        public = (one for one in overrides or () if not one.startswith(("slurm.env", "retrain")))
+        public = (one for one in overrides or () if not _MAY_HOLD_SECRETS.match(one))
         arguments = ["evaluate", str(run.path), *public]
         arguments += ["--against", str(current.path)] if current else []
         err.print("Waiting for a job to do this. Give slurm=null to evaluate on this machine.")

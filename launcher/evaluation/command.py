@@ -11,7 +11,7 @@ from typing import Any
 from launcher import shell
 from launcher.cluster import environment
 from launcher.config.series import Command
-from launcher.data import rows
+from launcher.data import formats, rows
 from launcher.errors import RunError
 from launcher.evaluation.results import Role
 from launcher.evaluation.subjects import Subject
@@ -21,11 +21,11 @@ def write_rows(path: Path, subject: Subject, wanted: list[int]) -> None:
     """The held-out rows as JSON Lines, for a split by hash exists as no file."""
     hashes, files = set(wanted), subject.plan.data.files
     sources = [file for file in files if file.side == "eval"] or files
-    with path.open("w", encoding="utf-8") as output:
+    with path.open("w", encoding="utf-8", errors="backslashreplace") as output:
         for file in sources if hashes else []:
             for content, record in rows.hashed(subject.config, file):
                 if content in hashes:
-                    output.write(json.dumps(record.value, default=str) + "\n")
+                    output.write(formats.dumps(record.value) + "\n")
 
 
 def measure(command: Command, role: Role, subject: Subject, held_out: Path) -> dict[str, float]:

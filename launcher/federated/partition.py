@@ -107,7 +107,7 @@ def _read(paths: list[Path], options: Options) -> Rows:
 
 def _row(value: Any, column: str, needed: bool) -> tuple[str, str | None]:
     value = cells.as_object(value)
-    text = cells.as_text(json.dumps(value, ensure_ascii=False, default=str), "the row")
+    text = cells.as_text(formats.dumps(value), "the row")
     by_name = {cells.fold(name): cell for name, cell in value.items()}
     if needed and column not in by_name:
         raise cells.UnknownColumns(

@@ -17,7 +17,7 @@ from launcher.models import hub
 from launcher.models.files import ADAPTER_FILES
 from launcher.runs import result
 from launcher.runs.folder import RunFolder
-from launcher.runs.plan import PinnedModel
+from launcher.runs.plan import PinnedModel, Plan
 
 _STREAMING_TYPES = {"LORA", "OFT", "BOFT", "HRA", "ROAD", "IA3", "LOHA", "LOKR", "TRAINABLE_TOKENS"}
 _UNUSUAL_LORA = (
@@ -155,7 +155,7 @@ def _require_whole(folder: Path) -> None:
 
 def _run_at(path: Path) -> RunFolder | None:
     run = RunFolder(path)
-    return run if run.config_file.is_file() and (run.state / "plan.json").is_file() else None
+    return run if run.read("plan", Plan) or run.exists() else None
 
 
 def _run_holding(folder: Path) -> RunFolder | None:

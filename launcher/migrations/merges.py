@@ -7,7 +7,6 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from launcher import manifest
 from launcher.damage import CARD
 from launcher.manifest import Survey
 from launcher.migrations import unlisted
@@ -52,7 +51,7 @@ def _fingerprint(job: "Job") -> str:
         others = (
             path
             for path in adapter.folder.iterdir()
-            if path.suffix in (".json", ".jinja") and path.name != manifest.NAME and path.is_file()
+            if path.suffix in (".json", ".jinja") and path.is_file()
         )
         for path in [adapter.config_file, adapter.weights, *sorted(others)]:
             with path.open("rb") as file:

@@ -76,6 +76,9 @@ def test_a_run_and_its_checkpoints_merge_with_their_tokenizer(command, tmp_path,
     runs.train(run)
     run.merged.mkdir()
     (run.merged / "config.json").write_text("{")
+    with pytest.raises(InputError, match=r"holds config\.json, which no merge wrote"):
+        merge_run(run)
+    (run.merged / "config.json").unlink()
 
     merge_run(run)
     merge_run(run)
