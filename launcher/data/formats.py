@@ -20,7 +20,8 @@ MAX_ROW = 4 * 2**20
 """The most characters in one row: about a million tokens."""
 TOO_LARGE = (
     f"the row is larger than the limit of {MAX_ROW // 2**20} MiB. "
-    "Split it, or look for a missing line break or quote."
+    "Split it, or look for a missing line break or quote. If it is an object that holds a list "
+    "of rows, save that list alone."
 )
 
 _JSON, _TABLE, _ARROW = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv"), (".parquet", ".arrow")
@@ -148,7 +149,7 @@ def _json_rows(text: TextIO, done: Callable[[], float], is_header: IsHeader) -> 
     head = text.read(4096)
     opening = _WRAPPER.match(head, len(head) - len(head.lstrip()))
     wrapper = opening.end() if opening and not is_header([opening[1]]) else 0
-    if wrapper and not _holds_rows(head + text.read(MAX_ROW), wrapper, is_header):
+    if wrapper and not _holds_rows(head + text.read(MAX_ROW), wrapper):
         wrapper = 0
     text.seek(0)
     if wrapper or spans_lines(head):
@@ -168,16 +169,14 @@ def _json_rows(text: TextIO, done: Callable[[], float], is_header: IsHeader) -> 
             yield Record(number, value, len(line), done())
 
 
-def _holds_rows(head: str, array: int, is_header: IsHeader) -> bool:
-    """Whether the first object is `{"data": [rows]}`, and no row that opens with examples."""
-    try:
+def _holds_rows(head: str, array: int) -> bool:
+    """Whether the first object is `{"data": [rows]}`, and no row that opens with a list."""
+    with suppress(ValueError, RecursionError):  # It may well be longer than the head.
         first, _ = _DECODER.raw_decode(head, head.index("{", array))
-    except (ValueError, RecursionError):
-        return False
-    with suppress(ValueError, RecursionError):
-        if is_header(list(_DECODER.raw_decode(head.lstrip())[0])):
+        if {"role", "from"} & {key.lower() for key in first}:
             return False
-    return is_header(list(first))
+        return len(_DECODER.raw_decode(head.lstrip())[0]) == 1
+    return True
 
 
 def _json_values(text: TextIO, done: Callable[[], float], wrapper: int) -> Iterator[Record]:
@@ -334,6 +333,8 @@ def _arrow_rows(path: Path) -> Iterator[Record]:
         except OverflowError:
             values = [cell(scalar) for scalar in column]
         kind = column.type
+        if pyarrow.types.is_float32(kind):  # As a double, its 0.1 is 0.10000000149011612.
+            values = [text and float(text) for text in column.cast("string").to_pylist()]
         return [plain(value, kind) for value in values]
 
     try:

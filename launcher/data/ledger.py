@@ -96,7 +96,8 @@ class Ledger:
                 kept = {} if meaning == "class" else columns
                 said[-1] += (
                     f" To {'generate the label' if meaning == 'class' else 'use it'}, set under "
-                    f"data: in the config\n  {columns_line({**kept, **setting})}"
+                    f"data: in the config{', or in its source' * bool(columns)}\n"
+                    f"  {columns_line({**kept, **setting})}"
                 )
         if said:
             raise UnknownColumns("\nAlso, ".join(said) + self._to_ignore(found))

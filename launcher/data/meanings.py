@@ -11,13 +11,13 @@ Kind = Literal["text", "chat", "preference", "retrieval", "turn"]
 """What the column stands beside."""
 
 _CONTEXTS = ("input", "system", "history", "tools")
-_MEDIA = r"image|img|picture|photo|screenshot|audio|speech|wav|waveform|video"
+_SIDE = r"((input|output|user|prompt|query|question|source|pos|neg|chosen|rejected|decoded)_)?"
 _JUDGED = r"((is|was|answer|response|completion|output|human|user|final|overall|gold|kto)_)*"
 _NAMES = {
-    "media": rf"(\w+_)?({_MEDIA}|pixel_value)s?(_(url|uri|path|file|filename|name|bytes|data"
-    r"|base64|b64|input)s?)?",
-    "weight": r"((sample|example|row|instance|loss|importance|pair|train|training)_)?weights?"
-    r"|loss_scale",
+    "media": rf"{_SIDE}(image|img|picture|photo|screenshot|audio|speech|wav|waveform|video|media"
+    r"|pixel_value)s?(_(url|uri|path|file|bytes|data|base64|b64|input)s?)?",
+    "weight": r"((sample|example|row|instance|loss|importance|pair|chosen|rejected|train)_)?"
+    r"weights?|loss_scale",
     "class": r"((class|gold|true)_)?(label|target|class|classe|sentiment|intent|emotion)s?"
     r"(_(text|name|id)s?)?",
     "verdict": rf"{_JUDGED}(label|verdict|judge?ment|feedback|vote|correct|correctness|good|ok"
@@ -27,14 +27,17 @@ _NAMES = {
     "veto": rf"{_JUDGED}(bad|wrong|incorrect|invalid|undesirable|rejected|disliked|thumbs_down"
     r"|negative|failed|tie|tied|swapped|skip|exclude|excluded|ignore|discard|masked)",
     "score": rf"{_JUDGED}(score|rating|reward)s?",
-    "relevance": r"(is_)?(rel|qrel|relevance|relevancy|relevant|sim|similarity|similar|relatedness"
-    r"|grade|click|clicked|match|duplicate|selected|target)s?(_(score|label|grade)s?)?|\w+_label",
-    "reasoning": r"(\w+_)?(reasoning|thinking|think|thought|cot|chain_of_thought|rationale"
+    "relevance": r"(is_)?(rel|qrel|relevant|sim|similar|relatedness|grade|click|clicked|match"
+    r"|duplicate|selected)s?(_(score|label)s?)?|(\w+_)?(relevanc[ey]|similarity)(_(score|label"
+    r"|grade)s?)?|(binary|pair|teacher|rerank|reranker|ce|cross_encoder)_(score|label)s?",
+    "reasoning": r"(?!judg|grad|critic|eval|scor|rating|label|quality|difficulty|annot|review)"
+    r"(\w+_)?(reasoning|thinking|think|thought|cot|chain_of_thought|rationale"
     r"|scratchpad)s?(_(content|text|trace|step|process|detail|block|trajectory|trajectorie)s?)?"
     r"|analysis",
-    "input": r"(\w+_)?(context|ctx|passage|paragraph)s?(_text)?|inputs?(_text)?|((retrieved|source"
-    r"|reference|supporting|input|db|sql|table)_)?(document|doc|article|evidence|background"
-    r"|knowledge|story|table|schema|attachment)s?(_text)?|(answer_)?(choices|options)",
+    "input": r"(\w+_)?(context|ctx|passage|paragraph)s?(_text)?|inputs?(_text)?"
+    r"|(answer_)?(choices|options)",
+    "document": r"((retrieved|source|reference|supporting|input|db|sql|table)_)?(document|doc"
+    r"|article|evidence|background|knowledge|story|table|schema|attachment)s?(_text)?",
     "system": r"sys(tem)?(_(prompt|message|msg|instruction)s?)?",
     "history": r"(\w+_)?history|(previous|prior)_(turns|messages)",
     "tools": r"(available_)?(tools|functions)|(tool|function)_(call|definition|schema|spec)s?",
@@ -49,11 +52,11 @@ _MEDIA_FILE = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _PROVENANCE = re.compile(r"source|origin|url|link|id$|thumbnail|avatar|icon|logo")
-_ADDRESS = re.compile(r"https?://\S+|[\w./-]+\.(pdf|txt|md|html?|docx?|jsonl?|csv)")
+_IDENTIFIER = re.compile(r"https?://\S+|[!-~]{1,64}|.{1,100}\.(pdf|txt|md|html?|docx?)")
 _GOOD = {"good", "correct", "positive", "relevant", "match", "desirable"}
 _BAD = re.compile(
     r"bad|poor|wrong|incorrect|invalid|negative|reject(ed)?|undesirable|un(helpful|safe|acceptable)"
-    r"|disliked?|(thumbs?.?)?down|fail(ed|ure)?|irrelevant|not.\w+|👎"
+    r"|disliked?|(thumbs?.?)?down|fail(ed|ure)?|irrelevant|not.(good|ok|helpful|correct|relevant)|👎"
 )
 _QUOTE = 20
 """Shorter text may be part of other text by chance."""
@@ -61,8 +64,10 @@ _QUOTE = 20
 
 @lru_cache(maxsize=1024)
 def of_name(name: str) -> frozenset[str]:
-    words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "_", name[:100]).strip("_").lower()
-    return frozenset(meaning for meaning, names in _PATTERNS.items() if names.fullmatch(words))
+    # Capitals may part words, as in isCorrect, or not, as in CoT.
+    spellings = (name[:100], re.sub("(?<=[a-z])(?=[A-Z])", "_", name[:100]))
+    words = [re.sub(r"[\W_]+", "_", one).strip("_").lower() for one in spellings]
+    return frozenset(key for key, names in _PATTERNS.items() if any(map(names.fullmatch, words)))
 
 
 def of(name: str, value: Any, kind: Kind, texts: list[str], negatives: bool = False) -> str | None:
@@ -73,7 +78,7 @@ def of(name: str, value: Any, kind: Kind, texts: list[str], negatives: bool = Fa
     if not may_be or is_blank(value := listed(value)):
         return None
     cells = value if isinstance(value, list) else [value]
-    is_content = any(map(_is_content, _leaves(value)))
+    is_content = _is_content(value)
     if "media" in may_be and is_content:
         return "media"
     if "weight" in may_be and any(number(cell) not in (1, None) for cell in cells):
@@ -94,9 +99,11 @@ def of(name: str, value: Any, kind: Kind, texts: list[str], negatives: bool = Fa
     own = kind != "preference" or re.match("(chosen|rejected).(?!rationale)", name.lower())
     if "reasoning" in may_be and kind != "retrieval" and own:
         return "reasoning"
+    # A column named for a document may hold only its name.
+    if "document" in may_be and not all(_IDENTIFIER.fullmatch(str(cell)) for cell in cells):
+        return "input"
     parts = ("input", "instruction") if kind == "retrieval" else _CONTEXTS
-    is_address = isinstance(value, str) and _ADDRESS.fullmatch(value)
-    return None if is_address else next((part for part in parts if part in may_be), None)
+    return next((part for part in parts if part in may_be), None)
 
 
 def is_copy(value: Any, texts: list[str]) -> bool:
@@ -118,15 +125,18 @@ def _leaves(value: Any) -> Iterator[Any]:
             yield item
 
 
-def _is_content(leaf: Any) -> bool:
+def _is_content(value: Any) -> bool:
     """A switch or a count, as in `has_image` and `reasoning: on`, only describes the row."""
-    return truth(leaf) is None and number(leaf) is None
+    if isinstance(value, list | dict):
+        return any(True for _ in _leaves(value))
+    return truth(value) is None and number(value) is None
 
 
 def _is_media_file(value: Any) -> bool:
     first = value[0] if isinstance(value, list) and value else value
     if isinstance(first, dict):  # As `datasets` stores an image or a sound.
-        return "bytes" in first or "sampling_rate" in first or _is_media_file(first.get("path"))
+        is_stored = isinstance(first.get("bytes"), bytes) and first.keys() <= {"bytes", "path"}
+        return is_stored or first.keys() >= {"array", "sampling_rate"}
     return isinstance(first, str) and bool(_MEDIA_FILE.fullmatch(first))
 
 
@@ -145,15 +155,14 @@ def _is_against(may_be: frozenset[str], cells: list[Any], kind: Kind) -> bool:
 
 
 def _denies_match(may_be: frozenset[str], value: Any, negatives: bool) -> bool:
-    if not may_be & {"verdict", "score", "relevance"}:
+    is_label = "class" in may_be and "verdict" in may_be
+    if not (is_label or may_be & {"score", "relevance"}):
         return False
-    if negatives and isinstance(value, list):  # A miner's score for each passage.
-        return False
-    doubted = [
-        cell
-        for cell in (value if isinstance(value, list) else [value])
-        if not (truth(cell) or str(cell).lower() in _GOOD)
-    ]
+    cells = value if isinstance(value, list) else [value]
+    if negatives and isinstance(value, list) and ("score" in may_be or None in map(truth, cells)):
+        return False  # A miner's score for each passage.
+    doubted = [cell for cell in cells if not (truth(cell) or str(cell).lower() in _GOOD)]
     # A word may be a class, unless it is all that says how a pair is related, as `contradiction`.
-    is_label = not negatives and may_be >= {"verdict", "class"}
-    return any(is_label or _is_bad(cell) or number(cell) is not None for cell in doubted)
+    if not negatives and (is_label or "relevance" in may_be):
+        return bool(doubted)
+    return any(_is_bad(cell) or number(cell) is not None for cell in doubted)

@@ -22,7 +22,7 @@ class Reader:
         try:
             row = self._shapes.parse(record.value, self._file.columns, self.ledger)
         except UnknownColumns:
-            self._refuse_other_task(record.value)
+            self._refuse_other_shape(record.value)
             raise
         # Parquet and Arrow rows come whole, and may be large for columns that are not used.
         if record.size > formats.MAX_ROW and len(str(row)) > formats.MAX_ROW:
@@ -33,11 +33,23 @@ class Reader:
                 retrieval.leave_scores(record.value, self._file.columns, self.ledger)
         return row
 
-    def _refuse_other_task(self, names: dict[str, Any]) -> None:
-        if self._file.columns or self._shapes.is_header(names, {}):
+    def _refuse_other_shape(self, record: dict[str, Any]) -> None:
+        """Where no setting of `data.columns` would help, say what does."""
+        columns, is_header = self._file.columns, self._shapes.is_header
+        if is_header(record, columns):
             return
+        for name, cell in record.items():
+            first = cell[0] if isinstance(cell, list) and cell else None
+            if (
+                isinstance(first, dict)
+                and is_header(first, columns)
+                and not {"role", "from", "type"} & first.keys()
+            ):
+                raise UnknownColumns(
+                    f'the rows seem to be inside "{name[:40]}". Save that list alone.'
+                ) from None
         for task, other in (("dpo", preferences), ("embedding or reranker", retrieval)):
-            if other.is_header(names, {}):
+            if other.is_header(record, {}) and not columns:
                 raise UnknownColumns(
                     f"these are rows for task.type {task}, but that is {self._file.task}."
                 ) from None

@@ -78,6 +78,7 @@ def check_rows(config: Config, data: PinnedData) -> list[str]:
     problems = Problems()
     unused: dict[str, None] = {}
     seen: dict[str, None] = {}
+    ignored: set[str] = set()
     train: set[int] = set()
     held_out: list[tuple[int, str]] = []
     unasked: list[str] = []
@@ -102,6 +103,7 @@ def check_rows(config: Config, data: PinnedData) -> list[str]:
                 held_out.append((content_hash(row), f"{file.path}:{record.line}"))
             elif data.files[-1].side == "eval":
                 train.add(content_hash(row))
+        ignored |= {fold(name.rpartition(".")[2]) for name in reader.ledger.unused}
         for name, advice in reader.ledger.doubts.items():
             unused[f'{file.path}: the column "{name}" is not used. {advice}'] = None
         if empty:
@@ -109,6 +111,11 @@ def check_rows(config: Config, data: PinnedData) -> list[str]:
     problems.report()
     _check_columns_exist(data, list(seen))
     warnings, prefix = list(unused), "In a sample: " if large else ""
+    warnings += [
+        f'{prefix}data.ignore_columns: no row has "{name}".{did_you_mean(name, seen)}'
+        for name in config.data.ignore_columns
+        if fold(name.rpartition(".")[2]) not in ignored and fold(name) not in map(fold, seen)
+    ]
     if unasked:
         warnings.append(
             f"{prefix}Rows with an empty user turn, which are trained as they are: "

@@ -9,7 +9,16 @@ import xxhash
 
 from launcher.config.data import COLUMNS
 from launcher.data import meanings
-from launcher.data.cells import BadRow, UnknownColumns, as_text, decoded, fold, is_blank, shown
+from launcher.data.cells import (
+    BadRow,
+    UnknownColumns,
+    as_text,
+    decoded,
+    fold,
+    is_blank,
+    listed,
+    shown,
+)
 from launcher.data.columns import columns_line
 from launcher.data.ledger import Ledger, left_over
 from launcher.data.turns import (
@@ -119,7 +128,7 @@ def find_columns(record: dict[str, Any], columns: dict[str, str]) -> dict[str, s
         if names is None or any(name in filled for name in (with_nulls or {}).values()):
             names = with_nulls
     if names is None:
-        raise UnknownColumns(_unknown_columns(list(record), columns))
+        raise UnknownColumns(_unknown_columns(record, columns))
     return names
 
 
@@ -235,7 +244,8 @@ def _match(keys: tuple[str, ...], mapping: tuple[tuple[str, str], ...]) -> dict[
     return None
 
 
-def _unknown_columns(keys: list[str], columns: dict[str, str]) -> str:
+def _unknown_columns(record: dict[str, Any], columns: dict[str, str]) -> str:
+    keys = list(record)
     folded = {fold(key): key for key in keys}
     for part, name in columns.items():
         if fold(name) not in folded:
@@ -253,7 +263,11 @@ def _unknown_columns(keys: list[str], columns: dict[str, str]) -> str:
     if guess and not others:
         missing = "completion" if "prompt" in guess else "prompt"
         return f"the row has no {missing}: its columns are {shown(keys)}."
-    if len(others) == 1 and not guess:
+    if not guess and (
+        turns := [key for key in keys if "assistant" in speakers(listed(record[key]))]
+    ):
+        guess = {"messages": turns[0]}
+    elif len(others) == 1 and not guess:
         guess = {"text": others[0]}
     else:
         spare = iter(others)
@@ -298,6 +312,6 @@ def _joined(value: Any, name: str) -> str:
     """Several passages, or steps of reasoning, follow each other as paragraphs."""
     items = value if isinstance(value, list) else [value]
     try:
-        return "\n\n".join(as_text(item, name) for item in items if item is not None)
+        return "\n\n".join(as_text(item, name) for item in items if item not in (None, {}))
     except BadRow as error:
         raise BadRow(f"{error} To train without it, list it in data.ignore_columns.") from None

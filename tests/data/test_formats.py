@@ -2,6 +2,9 @@ import csv
 import gzip
 import io
 import json
+import math
+import pickle
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -37,6 +40,9 @@ SAVED = {
     "array.jsonl": ARRAY,
     "indented.jsonl": "\n".join(json.dumps(row, indent=1) for row in ROWS),
     "lines.json": LINES,
+    "wrapped.json": json.dumps({"data": ROWS}),
+    "wrapped and indented.json": windows("\n" + json.dumps({"rows": ROWS}, indent=2) + "\n"),
+    "examples first.jsonl": "\n".join(json.dumps({"shots": ROWS[:1]} | row) for row in ROWS),
     "one line.json": json.dumps(ROWS),
     "windows.json": windows("\n" + ARRAY + "\n\n"),
     "packed.jsonl.gz": gzip.compress(LINES.encode()),
@@ -110,6 +116,13 @@ BROKEN = {
     "quote.csv": ('prompt,completion\na,b\n"c,d\ne,f\n', ":3: a quoted cell does not end"),
     "twice.csv": ("prompt,completion,Prompt\na,b,c\n", ':1: two columns are named "prompt"'),
     "utf16.csv": ("prompt,completion\na,b\n".encode("utf-16"), ": is not UTF-8 text"),
+    "unmarked.csv": ("prompt,completion\na,b\n".encode("utf-16-le"), ": is not UTF-8 text"),
+    "unmarked.jsonl.gz": (gzip.compress(GOOD.encode("utf-16-be")), ": is not UTF-8 text"),
+    "wrapped.json": (f'{{"data": [\n{GOOD},\n{{"prompt": "a"}}]}}', ":3: the row has no compl"),
+    "wrapped names.json": ('{"data": [{"q": "a", "r": "b"}]}', "{prompt: q, completion: r}"),
+    "splits.json": (json.dumps({"train": ROWS, "test": ROWS}), 'seem to be inside "train"'),
+    "turns.jsonl": ('{"chat": [{"from": "gpt", "value": "a"}]}', "columns: {messages: chat}"),
+    "empty.arrow": ("", ": is not a whole arrow file"),
     "joined.tsv": ('prompt\tcompletion\na\t"To be\nb\tc\nd\t12"\n', ":2: a quote opens here and"),
     "joined column.tsv": (
         'text\na\n"To be\nb\n12"\n',
@@ -167,6 +180,48 @@ def test_an_array_reads_the_same_wherever_a_chunk_ends(tmp_path, rows, shift, in
     path = tmp_path / "rows.json"
     path.write_text(json.dumps(rows, indent=indent))
     assert [record.value for record in formats.read(path, bool)] == rows
+
+
+def test_a_wrapped_array_may_be_larger_than_a_row(bench):
+    rows = [{"text": "x" * 2**20}] * 5
+    assert len(bench.rows(bench.file(json.dumps({"data": rows}), "a.json"))) == 5
+    with pytest.raises(InputError, match='only "}" may follow'):
+        bench.check(bench.file(json.dumps({"train": rows, "test": rows[:1]}), "a.json"))
+
+
+@pytest.mark.parametrize("number", ["1.10", "1e3", "-0.50", "1E+400", "0.1", "12345678901234567.8"])
+def test_a_number_is_trained_as_it_was_written(bench, number):
+    line = f'{{"prompt": "Q", "completion": {number}}}'
+    (record,) = formats.read(Path(bench.file(line)), bool)
+    assert bench.rows(bench.file(line)) == [["Q", number]]
+    # Workers get their records as pickles, and a partition writes them out again.
+    assert formats.dumps(pickle.loads(pickle.dumps(record)).value) == line
+
+
+def test_an_argument_stays_a_number(bench):
+    ours = bench.prepare(bench.file(json.dumps(calling(x=1.5)).replace("1.5", "1.50"))).train
+    reference = bench.prepare(bench.file([calling(x=1.5)])).train
+    assert [list(ids) for ids, _ in ours] == [list(ids) for ids, _ in reference]
+
+
+@pytest.mark.parametrize("name", ["rows.parquet", "feather.arrow"])
+def test_only_the_used_columns_of_a_typed_table_can_be_at_fault(bench, name):
+    import pyarrow.feather
+    import pyarrow.parquet
+
+    def saved(**columns):
+        write = pyarrow.feather.write_feather if "feather" in name else pyarrow.parquet.write_table
+        write(pyarrow.table({"prompt": ["Q"], "completion": ["A"]} | columns), bench.folder / name)
+        return str(bench.folder / name)
+
+    late, large = pyarrow.array([2**30], pyarrow.date32()), ["x" * (formats.MAX_ROW + 1)]
+    nested = pyarrow.StructArray.from_arrays([late], ["day"])
+    unused = {"blob": [bytes(5 * 2**20)], "html": large, "day": late, "meta": nested}
+    assert bench.rows(saved(**unused, input=[math.nan])) == [["Q", "A"]]
+    assert bench.rows(saved(completion=pyarrow.array([0.1], "float32"))) == [["Q", "0.1"]]
+    for column, cause in [(large, "larger than"), (late, "out of range"), ([math.nan], "is null")]:
+        with pytest.raises(InputError, match=f":1: .*{cause}"):
+            bench.check(saved(completion=column))
 
 
 def calling(**arguments):
