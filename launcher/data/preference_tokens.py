@@ -6,15 +6,17 @@ from launcher.data import preferences
 from launcher.data.cache import Part, Role
 from launcher.data.cells import BadRow
 from launcher.data.formats import Record
+from launcher.data.reader import Reader
 from launcher.data.tokens import Encoded, Encoder, Report, Sequences, Tally
 
 
 class PreferenceEncoder(Encoder):
     def encode(self, file: int, records: list[Record]) -> Encoded:
-        report, rows, problems = Report(), [], []
+        reader = Reader(self._config, self._files[file])
+        report, rows, problems = Report(unused=reader.ledger.unused), [], []
         for record in records:
             try:
-                row = preferences.parse(record.value, self._files[file].columns)
+                row = reader.parse(record)
                 parts = self._parts(row, report, (file, record.line))
             except BadRow as error:
                 problems.append((record.line, error))

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
 from launcher.config.data import Data
+from launcher.data import ledger
 from launcher.data.cache import Part, Role, cut
 from launcher.data.encoders import AnyEncoder
 from launcher.data.tokens import Encoded, Report
@@ -38,6 +39,8 @@ class Summary(BaseModel):
     vocabulary: int
     example: list[tuple[str, bool]]
     """The first example, as pieces of text and whether each is trained."""
+    unused_columns: list[str] = Field(default_factory=list)
+    """With the fields of turns, as `messages.id`."""
     notes: list[str] = Field(default_factory=list)
     warnings: list[str] = Field(default_factory=list)
 
@@ -77,7 +80,8 @@ def describe(
         new_token_ids=encoder.new_token_ids,
         vocabulary=len(encoder.tokenizer),
         example=_shown(encoder.tokenizer, example),
-        notes=encoder.notes(report.kinds),
+        unused_columns=sorted(report.unused),
+        notes=encoder.notes(report.kinds) + ledger.note(sorted(report.unused)),
         warnings=encoder.warnings + _losses(encoder, data, report),
     )
 

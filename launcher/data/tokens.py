@@ -13,6 +13,7 @@ from launcher.data import shapes
 from launcher.data.cache import ID, PART, ROW, Part
 from launcher.data.cells import BadRow, as_text
 from launcher.data.formats import Record
+from launcher.data.reader import Reader
 from launcher.data.templates import Template
 from launcher.data.tokenizer import load_tokenizer, new_token_ids
 from launcher.data.turns import reasoning
@@ -47,6 +48,8 @@ class Report:
     """Of rows with several sequences: the most tokens that must share a micro-batch."""
     kinds: set[str] = field(default_factory=set)
     """Which of `text`, `chat`, `system` and `tools` occur."""
+    unused: set[str] = field(default_factory=set)
+    """The columns and turn fields that are left out."""
 
     def add(self, other: "Report", scale: float = 1) -> None:
         for name, tally in vars(other).items():
@@ -55,6 +58,7 @@ class Report:
         self.longest = max(self.longest, other.longest)
         self.largest_piece = max(self.largest_piece, other.largest_piece)
         self.kinds |= other.kinds
+        self.unused |= other.unused
 
 
 class Sequences(NamedTuple):
@@ -98,7 +102,7 @@ class Encoded:
 
 class Encoder:
     def __init__(self, config: Config, model: PinnedModel, data: PinnedData) -> None:
-        self._settings, self._files = config.data, data.files
+        self._config, self._settings, self._files = config, config.data, data.files
         self.tokenizer = tokenizer = load_tokenizer(config, model, data)
         self.new_token_ids = new_token_ids(tokenizer, config, model, data)
         adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
@@ -125,10 +129,11 @@ class Encoder:
         return self.tokenizer.convert_tokens_to_ids(list(dict.fromkeys(stops)))
 
     def encode(self, file: int, records: list[Record]) -> Encoded:
-        report, problems, parsed, texts = Report(), [], [], []
+        reader = Reader(self._config, self._files[file])
+        report, problems, parsed, texts = Report(unused=reader.ledger.unused), [], [], []
         for record in records:
             try:
-                row = shapes.parse(record.value, self._files[file].columns)
+                row = reader.parse(record)
                 content = shapes.content_hash(row)
                 row, text = self._render(row, report)
             except BadRow as error:
