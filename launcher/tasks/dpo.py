@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
@@ -26,6 +27,9 @@ from launcher.training.world import World
 PAIRS_PER_RANK = 64
 SAVE_SECONDS = 60
 """The reference is taken for that many pairs at a time, and saved this often."""
+_FORMAT = b"launcher reference 1"
+_SEAL = len(_FORMAT) + 16
+"""The file ends with its format and a checksum."""
 
 
 class Dpo(Task):
@@ -90,16 +94,27 @@ class Dpo(Task):
         return self.beta * (chosen - rejected)
 
     def _save(self, file: Path) -> float:
-        atomic.write_bytes(file, self.reference.tobytes())
+        atomic.write_bytes(file, _sealed(self.reference.tobytes()))
         return time.monotonic()
 
 
+def _sealed(values: bytes) -> bytes:
+    return values + _FORMAT + xxhash.xxh3_128_digest(values)
+
+
 def _read(file: Path, rows: int) -> NDArray[np.float32]:
+    """The model is still untrained, so whatever cannot be trusted is simply taken again."""
+    unknown = np.full((rows, 2), np.nan, "<f4")
     if not file.exists():
-        return np.full((rows, 2), np.nan, "<f4")
-    if file.stat().st_size != rows * 8:
+        return unknown
+    content = file.read_bytes()
+    values = content[:-_SEAL]
+    if content != _sealed(values):
+        print(f"warning: {file} has no valid checksum, so it is computed again", flush=True)
+        return unknown
+    if len(values) != unknown.nbytes:
         raise RunError(
-            f"{file} does not hold the reference for these {rows:,} rows. Delete it if it is "
-            "damaged. Models that are compared must keep the same rows within data.max_length."
+            f"{file} does not hold the reference for these {rows:,} rows. Models that are "
+            "compared must keep the same rows within data.max_length."
         )
-    return np.fromfile(file, "<f4").reshape(rows, 2)
+    return np.frombuffer(values, "<f4").reshape(rows, 2).copy()
