@@ -2,13 +2,12 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import peft
 import torch
 from torch import nn
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoTokenizer
 
 from launcher.config.schema import Config
 from launcher.errors import InputError, did_you_mean
@@ -17,7 +16,6 @@ from launcher.models.adapters import peft_config
 from launcher.models.files import read_settings
 from launcher.models.lean import is_lean_mlp
 from launcher.models.loading import skeleton
-from launcher.models.tensors import saved_tensors
 from launcher.runs.plan import ModelSize, PinnedModel
 
 _FUSED_EXPERTS = {"gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"}
@@ -36,7 +34,7 @@ def adapted_skeleton(
         raise InputError(*problems)
     adapted = skeleton(config, model, init_from, new_token_ids)
     if init_from:
-        _require_fit(adapted, init_from, model)
+        _require_every_token(config, model, init_from, base, adapted)
     return adapted, _size(base, adapted)
 
 
@@ -102,22 +100,20 @@ def _matches(pattern: str, names: Sequence[str]) -> bool:
         return False
 
 
-def _require_fit(adapted: Any, init_from: PinnedModel, model: PinnedModel) -> None:
-    stored, own = peft.load_peft_weights(str(init_from.path), device="cpu"), saved_tensors(adapted)
-
-    def patterns(keys: Iterable[str]) -> dict[str, str]:
-        return {key: re.sub(r"\.\d+\.", ".N.", key) for key in keys}
-
-    # PEFT renames some keys while loading. Those are left for the job to judge.
-    on_both_sides = {*patterns(stored).values()} & {*patterns(own).values()}
-    for key, kind in patterns(stored | own).items():
-        shapes = [list(side[key].shape) if key in side else "missing" for side in (stored, own)]
-        if kind in on_both_sides and shapes[0] != shapes[1]:
-            raise InputError(
-                f"adapter.init_from: {init_from.name} does not fit {model.name}: {key} is "
-                f"{shapes[0]} in the adapter and {shapes[1]} on the model. Name the base that it "
-                "was trained on."
-            )
+def _require_every_token(
+    config: Config, model: PinnedModel, init_from: PinnedModel, base: Any, adapted: Any
+) -> None:
+    """An adapter may have cut off the base's spare rows, but no others."""
+    own, left = (len(one.get_input_embeddings().weight) for one in (base, adapted))
+    if left >= own:
+        return
+    trusted = config.model.trust_remote_code
+    tokens = len(AutoTokenizer.from_pretrained(model.path, trust_remote_code=trusted))
+    if left < tokens:
+        raise InputError(
+            f"adapter.init_from: {init_from.name} does not fit {model.name}: it has rows for "
+            f"{left:,} tokens, and the model has {tokens:,}. Name the base that it was trained on."
+        )
 
 
 def _size(base: Any, adapted: nn.Module) -> ModelSize:

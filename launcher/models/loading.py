@@ -9,19 +9,16 @@ from unittest.mock import patch
 import peft
 import torch
 from torch import nn
-from transformers import (
-    AutoConfig,
-    BitsAndBytesConfig,
-    PreTrainedConfig,
-    PreTrainedModel,
-)
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
+from launcher import imports
 from launcher.config.schema import Config
 from launcher.errors import InputError
 from launcher.models import kinds, purpose
 from launcher.models.adapters import peft_config
+from launcher.models.continued import Continued
 from launcher.models.full import Full
-from launcher.models.tensors import load_adapter
+from launcher.models.quantized import load_quantized
 from launcher.models.tokens import add_tokens
 from launcher.models.weights import Weights, load_lazily, placeholder, unmap
 from launcher.runs.plan import PinnedModel
@@ -36,7 +33,9 @@ def skeleton(
     new_token_ids: Sequence[int] = (),
 ) -> peft.PeftModel | Full:
     """The model on the meta device, with the same modules and shapes as in training."""
+    imports.bitsandbytes()
     adapter = None if config.full else peft_config(config, init_from)
+    start = Continued(init_from, adapter, model.name) if init_from else None
     kind = kinds.kind(config, model)
     with torch.device("meta"):
         base = purpose.auto_class(kind).from_config(
@@ -44,9 +43,11 @@ def skeleton(
         )
         if adapter is None:
             return Full(base, kind, new_token_ids)
-        purpose.fit(adapter, base, kind, bool(init_from))
-        add_tokens(base, adapter, new_token_ids)
-    return _adapt(base, adapter, model, low_cpu_mem_usage=True)
+        _fit(config, model, base, adapter, start, new_token_ids)
+    adapted = _adapt(base, adapter, model, low_cpu_mem_usage=True)
+    if start:
+        start.require_fit(adapted)
+    return adapted
 
 
 def compute_dtype(config: Config, device: torch.device) -> torch.dtype:
@@ -67,6 +68,7 @@ def load(
     device: torch.device,
 ) -> tuple[peft.PeftModel | Full, Weights]:
     """The adapter has its first values. The base is usable once its weights have been placed."""
+    imports.bitsandbytes()
     adapter = None if config.full else peft_config(config, init_from)
     base, weights = _base(config, model, device)
     for module in base.modules():
@@ -75,8 +77,8 @@ def load(
     if adapter is None:
         return Full(base, kinds.kind(config, model), new_token_ids), weights
     base.requires_grad_(False)
-    purpose.fit(adapter, base, kinds.kind(config, model), bool(init_from))
-    add_tokens(base, adapter, new_token_ids)
+    start = Continued(init_from, adapter, model.name) if init_from else None
+    _fit(config, model, base, adapter, start, new_token_ids)
     for name, module in base.named_modules():
         if name.endswith(tuple(adapter.modules_to_save or ())):  # PEFT is about to copy these.
             for parameter in module.parameters():
@@ -87,9 +89,25 @@ def load(
     for parameter in adapted.parameters():
         if parameter.requires_grad:
             weights.place(parameter, "cpu", copy=True)
-    if init_from:
-        load_adapter(adapted, init_from)
+    if start:
+        start.load(adapted)
     return adapted, weights
+
+
+def _fit(
+    config: Config,
+    model: PinnedModel,
+    base: PreTrainedModel,
+    adapter: peft.PeftConfig,
+    start: Continued | None,
+    new_token_ids: Sequence[int],
+) -> None:
+    """Make the base and the adapter's config suit the task and the tokenizer."""
+    purpose.fit(adapter, base, kinds.kind(config, model), bool(start))
+    if start:
+        start.restore_embeddings(base)
+    asked = len(set(config.model.new_tokens))
+    add_tokens(base, adapter, new_token_ids[:asked], new_token_ids[asked:], bool(start))
 
 
 def _base(
@@ -119,18 +137,9 @@ def _base(
             )
         return base
 
-    if config.model.quantize == "nf4":
-        quantization = BitsAndBytesConfig(
-            load_in_4bit=True,
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_use_double_quant=True,
-            bnb_4bit_compute_dtype=dtype,
-        )
-    elif config.model.quantize == "int8":
-        quantization = BitsAndBytesConfig(load_in_8bit=True)
-    else:
+    if not config.model.quantize:
         return load_lazily(from_pretrained, dtype)
-    base = from_pretrained(quantization_config=quantization, device_map={"": device})
+    base = load_quantized(from_pretrained, config.model.quantize, dtype, device)
     return base, Weights(dtype, {parameter: parameter.dtype for parameter in base.parameters()})
 
 

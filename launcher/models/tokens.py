@@ -4,54 +4,76 @@ from collections.abc import Sequence
 
 import peft
 import torch
+from torch import nn
 from transformers import PreTrainedModel
 
 from launcher.errors import InputError
 from launcher.models.settings import token_ids
 
 
-def add_tokens(base: PreTrainedModel, adapter: peft.PeftConfig, ids: Sequence[int]) -> None:
-    """Change the base and the adapter's config in place."""
+def add_tokens(
+    base: PreTrainedModel,
+    adapter: peft.PeftConfig,
+    trained: Sequence[int],
+    others: Sequence[int],
+    continued: bool,
+) -> None:
+    """Change the base and the adapter's config in place. The `others` need only have a row."""
     stored = getattr(adapter, "trainable_token_indices", None) or []
-    known = set(token_ids(stored))
-    grown = make_room(base, [*ids, *known])
+    known = token_ids(stored)
+    grown = make_room(base, [*trained, *others, *known])
     # Whoever loads the adapter grows the base with other values, so every grown row is saved.
-    missing = {*ids, *grown} - known
-    if not missing:
+    missing = sorted({*trained, *grown}.difference(known))
+    layers, whole = vocabulary_layers(base), tuple(adapter.modules_to_save or ())
+    frozen = [name for name in layers if not name.endswith(whole)]
+    if not (missing and frozen):
         return
-    names = {module: name for name, module in base.named_modules()}
-    embedding, head = base.get_input_embeddings(), base.get_output_embeddings()
-    whole = tuple(adapter.modules_to_save or ())
-    frozen = [names[one] for one in (embedding, head) if one and not names[one].endswith(whole)]
-    tied = head is not None and embedding.weight is head.weight
-    if not frozen:
-        return
-    if known:
+    if known and not continued:
         raise InputError(
-            f"model.new_tokens: the adapter's trainable_token_indices lack {sorted(missing)}. "
-            "Leave that key out or, with init_from, merge the adapter and train on the result."
+            f"model.new_tokens: adapter.trainable_token_indices lack {missing}. Leave that key out."
         )
-    if not hasattr(adapter, "trainable_token_indices") or (tied and len(frozen) == 1):
+    embedding = next(iter(layers))
+    shared = len({layer.weight for layer in layers.values()}) == 1
+    if not hasattr(adapter, "trainable_token_indices") or (shared and len(frozen) < len(layers)):
+        if known:
+            raise InputError(
+                "model.new_tokens: this adapter trains one of two tied layers whole and rows of "
+                "the other, so it can take no more tokens. Merge it, and train on the result."
+            )
         adapter.modules_to_save = [*whole, *frozen]
-    elif tied or head is None:
-        adapter.trainable_token_indices = sorted(missing)
+    elif shared and isinstance(stored, list):
+        adapter.trainable_token_indices = stored + missing
     else:
-        adapter.trainable_token_indices = dict.fromkeys(frozen, sorted(missing))
+        # The stored tokens stay first, since their rows are saved in this order.
+        indices = stored if isinstance(stored, dict) else {embedding: stored} if stored else {}
+        for name in frozen:
+            key = next((key for key in indices if name.endswith(key)), name)
+            if key in indices or not shared:
+                indices[key] = indices.get(key, []) + missing
+        adapter.trainable_token_indices = indices
+
+
+def vocabulary_layers(base: PreTrainedModel) -> dict[str, nn.Module]:
+    """The embedding and, if there is one, the head, by their names."""
+    names = {module: name for name, module in base.named_modules()}
+    layers = (base.get_input_embeddings(), base.get_output_embeddings())
+    return {names[layer]: layer for layer in layers if layer is not None}
 
 
 def make_room(base: PreTrainedModel, ids: Sequence[int]) -> range:
     """Give these tokens rows, and return the ids of the rows that are new."""
     rows, needed = base.get_input_embeddings().weight.shape[0], max(ids, default=0) + 1
     if needed > rows:
-        _grow(base, rows, needed)
+        resize(base, needed)
     return range(rows, needed)
 
 
 @torch.no_grad()
-def _grow(base: PreTrainedModel, rows: int, needed: int) -> None:
+def resize(base: PreTrainedModel, needed: int) -> None:
     """New rows are the mean of the old, which leaves the other tokens' odds nearly as they were."""
+    rows = len(base.get_input_embeddings().weight)
     base.resize_token_embeddings(needed, mean_resizing=False)
-    layers = (base.get_input_embeddings(), base.get_output_embeddings())
-    for tensor in {tensor for layer in layers if layer for tensor in layer.parameters()}:
+    layers = vocabulary_layers(base).values()
+    for tensor in {tensor for layer in layers for tensor in layer.parameters()}:
         total = sum(block.sum(0, dtype=torch.float64) for block in tensor[:rows].split(4096))
         tensor[rows:] = total / rows
