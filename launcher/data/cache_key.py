@@ -2,17 +2,17 @@
 
 import json
 import re
+from pathlib import Path
 
 import xxhash
 
 from launcher import manifest
 from launcher.config.schema import Config
 from launcher.config.task import RETRIEVAL
-from launcher.data import formats, retrieval, sources
+from launcher.data import formats, retrieval, sources, tokenizer
+from launcher.data.cache import FORMAT
+from launcher.models.files import SETTINGS, config_name, file_names, matching
 from launcher.runs.plan import PinnedData, PinnedModel
-
-RULES = 2
-"""Raise it with any change to how rows become tokens, or to the cache's files."""
 
 _TOKENIZER_FILES = re.compile(
     r"token|vocab|merges|chat_template|^config\.json$|\.(model|py|jinja)$"
@@ -27,14 +27,21 @@ def pin(
     located: PinnedData | None = None,
     init_from: PinnedModel | None = None,
 ) -> PinnedData:
-    """The files with their cache folder. `located` spares hashing them a second time."""
+    """The files with their cache folder. `located` spares hashing them a second time.
+
+    With `init_from`, that adapter's tokenizer is used, and otherwise the one that `located` names.
+    """
     data = located or sources.locate(config)
+    if init_from:
+        folder = tokenizer.adapter_folder(init_from)
+        notes = [*data.notes, tokenizer.origin(init_from, folder)]
+        data = data.model_copy(update={"tokenizer": folder, "notes": notes})
     return data.model_copy(update={"cache": data.cache / _key(config, model, data)})
 
 
 def _key(config: Config, model: PinnedModel, data: PinnedData) -> str:
-    folder = data.tokenizer or model.path
-    tokenizer = {
+    folder = model.path
+    files = {
         path.name: manifest.digest(path)
         for path in [*folder.glob("*"), *folder.glob("additional_chat_templates/*")]
         if _TOKENIZER_FILES.search(path.name) and path.is_file()
@@ -44,7 +51,9 @@ def _key(config: Config, model: PinnedModel, data: PinnedData) -> str:
         for file in data.files
     ]
     settings = config.data.model_dump(mode="json", exclude={*_IN_THE_FILES, "shuffle", "cache"})
-    parts = [RULES, tokenizer, config.model.new_tokens, data.template or config.data.template]
+    parts = [FORMAT, files, config.model.new_tokens, data.template or config.data.template]
+    if data.tokenizer:
+        parts.append(_companions(data.tokenizer))
     if config.task.type in RETRIEVAL:
         # How the model is to be used is saved with the tokenizer, and may come from the base.
         settings["task"] = config.task.model_dump(exclude={"temperature"})
@@ -52,3 +61,8 @@ def _key(config: Config, model: PinnedModel, data: PinnedData) -> str:
     return xxhash.xxh3_128_hexdigest(
         json.dumps([parts, content, settings], sort_keys=True).encode()
     )
+
+
+def _companions(adapter: Path) -> dict[str, str]:
+    names = set(matching(file_names(adapter), SETTINGS)) - {config_name(adapter=True)}
+    return {name: manifest.digest(adapter / name) for name in names}
