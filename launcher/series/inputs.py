@@ -27,7 +27,7 @@ class Found:
 def find(config: Config) -> Found:
     data = sources.locate(config)
     parts, warnings = snapshot.parts(data)
-    base = hub.pin(config.model.name, config.model.revision, weights=False)
+    base = hub.pin_base(config)
     start = config.adapter.init_from and hub.pin(
         config.adapter.init_from, adapter=True, weights=False, key="adapter.init_from"
     )

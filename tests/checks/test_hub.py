@@ -1,19 +1,20 @@
-import hashlib
 import json
 import os
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download, snapshot_download
 from safetensors.numpy import save, save_file
 
 from launcher.errors import InputError
 from launcher.models import hub
+from launcher.runs.folder import RunFolder
+from tests import hub as loopback
+from tests.driver import Run
+from tests.hub import FIRST, SECOND, other_name
+from tests.hub import contents as files
 
-FIRST, SECOND = "1" * 40, "2" * 40
 WEIGHTS = save({"weight": np.ones(4, np.float32)})
 NEEDED = {
     "config.json": b"{}",
@@ -26,70 +27,42 @@ FILES = NEEDED | dict.fromkeys(
 )
 
 
-class Hub(BaseHTTPRequestHandler):
-    """Holds owner/open, and owner/gated for the token `granted`."""
+POOLING = {"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}
+MODULES = {
+    "modules.json": json.dumps([POOLING, {"path": "2_Dense"}]).encode(),
+    "1_Pooling/config.json": b'{"pooling_mode_cls_token": true}',
+    "2_Dense/model.safetensors": WEIGHTS,
+}
+MIRRORS = {
+    "other commits in its headers": {"mirror": True},
+    "files only by branch": {"mirror": True, "files_by_commit": False},
+    "no API": {"api": False},
+    "files by branch and nothing else": {"mirror": True, "files_by_commit": False, "api": False},
+}
 
-    def do_GET(self):
-        parts = self.path.partition("?")[0].removeprefix("/api/models").split("/")[1:]
-        _, name, action, revision, *file = (
-            [*parts, "revision", "main"] if len(parts) == 2 else parts
-        )
-        commit = {"main": self.server.main, FIRST: FIRST, SECOND: SECOND}.get(revision)
-        if name not in ("open", "gated"):
-            return self.send(401, error="RepoNotFound")
-        if not commit:
-            return self.send(404, error="RevisionNotFound")
-        if action == "revision":
-            siblings = [{"rfilename": path} for path in FILES]
-            return self.send(200, {"id": f"owner/{name}", "sha": commit, "siblings": siblings})
-        if action == "tree":
-            sizes = {path: {"size": len(body), "oid": digest(body)} for path, body in FILES.items()}
-            return self.send(200, [{"type": "file", "path": p, **s} for p, s in sizes.items()])
-        if name == "gated" and self.headers["Authorization"] != "Bearer granted":
-            return self.send(401, error="GatedRepo")
-        return self.send(200, FILES["/".join(file)], commit)
-
-    do_HEAD = do_GET
-
-    def send(self, status, body=b"", commit="", error=""):
-        body = body if isinstance(body, bytes) else json.dumps(body).encode()
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", digest(body))
-        self.send_header("X-Repo-Commit", commit)
-        self.send_header("X-Error-Code", error)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        self.server.requests += 1
-
-
-def digest(body):
-    return hashlib.sha1(body).hexdigest()
+empty = loopback.server
 
 
 @pytest.fixture
-def server(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.main, server.requests = FIRST, 0
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.delenv("HF_TOKEN", raising=False)
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        yield server
-        server.shutdown()
+def server(empty):
+    for name in ("owner/open", "owner/gated"):
+        empty.add(name, FILES)
+    empty.add("owner/encoder", FILES | MODULES)
+    empty.gated.add("owner/gated")
+    return empty
 
 
-def files(folder):
-    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+@pytest.fixture(params=MIRRORS)
+def mirror(server, request):
+    vars(server).update(MIRRORS[request.param])
+    return server
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    pauses = []
+    monkeypatch.setattr("launcher.repository.sleep", pauses.append)
+    return pauses
 
 
 def test_only_needed_files_are_fetched_and_the_weights_can_wait(server):
@@ -101,23 +74,23 @@ def test_only_needed_files_are_fetched_and_the_weights_can_wait(server):
 
 def test_a_pinned_commit_outlasts_a_move_of_the_branch(server):
     first = hub.pin("owner/open")
-    server.main = SECOND
+    server.branches["main"] = SECOND
     assert hub.pin("owner/open").fingerprint != first.fingerprint
     assert hub.pin("owner/open", SECOND, earlier=first).revision == SECOND
-    requests = server.requests
+    server.requests.clear()
     assert hub.pin("owner/open", earlier=first) == first
-    assert server.requests == requests
+    assert not server.requests
 
 
 def test_a_cached_model_needs_no_hub(server, monkeypatch):
     first = hub.pin("owner/open")
-    requests = server.requests
+    server.requests.clear()
     with monkeypatch.context() as offline:
         offline.setattr(constants, "HF_HUB_OFFLINE", True)
         assert hub.pin("owner/open") == first
         with pytest.raises(InputError, match="HF_HUB_OFFLINE"):
             hub.pin("owner/gated")
-    assert server.requests == requests
+    assert not server.requests
 
     server.shutdown()
     server.server_close()
@@ -144,6 +117,129 @@ def test_a_wrong_name_revision_or_kind_is_told_apart(server):
         hub.pin("owner/open", "v2")
     with pytest.raises(InputError, match=r"^adapter.init_from: .* is not a PEFT adapter"):
         hub.pin("owner/open", adapter=True, key="adapter.init_from")
+
+
+def test_a_mirror_that_serves_files_is_enough(mirror, monkeypatch):
+    code = {
+        "config.json": b'{"auto_map": {"AutoModel": "modeling.Model"}}',
+        "modeling.py": b"from .layers import Layer",
+        "layers.py": b"",
+    }
+    mirror.add("owner/encoder", FILES | MODULES | code)
+    first = hub.pin("owner/encoder", weights=False)
+    assert hub.pin("owner/encoder", first.revision).path == first.path
+    assert files(first.path) == NEEDED | MODULES | code
+    assert hub.pin("owner/encoder", FIRST if mirror.api else None).path == first.path
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert hub.pin("owner/encoder", modules=True) == first
+
+
+@pytest.mark.parametrize("moment", ["modules.json", "tokenizer.json", "part-1.safetensors"])
+def test_a_branch_that_moves_in_mid_download_gives_no_mixture(mirror, moment):
+    versions = {
+        FIRST: NEEDED | MODULES,
+        SECOND: {name: body + b" " for name, body in NEEDED.items()}
+        | {"part-1.safetensors": save({"weight": np.zeros(4, np.float32)})},
+    }
+    mirror.repositories["owner/open"] = versions
+
+    def move(method, path):
+        if path.endswith(moment) and (method == "GET" or moment == "modules.json"):
+            mirror.branches["main"] = SECOND
+
+    mirror.before = move
+    pinned = hub.pin("owner/open")
+    assert files(pinned.path) == versions[pinned.revision[1] * 40]
+    for snapshot in pinned.path.parent.iterdir():
+        assert files(snapshot).items() <= versions[snapshot.name[1] * 40].items()
+
+
+def test_a_continued_run_gets_its_own_commit_or_none(mirror):
+    first = hub.pin("owner/open", weights=False)
+    mirror.branches["main"] = SECOND
+    if mirror.mirror:
+        with pytest.raises(InputError, match=first.revision):
+            hub.pin("owner/open", earlier=first)
+    else:
+        assert hub.pin("owner/open", earlier=first) == first
+
+
+def cache_as_transformers_does(name, revision=None):
+    for file in NEEDED:
+        hf_hub_download(name, file, revision=revision)
+
+
+@pytest.mark.parametrize("revision", [None, FIRST])
+def test_a_partly_cached_model_is_completed_or_refused(server, revision):
+    cache_as_transformers_does("owner/encoder", revision)
+    server.before = lambda *_: (429, {"Retry-After": 900})
+    with pytest.raises(InputError, match=r"in 900 seconds.* but not modules.json"):
+        hub.pin("owner/encoder", revision, modules=True)
+    assert files(hub.pin("owner/encoder", revision).path) == NEEDED
+    limited = server.before
+    server.before = lambda *_: None
+    pinned = hub.pin("owner/encoder", revision)
+    assert files(pinned.path) == NEEDED | MODULES
+    (pinned.path / "1_Pooling/config.json").unlink()
+    server.before = limited
+    with pytest.raises(InputError, match="rate limit"):
+        hub.pin("owner/encoder", revision)
+
+
+def test_what_other_tools_cached_is_found_offline(server, monkeypatch):
+    snapshot_download("owner/open")
+    snapshot_download("owner/encoder", ignore_patterns="modules.json")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert hub.pin("owner/open", modules=True).revision == FIRST
+    with pytest.raises(InputError, match="not complete in the cache"):
+        hub.pin("owner/encoder")
+
+
+@pytest.mark.parametrize(
+    ("token", "status", "headers", "cause"),
+    [
+        ("stale", 401, {}, "401. The token in HF_TOKEN is invalid"),
+        ("narrow", 403, {"X-Error-Message": "No gated."}, r"403 \(No gated\). The token in HF_"),
+        ("", 403, {}, "403. No token is set"),
+        ("", 429, {"RateLimit": '"resolvers";r=0;t=240'}, "Try again in 240 seconds"),
+        ("", 503, {}, "answered 503"),
+    ],
+)
+def test_a_refusal_names_its_cause(server, monkeypatch, pauses, token, status, headers, cause):
+    monkeypatch.setenv("HF_TOKEN", token)
+    server.before = lambda _, path: "/resolve/" in path and (status, headers)
+    with pytest.raises(InputError, match=cause) as error:
+        hub.pin("owner/open")
+    assert "network" not in str(error.value)
+    assert sum(pauses) < 10
+
+
+def test_a_short_rate_limit_is_waited_out(server, pauses):
+    server.before = lambda *_: not pauses and (429, {"Retry-After": 20})
+    assert files(hub.pin("owner/open").path) == NEEDED
+    assert pauses == [20]
+
+
+@pytest.mark.ranks
+def test_a_run_trains_and_merges_through_a_mirror(server, llama, tmp_path, monkeypatch):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    monkeypatch.setattr("transformers.utils.hub._hf_api", None)  # it keeps its first address
+    server.mirror = True
+    server.add("owner/llama", files(llama))
+    for loader in (AutoModelForCausalLM, AutoTokenizer):
+        loader.from_pretrained("owner/llama")
+    run = Run(tmp_path, "owner/llama", steps=2, merge=True)
+    home = tmp_path / "empty"
+    run.environment |= {
+        "HF_ENDPOINT": server.address,
+        "HF_HOME": str(home),
+        "HF_HUB_CACHE": str(home / "hub"),
+        "HF_HUB_OFFLINE": "0",
+    }
+    assert run.submit("--wait")["state"] == "completed"
+    assert (run.path / "merged" / "model.safetensors").is_file()
+    assert RunFolder(run.path).plan().model.revision == other_name(FIRST)
 
 
 @pytest.fixture
