@@ -7,7 +7,7 @@ train.npy, eval.npy     the rows of each side, repeated or thinned by their sour
 cache.json              the format, the source files and what the tokenizer added
 summary.json            the counts that the plan shows
 tokenizer/              the tokenizer, with the new tokens and the template that was used
-.manifest.json          all of these with their hashes
+.manifest               all of these with their hashes
 """
 
 import copy

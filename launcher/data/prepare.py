@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 from filelock import FileLock
@@ -92,18 +91,21 @@ def _entry(cache: Path) -> Iterator[Path]:
             raise InputError(
                 f"data.cache: the tokens must be written again, but {path} is in the way. Move it."
             )
-    with TemporaryDirectory(".partial", f".{cache.name}.", cache.parent) as name:
-        yield (folder := Path(name))
+    (folder := atomic.partial_path(cache)).mkdir()
+    try:
+        yield folder
         written = manifest.write(folder, "tokens")
         # Renamed, so that a job which has the old files mapped goes on reading them.
         for file in [*written.files, manifest.NAME]:
             atomic.sync(folder / file)
             (cache / file).parent.mkdir(parents=True, exist_ok=True)
             (folder / file).replace(cache / file)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _clear_abandoned(cache: Path) -> None:
-    for folder in cache.parent.glob(f".{cache.name}{atomic.PARTIAL}"):
+    for folder in atomic.leftovers(cache):
         written = max(path.stat().st_mtime for path in [folder, *folder.iterdir()])
         if time.time() - written > _ABANDONED_AFTER:
             shutil.rmtree(folder, ignore_errors=True)

@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from launcher import manifest
 from tests import damage
 
 pytestmark = pytest.mark.ranks
@@ -12,7 +13,7 @@ pytestmark = pytest.mark.ranks
 
 def outputs(folder):
     """The files that are handed on. The card, the report and the manifest may differ by run."""
-    own = ("README.md", "merge_report.json", ".manifest.json")
+    own = ("README.md", "merge_report.json", manifest.NAME)
     return {name: data for name, data in damage.contents(folder).items() if name not in own}
 
 

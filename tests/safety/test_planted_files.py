@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from launcher import manifest
 from launcher.cli.app import COMMANDS
 from tests.safety.conftest import CONFIGS
 
@@ -100,7 +101,7 @@ class Garden:
         """The user's own file or folder is where ours would go, under the same names."""
         for file in _files(path):
             self.plant(file)
-        for hidden in path.rglob(".manifest.json"):
+        for hidden in path.rglob(manifest.NAME):
             del self.planted[hidden]
             hidden.unlink()
 
