@@ -66,7 +66,7 @@ def check(
         init_from = _pin_adapter(config, earlier)
     with problems.gathered():
         kept = earlier.model if earlier else None
-        model = hub.pin(config.model.name, config.model.revision, weights=False, earlier=kept)
+        model = hub.pin_base(config, earlier=kept)
         problems.add(base.model_problems(config, model))
     problems.stop_if_any()
     assert layout
@@ -111,7 +111,7 @@ def check(
     problems.stop_if_any()
     if model.revision:
         with problems.gathered():
-            hub.pin(model.name, model.revision)
+            hub.pin_base(config, weights=True, earlier=model)
         problems.stop_if_any()
 
     report.warnings += end_token.untrained(config, model, adapted, summary.stop_token_ids)
