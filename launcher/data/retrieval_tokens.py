@@ -10,6 +10,7 @@ from launcher.data import retrieval
 from launcher.data.cache import Part, Role
 from launcher.data.cells import BadRow
 from launcher.data.formats import Record
+from launcher.data.reader import Reader
 from launcher.data.tokenizer import load_tokenizer, new_token_ids
 from launcher.data.tokens import Encoded, Report, Sequences
 from launcher.errors import InputError
@@ -25,6 +26,7 @@ _Sequence = tuple[list[int], list[int] | None]
 
 class RetrievalEncoder:
     def __init__(self, config: Config, model: PinnedModel, data: PinnedData) -> None:
+        self._config = config
         self._task, self._policy, self._files = config.task, config.data.long_rows, data.files
         self.tokenizer = load_tokenizer(config, model, data)
         self.new_token_ids = new_token_ids(self.tokenizer, config, model, data)
@@ -66,13 +68,13 @@ class RetrievalEncoder:
         self._usage.save(folder)
 
     def encode(self, file: int, records: list[Record]) -> Encoded:
-        report, rows, problems = Report(), [], []
+        reader = Reader(self._config, self._files[file])
+        report, rows, problems = Report(unused=reader.ledger.unused), [], []
         path = self._files[file].path
         asking = Role.LONE_QUERY if retrieval.stands_alone(path) else Role.QUERY
         for record in records:
             try:
-                row = retrieval.parse(record.value, self._files[file].columns)
-                retrieval.require_usable(row, self._task, path)
+                row = reader.parse(record)
                 parts = self._parts(row, asking, report, (file, record.line))
             except BadRow as error:
                 problems.append((record.line, error))
