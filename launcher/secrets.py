@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Mapping
 from itertools import groupby
+from urllib.parse import unquote, urlsplit
 
 _SECRET_NAME = re.compile(
     r"(TOKEN|SECRETS?|PASS(WORD|WD|PHRASE|CODE)?|PWD|CRED(ENTIAL)?S?|(?<!WC)KEY|JWT|BEARER"
@@ -86,6 +87,22 @@ def public(env: Mapping[str, str | None]) -> dict[str, str | None]:
         name: value if value is not None and is_setting(name, value) else None
         for name, value in env.items()
     }
+
+
+def masked(text: str) -> str:
+    """A library's message without the credentials in its URLs, or those of the environment."""
+    for name, value in os.environ.items():
+        if len(value) > 5 and _SECRET_NAME.search(name) and not is_setting(name, value):
+            text = text.replace(value, "...")
+    return re.sub(r"(?<=://)\S*@|(?<=\?)\w+=\S*", "...", text)
+
+
+def without_login(url: str) -> tuple[str, tuple[str, str] | None]:
+    """A URL without its `user:password@`, and those two."""
+    parts = urlsplit(url)
+    login, at, host = parts.netloc.rpartition("@")
+    user, _, password = login.partition(":")
+    return parts._replace(netloc=host).geturl(), (unquote(user), unquote(password)) if at else None
 
 
 def _is_random(text: str) -> bool:

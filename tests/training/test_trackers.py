@@ -1,12 +1,23 @@
 """Trackers write to folders here, and send nothing anywhere."""
 
+import base64
 import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import psutil
 import pytest
 import yaml
 
+from launcher.runs import metrics
 from launcher.runs.folder import RunFolder
-from launcher.training import trackers
+from launcher.training import tracker_clients, trackers
+from tests import damage
+from tests.testbed import wait_until
 
 
 @pytest.fixture
@@ -17,7 +28,6 @@ def tracked(tmp_path, monkeypatch):
         "WANDB_CACHE_DIR": tmp_path,
         "WANDB_CONFIG_DIR": tmp_path,
         "MLFLOW_TRACKING_URI": (tmp_path / "mlflow").as_uri(),
-        "MLFLOW_ALLOW_FILE_STORE": "true",
         "MLFLOW_DISABLE_TELEMETRY": "true",
     }
     for name, value in variables.items():
@@ -33,12 +43,21 @@ def tracked(tmp_path, monkeypatch):
     return run_with
 
 
-def train(run, steps):
+def write(run, steps):
     """As a job does that resumes from a checkpoint: the file is written anew."""
-    lines = [{"step": 0, "eval_loss": 9.0}]
+    lines = [{"step": 0, "eval_loss": 9.0, "eval_ndcg@10": 0.5}]
     lines += [{"step": n, "loss": 1 / n, "client": "text"} for n in range(1, steps + 1)]
-    with trackers.following(run):
-        run.metrics.write_text("".join(json.dumps(line) + "\n" for line in lines) + '{"ste')
+    run.metrics.write_text("".join(json.dumps(line) + "\n" for line in lines) + '{"ste')
+
+
+def train(run, steps, outcome="completed"):
+    with trackers.following(run) as ending:
+        write(run, steps)
+        ending.state = outcome
+
+
+def each_once(steps):
+    return [(n, pytest.approx(1 / n)) for n in range(1, steps + 1)]
 
 
 def in_tensorboard(run):
@@ -48,14 +67,18 @@ def in_tensorboard(run):
     return [(one.step, one.tensor_proto.float_val[0]) for one in events.Tensors("train/loss")]
 
 
-def in_mlflow(run):
+def mlflow_run(experiment="launcher"):
     import mlflow
 
-    client = mlflow.MlflowClient()
-    (only,) = client.search_runs([client.get_experiment_by_name("launcher").experiment_id])
-    return [
-        (one.step, one.value) for one in client.get_metric_history(only.info.run_id, "train/loss")
-    ]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+        client = mlflow.MlflowClient()
+        (only,) = client.search_runs([client.get_experiment_by_name(experiment).experiment_id])
+        return only, client.get_metric_history(only.info.run_id, "train/loss")
+
+
+def in_mlflow(run):
+    return [(one.step, one.value) for one in mlflow_run()[1]]
 
 
 def in_wandb(run):
@@ -75,7 +98,7 @@ def in_wandb(run):
     return found
 
 
-@pytest.mark.parametrize(
+each_tracker = pytest.mark.parametrize(
     ("name", "read"),
     [
         ("tensorboard", in_tensorboard),
@@ -83,12 +106,135 @@ def in_wandb(run):
         pytest.param("wandb", in_wandb, marks=pytest.mark.slow),
     ],
 )
+
+
+@each_tracker
 def test_one_run_goes_on_across_requeues_with_each_step_once(tracked, capsys, name, read):
     run = tracked(name)
     train(run, 4)
     train(run, 7)
     assert capsys.readouterr().out == "", (run.logs / f"{name}.log").read_text()
-    assert read(run) == [(n, pytest.approx(1 / n)) for n in range(1, 8)]
+    assert read(run) == each_once(7)
+
+
+KILLED = """
+import os, signal, sys
+from pathlib import Path
+from launcher.runs import folder, metrics
+from launcher.training.tracker_clients import CLIENTS
+
+run = folder.RunFolder(Path(sys.argv[1]))
+client = CLIENTS[sys.argv[2]](run)
+folder.RunFolder.write = lambda *_: None
+client.send(metrics.read(run.metrics))
+import psutil
+for helper in psutil.Process().children(recursive=True):
+    helper.kill()
+os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+@each_tracker
+def test_a_kill_between_sending_and_noting_it_loses_and_repeats_no_step(tracked, name, read):
+    run = tracked(name)
+    train(run, 2)
+    write(run, 5)
+    assert subprocess.run([sys.executable, "-c", KILLED, run.path, name]).returncode == -9
+    train(run, 7)
+    assert read(run) == each_once(7)
+
+
+@pytest.mark.parametrize("harm", [damage.remove, damage.cut_short])
+@pytest.mark.parametrize("pattern", ["state/tensorboard.json", "tensorboard/events*"])
+def test_after_damage_all_steps_are_sent_anew_and_no_file_is_touched(tracked, harm, pattern):
+    run = tracked("tensorboard")
+
+    def send(steps):
+        write(run, steps)
+        client = tracker_clients.TensorBoard(run)
+        client.send(metrics.read(run.metrics))
+        client.finish("completed")
+
+    send(4)
+    harm(*run.path.glob(pattern))
+    (run.path / "tensorboard" / "events.out.tfevents.1.mine").write_text("mine")
+    before = {file: file.read_bytes() for file in run.path.glob("tensorboard/*")}
+    send(7)
+    for file, content in before.items():
+        assert file.read_bytes() == content
+        file.unlink()
+    assert in_tensorboard(run) == each_once(7)
+
+
+@pytest.mark.slow
+def test_wandb_goes_on_when_slurms_warning_ends_its_helper(tracked, capsys):
+    run = tracked("wandb")
+    write(run, 3)
+    with trackers.following(run):
+        wait_until((run.state / "wandb.json").exists, "W&B to start")
+        (follower,) = (p for p in psutil.Process().children() if str(run.path) in p.cmdline())
+        os.killpg(follower.pid, signal.SIGTERM)
+        for helper in follower.children(recursive=True):
+            helper.terminate()
+        write(run, 7)
+    assert capsys.readouterr().out == "", (run.logs / "wandb.log").read_text()
+    assert in_wandb(run) == each_once(7)
+
+
+@pytest.mark.slow
+def test_mlflow_gets_the_outcome_and_names_that_it_allows(tracked):
+    run = tracked("mlflow")
+    for outcome, status in {
+        "pending": "SCHEDULED",
+        "stopped": "KILLED",
+        "failed": "FAILED",
+    }.items():
+        train(run, 2, outcome)
+        assert mlflow_run()[0].info.status == status
+    assert mlflow_run()[0].data.metrics["eval/ndcg_at_10"] == 0.5
+
+
+@pytest.mark.slow
+def test_mlflow_server_that_fails_for_a_while_gets_each_step_once(tracked, monkeypatch, capsys):
+    held, failures, logins = [], [503, 503], set()
+
+    class Handler(BaseHTTPRequestHandler):
+        """It fails after it has stored the metrics, as behind a proxy that times out."""
+
+        def do_GET(self):
+            size = int(self.headers["Content-Length"] or 0)
+            sent = json.loads(self.rfile.read(size) or "{}")
+            held.extend(sent.get("metrics", []))
+            logins.add(self.headers["Authorization"])
+            info = {"run_id": "a" * 32, "experiment_id": "7", "lifecycle_stage": "active"}
+            latest = list({metric["key"]: metric for metric in held}.values())
+            answer = {"experiment": info, "run": {"info": info, "data": {"metrics": latest}}}
+            assert sent.get("experiment_id", "7") == "7"
+            self.send_response(failures.pop() if "metrics" in sent and failures else 200)
+            self.end_headers()
+            self.wfile.write(json.dumps(answer).encode())
+
+        do_POST = do_GET
+
+    run = tracked("mlflow")
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv(
+            "MLFLOW_TRACKING_URI", f"http://me:hunter2@127.0.0.1:{server.server_port}"
+        )
+        monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+        monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", "7")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        write(run, 3)
+        with trackers.following(run):
+            wait_until(lambda: held, "the first steps")
+            write(run, 7)
+        server.shutdown()
+    log = (run.logs / "mlflow.log").read_text()
+    assert (capsys.readouterr().out, failures) == ("", []), log
+    assert [(int(m["step"]), m["value"]) for m in held if m["key"] == "train/loss"] == each_once(7)
+    assert logins == {"Basic " + base64.b64encode(b"me:hunter2").decode()}
+    assert "hunter2" not in log
 
 
 def test_tracker_that_crashes_or_hangs_only_warns(tracked, tmp_path, monkeypatch, capsys):
