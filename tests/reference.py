@@ -55,7 +55,8 @@ def train(folder, rows, held_out, adapter, settings, **options):
     """`adapter` is a PEFT config, and `settings` a config's `train:` section with `steps`."""
     tokenizer, model = AutoTokenizer.from_pretrained(folder), base(folder, **options)
     torch.manual_seed(settings.seed)
-    model = peft.get_peft_model(model, adapter).eval()
+    # In eval mode, bitsandbytes may repack its weights for a kernel that has no gradient.
+    model = peft.get_peft_model(model, adapter).train("quantization_config" in options)
     parameters = [one for one in model.parameters() if one.requires_grad]
     optimizer = torch.optim.AdamW(
         parameters, lr=settings.learning_rate, weight_decay=settings.weight_decay

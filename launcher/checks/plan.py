@@ -70,7 +70,7 @@ def check(
         problems.add(base.model_problems(config, model))
     problems.stop_if_any()
     assert layout
-    data = cache_key.pin(config, model, located, init_from)
+    data = cache_key.pin(config, model, located, None if begun_on else init_from)
     data.cache = begun_on or data.cache
     if not Prepared.exists(data.cache):
         with problems.gathered():

@@ -24,8 +24,10 @@ from launcher.data.encoders import AnyEncoder, encoder_for
 from launcher.data.formats import Record
 from launcher.data.sources import is_large
 from launcher.data.summary import Summary
+from launcher.data.tokenizer import adapter_stop_ids
 from launcher.data.tokens import Encoded, Report
 from launcher.errors import InputError
+from launcher.models.settings import token_ids
 from launcher.runs.plan import PinnedData, PinnedModel
 
 _BATCH = 2**17
@@ -162,7 +164,7 @@ def _write(folder: Path, config: Config, encoder: AnyEncoder, data: PinnedData, 
         "files": [str(file.path) for file in data.files],
         "vocabulary": len(tokenizer),
         "new_token_ids": encoder.new_token_ids,
-        "stop_token_ids": encoder.stop_token_ids(kinds),
+        "stop_token_ids": token_ids(encoder.stop_token_ids(kinds), adapter_stop_ids(data)),
     }
     (folder / "cache.json").write_text(json.dumps(about), encoding="utf-8")
 

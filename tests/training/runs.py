@@ -69,11 +69,12 @@ def new_run(folder, base, rows=ROWS, held_out=HELD_OUT, **sections):
     merged = {name: values | sections.get(name, {}) for name, values in defaults.items()}
     config = Config(output=folder / "run", **merged)
     model, first = hub.pin(str(base)), config.adapter.init_from
+    first = first and hub.pin(first, adapter=True)
     plan = Plan(
         launcher_version=__version__,
         model=model,
-        init_from=first and hub.pin(first, adapter=True),
-        data=cache_key.pin(config, model),
+        init_from=first,
+        data=cache_key.pin(config, model, init_from=first),
         engine=ENGINES["ddp"],
         size=ModelSize(
             parameters=1, trainable=1, largest_layer=1, layers=2, hidden=32, vocabulary=1
