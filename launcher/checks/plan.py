@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from launcher import __version__, imports
-from launcher.checks import base, disk, memory, sizing
+from launcher.checks import base, disk, memory, services, sizing
 from launcher.checks.problems import Problems
 from launcher.checks.report import Report, doubts
 from launcher.cluster.admission import check_request
@@ -39,6 +39,8 @@ def check(
     problems, warnings = Problems(place), []
     with problems.gathered():
         disk.require_writable(config.output)
+    with problems.gathered():
+        warnings += services.check(config, queued=bool(config.slurm and not layout))
     with problems.gathered():
         engine, said = engine_request(config)
         warnings += said
