@@ -15,7 +15,8 @@ Names = Mapping[str, Sequence[str]]
 def find(keys: Iterable[str], usual: Names, columns: dict[str, str]) -> dict[str, str]:
     """The row's own name for each part that it has. `columns` are the user's."""
     by_name = {fold(key): key for key in keys}
-    found = {part: by_name[fold(name)] for part, name in columns.items() if fold(name) in by_name}
+    given = {part: fold(name) for part, name in columns.items() if part in usual}
+    found = {part: by_name[name] for part, name in given.items() if name in by_name}
     for part, names in usual.items():
         free = [by_name[n] for n in names if n in by_name and by_name[n] not in found.values()]
         if free and part not in found:

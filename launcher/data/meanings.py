@@ -26,6 +26,7 @@ _NAMES = {
     "flag": r"loss|train|training|trainable|learn|keep|include|(\w+_)?loss_masks?",
     "veto": rf"{_JUDGED}(bad|wrong|incorrect|invalid|undesirable|rejected|disliked|thumbs_down"
     r"|negative|failed|tie|tied|swapped|skip|exclude|excluded|ignore|discard|masked)",
+    "side": r"chosen|rejected|positive|negative",
     "score": rf"{_JUDGED}(score|rating|reward)s?",
     "relevance": r"(is_)?(rel|qrel|relevant|sim|similar|relatedness|grade|click|clicked|match"
     r"|duplicate|selected)s?(_(score|label)s?)?|(\w+_)?(relevanc[ey]|similarity)(_(score|label"
@@ -147,6 +148,8 @@ def _is_bad(cell: Any) -> bool:
 
 
 def _is_against(may_be: frozenset[str], cells: list[Any], kind: Kind) -> bool:
+    if "side" in may_be and not all(isinstance(cell, bool) for cell in cells):
+        return False  # Another answer, which may well be "No".
     # A document's score is no verdict on it, and two answers' scores only confirm their order.
     judges = {"flag", "verdict", "score"} if kind in ("chat", "turn") else {"flag", "verdict"}
     if may_be & judges and any(map(_is_bad, cells)):
@@ -163,6 +166,6 @@ def _denies_match(may_be: frozenset[str], value: Any, negatives: bool) -> bool:
         return False  # A miner's score for each passage.
     doubted = [cell for cell in cells if not (truth(cell) or str(cell).lower() in _GOOD)]
     # A word may be a class, unless it is all that says how a pair is related, as `contradiction`.
-    if not negatives and (is_label or "relevance" in may_be):
+    if not negatives:
         return bool(doubted)
     return any(_is_bad(cell) or number(cell) is not None for cell in doubted)

@@ -132,8 +132,9 @@ def _answers(parts: dict[str, Any]) -> dict[str, Any]:
     answers = {side: _messages(parts.pop(side)) for side in _SIDES}
     prompt, chosen, rejected = _messages(parts.get("prompt")), *answers.values()
     if isinstance(prompt, list):
-        # The conversation for SFT, which ends in the chosen answer, may stand beside the answers.
-        is_whole = _opening(prompt[-1:]) == "assistant" and _said(prompt) == _said(chosen)
+        # The conversation for SFT, which ends in one of the answers, may stand beside them.
+        is_answered = len(prompt) > 1 and _opening(prompt[-1:]) == "assistant"
+        is_whole = is_answered and _said(prompt) in (_said(chosen), _said(rejected))
         parts["prompt"] = prompt[:-1] if is_whole else prompt
     elif prompt is None and _opening(chosen) == "user" and _opening(rejected) != "user":
         own = (
