@@ -1,8 +1,10 @@
 """The `evaluate:` and `retrain:` sections."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator
 
@@ -95,11 +97,18 @@ class Retrain(Section):
     """A shell command that gets each outcome as JSON on stdin. It is never stored."""
     webhook: str | None = Field(default=None, exclude=True, repr=False)
     """A URL to which each outcome is posted as JSON. It is never stored or shown."""
+    webhook_format: Literal["auto", "json", "slack", "discord", "teams", "google_chat"] = "auto"
+    """The body to post. `auto` goes by the URL's host, and is `json` for unknown hosts."""
 
     @field_validator("webhook")
     @classmethod
     def _is_url(cls, url: str | None) -> str | None:
-        if url is not None and not re.fullmatch(r"https?://[!-~]+", url):
-            # With the full stop, the loader does not repeat the value.
+        # With a full stop at the end of an error, the loader does not repeat the value.
+        if url is None:
+            return None
+        if not re.fullmatch(r"https?://[!-~]+", url):
             raise ValueError("must be a URL that starts with https:// or http://.")
-        return url
+        with suppress(ValueError):
+            if (parts := urlsplit(url)).hostname and parts.port != 0:
+                return url
+        raise ValueError("has no valid host and port. In a password, write / ? # as %2F %3F %23.")

@@ -8,18 +8,28 @@ import os
 import shlex
 import subprocess
 import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import product
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel
+from filelock import FileLock
+from pydantic import BaseModel, Field, ValidationError
 
-from launcher import shell
+from launcher import atomic, shell
 from launcher.config.series import Retrain
 from launcher.runs.status import Status
+from launcher.series import webhook
 from launcher.series.folder import Entry, Failure, Series, Verdict
+from launcher.series.webhook import Undelivered
 
-_SECONDS = 30
-_TRIES = 3
+Messenger = Literal["webhook", "notify"]
+
+_MESSENGERS: tuple[Messenger, ...] = ("webhook", "notify")
+_NOTIFY_SECONDS = 90
+_TICKS, _DAYS = 5, 3
+"""A message is given up once it has failed in this many ticks, and is this old."""
 
 
 class Outcome(BaseModel):
@@ -27,11 +37,36 @@ class Outcome(BaseModel):
 
     event: Literal["promoted", "rejected", "rolled back", "failed"]
     text: str
-    """One line for people. Slack and Mattermost show this key."""
+    """One line for people."""
     series: str
     run: str | None = None
     current: str | None
     verdict: Verdict | None = None
+
+
+class _Message(BaseModel):
+    outcome: Outcome
+    to: Messenger
+    made: float = Field(default_factory=time.time)
+    failures: int = 0
+    not_before: float = 0
+
+    def note_failure(self, failure: Undelivered) -> bool:
+        """Whether it is worth another try."""
+        self.failures += 1
+        self.not_before = time.time() + (failure.away or 0)
+        return self.failures < _TICKS or time.time() < self.made + _DAYS * 86400
+
+
+class _Outbox(BaseModel):
+    format: Literal[1] = 1
+    messages: list[_Message] = Field(default_factory=list)
+
+    def add(self, outcomes: Iterable[Outcome]) -> None:
+        """What is still waiting, such as a refusal that each tick meets, is not added again."""
+        waiting = [(message.outcome, message.to) for message in self.messages]
+        new = (pair for pair in product(outcomes, _MESSENGERS) if pair not in waiting)
+        self.messages += [_Message(outcome=outcome, to=to) for outcome, to in new]
 
 
 def note_failure(series: Series, now: Status) -> None:
@@ -55,33 +90,39 @@ def given_up(series: Series, entry: Entry) -> str:
 
 def refusal(series: Series, text: str) -> Outcome:
     """For a tick that could not start a run."""
-    text = f"{series.path}: no run was started: {text}"
+    return _failure(series, f"{series.path}: no run was started: {text}")
+
+
+def _failure(series: Series, text: str) -> Outcome:
     return Outcome(event="failed", text=text, series=str(series.path), current=series.current())
 
 
 def untold(series: Series) -> list[Outcome]:
-    """Each outcome is returned to one caller only."""
+    """Each outcome is returned to one caller only, and is kept for `deliver`."""
     if not any(map(_news, series.history().runs)):
         return []
-    with series.editing() as history:
-        news = [(entry, *one) for entry in history.runs for one in _news(entry)]
+    with _outbox(series) as outbox, series.editing() as history:
+        news = [
+            Outcome.model_validate(
+                {
+                    "event": event,
+                    "text": f"{series.path}: {entry.name} {text}",
+                    "series": str(series.path),
+                    "run": entry.name,
+                    "current": series.current(),
+                    "verdict": entry.verdict,
+                }
+            )
+            for entry in history.runs
+            for event, text in _news(entry)
+        ]
+        outbox.add(news)
+        _store(series, outbox)  # Before the history says that they were told.
         for entry in history.runs:
             entry.told = entry.outcome
             for failure in entry.failures:
                 failure.told = True
-    return [
-        Outcome.model_validate(
-            {
-                "event": event,
-                "text": f"{series.path}: {entry.name} {text}",
-                "series": str(series.path),
-                "run": entry.name,
-                "current": series.current(),
-                "verdict": entry.verdict,
-            }
-        )
-        for entry, event, text in news
-    ]
+    return news
 
 
 def _news(entry: Entry) -> list[tuple[str, str]]:
@@ -92,44 +133,103 @@ def _news(entry: Entry) -> list[tuple[str, str]]:
     return news
 
 
+def deliver(series: Series, settings: Retrain, *more: Outcome) -> list[str]:
+    """Give each messenger what it has yet to get, and these outcomes.
+
+    Returns warnings: a messenger's failure is not the run's.
+    """
+    keeps = series.exists() and os.access(series.path, os.W_OK)
+    if not (keeps and (more or _outbox_file(series).exists())):
+        return [warning for outcome in more for warning in tell(outcome, settings)]
+    warnings, away = [], set()
+    with _outbox(series) as outbox:
+        outbox.add(more)
+        for message in list(outbox.messages):
+            if getattr(settings, message.to):
+                if message.to in away or message.not_before > time.time():
+                    away.add(message.to)
+                    continue
+                try:
+                    _send(message.outcome, message.to, settings)
+                except Undelivered as failure:
+                    if failure.away is not None:
+                        away.add(message.to)
+                    again = message.note_failure(failure)
+                    next_step = "The next tick tries again." if again else "It is given up."
+                    warnings.append(f"{_warning(message.outcome, message.to, failure)} {next_step}")
+                    if again:
+                        continue
+            outbox.messages.remove(message)
+            # At once, in case this tick is killed. A full disk must not silence the messengers.
+            with suppress(OSError):
+                _store(series, outbox)
+    return warnings
+
+
 def tell(outcome: Outcome, settings: Retrain) -> list[str]:
-    """Returns warnings: a messenger's failure is not the run's."""
-    body, warnings = json.dumps(outcome.model_dump(mode="json")).encode(), []
-    if settings.webhook and (problem := _post(settings.webhook, body)):
-        warnings.append(f"retrain.webhook was not told ({problem}): {outcome.text}")
-    if settings.notify:
+    """One try, for where there is no series to keep a message in. Returns warnings."""
+    warnings = []
+    for messenger in _MESSENGERS:
+        try:
+            _send(outcome, messenger, settings)
+        except Undelivered as failure:
+            warnings.append(_warning(outcome, messenger, failure))
+    return warnings
+
+
+def _send(outcome: Outcome, messenger: Messenger, settings: Retrain) -> None:
+    content = outcome.model_dump(mode="json")
+    if messenger == "webhook" and settings.webhook:
+        webhook.post(settings.webhook, settings.webhook_format, content)
+    elif messenger == "notify" and settings.notify:
+        # A variable cannot hold a NUL, or more than 128 KiB.
+        text = outcome.text.replace("\0", "")[:30_000]
         try:
             subprocess.run(
                 shell.strictly(settings.notify.run),
                 cwd=settings.notify.folder,
-                env=os.environ | {"LAUNCHER_EVENT": outcome.event, "LAUNCHER_TEXT": outcome.text},
-                input=body + b"\n",
+                env=os.environ | {"LAUNCHER_EVENT": outcome.event, "LAUNCHER_TEXT": text},
+                input=json.dumps(content).encode() + b"\n",
                 stdout=subprocess.DEVNULL,
-                timeout=_SECONDS * _TRIES,
+                timeout=_NOTIFY_SECONDS,
                 check=True,
             )
-        except (OSError, subprocess.SubprocessError) as error:
-            # The exception's text would repeat the command, which may hold a secret.
-            problem = str(getattr(error, "returncode", type(error).__name__))
-            warnings.append(f"retrain.notify failed ({problem}): {outcome.text}")
-    return warnings
+        # The exceptions' text would repeat the command, which may hold a secret.
+        except subprocess.CalledProcessError as error:
+            raise Undelivered(str(error.returncode)) from None
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise Undelivered(type(error).__name__, 0) from None
 
 
-def _post(url: str, body: bytes) -> str | None:
-    """What went wrong, in words that do not hold the URL."""
-    from http.client import HTTPException
-    from urllib.error import HTTPError
-    from urllib.request import Request, urlopen
+def _warning(outcome: Outcome, messenger: Messenger, failure: Undelivered) -> str:
+    return f"retrain.{messenger} failed ({failure.cause}): {outcome.text.removesuffix('.')}."
 
-    for attempt in range(_TRIES):
-        time.sleep(attempt)
+
+@contextmanager
+def _outbox(series: Series) -> Iterator[_Outbox]:
+    """One tick has it at a time, so that no two send the same message."""
+    with FileLock(series.path / ".locks" / "outbox"):
         try:
-            urlopen(Request(url, body, {"Content-Type": "application/json"}), timeout=10).close()
-            return None
-        except HTTPError as error:
-            problem = f"HTTP {error.code}"
-            if error.code < 500 and error.code != 429:
-                break
-        except (OSError, ValueError, HTTPException) as error:
-            problem = type(getattr(error, "reason", error)).__name__
-    return problem
+            outbox = _Outbox.model_validate_json(_outbox_file(series).read_bytes())
+        except FileNotFoundError:
+            outbox = _Outbox()
+        except ValidationError:
+            outbox = _Outbox()
+            aside = atomic.partial_path(_outbox_file(series)).with_suffix(".damaged")
+            _outbox_file(series).rename(aside)
+            text = f"{series.path}: some outcomes may not have been told, as {aside} is damaged."
+            outbox.add([_failure(series, f"{text} The `history` command lists them all.")])
+        yield outbox
+        with suppress(OSError):
+            _store(series, outbox)
+
+
+def _store(series: Series, outbox: _Outbox) -> None:
+    if outbox.messages:
+        atomic.write_text(_outbox_file(series), outbox.model_dump_json(indent=2) + "\n")
+    else:
+        _outbox_file(series).unlink(missing_ok=True)
+
+
+def _outbox_file(series: Series) -> Path:
+    return series.path / ".outbox.json"
