@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -9,7 +10,8 @@ from pydantic import BaseModel, Field, computed_field
 
 from launcher.cluster import slurm
 from launcher.errors import RunError
-from launcher.runs import faults, locks, logs, metrics, stored
+from launcher.merging import report
+from launcher.runs import faults, locks, logs, metrics, result, stored
 from launcher.runs.attempts import Mailbox
 from launcher.runs.folder import RunFolder, Setup
 from launcher.runs.records import Attempt, Fault, Stage, StageRecord, State, Submission
@@ -58,7 +60,7 @@ class Status(BaseModel):
     model: str | None
     merged: str | None
     doubts: list[str] = Field(exclude=True)
-    """Why the state may be out of date."""
+    """Why the state may be out of date, and what it leaves unsaid."""
 
     @computed_field  # type: ignore[prop-decorator]
     @cached_property
@@ -107,7 +109,10 @@ def status(run: RunFolder, strict: bool = False) -> Status:
         )
         for record in run.rounds.finished()
     ]
-    training, result = (current.name, current.state) == ("train", "running"), run.result
+    training = (current.name, current.state) == ("train", "running")
+    if current.state == "completed":
+        outputs = (run.result, *[run.merged] * ("merge" in submission.stages))
+        doubts += [f"{path} was deleted." for path in outputs if not path.exists()]
     return Status(
         run=str(run.path),
         state=current.state,
@@ -125,7 +130,7 @@ def status(run: RunFolder, strict: bool = False) -> Status:
         stages=stages,
         attempts=run.record("train").attempts,
         adapter=str(run.adapter) if run.holds(run.adapter) else None,
-        model=str(result) if result == run.model and run.holds(result) else None,
+        model=str(run.model) if run.result == run.model and run.holds(run.model) else None,
         merged=str(run.merged) if run.holds(run.merged) else None,
         doubts=doubts,
         **progress.model_dump(exclude={"seconds_per_step"}),
@@ -163,12 +168,24 @@ def _looked_into(run: RunFolder, submission: Submission, stage: StageStatus) -> 
     stage.state, stage.fault = record.state, record.fault
     if record.state in ("pending", "running"):
         stage.state, stage.fault = _ended_without_a_word(run, stage.name, record, job)
-    output = {"train": run.result, "merge": run.merged}.get(stage.name)
-    if stage.state == "completed" and output and not run.holds(output):
-        stage.state, stage.fault = "failed", Fault(kind="lost", message=f"{output} is gone")
+    if stage.state == "completed" and (problem := _broken_output(run, stage.name)):
+        advice = "Submit the run again, to have that written anew."
+        stage.state, stage.fault = "failed", Fault(kind="error", message=problem, advice=advice)
     if stage.state == "stopped" and stage.fault:
         stage.reason = str(stage.fault)
     return stage
+
+
+def _broken_output(run: RunFolder, stage: Stage) -> str | None:
+    """An output that was deleted as a whole has freed disk, as long as the model is in another."""
+    with suppress(PermissionError):  # Someone else's files may be private.
+        if stage == "merge" and run.holds(run.merged) and run.merged.exists():
+            return report.problem(run.merged)
+        if stage == "train" and run.holds(run.result) and run.result.is_dir():
+            return result.damage(run)
+        if stage == "train" and report.problem(run.merged):
+            return f"{run.result} is gone"
+    return None
 
 
 def _ended_without_a_word(

@@ -10,16 +10,17 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from launcher import atomic, forked
+from launcher import forked
 from launcher.config.loading import Loaded
+from launcher.config.schema import Config
 from launcher.errors import InputError
-from launcher.models.files import whole_weights
-from launcher.runs import identity, locks, metrics, stored
-from launcher.runs.folder import RunFolder, Settings
+from launcher.runs import identity, locks
+from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Layout, Plan
 from launcher.runs.records import Stage, Submission
 from launcher.runs.status import Status, status
 from launcher.series.folder import Series
+from launcher.stages import repairs
 from launcher.stages.cancelling import withdraw_waiting_jobs
 from launcher.stages.ownership import entries, in_the_way, source_around
 
@@ -42,6 +43,8 @@ def checked(loaded: Loaded, restart: bool, layout: Layout | None = None) -> "Rep
     # This process may stay until the run ends, and torch with transformers takes 350 MiB.
     report = checks() if "torch" in sys.modules else forked.call(checks, "checking the run")
     _refuse_unless_free(run, loaded, report.plan, restart)
+    if run.exists() and not restart and (problem := repairs.result_to_replace(run)):
+        report.warnings.append(f"{problem}, so the result is written anew from the checkpoint.")
     return report
 
 
@@ -62,13 +65,12 @@ def claimed(
             if restart:
                 _set_aside(run)
             else:
-                _mend(run)
-        left = [stage for stage in stages if not _done(run, loaded, stage)]
+                repairs.mend(run)
+        left = [stage for stage in stages if not _done(run, loaded.config, stage)]
         if left:
             run.cancel_marker.unlink(missing_ok=True)
             if "train" in left and not (run.saved_step() or run.result.exists()):
-                # The settings may have changed, and with them the loss before training.
-                _forget_metrics(run)
+                repairs.forget_metrics(run)
             run.store(loaded.config, plan)
         elif status(run).state != "completed":  # The stage that failed is no longer asked for.
             run.store(loaded.config, plan)
@@ -88,27 +90,18 @@ def submission_of(stages: list[Stage], left: list[Stage]) -> Submission:
     return Submission(stages=[stage for stage in stages if stage != "prepare" or stage in left])
 
 
-def _done(run: RunFolder, loaded: Loaded, stage: Stage) -> bool:
-    trained = run.result.exists() and run.record("train").state == "completed"
-    if stage in ("evaluate", "promote"):
-        done = trained and run.record(stage).state == "completed"
-        return done and run.config().evaluate == loaded.config.evaluate
-    if stage != "merge":
-        return trained
-    if not (trained and _has_weights(run.merged) and run.record(stage).state == "completed"):
+def _done(run: RunFolder, config: Config, stage: Stage) -> bool:
+    trained = run.record("train").state == "completed"
+    if stage in ("prepare", "train"):
+        return trained and run.result.exists()
+    if not (trained and run.record(stage).state == "completed"):
         return False
-    old, new = (
-        c.merge and c.merge.model_dump(exclude={"slurm"}) for c in (run.config(), loaded.config)
-    )
-    return old == new
+    if stage == "merge":
+        from launcher.merging.stage import is_done
 
-
-def _has_weights(model: Path) -> bool:
-    """The merge's report is not asked: the user may have edited the folder, or saved it anew."""
-    try:
-        return bool(whole_weights(model, adapter=False))
-    except (OSError, ValueError):
-        return False
+        return run.result.exists() and is_done(run, config)
+    # A result that is published again is the one that was judged.
+    return run.config().evaluate == config.evaluate
 
 
 def _refuse_unless_free(run: RunFolder, loaded: Loaded, plan: Plan | None, restart: bool) -> None:
@@ -149,7 +142,20 @@ def refuse_conflicts(run: RunFolder, loaded: Loaded, plan: Plan | None, restart:
                 f"That would alter the result of the run in {run.path}. Undo it, choose another "
                 "output, or give --restart, which sets that run aside and deletes nothing.",
             )
+    if not now.active:
+        _refuse_outputs(run, config)
     return now.active
+
+
+def _refuse_outputs(run: RunFolder, config: Config) -> None:
+    replaced = repairs.result_to_replace(run)
+    if config.merges and os.path.lexists(run.merged):
+        from launcher.merging import replacing, stage
+
+        if replaced:
+            replacing.decide_untrained(run)
+        else:
+            stage.refuse_obstacles(run, config)
 
 
 def _refuse_restart(run: RunFolder, now: Status, plan: Plan | None) -> None:
@@ -182,28 +188,3 @@ def _set_aside(run: RunFolder) -> None:
     place.mkdir(parents=True)
     for entry in entries(run):
         shutil.move(entry, place / entry.name)
-
-
-def _mend(run: RunFolder) -> None:
-    """Put back what has a spare copy. The damaged file is kept, for it may be someone's own."""
-    for path in stored.damaged(run.state):
-        if spare := stored.intact_copy(path):
-            if os.path.lexists(path):
-                run.set_aside(path)
-            atomic.write_bytes(path, spare.read_bytes())
-    if not run.read("config", Settings):
-        with contextlib.suppress(InputError):
-            run.write("config", run.settings())
-    elif run.config_is_edited():
-        if os.path.lexists(run.config_file):
-            run.set_aside(run.config_file)
-        atomic.write_text(run.config_file, run.settings().text)
-
-
-def _forget_metrics(run: RunFolder) -> None:
-    stored.remove(run.record_file("setup"))
-    if run.metrics.exists():
-        if len(metrics.read(run.metrics)) == len(run.metrics.read_bytes().splitlines()):
-            run.metrics.unlink()
-        else:
-            run.set_aside(run.metrics)

@@ -1,7 +1,6 @@
 """Which paths in an output folder are the run's, and what of the user's is in a run's way."""
 
 import os
-from collections.abc import Iterator
 from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
@@ -38,14 +37,13 @@ def in_the_way(run: RunFolder, config: Config, restart: bool) -> list[Path]:
     found = [path for path in whole if os.path.lexists(path) and path not in ours]
     shared = [run.path / ".locks", *[run.earlier] * bool(ours)]
     shared += [run.path / "tensorboard"] * ("tensorboard" in config.trackers.names)
+    logs = [run.logs / f"{name}.log" for name in (*get_args(Stage), *config.trackers.names)]
     if not (restart and run.exists()):  # which moves these away, links too
         shared += [run.logs, run.state, run.checkpoints]
-        found += _foreign_logs(run, config)
-        names = (*get_args(Stage), *config.trackers.names)
-        growing = (run.metrics, *(run.logs / f"{name}.log" for name in names))
-        found += (path for path in growing if path.is_symlink() or path.is_dir())
+        found += (path for path in (run.metrics, *logs) if path.is_symlink() or path.is_dir())
         found += filter(Path.is_dir, [run.config_file])
     if not ours:
+        found += filter(os.path.lexists, logs)
         inside = (path for path in run.state.rglob("*") if path.name != stored.SPARE)
         found += (path for path in inside if not path.match(atomic.PARTIAL))
     found += (path for path in shared if os.path.lexists(path) and not path.is_dir())
@@ -79,16 +77,3 @@ def _matches(parts: tuple[str, ...], pattern: tuple[str, ...]) -> bool:
 
 def _of_rounds(run: RunFolder, config: Config) -> list[Path]:
     return [run.rounds.path, run.fedit] if config.federated else []
-
-
-def _foreign_logs(run: RunFolder, config: Config) -> Iterator[Path]:
-    """A stage has its record before it has a log, and so has a run before a tracker's log."""
-    for name in get_args(Stage):
-        log, record = run.stage_log(name), run.record_file(name)
-        known = any(map(Path.exists, stored.copies(record))) or (
-            run.exists() and name in run.submission().stages
-        )
-        if os.path.lexists(log) and not known:
-            yield log
-    if not run.exists():
-        yield from filter(os.path.lexists, (run.logs / f"{n}.log" for n in config.trackers.names))

@@ -5,7 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from launcher import __version__
+from launcher import __version__, manifest
 from launcher.cli.app import main
 from launcher.data import sources
 from launcher.errors import InputError
@@ -38,6 +38,7 @@ def record(starter, config):
         run.write(stage, StageRecord(state="completed"))
     for folder in (run.adapter, run.logs):
         folder.mkdir(exist_ok=True)
+    manifest.write(run.adapter, "adapter")
     run.stage_log("train").write_text(f"warning: of {run.path.name}\n")
     return []
 
