@@ -17,23 +17,21 @@ def stem(path: Path) -> str:
     return path.name[: path.name.lower().rindex(formats.suffix(path))]
 
 
-def of_clients(source: str, paths: list[Path]) -> tuple[list[Path], str | None]:
-    """The clients among the files of one source, and a note on the others."""
-    chosen = [path for path in paths if stem(path).lower() not in (GLOBAL_TEST, GLOBAL_TRAINING)]
-    named = [path for path in chosen if _FEDIT_CLIENT.fullmatch(stem(path))]
-    others = []
+def of_clients(source: str, names: list[str]) -> list[str]:
+    """The clients among the files of one source."""
+    stems = {name: stem(Path(name)) for name in names}
+    chosen = [name for name in names if stems[name].lower() not in (GLOBAL_TEST, GLOBAL_TRAINING)]
+    named = [name for name in chosen if _FEDIT_CLIENT.fullmatch(stems[name])]
     if named and Path(source).is_dir():
         # FedIT keeps its partitions side by side, as data/10 and data/20.
-        own = [path for path in named if path.parent == Path(source).absolute()] or named
-        if len(folders := sorted({str(path.parent) for path in own})) > 1:
+        chosen = [name for name in named if "/" not in name] or named
+        if len(folders := sorted({str(Path(source, name).parent) for name in chosen})) > 1:
             raise InputError(
                 f"data.train: {source} has several partitions. Name one: {', '.join(folders[:5])}."
             )
-        chosen, others = own, [path.name for path in chosen if path not in own]
     if not chosen:
         raise InputError(f"data.train: {source} has only global files, and none of a client.")
-    note = f"data.train: {source}: these files are not clients: {', '.join(others[:5])}"
-    return chosen, note if others else None
+    return chosen
 
 
 def default_eval(data: Data) -> list[Source]:

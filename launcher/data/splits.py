@@ -1,80 +1,194 @@
-"""Which files of a folder or hub data set make up a split, by the usual names."""
+"""Which files of a folder or hub data set a source means, and what the plan should say of that."""
 
 import re
-from collections.abc import Iterable
-from pathlib import Path
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import PurePath
 
-from launcher.data import formats
-from launcher.errors import InputError, did_you_mean
+from launcher.config.data import Source
+from launcher.data import held_out, layout
+from launcher.data.listing import Listing, is_data, is_readable, natural, some
+from launcher.data.memo import Memo
+from launcher.errors import did_you_mean
 
-_WORDS = {
+_USUAL = {
     "train": ("train", "training"),
-    "validation": ("validation", "valid", "val", "dev", "eval"),
-    "test": ("test", "testing"),
+    "eval": ("validation", "valid", "val", "dev", "eval", "test", "testing"),
 }
-_SPLIT_BY_WORD = {word: split for split, words in _WORDS.items() for word in words}
-_METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+_GLOB = "Name the files that you mean, with a glob or a list."
 
 
-def natural(name: str) -> list[str | int]:
-    """Sorts `part2` before `part10`."""
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))]
+@dataclass
+class Choice:
+    instruction: str
+    """As `datasets` takes it: `train`, or `train[:50]+test`."""
+    splits: dict[str, list[str]]
+    """The files of the splits that it names."""
+    subset: str | None = None
+    other_format: list[str] = field(default_factory=list)
+    strays: list[str] = field(default_factory=list)
+    """Data files that are in no split, though no card says that they should not be."""
+    doubts: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of_files(cls, names: list[str], instruction: str | None = None) -> "Choice":
+        """Files that have no splits are `train`, as in `datasets`."""
+        instruction = _completed(instruction or "", "train")
+        if set(named_in(instruction)) != {"train"}:
+            raise ValueError(
+                "is not a folder or hub data set with splits, so it has no split "
+                f'"{instruction}". It can be sliced, as in train[:100].'
+            )
+        return cls(instruction, {"train": names})
 
 
-def data_files(names: list[str]) -> list[str]:
-    return sorted(
-        (
-            name
-            for name in names
-            if formats.suffix(Path(name)) in formats.SUFFIXES
-            and Path(name).name not in _METADATA
-            and not any(part.startswith((".", "__")) for part in Path(name).parts)
-        ),
-        key=natural,
+def named_in(instruction: str) -> list[str]:
+    return [re.split(r"[\[(]", part)[0].strip() for part in instruction.split("+")]
+
+
+def choose(found: Listing, source: Source, side: str, memo: Memo) -> Choice:
+    """Raises ValueError, with a sentence that has the source as its subject."""
+    names = [name for name in found.names if is_data(name)]
+    if not names:
+        others = f", only {some(found.names, 5)}" if found.names else ""
+        raise ValueError(f"holds no JSON, CSV, Parquet or Arrow file{others}.")
+    resolved = (not found.cards and not source.subset and _saved(found.names)) or memo.get(
+        ["layout", names, found.cards, source.subset],
+        lambda: layout.resolve(names, found.cards, source.subset),
+    )
+    splits, guessed = resolved["splits"], not resolved["declared"]
+    # A folder that is named for evaluation alone needs no such word in its files' names.
+    usual = _USUAL[side] + ("train",) * (guessed or _is_one_saved(found))
+    instruction = _completed(source.split or "", next((s for s in usual if s in splits), side))
+    instruction = "+".join(splits) if instruction == "all" else instruction
+    choice = Choice(instruction, {}, resolved["subset"], resolved["other_format"])
+    if guessed and not choice.subset:
+        choice.strays = sorted(set(names).difference(*splits.values()), key=natural)
+    for split in named_in(instruction):
+        files = splits.get(split) or (_by_own_name(splits, names, split) if guessed else [])
+        if not files:
+            raise ValueError(_no_split(split, splits, choice.strays))
+        if packed := [name for name in files if not is_readable(name)]:
+            raise ValueError(f"only .gz is unpacked while reading. Unpack {some(packed, 3)}.")
+        if guessed:
+            choice.doubts += _mixing(split, files, splits, side)
+        choice.doubts += _missing_shards(files)
+        # A slice must be the one that `datasets` would take, so it keeps that order.
+        choice.splits[split] = (
+            sorted(files, key=natural) if guessed and "[" not in instruction else files
+        )
+    if guessed and not source.subset:
+        choice.doubts += _subsets_together(choice, splits, source.revision)
+    if options := resolved["unused_options"]:
+        choice.doubts.append(f"These options of its card are not applied: {', '.join(options)}.")
+    return choice
+
+
+def clients(found: Listing) -> Choice:
+    """Each file is a client, whatever its name or format, unless it is evidently held out."""
+    names = [name for name in found.names if is_data(name) and is_readable(name)]
+    others = set(held_out.evident(names))
+    choice = Choice.of_files([name for name in names if name not in others])
+    if not choice.splits["train"]:
+        raise ValueError(f"holds no JSON, CSV, Parquet or Arrow file of a client. {_GLOB}")
+    return choice
+
+
+def is_saved(found: Listing) -> bool:
+    return bool(_saved(found.names))
+
+
+def _is_one_saved(found: Listing) -> bool:
+    return is_saved(found) and "dataset_dict.json" not in found.names
+
+
+def doubts_of_glob(names: list[str], side: str, *, federated: bool = False) -> list[str]:
+    hinted = held_out.evident(names) if federated else held_out.hinted(names)
+    if side == "train" and 0 < len(hinted) < len(names):
+        return [f"These look held out by their names, and are trained on too: {some(hinted)}."]
+    return []
+
+
+def _saved(names: list[str]) -> layout.Layout | None:
+    """What `save_to_disk` wrote. Beside it may lie cache-*.arrow from `Dataset.map`."""
+    inner = r"(?P<split>[^/]+)/" if "dataset_dict.json" in names else "(?P<split>)"
+    splits: dict[str, list[str]] = {}
+    for match in filter(None, (re.fullmatch(inner + r"data-[^/]*\.arrow", one) for one in names)):
+        if str(PurePath(match[0]).with_name("state.json")) in names:
+            splits.setdefault(match["split"] or "train", []).append(match[0])
+    saved = layout.Layout(
+        splits=splits, other_format=[], declared=True, subset=None, unused_options=[]
+    )
+    return saved if splits else None
+
+
+def _completed(instruction: str, split: str) -> str:
+    """A slice without a name is of the usual split."""
+    instruction = "".join(instruction.split())
+    return split + instruction if instruction[:1] in ("", "[") else instruction
+
+
+def _by_own_name(splits: Collection[str], names: list[str], split: str) -> list[str]:
+    """Such as `extra` for extra.jsonl, which `datasets` has no name for."""
+    if not split or split in splits or split == "train":
+        return []
+    word = re.compile(rf"(?<![a-z]){re.escape(split)}(?![a-z])", re.I)
+    named = [name for name in names if word.search(PurePath(name).name.partition(".")[0])]
+    named = named or [name for name in names if word.search(str(PurePath(name).parent))]
+    return layout.one_format(named) if named else []
+
+
+def _no_split(split: str, splits: dict[str, list[str]], strays: list[str]) -> str:
+    if split in splits:
+        return f'its card names no JSON, CSV, Parquet or Arrow file for the split "{split}".'
+    each = ", ".join(f"{name} ({some(files, 2)})" for name, files in splits.items() if files)
+    if strays and split == "train":
+        return (
+            f'has no split "train", only {each}. Beside those, a file counts only if it or its '
+            f'folder has "train" in its name, which leaves out {some(strays, 3)}. {_GLOB}'
+        )
+    return (
+        f'has no split "{split}", only {each}.{did_you_mean(split, splits)} '
+        "Choose one with {path: ..., split: NAME}."
     )
 
 
-def choose(where: str, splits: list[str], split: str | None, side: str) -> str:
-    """One of the splits that a data set declares."""
-    usual = _WORDS["train"] if side == "train" else _WORDS["validation"] + _WORDS["test"]
-    for name in [split] if split else usual:
-        if name in splits:
-            return name
-    raise InputError(
-        f'{where}: has no split "{split or side}", only {", ".join(splits)}.'
-        f"{did_you_mean(split or '', splits)} Choose one with {{path: ..., split: NAME}}."
-    )
+def _mixing(split: str, files: list[str], splits: dict[str, list[str]], side: str) -> list[str]:
+    """Names can put a file into two splits, or a test file into `train`."""
+    if split != "train":
+        trained = set(splits.get("train", ())) if split in splits else set()
+        if shared := [name for name in files if name in trained]:
+            raise ValueError(
+                f"by their names, {some(shared, 3)} are both train and {split}. {_GLOB}"
+            )
+        return []
+    if side == "train" and 0 < len(evident := held_out.evident(files)) < len(files):
+        raise ValueError(
+            f"its train split has {some(evident, 3)} in it, which looks held out. {_GLOB}"
+        )
+    return doubts_of_glob(files, side)
 
 
-def by_name(where: str, files: list[str], split: str | None, side: str) -> list[str]:
-    """The split's files, where only their names can tell."""
-
-    def named(split: str) -> list[str]:
-        if split in _WORDS:
-            return [file for file in files if split_of(file) == split]
-        word = _any_word([split])
-        by_own_name = [file for file in files if word.search(Path(file).name)]
-        return by_own_name or [file for file in files if word.search(file)]
-
-    if split is None and side == "eval":
-        return named("validation") or named("test") or files
-    others = [file for file in files if split_of(file) in ("train", None)]
-    if split is None or (split == "train" and others == files):
-        mixed = [file for file in files if _any_word(_WORDS["train"]).search(Path(file).name)]
-        return others or mixed or files
-    if not named(split):
-        raise InputError(f'{where}: no file is named for the split "{split}": {files[0]}, ...')
-    return named(split)
+def _missing_shards(files: list[str]) -> list[str]:
+    matches = filter(None, (re.fullmatch(r"(.*)-\d{5}-of-(\d{5}).*", name) for name in files))
+    return [
+        f"Only {count:,} of the {int(total):,} shards of {prefix} are there."
+        for (prefix, total), count in Counter(match.groups() for match in matches).items()
+        if count < int(total)
+    ]
 
 
-def split_of(file: str) -> str | None:
-    """The last split in the file's own name, else that of the nearest folder that names one."""
-    name, *folders = (
-        [_SPLIT_BY_WORD[word] for word in _any_word(_SPLIT_BY_WORD).findall(part.casefold())]
-        for part in reversed(Path(file).parts)
-    )
-    return name[-1] if name else next((one[0] for one in folders if len(set(one)) == 1), None)
-
-
-def _any_word(words: Iterable[str]) -> re.Pattern[str]:
-    return re.compile(f"(?<![a-z])({'|'.join(map(re.escape, words))})(?![a-z])", re.I | re.A)
+def _subsets_together(
+    choice: Choice, splits: dict[str, list[str]], revision: str | None
+) -> list[str]:
+    """Folders side by side that have the same splits inside, as GSM8K's `main` and `socratic`."""
+    files = [name for own in choice.splits.values() for name in own if "/" in name]
+    inside = [name.partition("/") for name in files]
+    folders = sorted({top for top, _, rest in inside if any(split in rest for split in splits)})
+    if len(folders) < 2:
+        return []
+    advice = "Choose one with {path: ..., subset: NAME}."
+    if (revision or "").startswith("refs/convert/"):
+        raise ValueError(f"its subsets are {some(folders, 40)}. {advice}")
+    return [f"The folders {some(folders)} are read together. If they are subsets: {advice}"]

@@ -36,6 +36,13 @@ class PinnedFile(BaseModel):
     """Whose rows it should hold."""
     rows: tuple[int, int] | None = None
     """Where a split is a slice: the first of its rows to use and the one past the last, from 0."""
+    share: float = 1
+    """About how much of the file those rows are."""
+
+    @property
+    def used(self) -> int:
+        """About how many of its bytes are read."""
+        return round(self.size * self.share)
 
 
 class PinnedData(BaseModel):
@@ -52,7 +59,13 @@ class PinnedData(BaseModel):
     commits: dict[str, str] = Field(default_factory=dict)
     """Of hub data sets, by `NAME@REVISION`."""
     notes: list[str] = Field(default_factory=list)
-    """How the sources were resolved: hub commits, and files that belong to another split."""
+    """How the sources were resolved: hub commits, and the files that are used and left out."""
+    left_out: list[str] = Field(default_factory=list)
+    """The data files of a folder or hub data set that no source uses."""
+    strays: list[str] = Field(default_factory=list)
+    """Those of them that are in no split at all, which the user may not expect."""
+    rules: int = 1
+    """By which its files were chosen: the launcher's first, or (2) those of `datasets`."""
 
 
 class EngineRequest(BaseModel):

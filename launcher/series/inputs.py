@@ -8,6 +8,7 @@ import xxhash
 
 from launcher.config.schema import Config
 from launcher.data import sources
+from launcher.data.listing import some
 from launcher.errors import InputError
 from launcher.models import hub
 from launcher.runs import identity
@@ -25,8 +26,13 @@ class Found:
 
 
 def find(config: Config) -> Found:
-    data = sources.locate(config)
+    data = sources.locate(config, often=True)
     parts, warnings = snapshot.parts(data)
+    if data.strays:  # A tick shows no plan, and would pass over new files for ever.
+        warnings.append(
+            f"These files are in no split of their folder, and are not used: {some(data.strays)}. "
+            "To use them, name the files with a glob."
+        )
     base = hub.pin_base(config)
     start = config.adapter.init_from and hub.pin(
         config.adapter.init_from, adapter=True, weights=False, key="adapter.init_from"

@@ -12,7 +12,7 @@ import xxhash
 
 from launcher.config.data import Data, Source
 from launcher.config.schema import Config
-from launcher.data import formats, retrieval, rows
+from launcher.data import formats, listing, retrieval, rows
 from launcher.errors import InputError
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import PinnedData, PinnedFile
@@ -84,29 +84,39 @@ def parts(data: PinnedData) -> tuple[list[Part], list[str]]:
 
 def fingerprint(files: list[PinnedFile], contents: list[str]) -> str:
     """Of content alone: files may be touched, renamed and moved."""
-    uses = [(file.side, file.source, file.weight, file.columns) for file in files]
+    uses = [
+        (file.side, file.source, file.weight, file.columns, *(file.rows or ())) for file in files
+    ]
     return xxhash.xxh3_128_hexdigest(json.dumps([uses, contents], sort_keys=True).encode())
 
 
 def take(run: RunFolder, data: Data, found: list[Part], earlier: list[PinnedFile]) -> Snapshot:
     """A file that an `earlier` snapshot holds already is linked, and takes no more room."""
     known = {file.fingerprint: file.path for file in earlier}
-    files, originals = [], {}
+    files: list[PinnedFile] = []
+    contents, originals = {}, {}
     sources: dict[str, list[Source]] = {"train": [], "eval": []}
     for number, group in groupby(found, lambda part: part.file.source):
         place, own = folder(run) / f"source-{number}", list(group)
         root = os.path.commonpath([part.file.path.parent for part in own])
         if retrieval.stands_alone(Path(root, "rows.jsonl")):
             place /= "no_in_batch_neg"  # the folder's name says how its rows are trained
-        for part in own:
-            copy = place / part.file.path.relative_to(root)
-            content = _copy(part, copy, known.get(part.fingerprint()))
-            files.append(part.file.model_copy(update={"path": copy, "fingerprint": content}))
-            originals[str(copy)] = str(part.file.path)
+        names = [str(part.file.path.relative_to(root)) for part in own]
+        for name, part in dict(zip(names, own, strict=True)).items():
+            contents[place / name] = _copy(part, place / name, known.get(part.fingerprint()))
+            originals[str(place / name)] = str(part.file.path)
+        copies = [
+            part.file.model_copy(
+                update={"path": place / name, "fingerprint": contents[place / name]}
+            )
+            for name, part in zip(names, own, strict=True)
+        ]
+        files += copies
         # A glob, since in a folder the files' names would choose a split once more.
-        path = str(place / "**" / "*" if len(own) > 1 else copy)
-        source = Source(path=path, weight=part.file.weight, columns=part.file.columns)
-        sources[part.file.side].append(source)
+        is_glob = len(own) > 1 and names == listing.data_files(set(names))
+        if is_glob and not any(copy.rows for copy in copies):
+            copies = [copies[0].model_copy(update={"path": place / "**" / "*"})]
+        sources[copies[0].side] += map(_as_source, copies)
     copied = {
         "train": sources["train"],
         "eval": sources["eval"] or None,
@@ -130,6 +140,11 @@ def share_for(count: int, hashes: list[int]) -> float | None:
     ordered = sorted(hashes)
     above = [value for value in ordered[count:] if value > ordered[count - 1]]
     return (ordered[count - 1] + above[0]) / 2**65 if above else None
+
+
+def _as_source(file: PinnedFile) -> Source:
+    split = file.rows and f"train[{file.rows[0]}:{file.rows[1]}]"
+    return Source(path=str(file.path), split=split, weight=file.weight, columns=file.columns)
 
 
 def _copy(part: Part, copy: Path, twin: Path | None) -> str:
@@ -177,7 +192,8 @@ def _outside_quotes(part: Part) -> Part:
         return part
     with part.file.path.open(encoding="latin-1", newline="") as lines:
         ends = [0, *takewhile(lambda end: end <= part.length, accumulate(map(len, lines)))]
-    begun = takewhile(lambda record: record.line < len(ends), rows.records(part.file))
+    every = rows.records(part.file.model_copy(update={"rows": None}))
+    begun = takewhile(lambda record: record.line < len(ends), every)
     for last in deque(begun, maxlen=1):
         start = ends[last.line - 1]
         if isinstance(last.value, formats.Unreadable):

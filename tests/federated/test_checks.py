@@ -39,7 +39,7 @@ def test_only_local_files_are_clients_and_global_test_is_held_out(tmp_path, llam
     notes = "\n".join(report.data.notes)
     assert "Rounds: 2, each of 3 of the 3 clients" in notes
     assert "3 to 9 examples" in notes
-    assert "not clients: info.json" in notes
+    assert "leaves out global_test.json, global_training.json, info.json" in notes
     by_glob = checked(tmp_path, llama, f"data.train={tmp_path}/clients/*l_t*", "train.steps=5")
     assert (by_glob.data.examples, by_glob.data.eval_examples, by_glob.steps) == (18, 0, 30)
 
