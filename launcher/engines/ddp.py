@@ -12,7 +12,7 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from launcher.config.schema import Train
-from launcher.engines.engine import MOMENTS, Anchor, Part, Source, move_buffers, zero_term
+from launcher.engines.engine import MOMENTS, Anchor, Part, Shard, Source, move_buffers, zero_term
 from launcher.engines.optimizer import Optimizer
 from launcher.errors import RunError
 from launcher.models.weights import Weights
@@ -25,7 +25,7 @@ class Ddp:
             weights.place(parameter, world.device)
         move_buffers(module, world.device)
         self.ranks = world.size
-        self.optimizer = Optimizer(module, train, world.device)
+        self.optimizer = Optimizer(module, train, world, replicas=world.size)
         self.wrapped = module if world.size == 1 else _replicate(module, world)
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -51,6 +51,9 @@ class Ddp:
 
     def read(self, name: str, part: Part) -> Tensor:
         return self.optimizer.tensor(name, part)
+
+    def shard(self, name: str, part: Part) -> Shard:
+        return Shard(0, self.optimizer.held(name, part))
 
     def restore(self, source: Source, step: int) -> None:
         self.optimizer.reset(step)

@@ -25,6 +25,13 @@ class Anchor(NamedTuple):
     strength: float
 
 
+class Shard(NamedTuple):
+    """A range of a whole tensor, counted as if that were flat."""
+
+    start: int
+    values: Tensor
+
+
 class Engine(Protocol):
     """Every rank makes every call, in the same order."""
 
@@ -45,6 +52,12 @@ class Engine(Protocol):
 
     def read(self, name: str, part: Part) -> Tensor:
         """A whole float32 tensor, valid until the next call."""
+
+    def shard(self, name: str, part: Part) -> Shard:
+        """What this rank itself holds of that tensor, without padding.
+
+        It is what `read` is checked against, so it must not communicate or share code with that.
+        """
 
     def restore(self, source: Source, step: int) -> None:
         """Set all trainable weights, and the optimizer's state after so many steps."""

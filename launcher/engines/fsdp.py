@@ -21,6 +21,7 @@ from launcher.engines.engine import (
     MOMENTS,
     Anchor,
     Part,
+    Shard,
     Source,
     blocks,
     language_model,
@@ -46,7 +47,7 @@ class Fsdp:
     ) -> None:
         self.world = world
         self.mesh = _mesh(request, world)
-        self.shards, self.shard = self.mesh["shards"].size(), self.mesh.get_local_rank("shards")
+        self.shards, self.place = self.mesh["shards"].size(), self.mesh.get_local_rank("shards")
         offload = OffloadPolicy()
         if request.offload_parameters or request.offload_optimizer:  # FSDP has both or neither.
             offload = CPUOffloadPolicy(pin_memory=world.device.type == "cuda")
@@ -61,7 +62,7 @@ class Fsdp:
             for parameter in unit.parameters():
                 if not isinstance(parameter, DTensor):
                     row = parameter.shape[1:].numel()
-                    part = share(parameter.numel(), self.shard, self.shards, row)
+                    part = share(parameter.numel(), self.place, self.shards, row)
                     weights.place(parameter, world.device, share=part)
             # The root holds the head, which the backward pass needs at once.
             reshard = request.reshard_after_forward and unit is not module
@@ -76,7 +77,7 @@ class Fsdp:
         # Ranks whose tokens went to different experts must still exchange the same tensors.
         module.set_reduce_scatter_unused_params(True)
         self.module = module
-        self.optimizer = Optimizer(module, train, world.device, self.mesh.get_group("shards"))
+        self.optimizer = Optimizer(module, train, world, replicas=world.size // self.shards)
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         with handing_back_weights(not self.module.training):
@@ -103,6 +104,11 @@ class Fsdp:
         assert isinstance(shard, DTensor)
         return shard.full_tensor()
 
+    def shard(self, name: str, part: Part) -> Shard:
+        shape = self.optimizer.parameters[name].shape
+        own = share(shape.numel(), self.place, self.shards, shape[1:].numel())
+        return Shard(own.start, self.optimizer.held(name, part))
+
     def restore(self, source: Source, step: int) -> None:
         # A forward pass without a backward leaves gathered weights behind, which would be stale.
         for unit in self.module.modules():
@@ -115,7 +121,7 @@ class Fsdp:
 
     def _own(self, whole: Tensor) -> Tensor:
         """This rank's rows. Of a tensor with few, the last ranks have none."""
-        return whole[share(len(whole), self.shard, self.shards)]
+        return whole[share(len(whole), self.place, self.shards)]
 
 
 def _untied_embedding(module: nn.Module) -> list[nn.Module]:

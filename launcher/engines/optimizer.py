@@ -3,13 +3,13 @@
 import math
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from launcher.config.schema import Train
 from launcher.engines.engine import MOMENTS, Part, adamw
 from launcher.models.tensors import trainable
+from launcher.training.world import World
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -17,18 +17,12 @@ def local(tensor: Tensor) -> Tensor:
 
 
 class Optimizer:
-    def __init__(
-        self,
-        module: nn.Module,
-        train: Train,
-        device: torch.device,
-        shards: dist.ProcessGroup | None = None,
-    ) -> None:
+    def __init__(self, module: nn.Module, train: Train, world: World, replicas: int) -> None:
+        """`replicas` is the number of ranks that hold each value."""
         self.parameters = trainable(module)
         self.adamw = adamw(module, train)
         self.max_norm = train.max_grad_norm or math.inf
-        self.device = device
-        self.shards = shards
+        self.world, self.replicas = world, replicas
 
     @torch.no_grad()
     def pull(self, name: str, towards: Tensor, strength: float) -> None:
@@ -45,10 +39,10 @@ class Optimizer:
             if parameter.grad is None:  # AdamW would skip it, where DeepSpeed sees zeros.
                 parameter.grad = torch.zeros_like(parameter)
         gradients = [local(one.grad) for one in self.parameters.values() if one.grad is not None]
-        squared = nn.utils.get_total_norm(gradients).square().to(self.device)
-        if self.shards is not None:
-            dist.all_reduce(squared, group=self.shards)
-        norm = math.sqrt(squared.item()) / scale
+        squared = nn.utils.get_total_norm(gradients).square().to(self.world.device)
+        # Also over replicas: on unlike processors each would clip by its own norm, and drift.
+        self.world.all_reduce(squared)
+        norm = math.sqrt(squared.item() / self.replicas) / scale
         if math.isfinite(norm):
             torch._foreach_mul_(gradients, min(1, self.max_norm / (norm + 1e-6)) / scale)
             for group in self.adamw.param_groups:
@@ -60,6 +54,12 @@ class Optimizer:
     def tensor(self, name: str, part: Part) -> Tensor:
         parameter = self.parameters[name]
         return parameter.detach() if part == "weight" else self.adamw.state[parameter][part]
+
+    def held(self, name: str, part: Part) -> Tensor:
+        """This rank's own values, flat."""
+        parameter = self.parameters[name]
+        tensor = parameter if part == "weight" else self.adamw.state[parameter][part]
+        return local(tensor.detach()).reshape(-1)
 
     def reset(self, step: int) -> None:
         for parameter in self.parameters.values():

@@ -21,6 +21,7 @@ from launcher.engines.engine import (
     MOMENTS,
     Anchor,
     Part,
+    Shard,
     Source,
     adamw,
     blocks,
@@ -121,15 +122,23 @@ class Zero:
         whole: Tensor
         if part == "weight":
             whole = fragments.safe_get_full_fp32_param(self.parameters[name])
-            # Some tunings reorder DeepSpeed's copies, so that it hands out another tensor.
-            if not (self.partitioned or whole.equal(self.parameters[name].to(whole.device))):
-                raise RunError(
-                    f"DeepSpeed's copy of {name} is not what the model trained, so it is not "
-                    "saved. Leave engine.config out, or use another engine."
-                )
         else:
             whole = fragments.safe_get_full_optimizer_state(self.parameters[name], part)
         return whole
+
+    def shard(self, name: str, part: Part) -> Shard:
+        """A weight is the model's own, where `read` gathers the optimizer's copy of it."""
+        parameter: Any = self.parameters[name]
+        if not self.partitioned:
+            if part == "weight":
+                return Shard(0, parameter.detach().reshape(-1))
+            return _own_moment(self.optimizer, parameter, part, self.world.rank)
+        if part == "weight":
+            padded = parameter.ds_tensor.detach()
+        else:
+            padded = fragments.safe_get_local_optimizer_state(parameter, part)
+        start = self.world.rank * len(padded)
+        return Shard(start, padded[: max(parameter.ds_numel - start, 0)])
 
     @torch.no_grad()
     def restore(self, source: Source, step: int) -> None:
@@ -216,6 +225,18 @@ def _summed_gradient(optimizer: Any, parameter: nn.Parameter) -> Tensor:
     slices = optimizer._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
     gradient: Tensor = slices[vars(parameter)["ds_id"]]
     return gradient
+
+
+def _own_moment(optimizer: Any, parameter: nn.Parameter, moment: Part, rank: int) -> Shard:
+    """Stages 1 and 2 lay a group's parameters end to end, and each rank has a range of that.
+
+    The parameter's place is taken from its memory, for `read` relies on DeepSpeed's own map.
+    """
+    buffers = [flat.untyped_storage().data_ptr() for flat in optimizer.bit16_groups_flat]
+    group = buffers.index(parameter.untyped_storage().data_ptr())
+    own = optimizer.optimizer.state[optimizer.single_partition_of_fp32_groups[group]][moment]
+    first = int(parameter.storage_offset()) - rank * len(own)
+    return Shard(max(-first, 0), own[max(first, 0) : max(first + parameter.numel(), 0)])
 
 
 def _reset_adam(optimizer: Any, partitioned: bool, step: int) -> None:

@@ -2,7 +2,7 @@
 
 import json
 from collections import deque
-from itertools import takewhile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from launcher.federated.store import Store
 from launcher.runs.folder import RunFolder
 from launcher.runs.rounds import RoundRecord
 from launcher.training.main_rank import room_needed
+from launcher.training.metrics import lines, parsed
 
 
 class Journal:
@@ -22,7 +23,7 @@ class Journal:
         self._turns: deque[Turn] = deque()
         self._parent = ""
         self._copied = 0
-        self._earlier: list[str] | None = []
+        self._earlier: list[dict[str, Any]] | None = []
 
     def begin_round(self, turns: list[Turn], parent: str) -> None:
         self._turns, self._parent, self._copied = deque(turns), parent, 0
@@ -30,26 +31,31 @@ class Journal:
 
     def start(self) -> None:
         """The finished rounds have been told again, and replace the file all at once."""
-        atomic.write_text(self._store.run.metrics, "".join(self._earlier or []))
+        path, told = self._store.run.metrics, self._earlier or []
+        lost = set(range(1, told[-1]["step"] + 1)) if told else set()
+        lost -= {line["step"] for line in told if "loss" in line}
+        # Where a client's own file has lost a step, this one may still have it.
+        kept = [line for line in lines(path) if "loss" in line and line["step"] in lost]
+        joined = sorted([*kept, *told], key=lambda line: line["step"])
+        atomic.write_text(path, "".join(json.dumps(line) + "\n" for line in joined))
         self._earlier = None
 
-    def catch_up(self) -> bool:
-        """Copy as far as the first client that is still training. True if there is none."""
+    def catch_up(self) -> None:
+        """Copy as far as the first client that is still training."""
         while self._turns:
             turn = self._turns[0]
             folder = self._store.client_folder(turn)
             # NFS remembers that a name was missing, but a listing makes it look again.
-            finished = folder in folder.parent.glob("*")
+            finished = self._earlier is not None or folder in folder.parent.glob("*")
             source = RunFolder(folder) if finished else self._store.scratch(turn, self._parent)
             where = {"round": turn.round, "client": turn.client.name}
             for line in _steps(source.metrics, self._copied):
                 self._copied = step = line["step"]
                 self._write(line | {"step": turn.steps_before + step, **where, "local_step": step})
             if not finished:
-                return False
+                return
             self._turns.popleft()
             self._copied = 0
-        return True
 
     def end_round(self, record: RoundRecord) -> None:
         self.catch_up()
@@ -60,18 +66,18 @@ class Journal:
         self._write(line | {"clients": list(record.weights), "left_out": list(record.left_out)})
 
     def _write(self, line: dict[str, Any]) -> None:
-        text = json.dumps(line) + "\n"
         if self._earlier is not None:
-            self._earlier.append(text)
+            self._earlier.append(line)
             return
         with room_needed(), self._store.run.metrics.open("a", encoding="utf-8") as file:
-            file.write(text)
+            file.write(json.dumps(line) + "\n")
 
 
 def _steps(path: Path, after: int) -> list[dict[str, Any]]:
-    try:
-        newest_first = map(json.loads, reversed(path.read_bytes().split(b"\n")[:-1]))
-        new = list(takewhile(lambda line: line["step"] > after, newest_first))
-    except (OSError, ValueError):  # Another rank has yet to write or mend it, or has just moved it.
-        return []
+    new = []
+    with suppress(OSError):  # Another rank has yet to write it, or has just moved it.
+        for line in filter(None, map(parsed, reversed(path.read_bytes().split(b"\n")[:-1]))):
+            if line["step"] <= after:
+                break
+            new.append(line)
     return [line for line in reversed(new) if "loss" in line]

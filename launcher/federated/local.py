@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from launcher import atomic
+from launcher import atomic, manifest
 from launcher.config.federated import Federated
 from launcher.engines.engine import Anchor, Part
 from launcher.errors import RunError
@@ -19,12 +19,14 @@ from launcher.federated.clients import Turn
 from launcher.federated.factors import Factors, cut, silence
 from launcher.federated.store import Store, digest
 from launcher.runs.folder import RunFolder
-from launcher.runs.rounds import CLIENT_RECORD, ClientRecord
-from launcher.training.adapter import WEIGHTS, save_tensors
+from launcher.runs.rounds import CLIENT_RECORD, ClientRecord, RoundRecord
+from launcher.training.adapter import WEIGHTS, save_weights
 from launcher.training.checkpoints import Checkpoints, Progress
-from launcher.training.loop import Loop, NotFinite
+from launcher.training.failures import NotFinite
+from launcher.training.loop import Loop
 from launcher.training.main_rank import on_main
 from launcher.training.metrics import Metrics
+from launcher.training.schedule import learning_rate
 
 
 @dataclass(frozen=True)
@@ -60,16 +62,16 @@ class LocalTraining:
     store: Store
     after_step: Callable[[], object]
 
-    def train(self, turn: Turn, parent: str) -> bool:
+    def train(self, turn: Turn, last: RoundRecord) -> bool:
         """Store the client's result. False if a signal came; what was done by then is saved."""
-        scratch = self.store.scratch(turn, parent)
+        scratch = self.store.scratch(turn, last.lineage)
         loop = self._own_loop(turn, scratch)
-        progress = loop.checkpoints.resume()
-        self._prepare(loop, turn, fresh=not progress.step)
+        progress = loop.checkpoints.resume(turn.train.keep_best)
+        self._prepare(loop, turn, self.store.weights(last), fresh=not progress.step)
         record = ClientRecord(
             round=turn.round,
             client=turn.client.name,
-            parent=parent,
+            parent=last.lineage,
             examples=len(loop.examples),
             steps=turn.steps,
         )
@@ -95,8 +97,7 @@ class LocalTraining:
             ),
         )
 
-    def _prepare(self, loop: Loop, turn: Turn, fresh: bool) -> None:
-        tensors = load_file(self.store.run.rounds.adapter(turn.round - 1) / WEIGHTS)
+    def _prepare(self, loop: Loop, turn: Turn, tensors: dict[str, Tensor], fresh: bool) -> None:
         if rank := self.settings.client_ranks.get(turn.client.name):
             silence(tensors, self.layers, rank)
         if fresh:
@@ -112,22 +113,28 @@ class LocalTraining:
         scratch = checkpoints.run
         with atomic.new_folder(self.store.client_folder(turn)) as folder:
             if not record.left_out:
-                step = (progress.best_first or [progress.step])[0]
-                if not checkpoints.first_intact([step]):
-                    shutil.rmtree(scratch.path)
+                step = progress.result_step(turn.train.keep_best)
+                if not checkpoints.intact(step):
+                    self.store.clear_scratch(scratch)
                     raise RunError(f"Client {record.client}'s result was damaged. Submit again.")
                 tensors = load_file(checkpoints.folder(step) / WEIGHTS)
                 if all(tensor.isfinite().all() for tensor in tensors.values()):
                     self._write_adapter(folder, tensors, record.client)
                     record.result_step, record.eval_loss = step, progress.eval_losses.get(step)
                     record.sha256 = digest(folder)
+                    moved = learning_rate(turn.train, step, turn.steps) > 0
+                    record.trained = moved and checkpoints.had_gradient(step)
                 else:
-                    record.left_out = "Its weights are not finite. Lower train.learning_rate."
+                    record.left_out = (
+                        "Its weights are not finite. Lower train.learning_rate, and submit with "
+                        "--restart."
+                    )
                 del tensors  # NFS cannot remove a folder while a file of it is mapped.
             shutil.copyfile(scratch.metrics, RunFolder(folder).metrics)
             text = record.model_dump_json(indent=2) + "\n"
             (folder / CLIENT_RECORD).write_text(text, encoding="utf-8")
-        shutil.rmtree(scratch.path, ignore_errors=True)
+            manifest.write(folder, "client")
+        self.store.clear_scratch(scratch)
 
     def _write_adapter(self, folder: Path, tensors: dict[str, Tensor], client: str) -> None:
         config = copy.copy(self.loop.checkpoints.layout.config)
@@ -137,5 +144,5 @@ class LocalTraining:
             share = rank / config.r
             config.lora_alpha *= math.sqrt(share) if config.use_rslora else share
             config.r = rank
-        save_tensors(tensors, folder / WEIGHTS)
+        save_weights(tensors, folder / WEIGHTS)
         config.save_pretrained(str(folder))

@@ -2,12 +2,10 @@
 
 from dataclasses import replace
 from itertools import count
-from pathlib import Path
 
-from safetensors.torch import load_file
 from torch import Tensor
 
-from launcher import atomic
+from launcher import atomic, manifest
 from launcher.config.schema import Config
 from launcher.errors import RunError
 from launcher.federated import clients, fedit
@@ -16,12 +14,13 @@ from launcher.federated.clients import Client, Turn
 from launcher.federated.factors import factors_of
 from launcher.federated.journal import Journal
 from launcher.federated.local import LocalTraining, Relayed, begin_from
-from launcher.federated.store import Store, lineage
+from launcher.federated.store import Store, damaged, digest, lineage
 from launcher.federated.team import Team
 from launcher.runs.folder import RunFolder, Setup
 from launcher.runs.rounds import RoundRecord
 from launcher.training.adapter import WEIGHTS
 from launcher.training.checkpoints import Progress
+from launcher.training.failures import no_gradient
 from launcher.training.loop import Loop
 from launcher.training.main_rank import on_main, room_needed, warn
 from launcher.training.world import World
@@ -44,8 +43,8 @@ class Server:
         self.team = Team(world, loop.control, 2 * max(config.train.hang_timeout, 1800))
         self.local = LocalTraining(loop, self.settings, self.layers, self.store, self._after_step)
 
-    def train(self) -> Path | None:
-        """The last round's adapter, or None if a signal stopped the run."""
+    def train(self) -> RoundRecord | None:
+        """The last round, or None if a signal stopped the run."""
         last = on_main(self.world, self._resume)
         self.loop.control.training = True
         last = last or self._first_round()
@@ -54,7 +53,7 @@ class Server:
         if last is None:
             return None
         on_main(self.world, self._judge)
-        return self.run.rounds.adapter(last.round)
+        return last
 
     def _resume(self) -> RoundRecord | None:
         setup = self.run.read("setup", Setup)
@@ -78,12 +77,7 @@ class Server:
         return clients.turns(self.config, self.everyone, last.round + 1, last.step)
 
     def _first_round(self) -> RoundRecord | None:
-        weights = {}
-        for name in self.layout.keys:
-            whole = self.loop.engine.read(name, "weight")
-            if self.world.main:
-                weights[name] = whole.detach().to("cpu", copy=True).contiguous()
-            self.loop.control.beat()
+        weights = self.loop.checkpoints.weights()
 
         def write() -> RoundRecord:
             self.store.open_round(0, origin := self.store.origin(), [])
@@ -109,7 +103,7 @@ class Server:
         else:
             places = count()
         for place in places:
-            if place >= len(waiting) or not self.local.train(waiting[place], last.lineage):
+            if place >= len(waiting) or not self.local.train(waiting[place], last):
                 break
         self.team.meet(f"trained {number}", self._copy_metrics)
         if on_main(self.world, self.team.told_to_stop):
@@ -130,7 +124,7 @@ class Server:
 
     def _aggregate(self, last: RoundRecord, turns: list[Turn]) -> RoundRecord:
         self.journal.catch_up()
-        sizes, left_out = {}, {}
+        sizes, left_out, trained = {}, {}, False
         for turn in turns:
             if (own := self.store.client(turn)) is None:
                 raise RunError(f"Rank 0 cannot see {self.store.client_folder(turn)}. Submit again.")
@@ -138,11 +132,14 @@ class Server:
                 left_out[own.client] = own.left_out
                 reason = own.left_out[0].lower() + own.left_out[1:]
                 warn(self.world, f"client {own.client} is left out of round {own.round}: {reason}")
+            elif own.sha256 != digest(folder := self.store.client_folder(turn)):
+                raise damaged(folder)
             else:
-                sizes[own.client] = own.examples
+                sizes[own.client], trained = own.examples, trained or own.trained
+            self.team.beat()
         number, total = last.round + 1, sum(sizes.values())
         shares = {name: size / total for name, size in sizes.items()}
-        tensors, error = load_file(self.run.rounds.adapter(last.round) / WEIGHTS), None
+        tensors, error = self.store.weights(last), None
         if shares:
             folder = self.run.rounds.clients(number)
             tensors, error = aggregate(
@@ -157,8 +154,9 @@ class Server:
         step = last.step + sum(turn.steps for turn in turns)
         record = self._write(number, last.lineage, step, weights)
         record.weights, record.left_out, record.aggregation_error = shares, left_out, error
+        record.trained = trained
         if self.settings.fedit_layout:
-            fedit.write_round(self.run, number, list(shares))
+            fedit.write_round(self.store, number, list(shares))
         return record
 
     def _write(
@@ -167,12 +165,14 @@ class Server:
         adapter = self.run.rounds.adapter(number)
         with atomic.new_folder(adapter) as folder:
             self.layout.write(folder, weights)
-        return RoundRecord(round=number, parent=parent, lineage=lineage(parent, adapter), step=step)
+            own = lineage(parent, digest(folder))
+            manifest.write(folder, "round")
+        return RoundRecord(round=number, parent=parent, lineage=own, step=step)
 
     def _close(self, record: RoundRecord) -> RoundRecord | None:
         """Evaluate the global adapter on all ranks. A round is finished once it has its record."""
         if self.loop.held_out is not None:
-            begin_from(self.loop, load_file(self.run.rounds.adapter(record.round) / WEIGHTS))
+            begin_from(self.loop, self.store.weights(record))
             metrics = Relayed(self.run.metrics, 0, False, "", record.evaluation.update)
             replace(self.loop, world=self.world, metrics=metrics).evaluate(Progress(record.step))
             if record.evaluation.pop("step", None) is None:
@@ -191,10 +191,9 @@ class Server:
         records = self.run.rounds.finished()
         if not any(record.weights for record in records):
             client, reason = next(iter(records[1].left_out.items()))
-            raise RunError(
-                f"Every client was left out of every round. Client {client}: {reason} "
-                "Then submit with --restart."
-            )
+            raise RunError(f"Every client was left out of every round. Client {client}: {reason}")
+        if not any(record.trained for record in records[1:]):
+            raise no_gradient("adapter")
         first, last = (record.evaluation.get("eval_loss") for record in (records[0], records[-1]))
         if first is not None and last is not None and last >= first:
             warn(self.world, f"the held-out loss did not fall: {first:.4f} to {last:.4f}")

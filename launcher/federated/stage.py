@@ -13,9 +13,14 @@ def federate(run: RunFolder, data: Prepared, loop: Loop, world: World) -> bool:
     """True once the adapter is there; False if a signal stopped the run, after it was saved."""
     config, plan = run.config(), run.plan()
     everyone = clients(config, plan.data, data.train)
-    last = Server(run, config, everyone, loop, world).train()
-    if last is None:
+    server = Server(run, config, everyone, loop, world)
+    if (last := server.train()) is None:
         return False
-    layout, tokenizer, stops = loop.checkpoints.layout, data.tokenizer_folder, data.stop_token_ids
-    on_main(world, lambda: layout.publish(last, run.adapter, tokenizer, plan.model.path, stops))
+
+    def finish() -> None:
+        adapter, digest = run.rounds.adapter(last.round), server.store.checked_digest(last)
+        companions = data.tokenizer_folder, plan.model.path, data.stop_token_ids
+        server.layout.publish(adapter, digest, run.adapter, *companions)
+
+    on_main(world, finish)
     return True

@@ -1,18 +1,24 @@
 """The adapters of rounds and clients on disk, and which of them belong to this run."""
 
 import hashlib
-import shutil
+import re
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import BaseModel
+from safetensors.torch import load_file
+from torch import Tensor
 
-from launcher import atomic
+from launcher import atomic, manifest
+from launcher.errors import RunError
 from launcher.federated.clients import Turn
 from launcher.runs.folder import RunFolder
 from launcher.runs.rounds import CLIENT_RECORD, ROUND_RECORD, ClientRecord, RoundRecord, read
+from launcher.training import checkpoint_files
 from launcher.training.adapter import WEIGHTS
+from launcher.training.leftovers import clear_partials, set_aside
 
 
 class Origin(BaseModel):
@@ -22,15 +28,21 @@ class Origin(BaseModel):
 
 
 def digest(folder: Path) -> str | None:
-    try:
-        with (folder / WEIGHTS).open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except FileNotFoundError:
-        return None
+    return checkpoint_files.sha256(folder / WEIGHTS) if (folder / WEIGHTS).is_file() else None
 
 
-def lineage(parent: str, adapter: Path) -> str:
-    return hashlib.sha256(f"{parent} {digest(adapter)}".encode()).hexdigest()
+def lineage(parent: str, digest: str | None) -> str:
+    return hashlib.sha256(f"{parent} {digest}".encode()).hexdigest()
+
+
+def damaged(folder: Path) -> RunError:
+    return RunError(f"{folder} was damaged while the job ran. Submit again, which makes it anew.")
+
+
+def _as_listed(folder: Path) -> bool:
+    """Beyond its weights, which have a checksum of their own."""
+    listed = manifest.read(folder)
+    return listed is None or manifest.holds(folder, listed)
 
 
 @dataclass(frozen=True)
@@ -52,6 +64,23 @@ class Store:
         """While a client trains, it is a small run with checkpoints and metrics of its own."""
         return RunFolder(self._scratch(turn.round, parent) / turn.client.name)
 
+    def clear_scratch(self, scratch: RunFolder) -> None:
+        if not scratch.path.is_symlink():
+            checkpoint_files.delete_all(scratch)
+            manifest.remove(scratch.path, [scratch.metrics.name])
+
+    def checked_digest(self, record: RoundRecord) -> str:
+        """That of a round's weights, if they are still as they were written."""
+        adapter = self.run.rounds.adapter(record.round)
+        found = digest(adapter)
+        if found is None or lineage(record.parent, found) != record.lineage:
+            raise damaged(adapter)
+        return found
+
+    def weights(self, record: RoundRecord) -> dict[str, Tensor]:
+        self.checked_digest(record)
+        return load_file(self.run.rounds.adapter(record.round) / WEIGHTS)
+
     def intact_rounds(self) -> list[RoundRecord]:
         """Each descends from the one before, and its adapter is as it was written."""
         records: list[RoundRecord] = []
@@ -60,7 +89,8 @@ class Store:
             return records
         for record in self.run.rounds.finished():
             adapter = self.run.rounds.adapter(record.round)
-            if (record.parent, record.lineage) != (parent, lineage(parent, adapter)):
+            expected = parent, lineage(parent, digest(adapter))
+            if (record.parent, record.lineage) != expected or not _as_listed(adapter):
                 self._set_aside(adapter, "it is damaged, or from another run")
                 break
             records.append(record)
@@ -71,38 +101,49 @@ class Store:
         """Clear away what a round must not use, and name the clients that have finished it."""
         rounds, scratch = self.run.rounds, self._scratch(number, parent)
         (rounds.folder(number) / ROUND_RECORD).unlink(missing_ok=True)
-        by_name = {turn.client.name: turn for turn in turns}
-        for leftover in [
-            rounds.adapter(number),
-            *rounds.folder(number).glob(atomic.PARTIAL),
-            *rounds.clients(number).glob(atomic.PARTIAL),
-            *(path for path in self.run.checkpoints.glob("round-*") if path != scratch),
-        ]:
-            shutil.rmtree(leftover, ignore_errors=True)
+        names = {turn.client.name for turn in turns}
+        self.make_room(rounds.adapter(number))
+        clear_partials(rounds.clients(number))
+        for other in set(self.run.checkpoints.glob("round-*")) - {scratch}:
+            self._clear_round(other)
         finished = []
         for path in sorted(rounds.clients(number).glob("*")):
-            record = self.client(by_name[path.name]) if path.name in by_name else None
-            if not record or (record.client, record.parent) != (path.name, parent):
+            record = read(path / CLIENT_RECORD, ClientRecord)
+            drawn = path.name in names
+            if not (drawn or record):
+                continue  # It is no client's, and in no client's way.
+            if not (drawn and record and (record.client, record.parent) == (path.name, parent)):
                 self._set_aside(path, "it was not trained in this round of this run")
-            elif record.sha256 != digest(path):
+            elif record.sha256 != digest(path) or not _as_listed(path):
                 self._set_aside(path, "it does not match its checksum")
             else:
                 finished.append(path.name)
-                shutil.rmtree(scratch / path.name, ignore_errors=True)
+                self.clear_scratch(RunFolder(scratch / path.name))
         return finished
 
     def close_round(self, record: RoundRecord) -> None:
         text = record.model_dump_json(indent=2) + "\n"
         atomic.write_text(self.run.rounds.folder(record.round) / ROUND_RECORD, text)
-        shutil.rmtree(self._scratch(record.round, record.parent), ignore_errors=True)
+        self._clear_round(self._scratch(record.round, record.parent))
+
+    def make_room(self, path: Path) -> None:
+        """For what is written anew. It is deleted if its manifest covers it, else set aside."""
+        clear_partials(path.parent)
+        listed = None if path.is_symlink() else manifest.read(path)
+        if listed and not manifest.changed(path, listed):
+            manifest.remove(path, listed.files)
+        self._set_aside(path, "it is in the way, and holds what this run does not know")
+
+    def _clear_round(self, scratch: Path) -> None:
+        if re.fullmatch(r"round-\d+-[0-9a-f]{8}", scratch.name) and not scratch.is_symlink():
+            for client in scratch.glob("*/"):
+                self.clear_scratch(RunFolder(client))
+            with suppress(OSError):
+                scratch.rmdir()
 
     def _scratch(self, number: int, parent: str) -> Path:
         return self.run.checkpoints / f"round-{number}-{parent[:8]}"
 
     def _set_aside(self, path: Path, reason: str) -> None:
-        if path.exists():
-            name = "-".join(path.relative_to(self.run.rounds.path).parts)
-            place = self.run.rounds.path / "unused" / f"{name}-{uuid.uuid4().hex[:8]}"
-            place.parent.mkdir(exist_ok=True)
-            path.rename(place)
-            print(f"warning: {path} is not used, because {reason}. It is now {place}.", flush=True)
+        name = "-".join(path.relative_to(self.run.path).parts).removeprefix("rounds-")
+        set_aside(path, self.run.rounds.path / "unused" / name, reason)

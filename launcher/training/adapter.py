@@ -1,7 +1,6 @@
 """The adapter as files: what PEFT expects of them, and the checks before the result appears."""
 
 import copy
-import hashlib
 import os
 import re
 import shutil
@@ -20,6 +19,8 @@ from torch import Tensor, nn
 from launcher.engines.engine import MOMENTS, Part, Source
 from launcher.errors import RunError
 from launcher.models.tensors import saved_tensors, trainable
+from launcher.training.checkpoint_files import sha256
+from launcher.training.proof import Mismatch, checksum, written
 from launcher.training.result import new_result, write_generation_config
 
 WEIGHTS = "adapter_model.safetensors"
@@ -40,7 +41,7 @@ class AdapterLayout:
     constants: dict[str, Tensor]
     """What PEFT's file holds besides."""
     shapes: dict[str, tuple[int, ...]]
-    first_values: dict[str, bytes]
+    first_values: dict[str, int]
     save_bin: bool
 
     @classmethod
@@ -60,7 +61,7 @@ class AdapterLayout:
             names,
             {key: one.detach().cpu().clone() for key, one in tensors.items() if key not in names},
             {key: tuple(one.shape) for key, one in tensors.items()},
-            {key: _digest(tensors[key]) for key in names},
+            {key: checksum(tensors[key]) for key in names},
             save_bin,
         )
 
@@ -76,7 +77,7 @@ class AdapterLayout:
             key: weights[name] if keys[name] == key else weights[name].clone()
             for key, name in self.names.items()
         }
-        save_tensors(tensors | self.constants, folder / WEIGHTS)
+        save_weights(tensors | self.constants, folder / WEIGHTS)
         self.config.save_pretrained(str(folder))
 
     def save(self, folder: Path, gathered: Iterable[tuple[str, Part, Tensor]]) -> None:
@@ -105,15 +106,18 @@ class AdapterLayout:
     def publish(
         self,
         checkpoint: Path,
+        digest: str,
         target: Path,
         tokenizer: Path,
         base: Path,
         stop_token_ids: Sequence[int],
     ) -> None:
-        """Make a checkpoint the run's result, once it has been read back and checked."""
+        """Make a checkpoint the run's result. `digest` is the SHA-256 of its proven weights."""
         with new_result(target, tokenizer) as folder:
-            for name in (WEIGHTS, CONFIG):
-                shutil.copyfile(checkpoint / name, folder / name)
+            shutil.copyfile(checkpoint / WEIGHTS, folder / WEIGHTS)
+            if sha256(folder / WEIGHTS) != digest:
+                raise Mismatch(f"the copy of {checkpoint / WEIGHTS} does not match its checksum")
+            self.config.save_pretrained(str(folder))
             if self.config.task_type == "CAUSAL_LM":
                 write_generation_config(folder, base, stop_token_ids)
             self.verify(folder)
@@ -132,7 +136,7 @@ class AdapterLayout:
                 if not tensor.isfinite().all():
                     raise RunError(f"The adapter's {key} is not finite. Lower train.learning_rate.")
                 changed = changed or (
-                    key in self.names and _digest(tensor) != self.first_values[key]
+                    key in self.names and checksum(tensor) != self.first_values[key]
                 )
         if not changed:
             raise RunError(
@@ -154,6 +158,12 @@ def pickle_adapter(folder: Path, target: Path) -> None:
         raise RunError(f"{target.name} was read back with other values than were written.")
 
 
+def save_weights(tensors: dict[str, Tensor], path: Path) -> None:
+    """Save them, and read them back."""
+    with written(tensors, lambda: safe_open(path, "pt").get_tensor):
+        save_tensors(tensors, path)
+
+
 def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
     try:
         save_file(tensors, path, metadata={"format": "pt"})
@@ -163,7 +173,3 @@ def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
         raise
     # safetensors makes its files private, whatever the umask.
     path.chmod(path.parent.stat().st_mode & 0o666)
-
-
-def _digest(tensor: Tensor) -> bytes:
-    return hashlib.sha256(tensor.detach().cpu().contiguous().numpy().data).digest()

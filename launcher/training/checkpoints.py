@@ -1,37 +1,30 @@
 """Checkpoints: the trained weights and AdamW's moments, as whole tensors for any engine."""
 
-import hashlib
-import json
-import shutil
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pydantic import BaseModel
+import torch
 from torch import Tensor
 
-from launcher import atomic
+from launcher import atomic, manifest
 from launcher.engines.engine import MOMENTS, Engine, Part
-from launcher.errors import RunError
+from launcher.migrations.checkpoints import eval_losses_from_metrics
 from launcher.runs.folder import RunFolder
-from launcher.training import metrics
+from launcher.training import checkpoint_files, metrics
 from launcher.training.adapter import AdapterLayout
+from launcher.training.checkpoint_files import RECORD, Record
 from launcher.training.control import Control
-from launcher.training.main_rank import on_main, warn
+from launcher.training.leftovers import clear_partials, set_aside
+from launcher.training.main_rank import on_main
 from launcher.training.model import ModelLayout
+from launcher.training.proof import Key, Live, Mismatch, reading_back
 from launcher.training.world import World
 
-FORMAT = 1
-MANIFEST = "checkpoint.json"
+_PARTS: tuple[Part, ...] = ("weight", *MOMENTS)
 
-
-class Manifest(BaseModel):
-    format: int = FORMAT
-    step: int
-    loss_scale: float
-    sha256: dict[str, str]
+Gathered = Iterator[tuple[str, Part, Tensor]]
 
 
 @dataclass
@@ -42,11 +35,16 @@ class Progress:
     loss_scale: float = 2.0**16
     """Used in float16 only."""
     eval_losses: dict[int, float] = field(default_factory=dict)
+    had_gradient: bool = False
+    """Whether any step so far had a gradient other than zero."""
 
     @property
     def best_first(self) -> list[int]:
         trained = (step for step in self.eval_losses if step > 0)
         return sorted(trained, key=lambda step: (self.eval_losses[step], step))
+
+    def result_step(self, keep_best: bool) -> int:
+        return self.best_first[0] if keep_best and self.best_first else self.step
 
 
 @dataclass
@@ -66,11 +64,11 @@ class Checkpoints:
         return self.contents
 
     def folder(self, step: int) -> Path:
-        return self.run.checkpoints / f"step-{step}"
+        return checkpoint_files.folder_of(self.run, step)
 
-    def resume(self) -> Progress:
+    def resume(self, keep_best: bool = False) -> Progress:
         """Load the newest intact checkpoint, if any, and cut the metrics back to it."""
-        progress = on_main(self.world, self._find_progress)
+        progress = on_main(self.world, lambda: self._find_progress(keep_best))
         self.saved_step = progress.step
         if progress.step:
             with self.contents.opened(self.folder(progress.step)) as read:
@@ -80,17 +78,20 @@ class Checkpoints:
                     return read(name, part)
 
                 self.engine.restore(source, progress.step)
+                live = self._live(_PARTS, 0)
+                on_main(self.world, lambda: live.prove(read, self.control.beat))
         return progress
 
     def save(self, progress: Progress) -> None:
-        """No rank returns before the checkpoint is on disk."""
+        """No rank returns before the checkpoint is on disk, and proven to hold what it does."""
         if progress.step == self.saved_step:
             return
-        gathered = self._gathered()
+        live = self._live(_PARTS, progress.step)
+        gathered = self._gathered(live.keys)
 
         def write() -> None:
             try:
-                self._write(progress, gathered)
+                self._write(progress, self._whole(gathered), live)
             finally:
                 deque(gathered, maxlen=0)  # The others hear of an error once all is gathered.
 
@@ -99,79 +100,92 @@ class Checkpoints:
         on_main(self.world, write)
         self.saved_step = progress.step
 
-    def first_intact(self, steps: list[int]) -> Manifest | None:
-        """On rank 0. A damaged checkpoint is moved aside, so that its step can be saved again."""
-        for step in steps:
-            folder = self.folder(step)
-            try:
-                return _checked(folder, step, self.contents.required, self.control.beat)
-            except (FileNotFoundError, ValueError) as damage:
-                warn(self.world, f"skipping the damaged checkpoint {folder}: {damage}")
-                if folder.exists():
-                    aside = folder.with_name(f"damaged-{folder.name}")
-                    shutil.rmtree(aside, ignore_errors=True)
-                    folder.rename(aside)
-        return None
+    def weights(self) -> dict[str, Tensor]:
+        """Those of the untrained model, gathered on rank 0 and proven."""
+        live = self._live(["weight"], 0)
+        whole = {name: tensor for name, _, tensor in self._gathered(live.keys)}
+        on_main(self.world, lambda: live.prove(lambda name, _: whole[name], self.control.beat))
+        return whole
 
-    def _gathered(self) -> Iterator[tuple[str, Part, Tensor]]:
+    def intact(self, step: int) -> Record | None:
+        """On rank 0. A damaged checkpoint is moved aside, so that its step can be saved again."""
+        try:
+            return checkpoint_files.checked(
+                self.folder(step), step, self.contents.required, self.control.beat
+            )
+        except ValueError as damage:
+            self._set_aside(step, f"it is damaged: {damage}")
+            return None
+
+    def had_gradient(self, step: int) -> bool:
+        """AdamW's second moment sums the squares of all gradients, and knows nothing of decay."""
+        with self.contents.opened(self.folder(step)) as read:
+            for name in self.contents.keys:
+                self.control.beat()
+                if read(name, "exp_avg_sq").any():
+                    return True
+        return False
+
+    def _live(self, parts: Sequence[Part], steps: int) -> Live:
+        keys = [(name, part) for name in self.contents.keys for part in parts]
+        return Live.of(self.engine, keys, steps, self.world, self.control.beat)
+
+    def _gathered(self, keys: Sequence[Key]) -> Gathered:
         """One tensor at a time. Every rank must go through all of them; rank 0 gets them."""
-        for name in self.contents.keys:
-            for part in ("weight", *MOMENTS):
-                whole = self.engine.read(name, part)
-                if self.world.main:
-                    yield name, part, whole.detach().to("cpu", copy=True).contiguous()
+        for name, part in keys:
+            whole = self.engine.read(name, part)
+            if self.world.main:
+                yield name, part, whole.detach().to("cpu", copy=True).contiguous()
             self.control.beat()
 
-    def _find_progress(self) -> Progress:
-        for leftover in self.run.checkpoints.glob(atomic.PARTIAL):
-            shutil.rmtree(leftover)
-        manifest = self.first_intact(self.run.checkpoint_steps()[::-1])
-        progress = Progress(manifest.step, manifest.loss_scale) if manifest else Progress()
-        progress.eval_losses = metrics.cut_back(self.run.metrics, progress.step)
+    def _whole(self, gathered: Gathered) -> Gathered:
+        for name, part, tensor in gathered:
+            shape = self.contents.shapes[self.contents.keys[name]]
+            if (tensor.shape, tensor.dtype) != (shape, torch.float32):
+                raise Mismatch(
+                    f"{name} was gathered as {tensor.dtype} of shape {tuple(tensor.shape)}, "
+                    f"and is float32 of shape {shape}"
+                )
+            yield name, part, tensor
+
+    def _find_progress(self, keep_best: bool) -> Progress:
+        clear_partials(self.run.checkpoints)
+        record = next(filter(None, map(self.intact, self.run.checkpoint_steps()[::-1])), None)
+        progress = Progress()
+        if record:
+            losses = record.eval_losses
+            if losses is None:
+                losses = eval_losses_from_metrics(self.run, record.step, keep_best)
+            had_gradient = self.had_gradient(record.step)
+            progress = Progress(record.step, record.loss_scale, losses, had_gradient)
+        progress.eval_losses = metrics.cut_back(
+            self.run.metrics, progress.step, progress.eval_losses
+        )
         return progress
 
-    def _write(self, progress: Progress, gathered: Iterator[tuple[str, Part, Tensor]]) -> None:
+    def _write(self, progress: Progress, gathered: Gathered, live: Live) -> None:
         atomic.sync(self.run.metrics)  # Or a power cut could leave steps without their line.
+        self._set_aside(progress.step, "this run did not write it")
         with atomic.new_folder(self.folder(progress.step)) as folder:
             self.contents.save(folder, gathered)
-            names = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
-            manifest = Manifest(
+            record = Record(
                 step=progress.step,
                 loss_scale=progress.loss_scale,
-                sha256=_checksums(folder, names, self.control.beat),
+                sha256=checkpoint_files.checksums(
+                    folder, manifest.names(folder), self.control.beat
+                ),
+                eval_losses=progress.eval_losses,
             )
-            (folder / MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
+            # After the checksums, so that what they vouch for later is what was proven.
+            with reading_back(), self.contents.opened(folder) as read:
+                live.prove(read, self.control.beat)
+            (folder / RECORD).write_text(record.model_dump_json(), encoding="utf-8")
         self.control.beat()
-        for step in self.run.checkpoint_steps()[: -self.keep]:
+        saved = [step for step in checkpoint_files.steps(self.run) if step <= progress.step]
+        for step in saved[: -self.keep]:
             if step not in progress.best_first[:1]:
-                # Renamed first, so that a kill leaves no half of a checkpoint.
-                shutil.rmtree(self.folder(step).rename(atomic.partial_path(self.folder(step))))
+                checkpoint_files.delete(self.folder(step))
 
-
-def _checked(
-    folder: Path, step: int, required: Iterable[str], beat: Callable[[], None]
-) -> Manifest:
-    try:
-        stored = json.loads((folder / MANIFEST).read_bytes())
-        if stored["format"] > FORMAT:
-            raise RunError(f"{folder} was written by a newer launcher. Continue the run with that.")
-        manifest = Manifest.model_validate(stored)
-    except (KeyError, TypeError, ValueError):
-        raise ValueError(f"{MANIFEST} is unreadable") from None
-    if manifest.step != step:
-        raise ValueError(f"it holds step {manifest.step}")
-    for name, checksum in _checksums(folder, {*required, *manifest.sha256}, beat).items():
-        if checksum != manifest.sha256.get(name):
-            raise ValueError(f"{name} does not match its checksum")
-    return manifest
-
-
-def _checksums(folder: Path, names: Iterable[str], beat: Callable[[], None]) -> dict[str, str]:
-    def checksum(name: str) -> tuple[str, str]:
-        with (folder / name).open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        beat()
-        return name, digest
-
-    with ThreadPoolExecutor(4) as pool:
-        return dict(pool.map(checksum, sorted(names)))
+    def _set_aside(self, step: int, reason: str) -> None:
+        folder = self.folder(step)
+        set_aside(folder, folder.with_name(f"damaged-{folder.name}"), reason)

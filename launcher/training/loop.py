@@ -13,10 +13,10 @@ from launcher.config.schema import Train
 from launcher.data.batches import step_examples, steps_per_epoch, total_steps
 from launcher.data.cache import Examples
 from launcher.engines.engine import Anchor, Engine
-from launcher.errors import RunError
 from launcher.tasks.task import Task
 from launcher.training.checkpoints import Checkpoints, Progress
 from launcher.training.control import Control
+from launcher.training.failures import not_finite
 from launcher.training.metrics import Metrics
 from launcher.training.passes import Passes, Stopped
 from launcher.training.schedule import learning_rate
@@ -24,10 +24,6 @@ from launcher.training.world import World
 
 LOSS_SCALE_STEPS = 500
 """The loss scale doubles this often."""
-
-
-class NotFinite(RunError):
-    """A loss or gradient is not finite. Every rank raises it at the same point."""
 
 
 @dataclass
@@ -100,18 +96,20 @@ class Loop:
             scale = progress.loss_scale if self.scales_loss else 1.0
             seed = hash((self.train.seed, step))
             losses = self.passes.backward(work, len(indices), count, scale, seed)
-            if self.anchor:
+            # Against weight decay alone, the anchor's pull would pass for something learned.
+            if self.anchor and progress.had_gradient:
                 self.engine.pull(self.anchor, scale)
             norm = self.engine.step(rate, scale)
-            loss = _total(self._agree(losses), self.examples, indices, f"step {step}") / count
+            loss = self._total(self._agree(losses), self.examples, indices, "step", step) / count
             if math.isfinite(norm):
                 break
             if scale <= 1:
-                raise _not_finite(f"The gradient of step {step}", self.examples, indices)
+                what, rows = f"The gradient of step {step}", map(self.examples.origin, indices)
+                raise not_finite(what, rows, float16=self.scales_loss, updated=step > 1)
             progress.loss_scale /= 2  # The step is done again, so that no example is lost.
         if self.scales_loss and step % LOSS_SCALE_STEPS == 0:
             progress.loss_scale *= 2
-        progress.step = step
+        progress.step, progress.had_gradient = step, progress.had_gradient or norm > 0
         tokens = sum(map(sum, work.pieces.lengths))
         self.metrics.step(step, loss, norm, rate, tokens, time.perf_counter() - started)
 
@@ -127,7 +125,7 @@ class Loop:
         except Stopped:
             return
         losses, others = evaluation.judge(outputs)
-        total = _total(losses.tolist(), examples, everything, f"evaluation {progress.step}")
+        total = self._total(losses.tolist(), examples, everything, "evaluation", progress.step)
         progress.eval_losses[progress.step] = total / self.task.count(examples, everything)
         self.metrics.evaluation(progress.step, progress.eval_losses[progress.step], **others)
 
@@ -156,17 +154,11 @@ class Loop:
         regular = progress.step % every == 0 if every else self.save_due
         return regular or [progress.step] == progress.best_first[:1]
 
-
-def _total(losses: list[float], examples: Examples, indices: list[int], when: str) -> float:
-    if bad := [i for i, loss in zip(indices, losses, strict=True) if not math.isfinite(loss)]:
-        raise _not_finite(f"The loss of {when}", examples, bad)
-    return math.fsum(losses)
-
-
-def _not_finite(what: str, examples: Examples, indices: list[int]) -> RunError:
-    rows = ", ".join(examples.origin(index) for index in indices[:16])
-    more = f" and {len(indices) - 16} more" if len(indices) > 16 else ""
-    return NotFinite(
-        f"{what} is not finite, on the rows {rows}{more}. Look at those rows, lower "
-        "train.learning_rate, or use a model.dtype other than float16."
-    )
+    def _total(
+        self, losses: list[float], examples: Examples, indices: list[int], kind: str, step: int
+    ) -> float:
+        if bad := [i for i, loss in zip(indices, losses, strict=True) if not math.isfinite(loss)]:
+            what, rows = f"The loss of {kind} {step}", map(examples.origin, bad)
+            updated = step > (kind == "step")
+            raise not_finite(what, rows, float16=self.scales_loss, updated=updated)
+        return math.fsum(losses)

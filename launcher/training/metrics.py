@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from launcher import atomic
 from launcher.training.main_rank import room_needed
@@ -40,15 +41,30 @@ class Metrics:
             print(f"step {line['step']}/{self.steps}  {summary}", flush=True)
 
 
-def cut_back(path: Path, step: int) -> dict[int, float]:
-    """Drop what a resumed run will write again, and return the evaluation losses that remain."""
-    kept = []
-    for text in path.read_bytes().splitlines() if path.exists() else []:
-        try:
-            line = json.loads(text)
-        except ValueError:  # Its writer was killed.
-            continue
-        if line["step"] <= step:
-            kept.append(line)
+def parsed(text: bytes) -> dict[str, Any] | None:
+    """Nothing for a line that a killed writer left unfinished, or that was damaged since."""
+    try:
+        line: dict[str, Any] = json.loads(text)
+        return line if isinstance(line["step"], int) else None
+    except (ValueError, TypeError, KeyError):
+        return None
+
+
+def lines(path: Path) -> list[dict[str, Any]]:
+    texts = path.read_bytes().splitlines() if path.exists() else []
+    return list(filter(None, map(parsed, texts)))
+
+
+def cut_back(path: Path, step: int, eval_losses: dict[int, float]) -> dict[int, float]:
+    """Drop what a resumed run will write again, and return the evaluation losses that remain.
+
+    `eval_losses` are the checkpoint's. Their lines are put back where the file has lost them.
+    """
+    kept = [line for line in lines(path) if line["step"] <= step]
+    if (lost := step - sum("loss" in line for line in kept)) > 0:
+        print(f"warning: {path} has lost {lost} of its steps; training goes on", flush=True)
+    found = {line["step"]: line["eval_loss"] for line in kept if "eval_loss" in line}
+    kept += [{"step": n, "eval_loss": loss} for n, loss in eval_losses.items() if n not in found]
+    kept.sort(key=lambda line: line["step"])
     atomic.write_text(path, "".join(json.dumps(line) + "\n" for line in kept))
-    return {line["step"]: line["eval_loss"] for line in kept if "eval_loss" in line}
+    return found | eval_losses

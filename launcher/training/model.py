@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -30,6 +31,7 @@ from launcher.models.full import Full
 from launcher.models.settings import set_dtype, set_vocabulary
 from launcher.models.tensors import trainable
 from launcher.models.weights import Weights, load_lazily, unmap
+from launcher.training.proof import written
 from launcher.training.result import new_result, write_generation_config
 
 CONFIG = "config.json"
@@ -88,6 +90,10 @@ class ModelLayout:
             samples=samples,
         )
 
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {key: spec.shape for key, spec in self.specs.items()}
+
     def save(self, folder: Path, gathered: Iterable[tuple[str, Part, Tensor]]) -> None:
         """Make a model folder, with a folder like it for each of AdamW's moments."""
         trained = {key: Spec(torch.float32, self.specs[key].shape) for key in self.keys.values()}
@@ -95,8 +101,9 @@ class ModelLayout:
         files["weight"] = _create(folder, self.specs | trained)
         for name, part, tensor in gathered:
             files[part][self.keys[name]].write(0, tensor)
-        for key, tensor in self.constants.items():
-            files["weight"][key].write(0, tensor)
+        with written(self.constants, lambda: lambda key: files["weight"][key].read()):
+            for key, tensor in self.constants.items():
+                files["weight"][key].write(0, tensor)
         self._write_config(folder, torch.float32)
 
     @contextmanager

@@ -10,9 +10,12 @@ from launcher.errors import InputError, RunError
 from launcher.federated.stage import federate
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Plan
+from launcher.training.adapter import WEIGHTS
 from launcher.training.assembly import build
+from launcher.training.checkpoint_files import Record
 from launcher.training.checkpoints import Checkpoints, Progress
 from launcher.training.control import Control
+from launcher.training.failures import no_gradient
 from launcher.training.main_rank import on_main, warn
 from launcher.training.model import ModelLayout
 from launcher.training.world import World
@@ -29,7 +32,7 @@ def train(run: RunFolder, world: World, control: Control) -> bool:
     replace(loop, world=world).start(_start_file(run, config, plan), every_row)
     if config.federated:
         return federate(run, data, loop, world)
-    progress = loop.checkpoints.resume()
+    progress = loop.checkpoints.resume(config.train.keep_best)
     if progress.step > loop.steps:
         raise InputError(
             f"train: this run has done {progress.step} steps, more than the {loop.steps} asked for."
@@ -41,13 +44,13 @@ def train(run: RunFolder, world: World, control: Control) -> bool:
         return False
 
     def finish() -> None:
-        step = _result_step(loop.checkpoints, progress, config.train, world)
-        contents, checkpoint = loop.checkpoints.contents, loop.checkpoints.folder(step)
+        record = _result(loop.checkpoints, progress, config.train, world)
+        contents, checkpoint = loop.checkpoints.contents, loop.checkpoints.folder(record.step)
         companions = data.tokenizer_folder, plan.model.path, data.stop_token_ids
         if isinstance(contents, ModelLayout):
             contents.publish(checkpoint, run.model, *companions, control.beat)
         else:
-            contents.publish(checkpoint, run.adapter, *companions)
+            contents.publish(checkpoint, record.sha256[WEIGHTS], run.adapter, *companions)
 
     on_main(world, finish)
     return True
@@ -61,19 +64,22 @@ def _start_file(run: RunFolder, config: Config, plan: Plan) -> Path:
     return run.state / f"start-{name[:16]}.bin"
 
 
-def _result_step(checkpoints: Checkpoints, progress: Progress, train: Train, world: World) -> int:
-    candidates = progress.best_first[:1] if train.keep_best else []
-    if candidates:
-        kept = checkpoints.run.checkpoint_steps()
-        candidates += [step for step in progress.best_first[1:] if step in kept]
-    manifest = checkpoints.first_intact(candidates or [progress.step])
-    if manifest is None:
+def _result(checkpoints: Checkpoints, progress: Progress, train: Train, world: World) -> Record:
+    step = progress.result_step(train.keep_best)
+    record = checkpoints.intact(step)
+    if record is None and step == progress.step:
         raise RunError("The last checkpoint was damaged on its way to the disk. Submit again.")
-    losses = progress.eval_losses
-    if 0 in losses and losses[manifest.step] >= losses[0]:
-        warn(
-            world, f"the held-out loss did not fall: {losses[0]:.4f} to {losses[manifest.step]:.4f}"
+    if record is None:
+        raise RunError(
+            f"Step {step} has the lowest eval_loss, but {checkpoints.folder(step)} is damaged or "
+            "gone. Restore it. Or, to train that step anew, move the later checkpoints out of "
+            "their folder. Then submit again."
         )
-    if manifest.step != progress.step:
-        print(f"the result is step {manifest.step}, which has the lowest eval_loss", flush=True)
-    return manifest.step
+    if not checkpoints.had_gradient(step):
+        raise no_gradient("model" if isinstance(checkpoints.contents, ModelLayout) else "adapter")
+    losses = progress.eval_losses
+    if 0 in losses and losses[step] >= losses[0]:
+        warn(world, f"the held-out loss did not fall: {losses[0]:.4f} to {losses[step]:.4f}")
+    if step != progress.step:
+        print(f"the result is step {step}, which has the lowest eval_loss", flush=True)
+    return record

@@ -11,7 +11,6 @@ from torch.distributed.tensor import DTensor
 from launcher.config.schema import Train
 from launcher.engines.engine import MOMENTS, blocks
 from launcher.engines.zero_settings import deepspeed_config
-from launcher.errors import RunError
 from launcher.models.tensors import trainable
 from launcher.models.weights import Weights
 from launcher.runs.plan import EngineRequest
@@ -155,20 +154,6 @@ def weights_alive_after_forward(world, engine_name):
 @pytest.mark.parametrize("engine", ["fsdp", "zero3"])
 def test_the_backward_graph_keeps_no_gathered_weight(engine):
     assert on_ranks(2, weights_alive_after_forward, engine) == [0, 0]
-
-
-def read_after_a_reordering_tuning(world):
-    tuning = {"zero_optimization": {"round_robin_gradients": True}}
-    toy, request = Toy(), EngineRequest(kind="deepspeed", zero_stage=2, deepspeed=tuning)
-    engine = start_engine(toy, Weights(torch.float32), request, TRAIN, WIDTH, world)
-    for name in trainable(toy):
-        engine.read(name, "weight")
-
-
-@pytest.mark.ranks
-def test_weights_that_are_not_the_models_own_are_never_handed_out():
-    with pytest.raises(RunError, match="is not what the model trained"):
-        on_ranks(2, read_after_a_reordering_tuning)
 
 
 def test_auto_values_of_a_deepspeed_file_are_resolved():

@@ -6,6 +6,7 @@ from safetensors.torch import save_file
 
 from launcher.errors import is_out_of_room
 from launcher.federated import fedit
+from launcher.federated.store import Store
 from launcher.runs.folder import RunFolder
 
 
@@ -17,7 +18,7 @@ def test_running_out_of_room_is_known_as_that_and_leaves_no_round(tmp_path):
     resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, usual[1]))
     try:
         with pytest.raises(OSError) as caught:
-            fedit.write_round(run, 1, [])
+            fedit.write_round(Store(run), 1, [])
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, usual)
     assert is_out_of_room(caught.value)

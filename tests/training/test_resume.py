@@ -97,7 +97,7 @@ def test_a_kill_while_saving_and_damaged_checkpoints_cost_only_their_steps(run, 
     said = capsys.readouterr().out
     for step, name in [(6, "adapter_model.safetensors"), (4, "optimizer.safetensors")]:
         folder = run.checkpoints / f"step-{step}"
-        assert f"warning: skipping the damaged checkpoint {folder}: {name}" in said
+        assert f"warning: {folder} is not used, because it is damaged: {name}" in said
     assert "resuming after step 2" in said
     assert not list(run.checkpoints.glob(".*"))
     runs.assert_same_run(run, unbroken)

@@ -1,0 +1,95 @@
+"""A checkpoint's list of its files, by which it is checked and deleted. No torch is needed."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from launcher import manifest
+from launcher.errors import RunError
+from launcher.runs.folder import RunFolder
+from launcher.training.leftovers import clear_partials
+
+FORMAT = 1
+RECORD = "checkpoint.json"
+
+
+class Record(BaseModel):
+    format: int = FORMAT
+    step: int
+    loss_scale: float
+    sha256: dict[str, str]
+    eval_losses: dict[int, float] | None = None
+    """All so far. They decide which step is the result, so they must outlive metrics.jsonl."""
+
+
+def folder_of(run: RunFolder, step: int) -> Path:
+    return run.checkpoints / f"step-{step}"
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def checksums(folder: Path, names: Iterable[str], beat: Callable[[], None]) -> dict[str, str]:
+    def checksum(name: str) -> tuple[str, str]:
+        digest = sha256(folder / name)
+        beat()
+        return name, digest
+
+    with ThreadPoolExecutor(4) as pool:
+        return dict(pool.map(checksum, sorted(names)))
+
+
+def checked(folder: Path, step: int, required: Iterable[str], beat: Callable[[], None]) -> Record:
+    """Raises ValueError with the damage."""
+    record = _read(folder)
+    if record.step != step:
+        raise ValueError(f"it holds step {record.step}")
+    names = {*required, *record.sha256}
+    if missing := [name for name in names if not (folder / name).is_file()]:
+        raise ValueError(f"{min(missing)} is missing")
+    for name, checksum in checksums(folder, names, beat).items():
+        if checksum != record.sha256.get(name):
+            raise ValueError(f"{name} does not match its checksum")
+    return record
+
+
+def steps(run: RunFolder) -> list[int]:
+    """Those whose folder has a record. What is left of a deleted checkpoint has none."""
+    found = run.checkpoint_steps()
+    return sorted({step for step in found if (folder_of(run, step) / RECORD).is_file()})
+
+
+def delete(folder: Path) -> None:
+    """Only the files that it lists, and nothing behind a link."""
+    if not folder.is_symlink():
+        with suppress(ValueError):
+            manifest.remove(folder, _read(folder).sha256)
+            manifest.remove(folder, [RECORD])  # Last, so that a kill leaves the rest listed.
+
+
+def delete_all(run: RunFolder) -> None:
+    """What else the folder of checkpoints holds stays, and with it the folder."""
+    clear_partials(run.checkpoints)
+    for step in steps(run):
+        delete(folder_of(run, step))
+    with suppress(OSError):
+        run.checkpoints.rmdir()
+
+
+def _read(folder: Path) -> Record:
+    if not (folder / RECORD).is_file():
+        raise ValueError(f"{RECORD} is missing")
+    try:
+        stored = json.loads((folder / RECORD).read_bytes())
+        if stored["format"] > FORMAT:
+            raise RunError(f"{folder} was written by a newer launcher. Continue the run with that.")
+        return Record.model_validate(stored)
+    except (KeyError, TypeError, ValueError):
+        raise ValueError(f"{RECORD} is unreadable") from None
