@@ -16,7 +16,8 @@ Program = Literal["crontab", "scrontab"]
 MAX_COMMAND = 990
 """Cron refuses, or cuts off, a command of 1,000 bytes."""
 
-_NICKNAMES = ("@hourly", "@daily", "@midnight", "@weekly", "@monthly", "@yearly", "@reboot")
+_NICKNAMES = re.compile("@(hourly|daily|midnight|weekly|monthly|yearly|annually|reboot)")
+_DAYS = (31, 29, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31)
 _FIELDS = {
     "minute": (0, 59, ""),
     "hour": (0, 23, ""),
@@ -28,21 +29,44 @@ _FIELDS = {
 
 def checked_times(text: str) -> str:
     fields = text.split()
-    if len(fields) == 1 and fields[0] in _NICKNAMES:
+    if len(fields) == 1 and _NICKNAMES.fullmatch(fields[0]):
         return fields[0]
     if len(fields) != len(_FIELDS):
         raise InputError(
             f'--cron: needs five fields in quotes ({", ".join(_FIELDS)}), such as "0 2 * * *".'
         )
-    for field, (name, (low, high, names)) in zip(fields, _FIELDS.items(), strict=True):
-        values = {word: low + n for n, word in enumerate(names.split())}
-        values |= {f"{n:0{width}}": n for n in range(low, high + 1) for width in (1, 2)}
-        for item in field.lower().split(","):
-            match = re.fullmatch(r"\*(?:/[1-9]\d?)?|(\w+)(?:-(\w+)(?:/[1-9]\d?)?)?", item, re.ASCII)
-            ends = [values.get(end, -1) for end in match.groups() if end] if match else [-1]
-            if -1 in ends or ends != sorted(ends):
-                raise InputError(f'--cron: "{item}" is not a {name} ({low} to {high}) or a range.')
+    _, _, days, months, _ = (
+        _values(field, name) for field, name in zip(fields, _FIELDS, strict=True)
+    )
+    # Where days of the week are named too, cron fires on either.
+    if fields[4].startswith("*") and min(days) > max(_DAYS[month - 1] for month in months):
+        raise InputError(f"--cron: none of these months has a day {min(days)}, so it never fires.")
+    # Some crons take a range up to Sunday for an empty one, unless Sunday is written as 7.
+    fields[4] = re.sub(r"(?i)(?<!sun)(?<!0)-(sun|0+)\b", "-7", fields[4])
     return " ".join(fields)
+
+
+def _values(field: str, name: str) -> set[int]:
+    low, high, names = _FIELDS[name]
+    numbers = {word: low + n for n, word in enumerate(names.split())}
+    numbers |= {f"{n:0{width}}": n for n in range(low, high + 1) for width in (1, 2)}
+    values: set[int] = set()
+    for item in field.lower().split(","):
+        match = re.fullmatch(r"(?:\*|(\w+)(?:-(\w+)|$))(?:/([1-9]\d{0,3}))?", item, re.ASCII)
+        ends = [numbers.get(end, -1) for end in match.group(1, 2) if end] if match else [-1]
+        first, last = (ends[0], ends[-1]) if ends else (low, high)
+        if name == "day of the week" and first > last == 0:
+            last = 7
+        if not match or -1 in ends or first > last:
+            raise InputError(f'--cron: "{item}" is not a {name} ({low} to {high}) or a range.')
+        step = int(match[3] or 1)
+        if step > high - low + 1:
+            raise InputError(
+                f'--cron: "{item}" steps past the last {name}, where cron counts anew, so '
+                f"it means {name} {first}. Put a longer interval in the field of a larger unit."
+            )
+        values.update(range(first, last + 1, step))
+    return values
 
 
 @dataclass(frozen=True)
@@ -80,7 +104,7 @@ class Table:
             if line.rstrip().endswith(_mark(key)):
                 found = True
                 # Options belong to the entry that follows them.
-                while kept and kept[-1].startswith("#SCRON"):
+                while self.program == "scrontab" and kept and kept[-1].startswith("#SCRON"):
                     kept.pop()
             else:
                 kept.append(line)

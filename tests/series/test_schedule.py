@@ -25,18 +25,43 @@ def schedule(capsys, *arguments, code=0):
     return said
 
 
-@pytest.mark.parametrize("times", ["0 2 * * *", "*/15 8-18/2 1,15 JAN-jun mon-fri", "@daily"])
+@pytest.mark.parametrize(
+    "times",
+    [
+        "0 2 * * *",
+        "*/15 8-18/2 1,15 JAN-jun mon-fri",
+        "@annually",
+        "0 */24 29 2 *",
+        "0 0 31 2 sun-sun",
+    ],
+)
 def test_times_that_cron_takes_pass(times):
     assert checked_times(f" {times}\n") == times
 
 
 @pytest.mark.parametrize(
     "times",
-    ["", "0 2 * *", "0 24 * * *", "*/0 * * * *", "5-1 * * * *", "* * * * * rm", "0 2 * * %"],
+    [
+        "",
+        "0 2 * *",
+        "0 24 * * *",
+        "*/0 * * * *",
+        "5-1 * * * *",
+        "* * * * * rm",
+        "0 2 * * %",
+        "*/90 * * * *",
+        "0 */48 * * *",
+        "0 2 31 feb,4 *",
+        "5/10 * * * *",
+    ],
 )
 def test_times_that_cron_would_not_take_are_refused(times):
     with pytest.raises(InputError, match="--cron"):
         checked_times(times)
+
+
+def test_a_range_up_to_sunday_is_written_as_every_cron_takes_it():
+    assert checked_times("0 2 * * mon-SUN,5-0/2") == "0 2 * * mon-7,5-7/2"
 
 
 def test_entry_carries_what_the_config_needs_but_no_secret(tmp_path, monkeypatch, capsys):
