@@ -6,7 +6,8 @@ from contextlib import redirect_stdout
 
 from pydantic import ValidationError
 
-from launcher.errors import InputError, did_you_mean
+from launcher.config.hints import for_spelling
+from launcher.errors import InputError
 from launcher.runs.plan import EngineRequest
 
 
@@ -29,7 +30,7 @@ def require_valid_tuning(request: EngineRequest) -> None:
     if unknown := sorted(tuning.keys() - known):
         raise InputError(
             *(
-                f"{where}.{key} is unknown to DeepSpeed.{did_you_mean(key, known)}"
+                f"{where}.{key} is unknown to DeepSpeed.{for_spelling(key, known)}"
                 for key in unknown
             )
         )

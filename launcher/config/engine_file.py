@@ -12,8 +12,9 @@ from typing import Any
 import hjson
 
 from launcher.config import tree
+from launcher.config.hints import for_spelling
 from launcher.config.schema import Config
-from launcher.errors import InputError, did_you_mean
+from launcher.errors import InputError
 from launcher.runs.plan import EngineRequest
 
 _KINDS = {"auto": "auto", "zero3": "deepspeed", "fsdp": "fsdp", "ddp": "ddp"}
@@ -39,7 +40,8 @@ _SELECTING = (
 _DEEPSPEED_TUNING = ("zero_optimization", "aio", "communication_data_type", "comms_logger")
 # With round_robin_gradients, DeepSpeed trains rightly, but hands out scrambled whole tensors.
 _CHANGES_RESULT = re.compile(
-    r"round_robin_gradients|zero_quantized_\w+|zeropp_loco_param|mics_\w+|zenflow|super_offload"
+    r"round_robin_gradients|zero_quantized_\w+|zeropp_loco_param|mics_\w+|zenflow|reflow"
+    r"|super_offload"
 )
 _WITHOUT_EFFECT = re.compile(
     # What only other launchers and trainers read, or what the engines here always do.
@@ -101,7 +103,7 @@ def _find(name: str) -> Path:
     if not Path(name).is_file():
         raise InputError(
             f"engine.config: {name} is neither a file nor a preset ({', '.join(presets())})."
-            + did_you_mean(Path(name).stem, presets())
+            + for_spelling(Path(name).stem, presets())
         )
     return Path(name)
 
@@ -129,7 +131,7 @@ class _File:
         for choice in choices:
             if str(value).strip().lower() == choice.lower():
                 return choice
-        near = did_you_mean(str(value), choices)
+        near = for_spelling(str(value), choices)
         raise self.error(key, f'must be one of {", ".join(choices)}, not "{value}".{near}')
 
     def switch(self, settings: dict[str, Any], key: str) -> bool:
@@ -148,7 +150,7 @@ class _File:
             if key in _DECIDER:
                 self.overridden.setdefault(_DECIDER[key], []).append(key)
             elif str(value).lower() not in ("no", "false"):
-                near = did_you_mean(key, [*_DECIDER, *_DEEPSPEED_TUNING, *_SELECTING])
+                near = for_spelling(key, [*_DECIDER, *_DEEPSPEED_TUNING, *_SELECTING])
                 self.warnings.append(f"{self.path}: {key} is ignored.{near}")
 
 
@@ -206,7 +208,16 @@ def _deepspeed(file: _File, settings: dict[str, Any]) -> dict[str, Any]:
         ("offload_optimizer", "cpu_offload"),
     ):
         offload = file.mapping(zero, key)
-        offloads[key] = file.switch(zero, old_key) | file.offloads(key, offload.get("device"))
+        offloads[key] = file.switch(zero, old_key) | file.offloads(key, offload.pop("device", None))
+        # Memory is pinned wherever there is a GPU, and all of the state is offloaded.
+        as_always = (("pin_memory", True), ("ratio", 1))
+        rest = [name for name, value in offload.items() if (name, value) not in as_always]
+        if offloads[key] and (ignored := [name for name in rest if offload[name] != "auto"]):
+            file.warnings.append(f"{file.path}: ignored in {key}: {', '.join(ignored)}.")
+    if zero.pop("compute_grad_norm", True) not in (True, "auto"):
+        file.warnings.append(
+            f"{file.path}: compute_grad_norm stays on: the norm is logged, and clipping needs it."
+        )
     for key in list(filter(_CHANGES_RESULT.fullmatch, zero)):
         if zero.pop(key) not in (None, False, -1, "auto"):
             file.warnings.append(f"{file.path}: {key} is turned off: it could alter the adapter.")

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import NoneType
 from typing import Any
 
-from launcher.config import tree
+from launcher.config import hints, tree
 from launcher.config.locations import absolute
 from launcher.config.schema import Config
 from launcher.config.shapes import Shape
@@ -18,33 +18,6 @@ MAX_FILES = 32
 
 _RIVALS = [("train.steps", "train.epochs"), ("data.eval", "data.eval_size")]
 """Of each pair, a later layer's key replaces an earlier layer's other key."""
-
-_ELSEWHERE = {
-    "lr": "train.learning_rate",
-    "max_steps": "train.steps",
-    "num_epochs": "train.epochs",
-    "num_train_epochs": "train.epochs",
-    "lr_scheduler": "train.schedule",
-    "lr_scheduler_type": "train.schedule",
-    "save_steps": "train.checkpoint_steps",
-    "per_device_train_batch_size": "train.batch_size",
-    "gradient_accumulation_steps": "train.batch_size",
-    "gradient_checkpointing": "engine.activation_checkpointing",
-    "deepspeed": "engine.config",
-    "output_dir": "output",
-    "base_model": "model.name",
-    "model_name_or_path": "model.name",
-    "max_seq_length": "data.max_length",
-    "lora": "adapter",
-    "r": "adapter.r",
-    "lora_r": "adapter.r",
-    "lora_alpha": "adapter.lora_alpha",
-    "target_modules": "adapter.target_modules",
-    "gpus": "slurm.gpus_per_node",
-    "gres": "slurm.gpus_per_node",
-    "mem": "slurm.memory",
-}
-"""Names that people bring from other trainers and from sbatch."""
 
 
 @dataclass(frozen=True)
@@ -181,18 +154,8 @@ class Layers:
 
     def _unknown(self, name: str, node: Node, shape: Shape, key: str) -> None:
         siblings = [*(shape.section or Config).model_fields, *([] if key else ["extends"])]
-        everywhere = list(Shape.of(Config).dotted_keys())
-        word = name.strip().lower().replace("-", "_")
-        elsewhere = [known for known in everywhere if word in (known, known.rpartition(".")[2])]
-        meant = _ELSEWHERE.get(word) or min(elsewhere, key=len, default=None)
-        if meant and word not in siblings:
-            section, _, last = meant.rpartition(".")
-            home = f" under `{section}:`" if section else " at the top, not indented"
-            advice = f' Did you mean "{last}"{home * (section != key)}?'
-        elif advice := did_you_mean(word, siblings):
-            meant = join(key, advice.split('"')[1])
-        else:
-            advice = f" Known here: {', '.join(siblings)}."
+        meant, advice = hints.for_key(name, key, siblings)
+        advice = advice or f" Known here: {', '.join(siblings)}."
         self.doubtful.update([meant] if meant else [])
         self.problems.append(f"{node.place}: {join(key, shown(name))}: is not a known key.{advice}")
 

@@ -10,14 +10,14 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from launcher.config import rules, variables
+from launcher.config import hints, rules, variables
 from launcher.config.fields import Conflict, Location, Section
 from launcher.config.layers import Layers, shown, within
 from launcher.config.locations import locate, map_locations
 from launcher.config.schema import Config
 from launcher.config.shapes import Shape
 from launcher.config.slurm import Resources, Slurm, side_job
-from launcher.errors import InputError, did_you_mean
+from launcher.errors import InputError
 
 Root = TypeVar("Root", bound=BaseModel)
 
@@ -35,6 +35,7 @@ _MUST_BE = {
     "bool_type": "true or false",
     "bool_parsing": "true or false",
 }
+_ABBREVIATIONS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
 @dataclass(frozen=True)
@@ -151,7 +152,8 @@ def _explain(error: ErrorDetails, key: str) -> str:
         return f"{problem}, but has no value."
     near = ""
     if kind == "literal_error":
-        near = did_you_mean(str(given), re.findall(r"'([^']+)'", error["ctx"]["expected"]))
+        word = _ABBREVIATIONS.get(str(given).lower(), str(given))
+        near = hints.for_spelling(word, re.findall(r"'([^']+)'", error["ctx"]["expected"]))
     return f'{problem}, not "{shown(given)}".{near}'
 
 

@@ -5,10 +5,10 @@ from importlib.util import find_spec
 
 from launcher import secrets, shell
 from launcher.config.fields import Conflict
+from launcher.config.hints import for_spelling
 from launcher.config.schema import Config
 from launcher.config.series import Evaluate
 from launcher.config.task import METRICS
-from launcher.errors import did_you_mean
 
 
 def conflicts(config: Config) -> Iterator[Conflict]:
@@ -52,5 +52,5 @@ def _unknown_metrics(config: Config, known: list[str]) -> Iterator[Conflict]:
         for name in (name for name in names if name not in known):
             yield (
                 (f"retrain.gate.{key}",),
-                f'"{name}" is not measured, only {" and ".join(known)}.{did_you_mean(name, known)}',
+                f'"{name}" is not measured, only {" and ".join(known)}.{for_spelling(name, known)}',
             )

@@ -68,6 +68,15 @@ def test_tuning_that_would_spoil_the_adapter_is_turned_off(request_of):
     assert "round_robin_gradients is turned off" in warning
 
 
+def test_tuning_that_cannot_be_followed_is_named_and_kept_from_deepspeed(request_of):
+    offload = {"device": "cpu", "pin_memory": False, "ratio": 0.3}
+    zero = {"stage": 2, "compute_grad_norm": False, "offload_optimizer": offload}
+    request, (ignored, norm) = request_of(json.dumps({"zero_optimization": zero}))
+    assert request.deepspeed == {"zero_optimization": {}}
+    assert ignored.endswith("ignored in offload_optimizer: pin_memory, ratio.")
+    assert "compute_grad_norm stays on" in norm
+
+
 def test_an_accelerate_file_gives_its_deepspeed_settings_or_names_a_file(request_of):
     request, (warning,) = request_of(ACCELERATE)
     assert (request.zero_stage, request.offload_parameters) == (3, True)
