@@ -13,9 +13,10 @@ from launcher.cli.options import Json, Overrides
 from launcher.cluster import jobs
 from launcher.config.loading import load
 from launcher.data import rows, sources
-from launcher.errors import InputError
+from launcher.errors import InputError, RunError
 from launcher.evaluation import needs, stage
 from launcher.evaluation.results import OF_COMMAND, Evaluation
+from launcher.evaluation.subjects import model_files
 from launcher.runs.folder import RunFolder
 from launcher.series.folder import Series
 
@@ -38,6 +39,8 @@ def evaluate(
     config = load(run.submitted_file, overrides or ()).config
     needs.require_something_to_measure(config)
     if config.slurm and "SLURM_JOB_ID" not in os.environ:
+        for one in filter(None, (run, current)):
+            model_files(one, config)
         if config.data != run.config().data:  # This fetches it too, which the job could not.
             rows.check_rows(config, sources.locate(config))
         resources, memory = needs.resources(config), needs.memory(config, run.plan())
@@ -48,7 +51,8 @@ def evaluate(
         err.print("Waiting for a job to do this. Give slurm=null to evaluate on this machine.")
         jobs.queue_command(arguments, resources, memory=memory, logs=run.logs / "asked", wait=True)
         evaluation = run.read(OF_COMMAND, Evaluation)
-        assert evaluation
+        if not evaluation:
+            raise RunError(f"The job ended without an evaluation. See {run.logs / 'asked'}.")
     else:
         with contextlib.redirect_stdout(sys.stderr):
             evaluation = stage.evaluate(run, config, current)

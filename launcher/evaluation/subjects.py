@@ -8,7 +8,9 @@ from launcher.data import sources
 from launcher.errors import InputError
 from launcher.evaluation.needs import frozen
 from launcher.evaluation.results import Role
+from launcher.merging import report
 from launcher.models import hub
+from launcher.runs import result
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import PinnedData, Plan
 
@@ -48,8 +50,7 @@ def subjects(run: RunFolder, config: Config, current: RunFolder | None) -> dict[
 
 def _trained(run: RunFolder, asked: Config, data: PinnedData) -> Subject:
     """A model keeps the base, tokens and template that it was trained with."""
-    if run.record("train").state != "completed":
-        raise InputError(f"{run.path} has not finished training, so there is nothing to score.")
+    as_adapter, whole = model_files(run, asked)
     own, plan = frozen(run.config(), run.plan())
     if own.task.type != asked.task.type:
         raise InputError(f"{run.path} was trained for {own.task.type}, not {asked.task.type}.")
@@ -60,12 +61,29 @@ def _trained(run: RunFolder, asked: Config, data: PinnedData) -> Subject:
         "data": asked.data.model_copy(update={"template": own.data.template}),
     }
     plan.data = data.model_copy(update={"template": plan.data.template})
-    whole = run.model if run.result == run.model else run.merged if run.merged.exists() else None
-    if run.adapter.exists() and (_base_is_intact(plan) or not whole):
+    if as_adapter:
         plan.init_from = hub.pin(str(run.adapter), adapter=True, key=str(run.path))
     else:
         plan.model, plan.init_from = hub.pin(str(whole), key=str(run.path)), None
     return Subject(str(run.path), asked.model_copy(update=settings), plan, whole)
+
+
+def model_files(run: RunFolder, asked: Config) -> tuple[bool, Path | None]:
+    """Whether the run's adapter is scored, and its model as one folder. Refuses damaged ones."""
+    if run.record("train").state != "completed":
+        raise InputError(f"{run.path} has not finished training, so there is nothing to score.")
+    if run.result == run.model:
+        result.require_whole(run)
+        return False, run.model
+    # In a run that does not merge, a folder of that name may be anything.
+    merged = run.merged.exists() and bool(run.config().merges or report.survey(run.merged).sizes)
+    as_adapter = not merged or (run.adapter.exists() and _base_is_intact(run.plan()))
+    if as_adapter:
+        result.require_whole(run)
+    given = not as_adapter or (asked.evaluate and asked.evaluate.command)
+    if merged and given and (problem := report.problem(run.merged)):
+        raise InputError(f"{problem}. Restore it, or move {run.merged} away and merge again.")
+    return as_adapter, run.merged if merged else None
 
 
 def _base_is_intact(plan: Plan) -> bool:

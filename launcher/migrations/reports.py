@@ -14,4 +14,9 @@ def is_page(content: bytes | None) -> bool:
 
 
 def says_the_same(earlier: bytes, page: bytes) -> bool:
-    return _END.sub(b"", earlier) == _END.sub(b"", page)
+    return _plain(earlier) == _plain(page)
+
+
+def _plain(page: bytes) -> bytes:
+    """Without its date, and the ids that matplotlib draws at random."""
+    return re.sub(rb'(?<=["#])[mp][0-9a-f]{10}\b', b"", _END.sub(b"", page))

@@ -7,12 +7,13 @@ from pathlib import Path
 from launcher.runs.rounds import CLIENT_RECORD, ROUND_RECORD, ClientRecord, RoundRecord, read
 
 WEIGHTS = "adapter_model.safetensors"
+CHECKPOINT_RECORD = "checkpoint.json"
 
 
 def of_checkpoint(folder: Path) -> dict[str, str]:
     """By file. Empty if the folder has no record that can be read."""
     try:
-        return dict(json.loads((folder / "checkpoint.json").read_bytes())["sha256"])
+        return dict(json.loads((folder / CHECKPOINT_RECORD).read_bytes())["sha256"])
     except (OSError, ValueError, KeyError, TypeError):
         return {}
 

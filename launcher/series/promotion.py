@@ -22,7 +22,6 @@ def promote(run: RunFolder) -> None:
         raise RunError("the run has not been evaluated, so it cannot be promoted")
     settings = run.config().retrain
     verdict = gate.judge(settings.gate, evaluation)
-    results.take_stock(run)
     with series.editing() as history:
         entry = history[run.path.name]
         if entry.outcome is None:

@@ -1,14 +1,18 @@
 """Deleting old runs, and nothing else."""
 
 import contextlib
-import shutil
 from pathlib import Path
 
-from launcher import atomic
+from launcher import manifest
+from launcher.damage import first_damage
+from launcher.errors import InputError
+from launcher.merging import report
+from launcher.migrations import tokens
+from launcher.runs import result
 from launcher.runs.folder import RunFolder
-from launcher.series import results, snapshot
+from launcher.runs.plan import Plan
+from launcher.series import snapshot, written
 from launcher.series.folder import Series
-from launcher.stages.claim import entries
 
 
 def prune(series: Series, keep: int) -> None:
@@ -22,8 +26,8 @@ def prune(series: Series, keep: int) -> None:
     # Marked first, so that no rollback returns to half a run. What is left goes the next time.
     for entry in old:
         try:
-            delete(series.run(entry.name))
-        except OSError as error:
+            remove(series.run(entry.name))
+        except (InputError, OSError) as error:
             print(f"warning: {entry.name} was not pruned: {error}", flush=True)
 
 
@@ -40,25 +44,41 @@ def _built_upon(series: Series, kept: list[str | None]) -> set[str]:
 
 
 def delete(run: RunFolder) -> None:
-    """What others have put into the run's folder, or beside its model's files, stays."""
+    """A run that was never submitted, so that no plan lists its snapshot."""
+    if not run.path.is_symlink():
+        copies = (name for name in manifest.names(run.path) if name.startswith("data/source-"))
+        manifest.remove(run.path, copies)
+        remove(run)
+
+
+def remove(run: RunFolder) -> None:
+    """What others have put into the run's folder stays, as does what they have changed there."""
     if run.path.is_symlink() or not run.path.exists():
         return
-    stock, models = results.stock(run), results.folders(run)
-    for name in stock.sizes if stock else []:
-        if not any((run.path / folder).is_symlink() for folder in Path(name).parents):
-            (run.path / name).unlink(missing_ok=True)
-    for folder in models:
-        for inner in [*sorted(folder.rglob("*/"), reverse=True), folder]:
-            with contextlib.suppress(OSError):
-                inner.rmdir()
-    own = [snapshot.folder(run), run.path / ".locks", *run.path.glob(atomic.PARTIAL)]
-    own += [run.path / ".merged.lock", *entries(run)]
-    # Without its state the folder is no run, and a model's folder in it is what others left.
-    leave = models if stock or not run.state.exists() else []
-    for path in (path for path in own if path not in leave):
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
-            path.unlink(missing_ok=True)
+    trained = result.survey(run)
+    # Without a manifest, only a sound result beside its run's records is known to be ours.
+    if trained.hashed or (run.read("plan", Plan) and not first_damage(trained)):
+        manifest.remove(trained.folder, trained.untouched)
+    if (merged := report.survey(run.merged)).sizes:
+        manifest.remove(merged.folder, merged.untouched)
+    for entry in _folders(snapshot.folder(run) / "tokens", run):
+        if listed := manifest.read(entry) or tokens.adopt(entry):
+            manifest.remove(entry, manifest.survey(entry, listed).untouched)
+    manifest.remove(run.path, written.files(run))
+    for name in ("data", "checkpoints", "rounds", "fedit", "tensorboard", "logs", "state"):
+        _remove_if_empty(run.path / name, run)
     with contextlib.suppress(OSError):
         run.path.rmdir()
+
+
+def _folders(place: Path, run: RunFolder) -> list[Path]:
+    """Those in a place of the run that are not behind a link."""
+    real = run.path.resolve() / place.relative_to(run.path)
+    return [one for one in place.glob("*") if one.is_dir() and one.resolve() == real / one.name]
+
+
+def _remove_if_empty(place: Path, run: RunFolder) -> None:
+    for inner in _folders(place, run):
+        _remove_if_empty(inner, run)
+    with contextlib.suppress(OSError):
+        place.rmdir()

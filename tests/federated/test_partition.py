@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from launcher import manifest
 from launcher.cli.app import main
 from tests import tiny
 
@@ -29,6 +30,14 @@ def partition(tmp_path, capsys):
         return {path.stem: json.loads(path.read_bytes()) for path in sorted(output.glob("*.json"))}
 
     return run
+
+
+def test_an_empty_folder_behind_a_link_is_filled(partition, tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    (tmp_path / "link").symlink_to(scratch)
+    assert len(partition("--clients=2", output=tmp_path / "link")) == 3
+    assert (tmp_path / "link").is_symlink()
+    assert manifest.holds(scratch, manifest.read(scratch))
 
 
 def kinds(files):

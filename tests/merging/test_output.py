@@ -41,7 +41,7 @@ def test_a_half_written_folder_is_not_taken_for_a_finished_merge(lora, name, tmp
     output = tmp_path / "merged"
     cases.merge(lora, output)
     os.truncate(output / name, 100)
-    with pytest.raises(InputError, match="not a finished merge"):
+    with pytest.raises(InputError, match=f"not a finished merge: {name}"):
         cases.merge(lora, output)
     assert not stage.merge(cases.job(lora, output, replace=True))[1]
     assert read_complete(output)

@@ -1,0 +1,85 @@
+"""Which of the files in a run's folder the launcher wrote, besides its models."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import get_args
+
+from launcher import atomic, manifest
+from launcher.config.trackers import Tracker
+from launcher.evaluation.results import OF_COMMAND, OF_STAGE
+from launcher.report import seal
+from launcher.runs import checksums
+from launcher.runs.folder import RunFolder
+from launcher.runs.plan import Plan
+from launcher.runs.records import Stage
+
+_LOGGERS = "|".join((*get_args(Stage), *get_args(Tracker)))
+_RECORDS = f"{_LOGGERS}|{OF_STAGE}|{OF_COMMAND}|config|plan|submission|setup|federation|stock"
+_ADAPTER = r"(adapter_model\.safetensors|adapter_config\.json)"
+_CLIENT = rf"({_ADAPTER}|client\.json|metrics\.jsonl)"
+_NAMES = re.compile(
+    "|".join(
+        (
+            r"metrics\.jsonl|\.merged\.lock|\.locks/(submitting|working)",
+            rf"state/(\.spare/)?({_RECORDS})\.json",
+            r"state/(cancelled|\.reserve|start-[0-9a-f]{16}\.bin|attempts/\d+/[a-z]+-\d+\.json)",
+            rf"logs/(asked/|merge/)?({_LOGGERS}|train\.attempt-\d+\.rank-\d+)\.log",
+            r"logs/(asked/|merge/)?submitit/(\d+(_\d+)?_[a-z]+\.(pkl|sh|out|err)"
+            r"|\.submission_file_[0-9a-f]{32}\.sh|[0-9a-f]{32}\.pkl)",
+            r"tensorboard/events\.out\.tfevents\.\d+\..*\.\d+",
+            r"data/tokens/[0-9a-f]{32}\.lock",
+            r"checkpoints/round-\d+-[0-9a-f]{8}/[^/]+/metrics\.jsonl",
+            rf"rounds/\d+/(round\.json|adapter/{_ADAPTER}|clients/[^/]+/{_CLIENT})",
+            rf"rounds/unused/\d+-[^/]+-[0-9a-f]{{8}}/{_CLIENT}",
+            r"fedit/adapter_config\.json",
+            r"fedit/\d+/(adapter_model\.bin|local_output_[^/]+/pytorch_model\.bin)",
+        )
+    )
+)
+
+
+def files(run: RunFolder) -> list[str]:
+    """In the order to delete them in: a record comes after the files that it tells of."""
+    names = list(manifest.names(run.path))
+    known = [name for name in names if _NAMES.fullmatch(name) or _is_leftover(name)]
+    own = [*_snapshot(run), *_checkpoints(run, names)]
+    if seal.is_ours(run.path / "report.html"):
+        own.append("report.html")
+    if run.read("plan", Plan) and not run.config_is_edited():
+        own.append(run.config_file.name)
+    return own + sorted(known, key=lambda name: (name.startswith("state/"), "plan" in name))
+
+
+def _is_leftover(name: str) -> bool:
+    return any(fnmatchcase(part, atomic.PARTIAL) for part in Path(name).parts)
+
+
+def _snapshot(run: RunFolder) -> Iterator[str]:
+    plan = run.read("plan", Plan)
+    for file in plan.data.files if plan else []:
+        # The plan names the place where the series was at the time.
+        place = re.search(rf".*/{re.escape(run.path.name)}/(data/source-\d+/.+)", str(file.path))
+        copy = run.path / place[1] if place else None
+        if place and copy and copy.is_file() and manifest.digest(copy) == file.fingerprint:
+            yield place[1]
+
+
+def _checkpoints(run: RunFolder, names: list[str]) -> Iterator[str]:
+    for record in map(Path, names):
+        if record.parts[0] == run.checkpoints.name and record.name == checksums.CHECKPOINT_RECORD:
+            listed = checksums.of_checkpoint(run.path / record.parent)
+            if listed and manifest.are_inside(listed):
+                own = {record.parent / name: checksum for name, checksum in listed.items()}
+                yield from (str(one) for one in own if _is_unedited(run.path / one, own[one]))
+                yield str(record)
+
+
+def _is_unedited(path: Path, sha256: str) -> bool:
+    """Reading all of a large model's optimizer state, only to delete it, would take hours."""
+    return path.is_file() and (
+        path.stat().st_size > manifest.ALWAYS_HASHED
+        or hashlib.sha256(path.read_bytes()).hexdigest() == sha256
+    )
