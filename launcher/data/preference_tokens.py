@@ -17,7 +17,7 @@ class PreferenceEncoder(Encoder):
         for record in records:
             try:
                 row = reader.parse(record)
-                parts = self._parts(row, report, (file, record.line))
+                parts = self._parts(row, record, report, (file, record.line))
             except BadRow as error:
                 problems.append((record.line, error))
                 continue
@@ -27,22 +27,26 @@ class PreferenceEncoder(Encoder):
         return Encoded.of(file, rows, report, problems)
 
     def _parts(
-        self, row: preferences.Preference, report: Report, place: tuple[int, int]
+        self, row: preferences.Preference, record: Record, report: Report, place: tuple[int, int]
     ) -> list[Part]:
         """Both sequences, or none if either is left out."""
         own = Report()
         parts: list[Part] = []
         for role, side in zip((Role.CHOSEN, Role.REJECTED), row, strict=True):
-            fitted, text = self._render(side, own)
-            encoded = self.tokenizer([text], add_special_tokens=False, verbose=False)
-            ids, encoding = encoded["input_ids"][0], encoded.encodings and encoded.encodings[0]
-            marks = self._keep(fitted, text, len(ids), encoding, own, place)
-            if marks is None:
-                own.truncated, own.unreasoned, parts = Tally(), Tally(), []
+            samples = self._render(side, record, own, place)
+            if len(samples) > 1:
+                raise BadRow(
+                    f"the {role.name.lower()} answer has several turns, which {self.template.name} "
+                    "rewrites once others follow, so no one text has each after its prompt. End "
+                    "both answers after their first turn."
+                )
+            kept = self._keep(samples, list(self._tokenize(samples)), own, place)
+            if not kept:
+                own.truncated, parts = Tally(), []
                 break
-            parts.append(Part(np.array(ids[: len(marks)]), marks, role))
-        own.truncated.count = min(own.truncated.count, 1)
-        own.unreasoned.count = min(own.unreasoned.count, 1)
+            parts.append(Part(np.array(kept[0][0]), kept[0][1], role))
+        for tally in (own.truncated, own.quoted, own.forgotten):
+            tally.count = min(tally.count, 1)
         own.largest_piece = sum(len(part.ids) for part in parts)
         report.add(own)
         return parts

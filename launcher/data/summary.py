@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,13 @@ from pydantic import BaseModel, Field
 
 from launcher.config.data import Data
 from launcher.data import ledger
-from launcher.data.cache import Part, Role, cut
+from launcher.data.cache import Examples, Part, Role, cut
 from launcher.data.encoders import AnyEncoder
 from launcher.data.tokens import Encoded, Report
 from launcher.errors import InputError
 from launcher.runs.plan import PinnedData
+
+_MOST_SHOWN = 8
 
 
 class Summary(BaseModel):
@@ -31,14 +33,14 @@ class Summary(BaseModel):
     """The tokens of the longest example on either side, as it is trained."""
     truncated: int
     dropped: int
-    """Left out for their length."""
+    """Left out for their length, or because their answer starts beyond `max_length`."""
     unlabelled: int
-    """Left out because they have no answer, or none within `max_length`."""
+    """Left out because they have no answer."""
     stop_token_ids: list[int]
     new_token_ids: list[int]
     vocabulary: int
     example: list[tuple[str, bool]]
-    """The first example, as pieces of text and whether each is trained."""
+    """The first row's examples, as pieces of text and whether each is trained."""
     unused_columns: list[str] = Field(default_factory=list)
     """With the fields of turns, as `messages.id`."""
     notes: list[str] = Field(default_factory=list)
@@ -74,8 +76,8 @@ def describe(
         trained_tokens=trained_tokens,
         longest=report.largest_piece or min(report.longest, settings.max_length),
         truncated=report.truncated.count,
-        dropped=report.dropped.count,
-        unlabelled=report.cut_off.count + report.unanswered.count,
+        dropped=report.dropped.count + report.cut_off.count,
+        unlabelled=report.unanswered.count,
         stop_token_ids=encoder.stop_token_ids(report.kinds),
         new_token_ids=encoder.new_token_ids,
         vocabulary=len(encoder.tokenizer),
@@ -115,8 +117,13 @@ def estimate(
     share = size if size < 1 else min(size / unweighted, 1)
     examples, tokens, trained = totals["train"] * (1 - share)
     held_out = totals["eval"][0] + share * unweighted
-    first = slice(kept[0].rows["length"][0])
-    example = cut(kept[0].ids[first], kept[0].trained[first], kept[0].parts)
+    ids, trained_ids, rows = kept[0].ids, kept[0].trained, kept[0].rows
+    ends = np.cumsum([0, *rows["length"][: _first_row(rows)]])
+    example = [
+        part
+        for start, end in pairwise(ends)
+        for part in cut(ids[start:end], trained_ids[start:end], kept[0].parts)
+    ]
     result = describe(
         settings, data, encoder, report, [examples, held_out, tokens, trained], example
     )
@@ -129,10 +136,26 @@ def estimate(
     return result
 
 
+def first_row(examples: Examples) -> list[Part]:
+    """The sequences of all the examples that the first row gave."""
+    start = examples.subset(np.arange(min(len(examples), _MOST_SHOWN)))
+    count = min(_first_row(start.rows), len(set(start.numbers(range(len(start))))))
+    return [part for i in range(count) for part in examples.parts(i)]
+
+
+def _first_row(rows: NDArray[np.void]) -> int:
+    """How many examples at the start come from one row."""
+    origins = rows[["file", "line", "hash"]][:_MOST_SHOWN].tolist()
+    return len(list(next(groupby(origins))[1]))
+
+
 def _shown(tokenizer: Any, parts: list[Part]) -> list[tuple[str, bool]]:
+    shown: list[tuple[str, bool]] = []
     if parts[0].role == Role.WHOLE:
-        return _pieces(tokenizer, parts[0].ids, parts[0].marks)
-    shown = []
+        for number, part in enumerate(parts, 1):
+            shown += [(f"\n\nexample {number} of the same row: ", False)] * (number > 1)
+            shown += _pieces(tokenizer, part.ids, part.marks)
+        return shown
     for role, own in groupby(parts, lambda part: part.role):
         part, name = next(own), Role(role).name.lower().removeprefix("lone_")
         trained = part.marks & (role in (Role.CHOSEN, Role.REJECTED))
@@ -162,9 +185,13 @@ def _losses(encoder: AnyEncoder, data: PinnedData, report: Report) -> list[str]:
         (report.cut_off, f"Rows dropped because their answer starts beyond {limit}"),
         (report.unanswered, "Rows dropped because their answer is empty or has weight 0"),
         (
-            report.unreasoned,
-            "Rows whose last answer is trained without its reasoning, which the template leaves "
-            "out (data.template sets another)",
+            report.quoted,
+            "Rows that quote a token which opens or ends a turn, and have it as plain text",
+        ),
+        (
+            report.forgotten,
+            "Rows with an untrained turn whose reasoning, or words beside a call, the template "
+            "leaves out, as it does in use",
         ),
     ]
     return [

@@ -1,48 +1,70 @@
-"""Renders conversations with a chat template, and finds the assistant's turns in the text.
+"""Renders conversations with a chat template.
 
 A template is a program that says nothing about itself, so what it can do is learnt by rendering
-small conversations. What it lacks is made up for in Jinja, ahead of it, so that the saved template
-alone renders a conversation as training did.
+small conversations. What it lacks is made up for in Jinja, around it, so that the saved template
+alone gives the prompts that training had.
 """
 
-import re
-from collections.abc import Iterator
+import json
+from functools import cached_property, lru_cache, partial
 from importlib import resources
-from itertools import pairwise
 from typing import Any
 
+from launcher.data import calls, reasoning
 from launcher.data.cells import BadRow
-from launcher.data.shapes import Conversation
+from launcher.data.markers import any_of
+from launcher.data.probes import (
+    ANSWER,
+    LAST,
+    LATE_SYSTEM,
+    NEXT,
+    QUESTION,
+    RESULT,
+    SYSTEM,
+    TOOLS,
+    between,
+    call,
+    shared,
+)
+from launcher.data.template_options import Options
 from launcher.data.turns import Message
 from launcher.errors import InputError
 
-_QUESTION = {"role": "user", "content": "QuestionMark"}
-_ANSWER = {"role": "assistant", "content": "AnswerMark"}
-_SYSTEM = {"role": "system", "content": "SystemMark"}
-_FOLLOW_UP = [{"role": "user", "content": "NextMark"}, {"role": "assistant", "content": "LastMark"}]
-_CALL = {"type": "function", "function": {"name": "call_mark", "arguments": {"x": "y"}}}
-_CALLING: list[Message] = [
-    _QUESTION,
-    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
-    {"role": "tool", "content": "ResultMark"},
-    _ANSWER,
-]
-_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
-_TOOL = {"name": "call_mark", "description": "ToolMark", "parameters": _PARAMETERS}
-_TOOLS = [{"type": "function", "function": _TOOL}]
-_UNLIKE_ANY_TEXT = "\U0010fffd"
+_ADDITIONS = {
+    "tools_as_text": "The template ignores tools, so their definitions, calls and results are "
+    "written into the turns as JSON text.",
+    "definitions_as_text": "The template writes calls but not the tools' definitions, so those "
+    "join the system turn as JSON text.",
+    "late_system_as_user": "The template has no system turn after the start, so such text joins "
+    "the user's turn beside it.",
+    "system_as_user": "The template has no system turn, so that text opens the user's turn.",
+}
+"""The files in jinja/ that data may call for, in the order in which they run."""
 
 
 def _shipped(name: str) -> str:
     return (resources.files(__package__) / "jinja" / f"{name}.jinja").read_text(encoding="utf-8")
 
 
+def _ending(token: str) -> str:
+    """Jinja that ends a conversation's last answer with the value of this expression."""
+    answered = "messages[-1]['role'] == 'assistant' and not add_generation_prompt"
+    return f"{{% if {answered} %}}{{{{ {token} }}}}{{% endif %}}"
+
+
 class Template:
-    def __init__(self, tokenizer: Any, setting: str | None, text: str | None, bos: str) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        setting: str | None,
+        text: str | None,
+        bos: str,
+        options: dict[str, Any],
+    ) -> None:
         """`setting` is `data.template`, `text` that file's, and `bos` what the tokenizer adds."""
         self._tokenizer = tokenizer
-        self._alpaca = setting == "alpaca" or not (text or tokenizer.chat_template)
-        if self._alpaca:
+        self.alpaca = setting == "alpaca" or not (text or tokenizer.chat_template)
+        if self.alpaca:
             self.name = "the Alpaca prompt"
             self._source = ("{{- bos_token -}}" if bos else "") + _shipped("alpaca")
         else:
@@ -50,108 +72,56 @@ class Template:
             self._source = text or _one_template(tokenizer.chat_template)
         self.notes = [f"Conversations are rendered with {self.name}."]
         self.warnings: list[str] = []
-        self._added = _any_of(tokenizer.added_tokens_encoder)
-        exchange = self._check_usable()
-        if bos and text and not exchange.startswith(bos):
+        self.knows_think = "</think>" in self._source or "<think>" in self._source
+        self.options = Options(tokenizer, self._source, self.name)
+        self._added = any_of(tokenizer.added_tokens_encoder)
+        self._check_usable(options)
+        if bos and text and not self._probe([QUESTION, ANSWER]).startswith(bos):
             self.warnings.append(
                 f"{self.name} does not start with {{{{ bos_token }}}}, which this model expects."
             )
-        self._learn_ends(exchange)
+        self._styles = lru_cache(64)(self._learn_style)
+        self._sources = lru_cache(self._build)
         self._learn_header()
-        self._lacks_system = "SystemMark" not in self._probe([_SYSTEM, _QUESTION, _ANSWER])
+        self._learn_stops()
+        self._learn_system()
         self._learn_tools()
+        self._learn_turn_tokens()
 
-    def source(self, tools: bool, system: bool) -> str:
-        """The Jinja text for data that has tools, or system turns."""
-        as_text = tools and self._lacks_tools
-        as_user = (system or as_text) and self._lacks_system
-        return self._as_text * as_text + self._as_user * as_user + self._source
+    def source(self, kinds: set[str]) -> str:
+        """The Jinja text for data that has `tools`, a `system` turn or a `late system` turn."""
+        return self._sources(*self._additions(kinds))
 
-    def adaptations(self, tools: bool, system: bool) -> list[str]:
-        notes = {
-            self._as_text: "The template ignores tools, so their definitions, calls and results "
-            "are written into the turns as JSON text.",
-            self._as_user: "The template has no system turn, so that text opens the user's turn.",
-        }
-        return [note for part, note in notes.items() if part in self.source(tools, system)]
+    def adaptations(self, kinds: set[str]) -> list[str]:
+        return [_ADDITIONS[name] for name in self._additions(kinds)]
 
-    def fit(self, row: Conversation) -> Conversation:
-        """The row as this template takes it."""
-        messages = row.messages
-        if not self._alpaca:
-            messages = [
-                {"role": "user", "content": f"{m['content']}\n\n{m['input']}"}
-                if "input" in m
-                else m
-                for m in messages
-            ]
-        return row._replace(messages=_numbered(messages) if self._needs_ids else messages)
+    @cached_property
+    def named(self) -> set[str]:
+        """The roles whose turns' `name` the template writes."""
+        turns = [SYSTEM, QUESTION, ANSWER]
+        if self.call_form:
+            turns[2:2] = self.call_form.fit([call("FirstMark"), RESULT])
+        text = self._probe([turn | {"name": f"NameOf{turn['role']}"} for turn in turns], TOOLS)
+        return {turn["role"] for turn in turns if f"NameOf{turn['role']}" in text}
 
-    def render(self, row: Conversation) -> str:
+    def style(self, options: dict[str, Any]) -> reasoning.Style:
+        return self._styles(json.dumps(options, default=str) if options else "{}")
+
+    def render(
+        self,
+        messages: list[Message],
+        tools: Any,
+        options: dict[str, Any],
+        source: str,
+        prompt: bool = False,
+    ) -> str:
         try:
-            return self._render(row.messages, row.tools, self._source_for(row))
+            return self._render(messages, tools, options, source, prompt)
         except Exception as error:  # A template may raise anything.
             raise BadRow(f"{self.name} rejects this conversation: {error}") from None
 
-    def spans(self, row: Conversation, text: str) -> Iterator[tuple[int, int]]:
-        """Where in `text` each trained turn lies: after its prompt, through its end-of-turn."""
-        source, end = self._source_for(row), 0
-        if self._alternates and self._lacks_tools:
-            self._check_joined_calls(row)
-        for i in row.trained:
-            start = self._start(row, i, source, text, end)
-            end = self._end(row.messages[i], text, start, last=i == len(row.messages) - 1)
-            yield start, end
-
-    def _check_joined_calls(self, row: Conversation) -> None:
-        """Where roles must alternate, a call becomes part of an assistant turn just before it."""
-        for i, (before, turn) in enumerate(pairwise(row.messages)):
-            joined = before["role"] == "assistant" and "tool_calls" in turn
-            if joined and before["content"] and (i in row.trained) != (i + 1 in row.trained):
-                raise BadRow(
-                    f"turns {i + 1} and {i + 2} are one turn in {self.name}, so need one weight."
-                )
-
-    def _source_for(self, row: Conversation) -> str:
-        return self.source(row.uses_tools, row.messages[0]["role"] == "system")
-
-    def _start(self, row: Conversation, i: int, source: str, text: str, earliest: int) -> int:
-        prompt = self._probe(row.messages[:i], row.tools, source, prompt=True)
-        if prompt and text.startswith(prompt) and prompt.endswith(self._header):
-            return len(prompt)
-        # The template writes a turn differently once others follow it. So keep them all, and see
-        # where the text first changes when this one says something else.
-        other: Message = {"role": "assistant", "content": _UNLIKE_ANY_TEXT}
-        if calls := row.messages[i].get("tool_calls"):
-            renamed = [c | {"function": c["function"] | {"name": _UNLIKE_ANY_TEXT}} for c in calls]
-            others = [other, other | {"tool_calls": renamed}]
-        else:
-            others = [other]
-        for other in others:
-            changed = self._probe(
-                [*row.messages[:i], other, *row.messages[i + 1 :]], row.tools, source
-            )
-            if _UNLIKE_ANY_TEXT in changed:
-                start = _common_length(text, changed)
-                header = text.rfind(self._header, earliest, start) if self._header else -1
-                if header >= 0 and not self._ends.search(text, header + len(self._header), start):
-                    return header + len(self._header)
-                return start if prompt.endswith(" ") else len(text[:start].rstrip(" "))
-        raise BadRow(f"turn {i + 1}: {self.name} leaves this turn out, so it cannot be trained.")
-
-    def _end(self, message: Message, text: str, start: int, last: bool) -> int:
-        # The turn may itself quote an end-of-turn token, so look for that only after its words.
-        names = [call["function"]["name"] for call in message.get("tool_calls", [])]
-        for words in names or [message["content"].rpartition("</think>")[2].strip()]:
-            if (found := text.find(words, start)) >= 0:
-                start = found + len(words)
-        if not (last or names or self._earlier_stops):
-            return start
-        stop = self._ends.search(text, start)
-        return stop.end() if stop else len(text)
-
     def _render(
-        self, messages: list[Message], tools: Any, source: str, prompt: bool = False
+        self, messages: list[Message], tools: Any, options: Any, source: str, prompt: bool = False
     ) -> str:
         return self._tokenizer.apply_chat_template(
             messages,
@@ -159,98 +129,160 @@ class Template:
             chat_template=source,
             add_generation_prompt=prompt,
             tokenize=False,
+            **options,
         )
 
     def _probe(
-        self, messages: list[Message], tools: Any = None, source: str = "", prompt: bool = False
+        self, messages: list[Message], tools: Any = None, prompt: bool = False, options: Any = None
     ) -> str:
-        """The text, or nothing if the template rejects the conversation."""
         try:
-            return self._render(messages, tools, source or self._source, prompt)
+            return self._render(messages, tools, options or {}, self._source, prompt)
         except Exception:
             return ""
 
-    def _check_usable(self) -> str:
-        try:
-            exchange = self._render([_QUESTION, _ANSWER], None, self._source)
-        except Exception as error:
-            line = f":{error.lineno}" if hasattr(error, "lineno") else ""
-            raise InputError(
-                f"data.template: {self.name}{line}: fails on a question and answer: {error}"
-            ) from None
-        if "QuestionMark" not in exchange or "AnswerMark" not in exchange:
-            raise InputError(
-                f"data.template: {self.name} leaves out the user's or the assistant's text. "
+    def _additions(self, kinds: set[str]) -> list[str]:
+        tools = [self._for_tools] if "tools" in kinds and self._for_tools else []
+        late = "late system" in kinds and self._lacks_late_system
+        first = ("system" in kinds or bool(tools)) and self._lacks_system
+        return tools + ["late_system_as_user"] * late + ["system_as_user"] * first
+
+    def _build(self, *additions: str) -> str:
+        joins = "tools_as_text" in additions and self.joins_calls
+        setting = "{%- set roles_alternate = true -%}\n" * joins
+        return setting + "".join(map(_shipped, additions)) + self._source
+
+    def _append(self, jinja: str) -> None:
+        # Jinja drops a template's last line break.
+        self._source = self._source.removesuffix("\n") + jinja
+
+    def _check_usable(self, options: dict[str, Any]) -> None:
+        from jinja2 import TemplateSyntaxError
+
+        own, problem = self._source, ""
+        for addition in ("", _shipped("content_as_parts")):
+            try:
+                self._source = addition + self.options.defaults(options) + own
+                exchange = self._render([QUESTION, ANSWER], None, {}, self._source)
+            except InputError:
+                raise
+            except Exception as error:
+                line = f":{error.lineno}" if isinstance(error, TemplateSyntaxError) else ""
+                problem = problem or f"{line}: fails on a question and answer: {error}"
+                continue
+            if "QuestionMark" in exchange and "AnswerMark" in exchange:
+                return
+            problem = problem or (
+                " leaves out the user's or the assistant's text. "
                 "A chat template loops over `messages` and writes each one's `content`."
             )
-        return exchange
+        raise InputError(f"data.template: {self.name}{problem}")
 
-    def _learn_ends(self, exchange: str) -> None:
-        """`stops` end the assistant's last turn; an earlier turn may end otherwise."""
+    def _learn_header(self) -> None:
+        """`header` is what the generation prompt and every assistant turn both begin with."""
+        asked = between(self._probe([QUESTION]), "QuestionMark")
+        prompt = between(self._probe([QUESTION], prompt=True), "QuestionMark")
+        answered = between(self._probe([QUESTION, ANSWER]), "QuestionMark", "AnswerMark")
+        if asked == prompt and answered.startswith(asked) and answered[len(asked) :].strip():
+            prompt = answered.rstrip(" ")
+            self._append(f"{{% if add_generation_prompt %}}{{{{ {prompt[len(asked) :]!r} }}}}")
+            self._append("{% endif %}")
+            self.notes.append("The template has no generation prompt, so one is added.")
+        self._always_prompts = asked == prompt
+        self.before_answer = shared(prompt, answered)
+        self.header = self.before_answer[len(shared(asked, self.before_answer)) :]
+
+    def _learn_stops(self) -> None:
+        """`stops` end an answer, the first of them that of a conversation's last turn."""
         eos = self._tokenizer.eos_token
-        last = self._added.findall(exchange.partition("AnswerMark")[2])
+        last = self._tokens([QUESTION, ANSWER], "AnswerMark")
+        earlier = self._tokens([QUESTION, ANSWER, NEXT, LAST], "AnswerMark", "NextMark")
+        # Another token may close the answer's text before the one that ends the turn.
+        both = self._added.findall(shared("".join(last), "".join(earlier)))
         if not last:
             if not eos:
                 raise InputError(f"data.template: {self.name} ends an answer with no token.")
-            # Jinja drops a template's last line break.
-            self._source = self._source.removesuffix("\n") + (
-                "{% if messages[-1]['role'] == 'assistant' %}{{ eos_token }}{% endif %}"
-            )
+            self._append(_ending("eos_token"))
             self.notes.append("The template ends an answer with no special token, so EOS is added.")
-        longer = self._probe([_QUESTION, _ANSWER, *_FOLLOW_UP])
-        earlier = self._added.findall(longer.partition("AnswerMark")[2].partition("NextMark")[0])
-        if eos in last and eos in earlier:  # Another token may close the answer's text before it.
-            last = earlier = [eos]
-        self.stops: list[str] = last[:1] or [eos]
-        self._earlier_stops = earlier[:1]
+            self.stops = [eos]
+        elif eos in last and eos in earlier:
+            self.stops = [eos]
+        else:
+            self.stops = both[-1:] if both and not self._always_prompts else last[:1]
+        self.closers = {*last[: last.index(self.stops[0])], *self.stops} if last else {eos}
+        # An earlier turn may end otherwise. That is no stop if it also ends the turn's reasoning.
+        if earlier and self.stops[0] not in earlier and earlier[0] not in self.style({}).closing:
+            self.stops.append(earlier[0])
 
-    def _learn_header(self) -> None:
-        """What the generation prompt and every assistant turn both begin with."""
-        asked, prompt = self._probe([_QUESTION]), self._probe([_QUESTION], prompt=True)
-        answered = self._probe([_QUESTION, _ANSWER, *_FOLLOW_UP]) or prompt
-        tails = [text.partition("QuestionMark")[2] for text in (asked, prompt, answered)]
-        header = tails[1][: _common_length(tails[1], tails[2])]
-        # A template that ignores add_generation_prompt still writes a header before the answer.
-        if tails[0] == tails[1] and "AnswerMark" in answered:
-            header = tails[2].partition("AnswerMark")[0].rstrip(" ")
-        self._header = header[_common_length(tails[0], header) :]
+    def _learn_system(self) -> None:
+        self._lacks_system = "SystemMark" not in self._probe([SYSTEM, QUESTION, ANSWER])
+        self._lacks_late_system = any(
+            turn["content"] not in self._probe(messages)
+            for messages in (
+                [QUESTION, ANSWER, LATE_SYSTEM, NEXT, LAST],
+                [SYSTEM, LATE_SYSTEM, QUESTION, ANSWER],
+                [SYSTEM, QUESTION, LATE_SYSTEM, ANSWER],
+            )
+            for turn in messages
+        )
 
     def _learn_tools(self) -> None:
-        self._as_text, self._as_user = _shipped("tools_as_text"), _shipped("system_as_user")
-        self._alternates = not self._probe([_QUESTION, _ANSWER, _ANSWER])
-        if self._alternates:
-            self._as_text = "{%- set roles_alternate = true -%}\n" + self._as_text
-        plain = self._probe(_CALLING, _TOOLS)
-        self._needs_ids = not plain and bool(self._probe(_numbered(_CALLING), _TOOLS))
-        calling = _numbered(_CALLING) if self._needs_ids else _CALLING
-        text, call = self._probe(calling, _TOOLS), self._probe(calling[:2], _TOOLS)
-        shown = "ToolMark" in text and "ResultMark" in text
-        self._lacks_tools = not shown or call.count("call_mark") < 2
-        before_result = text.partition("ResultMark")[0]
-        ends = self.stops + self._earlier_stops
-        if not (
-            self._lacks_tools or _any_of(ends).search(before_result.rpartition("call_mark")[2])
-        ):
-            # A call has an end of its own, or else the token that opens the result serves.
-            closing = self._added.findall(call.rpartition("call_mark")[2])[-1:]
-            after_call = before_result[len(call.removesuffix(self.stops[0])) :]
-            opening = self._added.findall(after_call)[:1]
-            self.stops += opening if closing == self.stops else closing
-            self._lacks_tools = len(self.stops) == 1
-        self._ends = _any_of(self.stops + self._earlier_stops)
+        """`call_form` is nothing if calls are written as text. `call_stops` end a call."""
+        self.call_form = calls.learn(self._probe)
+        self.call_stops: list[str] = []
+        self._around_result: list[str] = []
+        self._for_tools = ""
+        if self.call_form:
+            calling = self.call_form.fit([QUESTION, call("FirstMark"), RESULT, ANSWER])
+            last = self._tokens(calling[:2], "FirstMark", tools=TOOLS)
+            earlier = self._tokens(calling, "FirstMark", "ResultMark", TOOLS)
+            if not set(earlier) & set(self.stops):
+                # A call has an end of its own, or else the token that opens the result serves.
+                own = last[-1:] != self.stops[:1]
+                self.call_stops = last[-1:] if own else earlier[len(last) - 1 :][:1]
+                for stop in self.call_stops:
+                    either = f"{stop!r} if messages[-1]['tool_calls'] else eos_token"
+                    self._source = self._source.replace(_ending("eos_token"), _ending(either))
+            ends = [i for i, token in enumerate(earlier) if token in self.stops + self.call_stops]
+            if ends:
+                self.closers |= set(earlier[: ends[0] + 1])
+                closing = self._tokens(calling, "ResultMark", "AnswerMark", TOOLS)
+                self._around_result = earlier[ends[0] + 1 :][:1] + closing[-1:]
+                if "ToolMark" not in self._probe(calling, TOOLS):
+                    self._for_tools = "definitions_as_text"
+            else:
+                self.call_form, self.call_stops = None, []
+        if not self.call_form:
+            self._for_tools = "tools_as_text"
+        self.joins_calls = not (self.call_form or self._probe([QUESTION, ANSWER, ANSWER]))
 
+    def _learn_turn_tokens(self) -> None:
+        """`turn_tokens` open or end a turn. Think tags are part of what the assistant writes."""
+        exchanges = [QUESTION, ANSWER, NEXT, LAST]
+        system = self._added.findall(self._probe([SYSTEM, *exchanges]).partition("SystemMark")[0])
+        tokenizer = self._tokenizer
+        tokens = [
+            *self._tokens(exchanges, "QuestionMark"),
+            *self._tokens([QUESTION, ANSWER, LATE_SYSTEM, NEXT], "AnswerMark"),
+            *self._tokens([SYSTEM, *exchanges], "SystemMark")[:1],
+            *system[:2],
+            *system[-2:],
+            *self._around_result,
+            *self.stops,
+            *self.call_stops,
+            *filter(None, [tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token]),
+        ]
+        self.turn_tokens = {token for token in tokens if "think" not in token.lower()}
+        # A question that is not the first one has no default system turn before it.
+        self.before_question = between(self._probe(exchanges), "AnswerMark", "NextMark")
 
-def _any_of(tokens: Any) -> re.Pattern[str]:
-    longest_first = sorted((token for token in tokens if token.strip()), key=len, reverse=True)
-    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+    def _learn_style(self, options: str) -> reasoning.Style:
+        return reasoning.learn(partial(self._probe, options=json.loads(options)))
 
-
-def _common_length(one: str, other: str) -> int:
-    low, high = 0, min(len(one), len(other))
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if one.startswith(other[:middle]) else (low, middle - 1)
-    return low
+    def _tokens(
+        self, messages: list[Message], after: str, before: str = "", tools: Any = None
+    ) -> list[str]:
+        """The added tokens that the template writes between two marks."""
+        return self._added.findall(between(self._probe(messages, tools), after, before))
 
 
 def _one_template(template: str | dict[str, str]) -> str:
@@ -260,22 +292,3 @@ def _one_template(template: str | dict[str, str]) -> str:
     default = template.get("default", next(iter(template.values()))).removesuffix("\n")
     tool_use = template.get("tool_use", default).removesuffix("\n")
     return f"{{% if tools %}}{tool_use}{{% else %}}{default}{{% endif %}}"
-
-
-def _numbered(messages: list[Any]) -> list[Message]:
-    """With call ids of nine characters, without which Mistral's templates reject a call."""
-    numbered, count = [], 0
-    waiting: list[tuple[str | None, str]] = []
-    for message in messages:
-        if calls := message.get("tool_calls"):
-            waiting = [(c.get("id"), f"call{count + i:05}") for i, c in enumerate(calls)]
-            count += len(calls)
-            calls = [call | {"id": new} for call, (_, new) in zip(calls, waiting, strict=True)]
-            message = message | {"tool_calls": calls}
-        elif message["role"] == "tool" and waiting:
-            answered = [old for old, _ in waiting]
-            wanted = message.get("tool_call_id")
-            _, new = waiting.pop(answered.index(wanted) if wanted in answered else 0)
-            message = message | {"tool_call_id": new}
-        numbered.append(message)
-    return numbered

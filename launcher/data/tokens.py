@@ -1,7 +1,9 @@
 """Turns a batch of records into token ids, and marks the tokens that are trained."""
 
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,10 +15,11 @@ from launcher.data import shapes
 from launcher.data.cache import ID, PART, ROW, Part
 from launcher.data.cells import BadRow, as_text
 from launcher.data.formats import Record
+from launcher.data.markers import BREAK
 from launcher.data.reader import Reader
+from launcher.data.spans import NOTES, Renderer, Sample
 from launcher.data.templates import Template
 from launcher.data.tokenizer import load_tokenizer, new_token_ids
-from launcher.data.turns import reasoning
 from launcher.runs.plan import PinnedData, PinnedModel
 
 
@@ -41,13 +44,15 @@ class Report:
     cut_off: Tally = field(default_factory=Tally)
     """Left without a trained token by truncation."""
     unanswered: Tally = field(default_factory=Tally)
-    unreasoned: Tally = field(default_factory=Tally)
-    """The template leaves out the reasoning of the last trained turn."""
+    quoted: Tally = field(default_factory=Tally)
+    """Quote a token that opens or ends a turn."""
+    forgotten: Tally = field(default_factory=Tally)
+    """The template leaves reasoning, or words beside a call, out of a turn that is only context."""
     longest: int = 0
     largest_piece: int = 0
     """Of rows with several sequences: the most tokens that must share a micro-batch."""
     kinds: set[str] = field(default_factory=set)
-    """Which of `text`, `chat`, `system` and `tools` occur."""
+    """Which kinds of row occur, such as `text`, `chat` and `tools`, and what was done to some."""
     unused: set[str] = field(default_factory=set)
     """The columns and turn fields that are left out."""
 
@@ -107,58 +112,63 @@ class Encoder:
         self.new_token_ids = new_token_ids(tokenizer, config, model, data)
         adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
         self._bos = tokenizer.bos_token if adds_bos else ""
-        self.template = Template(tokenizer, config.data.template, data.template, self._bos)
+        self.template = Template(
+            tokenizer, config.data.template, data.template, self._bos, config.data.template_options
+        )
+        self._renderer = Renderer(self.template, self._bos)
         self.warnings = self.template.warnings
         self.limit = f"data.max_length ({config.data.max_length:,}"
-        self._template_given = bool(data.template or config.data.template)
+        self._template_given = bool(
+            data.template or config.data.template or config.data.template_options
+        )
 
     def notes(self, kinds: set[str]) -> list[str]:
-        chat = self.template.notes + self.template.adaptations("tools" in kinds, "system" in kinds)
+        chat = self.template.notes + self.template.adaptations(kinds)
+        chat += [note for kind, note in NOTES.items() if kind in kinds]
+        if options := sorted(k.removeprefix("option ") for k in kinds if k.startswith("option ")):
+            chat.append(
+                f"Rows set the template's {', '.join(options)}. The saved template "
+                "has only data.template_options as defaults, so pass the same in use."
+            )
         text = ["Rows of plain text are trained whole, with no template."]
         return chat * ("chat" in kinds) + text * ("text" in kinds)
 
     def save(self, folder: Path, kinds: set[str]) -> None:
         if "chat" in kinds or self._template_given:
-            self.tokenizer.chat_template = self.template.source("tools" in kinds, "system" in kinds)
+            self.tokenizer.chat_template = self.template.source(kinds)
         self.tokenizer.save_pretrained(folder)
 
     def stop_token_ids(self, kinds: set[str]) -> list[int]:
-        stops = self.template.stops[: None if "tools" in kinds else 1] if "chat" in kinds else []
+        stops = self.template.stops[:1] * ("chat" in kinds)
+        stops += [s for s in self.template.stops + self.template.call_stops if f"stop {s}" in kinds]
+        stops += self.template.call_stops * ("tools" in kinds)
         if "text" in kinds and self.tokenizer.eos_token:
-            stops = [*stops, self.tokenizer.eos_token]
+            stops.append(self.tokenizer.eos_token)
         return self.tokenizer.convert_tokens_to_ids(list(dict.fromkeys(stops)))
 
     def encode(self, file: int, records: list[Record]) -> Encoded:
         reader = Reader(self._config, self._files[file])
-        report, problems, parsed, texts = Report(unused=reader.ledger.unused), [], [], []
+        report, problems, parsed = Report(unused=reader.ledger.unused), [], []
         for record in records:
             try:
                 row = reader.parse(record)
                 content = shapes.content_hash(row)
-                row, text = self._render(row, report)
+                samples = self._render(row, record, report, (file, record.line))
             except BadRow as error:
                 problems.append((record.line, error))
                 continue
-            if row.strip() if isinstance(row, str) else row.trained:
-                parsed.append((record.line, content, row))
-                texts.append(text)
-            else:
-                report.unanswered.add((file, record.line))
-        # The template has written the special tokens; the tokenizer would add a second BOS.
-        batch = self.tokenizer(
-            texts or [""], add_special_tokens=False, return_attention_mask=False, verbose=False
-        )
+            parsed.append((record.line, content, samples))
+        tokens = self._tokenize([sample for *_, samples in parsed for sample in samples])
         rows, all_ids, masks = [], [], [np.zeros(0, np.bool_)]
-        for i, (line, content, row) in enumerate(parsed):
-            ids, encoding = batch["input_ids"][i], batch.encodings and batch.encodings[i]
+        for line, content, samples in parsed:
             try:
-                trained = self._keep(row, texts[i], len(ids), encoding, report, (file, line))
+                kept = self._keep(samples, [next(tokens) for _ in samples], report, (file, line))
             except BadRow as error:
                 problems.append((line, error))
                 continue
-            if trained is not None:
-                rows.append((len(trained), np.count_nonzero(trained), file, line, content))
-                all_ids += ids[: len(trained)]
+            for ids, trained in kept:
+                rows.append((len(ids), np.count_nonzero(trained), file, line, content))
+                all_ids += ids
                 masks.append(trained)
         problems.sort(key=lambda problem: problem[0])
         return Encoded(
@@ -170,32 +180,53 @@ class Encoder:
             problems,
         )
 
-    def _render(self, row: shapes.Row, report: Report) -> tuple[shapes.Row, str]:
+    def _render(
+        self, row: shapes.Row, record: Record, report: Report, place: tuple[int, int]
+    ) -> list[Sample]:
+        """Nothing, if the row has nothing to learn."""
         if isinstance(row, str):
             report.kinds.add("text")
             eos = self.tokenizer.eos_token or ""
-            return row, self._bos + row.removeprefix(self._bos).removesuffix(eos) + eos
+            text = self._bos + row.removeprefix(self._bos).removesuffix(eos) + eos
+            return [Sample(text, [])] if row.strip() else []
         report.kinds.add("chat")
-        if row.messages[0]["role"] == "system":
-            report.kinds.add("system")
-        row = self.template.fit(row)
-        text = self.template.render(row)
-        if row.uses_tools:
-            report.kinds.add("tools")
-            as_text(text, "tools")
-        return row, text
+        if not row.trained:
+            return []
+        kinds: set[str] = set()
+        samples = self._renderer.samples(row, record.value.values(), kinds, report.unused)
+        for sample in samples if "tools" in kinds or row.options else []:
+            as_text(sample.text, "tools" if row.tools else "chat_template_kwargs")
+        if "quoted" in kinds:
+            report.quoted.add(place)
+        if "forgotten" in kinds:
+            report.forgotten.add(place)
+        report.kinds |= kinds
+        return samples
+
+    def _tokenize(self, samples: list[Sample]) -> Iterator[tuple[list[int], Any]]:
+        """Each one's ids, and the encoding that has their offsets if the tokenizer gives any."""
+        if not samples:
+            return iter(())
+        # The template has written the special tokens; the tokenizer would add a second BOS.
+        batch = self.tokenizer(
+            [sample.text for sample in samples],
+            add_special_tokens=False,
+            return_attention_mask=False,
+            verbose=False,
+        )
+        return zip(batch["input_ids"], batch.encodings or repeat(None), strict=False)
 
     def _keep(
         self,
-        row: shapes.Row,
-        text: str,
-        length: int,
-        encoding: Any,
+        samples: list[Sample],
+        tokens: list[tuple[list[int], Any]],
         report: Report,
         place: tuple[int, int],
-    ) -> NDArray[np.bool_] | None:
-        """The mask of the tokens that stay, or nothing if the row is left out."""
+    ) -> list[tuple[list[int], NDArray[np.bool_]]]:
+        """The tokens that stay of each of a row's samples, with the mask of the trained ones."""
         limit, policy = self._settings.max_length, self._settings.long_rows
+        masked = [self._mask(sample, *own) for sample, own in zip(samples, tokens, strict=True)]
+        length = max((len(ids) for ids, _ in masked), default=0)
         report.longest = max(report.longest, length)
         if length > limit and policy == "refuse":
             raise BadRow(
@@ -204,28 +235,29 @@ class Encoder:
             )
         if length > limit and policy == "drop":
             report.dropped.add(place)
-            return None
-        trained = np.zeros(min(length, limit), np.bool_)
-        if isinstance(row, str) or self._settings.train_on_prompt:
-            trained[1:] = True
-        if not isinstance(row, str):
-            answered = False
-            for turn, span in zip(row.trained, self.template.spans(row, text), strict=True):
-                first, end = self._tokens_of(span, text, length, encoding)
-                if first >= limit:
-                    break
-                trained[max(first, 1) : end] = answered = True
-                thoughts = reasoning(row.messages[turn]) if turn == row.trained[-1] else []
-                if any(text.find(thought, *span) < 0 for thought in thoughts):
-                    report.unreasoned.add(place)
-            # With train_on_prompt such a row has labels, but would teach only the question.
-            trained &= answered
-        if not trained.any():
+            return []
+        kept = [(ids[:limit], mask[:limit]) for ids, mask in masked if mask[:limit].any()]
+        if not kept:
             (report.cut_off if length > limit else report.unanswered).add(place)
-            return None
+            return []
         if length > limit:
             report.truncated.add(place)
-        return trained
+        if self._settings.train_on_prompt:
+            # The last sample has the prompts of the others too.
+            kept[-1][1][1:] = True
+        return kept
+
+    def _mask(
+        self, sample: Sample, ids: list[int], encoding: Any
+    ) -> tuple[list[int], NDArray[np.bool_]]:
+        trained = np.full(len(ids), not sample.spans)
+        for span in sample.spans:
+            trained[slice(*self._tokens_of(span, sample.text, len(ids), encoding))] = True
+        if sample.spans and BREAK in sample.text:
+            stays = _without_breaks(sample.text, encoding)
+            ids, trained = np.array(ids)[stays].tolist(), trained[stays]
+        trained[:1] = False
+        return ids, trained
 
     def _tokens_of(
         self, span: tuple[int, int], text: str, length: int, encoding: Any
@@ -239,3 +271,15 @@ class Encoder:
             bisect_right(range(length), span[0], key=lambda token: chars(token)[1]),
             bisect_left(range(length), span[1], key=lambda token: chars(token)[0]),
         )
+
+
+def _without_breaks(text: str, encoding: Any) -> NDArray[np.bool_]:
+    """Which tokens stay, once the breaks have kept quoted tokens from being read as such."""
+    pieces = [text[start:end] for start, end in encoding.offsets] if encoding else [text]
+    if any(BREAK in piece and piece != BREAK for piece in pieces):
+        quote = text[max(text.index(BREAK) - 2, 0) :][:20].replace(BREAK, "")
+        raise BadRow(
+            f"the row quotes a token that opens or ends a turn, at {quote!r}, and this tokenizer "
+            "cannot keep it as plain text. Remove it."
+        )
+    return np.array([piece != BREAK for piece in pieces])

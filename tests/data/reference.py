@@ -6,10 +6,12 @@ makes the reference mask. The launcher gets them with those marks taken out.
 
 import json
 import re
+from itertools import compress, groupby
 from pathlib import Path
 
 STYLES = ["smollm2", "llama3", "qwen3", "gemma", "mistral"]
 ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+EMPTY = "<think>\n\n</think>\n\n"
 OFFER = (
     'You can call these tools. To call one, answer with a JSON object of its "name" and '
     '"arguments".'
@@ -78,28 +80,47 @@ def tools_as_text(messages, tools, alternate):
     return turns
 
 
-def expected(tokenizer, style, row):
+def adapted(style, row):
     messages, tools = conversation(row)
     if style in ("smollm2", "gemma"):
         messages, tools = tools_as_text(messages, tools, style == "gemma"), []
     if style == "gemma" and messages[0]["role"] == "system":
         system, first, *rest = messages
         messages = [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
-    ids = tokenizer.apply_chat_template(messages, tools=tools or None)["input_ids"]
+    return messages, tools or None
+
+
+def expected(tokenizer, style, messages, tools):
+    ids = tokenizer.apply_chat_template(messages, tools=tools)["input_ids"]
     with_mask = tokenizer.apply_chat_template(
-        messages,
-        tools=tools or None,
-        chat_template=marked(style),
-        return_assistant_tokens_mask=True,
+        messages, tools=tools, chat_template=marked(style), return_assistant_tokens_mask=True
     )
     assert with_mask["input_ids"] == ids
     return ids, with_mask["assistant_masks"]
 
 
 def assert_matches(examples, tokenizer, style, rows):
-    assert len(examples) == len(rows)
-    for i, row in enumerate(rows):
-        ids, trained = examples[i]
-        assert (ids.tolist(), trained.tolist()) == expected(tokenizer, style, row), examples.origin(
-            i
-        )
+    by_row = [list(own) for _, own in groupby(range(len(examples)), examples.origin)]
+    for row, own in zip(rows, by_row, strict=True):
+        messages, tools = adapted(style, row)
+        found = [(examples[i][0].tolist(), examples[i][1].tolist()) for i in own]
+        whole = expected(tokenizer, style, messages, tools)
+        prompts = {
+            i: tokenizer.apply_chat_template(
+                messages[:i], tools=tools, add_generation_prompt=True, tokenize=False
+            )
+            for i, message in enumerate(messages)
+            if message["role"] == "assistant"
+        }
+        if all(map(tokenizer.decode(whole[0]).startswith, prompts.values())):
+            assert found == [whole], examples.origin(own[0])
+            continue
+        # The template rewrites earlier turns, so no one text has each turn after its prompt.
+        texts = [tokenizer.decode(ids) for ids, _ in found]
+        assert all(any(text.startswith(prompt) for text in texts) for prompt in prompts.values())
+        trained = "".join(tokenizer.decode(list(compress(*one))) for one in found)
+        wanted = tokenizer.decode(list(compress(*whole)))
+        turns = [
+            sorted(re.split("</s>|<.im_end.>", t.replace(EMPTY, ""))) for t in (trained, wanted)
+        ]
+        assert turns[0] == turns[1], examples.origin(own[0])

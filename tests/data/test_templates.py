@@ -34,19 +34,15 @@ def whole_text(prepared, i=0):
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Ask the sky"}}]
 RESULT = {"role": "tool", "content": "weather: rain", "tool_call_id": "call_1"}
 SYSTEM = {"role": "system", "content": "Be brief."}
-ENDS = "<|im_end|><|eot_id|></s><end_of_turn>"
-HEADERS = "[/INST]<|im_start|>assistant\n<start_of_turn>model\n"
 ROWS = [
     {"instruction": "Translate.", "input": "Grüße 🙂", "output": " Greetings 🙂\n"},
     chat("Yes", "Yes", "Yes", "Yes", "assistant", "assistant"),
     {"messages": [SYSTEM, *chat("One?", "1", "Two?", "2", "Three?", "3")["messages"]]},
-    chat("One?", "<think>a</think>\n1", "Two?", {"content": "2", "reasoning_content": "b"}),
-    chat("One?", {"content": "1", "reasoning_content": "a"}, "Two?", "<think>b</think>2"),
-    chat(f"Is {HEADERS} a header?", f"No, {ENDS} ends.", f"And {ENDS}?", f"{HEADERS} starts."),
+    chat("One?", "1", "Two?", "<think>b</think>2"),
     chat("Oslo?", calls("weather", '{"city": "Oslo"}'), RESULT, "Rain.", "Ta", "Bye", tools=TOOLS),
     chat(
         "Oslo?",
-        calls("weather", {}) | {"reasoning_content": "I will ask for the weather."},
+        calls("weather", {}),
         RESULT,
         "Rain.",
         "Rome?",
@@ -162,16 +158,22 @@ def test_every_answers_eos_is_trained_whatever_the_pad_token(bench, pad):
 def test_a_template_without_an_end_still_teaches_stopping(bench):
     template = bench.file("{% for m in messages %}{{m.role}}: {{m.content}}\n{% endfor %}\n", "t")
     prepared = bench.prepare(bench.file([chat("One?", "1", "Two?", "2")]), template=template)
-    assert whole_text(prepared) == "user: One?\nassistant: 1\nuser: Two?\nassistant: 2\n<|im_end|>"
-    assert trained_text(prepared) == [" 1", " 2\n<|im_end|>"]
+    assert (
+        whole_text(prepared, 1) == "user: One?\nassistant: 1\nuser: Two?\nassistant: 2\n<|im_end|>"
+    )
+    assert trained_text(prepared, 0) + trained_text(prepared, 1) == [
+        " 1\n<|im_end|>",
+        " 2\n<|im_end|>",
+    ]
 
 
 def test_a_tool_result_is_not_trained_where_only_the_next_header_ends_a_turn(bench):
     bench.new_tokens = ["<user>", "<assistant>", "<tool>"]
     source = "{{tools}}{% for m in messages %}<{{m.role}}>{{m.content}}"
-    source += "{% for c in m.tool_calls %}{{c.function.name}}(){% endfor %}{% endfor %}"
-    prepared = bench.prepare(bench.file(ROWS[6:7]), template=bench.file(source, "t"))
-    assert trained_text(prepared) == ["weather()<tool>", "Rain.<user>", "Bye<|im_end|>"]
+    source += "{% for c in m.tool_calls %}{{c.function.name}}"
+    source += "({{c.function.arguments.values()|join}}){% endfor %}{% endfor %}"
+    prepared = bench.prepare(bench.file(ROWS[4:5]), template=bench.file(source, "t"))
+    assert trained_text(prepared) == ["weather(Oslo)<tool>", "Rain.<user>", "Bye<|im_end|>"]
 
 
 def test_new_tokens_are_single_tokens_and_can_end_a_turn(bench):
@@ -206,29 +208,3 @@ def test_a_template_that_cannot_render_the_rows_says_why(bench, source, expected
     row = {"messages": chat("Hello?")["messages"] + chat("One?", "1")["messages"]}
     with pytest.raises(InputError, match=expected):
         bench.prepare(bench.file([row]), template=bench.file(source, "t.jinja"))
-
-
-@pytest.mark.parametrize(
-    ("template", "count", "line"),
-    [("qwen3", 1, 5), (tiny.CHATML, 2, 3), ("strips", 4, 2)],
-    ids=["keeps the last", "ignores the key", "strips every block"],
-)
-def test_reasoning_that_the_last_answer_loses_is_counted(bench, template, count, line):
-    thinking, block = {"content": "A", "reasoning_content": "Hmm"}, "<think>\nHmm\n</think>A"
-    rows = [
-        chat("Q", thinking, "Q", "<think>\n\n</think>A"),
-        chat("Q", block),
-        chat("Hmm", thinking),
-        chat("Q", "A"),
-        chat("Q", thinking | {"content": block, "reasoning_content": "Oh"}, "Q"),
-        chat("Q", "A", "Q", block),
-    ]
-    if template == "qwen3":
-        bench.use(reference.dress(tiny.tokenizer(), template))
-    else:
-        stripping = "{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% endfor %}"
-        bench.use(tiny.tokenizer(stripping if template == "strips" else template))
-    path = bench.file(rows)
-    (warning,) = bench.summarize(path).warnings
-    assert "without its reasoning" in warning
-    assert warning.endswith(f": {count}, the first at {path}:{line}.")

@@ -90,7 +90,7 @@ def test_only_the_answers_after_the_shared_turns_are_trained(llama, tmp_path):
 def test_a_pair_is_cut_or_left_out_as_a_whole(llama, tmp_path):
     rows = [PAIR, PAIR | {"chosen": "a" * 50, "rejected": "b" * 50}, PAIR | {"prompt": "c" * 50}]
     data = checked(tmp_path, llama, "dpo", rows, max_length=40).data
-    assert (data.examples, data.truncated, data.unlabelled, data.longest) == (2, 1, 1, 80)
+    assert (data.examples, data.truncated, data.dropped, data.longest) == (2, 1, 1, 80)
 
 
 @pytest.mark.parametrize(
