@@ -34,6 +34,7 @@ def subjects(run: RunFolder, config: Config, current: RunFolder | None) -> dict[
     data = plan.data.model_copy(update={"cache": plan.data.cache.parent})
     if config.data != run.config().data:
         data = sources.locate(config)
+    data = data.model_copy(update={"tokenizer": _tokenizer(run)})
     # A fresh adapter changes nothing, unless it is asked to start from random values.
     fresh = {k: v for k, v in config.adapter.model_dump().items() if not k.startswith("init_")}
     base = Subject(
@@ -60,7 +61,8 @@ def _trained(run: RunFolder, asked: Config, data: PinnedData) -> Subject:
         "adapter": Adapter(type=own.adapter.type),
         "data": asked.data.model_copy(update={"template": own.data.template}),
     }
-    plan.data = data.model_copy(update={"template": plan.data.template})
+    tokenizer = _tokenizer(run) if as_adapter else None
+    plan.data = data.model_copy(update={"template": plan.data.template, "tokenizer": tokenizer})
     if as_adapter:
         plan.init_from = hub.pin(str(run.adapter), adapter=True, key=str(run.path))
     else:
@@ -84,6 +86,13 @@ def model_files(run: RunFolder, asked: Config) -> tuple[bool, Path | None]:
     if merged and given and (problem := report.problem(run.merged)):
         raise InputError(f"{problem}. Restore it, or move {run.merged} away and merge again.")
     return as_adapter, run.merged if merged else None
+
+
+def _tokenizer(run: RunFolder) -> Path | None:
+    """A run that continued an adapter took its tokens and template, and has saved them."""
+    if not run.plan().data.tokenizer:
+        return None
+    return run.adapter if run.adapter.exists() else run.merged
 
 
 def _base_is_intact(plan: Plan) -> bool:

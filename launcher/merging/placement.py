@@ -12,6 +12,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import ModulesToSaveWrapper
 from transformers import PretrainedConfig, PreTrainedModel
 
+from launcher import imports
 from launcher.errors import InputError
 from launcher.merging import skeleton
 from launcher.merging.checkpoint import Checkpoint
@@ -63,6 +64,7 @@ class Placement:
 
 def place(job: Job) -> Placement:
     """Tries each model class that the adapter may have been made for."""
+    imports.bitsandbytes()
     skeleton.import_tuners(job.imports)
     for files in job.adapters:
         skeleton.peft_config(files)

@@ -7,11 +7,10 @@ from launcher import manifest
 from launcher.damage import first_damage
 from launcher.errors import InputError
 from launcher.merging import report
-from launcher.migrations import tokens
 from launcher.runs import result
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Plan
-from launcher.series import snapshot, written
+from launcher.series import written
 from launcher.series.folder import Series
 
 
@@ -61,24 +60,16 @@ def remove(run: RunFolder) -> None:
         manifest.remove(trained.folder, trained.untouched)
     if (merged := report.survey(run.merged)).sizes:
         manifest.remove(merged.folder, merged.untouched)
-    for entry in _folders(snapshot.folder(run) / "tokens", run):
-        if listed := manifest.read(entry) or tokens.adopt(entry):
-            manifest.remove(entry, manifest.survey(entry, listed).untouched)
     manifest.remove(run.path, written.files(run))
     for name in ("data", "checkpoints", "rounds", "fedit", "tensorboard", "logs", "state"):
-        _remove_if_empty(run.path / name, run)
+        _remove_if_empty(run.path / name)
     with contextlib.suppress(OSError):
         run.path.rmdir()
 
 
-def _folders(place: Path, run: RunFolder) -> list[Path]:
-    """Those in a place of the run that are not behind a link."""
-    real = run.path.resolve() / place.relative_to(run.path)
-    return [one for one in place.glob("*") if one.is_dir() and one.resolve() == real / one.name]
-
-
-def _remove_if_empty(place: Path, run: RunFolder) -> None:
-    for inner in _folders(place, run):
-        _remove_if_empty(inner, run)
-    with contextlib.suppress(OSError):
-        place.rmdir()
+def _remove_if_empty(folder: Path) -> None:
+    if folder.is_dir() and not folder.is_symlink():
+        for inner in folder.iterdir():
+            _remove_if_empty(inner)
+        with contextlib.suppress(OSError):
+            folder.rmdir()

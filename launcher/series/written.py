@@ -10,6 +10,7 @@ from typing import get_args
 from launcher import atomic, manifest
 from launcher.config.trackers import Tracker
 from launcher.evaluation.results import OF_COMMAND, OF_STAGE
+from launcher.migrations import rounds, tokens
 from launcher.report import seal
 from launcher.runs import checksums
 from launcher.runs.folder import RunFolder
@@ -18,8 +19,8 @@ from launcher.runs.records import Stage
 
 _LOGGERS = "|".join((*get_args(Stage), *get_args(Tracker)))
 _RECORDS = f"{_LOGGERS}|{OF_STAGE}|{OF_COMMAND}|config|plan|submission|setup|federation|stock"
-_ADAPTER = r"(adapter_model\.safetensors|adapter_config\.json)"
-_CLIENT = rf"({_ADAPTER}|client\.json|metrics\.jsonl)"
+_LISTED = ("rounds/", "fedit/", "data/tokens/")
+"""Where the folders with a manifest of their own lie."""
 _NAMES = re.compile(
     "|".join(
         (
@@ -29,13 +30,10 @@ _NAMES = re.compile(
             rf"logs/(asked/|merge/)?({_LOGGERS}|train\.attempt-\d+\.rank-\d+)\.log",
             r"logs/(asked/|merge/)?submitit/(\d+(_\d+)?_[a-z]+\.(pkl|sh|out|err)"
             r"|\.submission_file_[0-9a-f]{32}\.sh|[0-9a-f]{32}\.pkl)",
-            r"tensorboard/events\.out\.tfevents\.\d+\..*\.\d+",
+            r"tensorboard/events\.out\.tfevents\.\d+\.([0-9a-f]{8}|.+\.\d+\.\d+)",
             r"data/tokens/[0-9a-f]{32}\.lock",
             r"checkpoints/round-\d+-[0-9a-f]{8}/[^/]+/metrics\.jsonl",
-            rf"rounds/\d+/(round\.json|adapter/{_ADAPTER}|clients/[^/]+/{_CLIENT})",
-            rf"rounds/unused/\d+-[^/]+-[0-9a-f]{{8}}/{_CLIENT}",
-            r"fedit/adapter_config\.json",
-            r"fedit/\d+/(adapter_model\.bin|local_output_[^/]+/pytorch_model\.bin)",
+            r"rounds/\d+/round\.json|fedit/adapter_config\.json",
         )
     )
 )
@@ -45,7 +43,7 @@ def files(run: RunFolder) -> list[str]:
     """In the order to delete them in: a record comes after the files that it tells of."""
     names = list(manifest.names(run.path))
     known = [name for name in names if _NAMES.fullmatch(name) or _is_leftover(name)]
-    own = [*_snapshot(run), *_checkpoints(run, names)]
+    own = [*_listed(run, names), *_snapshot(run), *_checkpoints(run, names)]
     if seal.is_ours(run.path / "report.html"):
         own.append("report.html")
     if run.read("plan", Plan) and not run.config_is_edited():
@@ -55,6 +53,19 @@ def files(run: RunFolder) -> list[str]:
 
 def _is_leftover(name: str) -> bool:
     return any(fnmatchcase(part, atomic.PARTIAL) for part in Path(name).parts)
+
+
+def _listed(run: RunFolder, names: list[str]) -> Iterator[str]:
+    inside = [Path(name) for name in names if name.startswith(_LISTED)]
+    listed = set()
+    for place in {path.parent for path in inside if path.name in (manifest.NAME, "cache.json")}:
+        if written := manifest.read(run.path / place) or tokens.adopt(run.path / place):
+            listed.add(place)
+            own = [*manifest.survey(run.path / place, written).untouched, manifest.NAME]
+            yield from (str(place / name) for name in own)
+    if run.read("plan", Plan):
+        unlisted = (str(path) for path in inside if listed.isdisjoint(path.parents))
+        yield from filter(rounds.FILES.fullmatch, unlisted)
 
 
 def _snapshot(run: RunFolder) -> Iterator[str]:

@@ -141,19 +141,22 @@ def test_a_report_shows_no_secret_that_an_older_run_stored(desk, run):
 def test_pruning_leaves_just_what_others_added_or_changed(desk, kind):
     config = desk.folder / f"{kind}.yaml"
     settings = yaml.safe_load(config.read_text())
-    del settings["data"]["cache"]
-    settings |= {"output": "series", "retrain": {"keep": 5, "gate": {"margin": 100}}}
-    config.write_text(yaml.safe_dump(settings | {"trackers": {"use": "tensorboard"}}))
+    del settings["data"]["cache"], settings["data"]["eval"]
+    settings |= {"output": "series", "retrain": {"gate": {"metric": "score"}}}
+    settings["evaluate"] = {"command": """echo '{"score": 1}'"""}
+    settings["trackers"] = {"use": ["tensorboard"] * (kind == "full")}
+    config.write_text(yaml.safe_dump(settings))
     desk.succeed(f"retrain {config.name}", "report series/run-0001")
     old = Series(desk.folder / "series").run("run-0001")
-    desk.keep()
+    shutil.copytree(old.path, spare := desk.folder / "spare")
     pruning.remove(old)
     assert not old.path.exists(), list(old.path.rglob("*"))
 
-    desk.put_back()
+    spare.rename(old.path)
     theirs = [path / "notes.json" for path in old.path.rglob("*") if path.is_dir()]
     theirs += [old.result / "chat_template.jinja", old.path / "report.html", old.config_file]
     theirs += [*old.path.glob("merged/README.md"), *old.path.glob("data/source-0/*.jsonl")]
+    theirs += old.path.glob("rounds/1/adapter/adapter_config.json")
     for path in theirs:
         path.write_text("mine")
     for _ in range(2):
