@@ -18,7 +18,9 @@ def split(
     elif eval_size < 1:
         held_out = hashes < np.uint64(eval_size * 2**64)
     else:
-        held_out = hashes <= np.sort(hashes)[: int(eval_size)][-1]
+        # A conversation may have given several examples, which follow each other.
+        first = np.append(True, np.diff(rows["line"]) | np.diff(rows["file"])).astype(bool)
+        held_out = hashes <= np.sort(hashes[first])[: int(eval_size)][-1]
     return {"train": np.flatnonzero(~held_out), "eval": np.flatnonzero(held_out)}
 
 

@@ -170,7 +170,7 @@ def _write(folder: Path, config: Config, encoder: AnyEncoder, data: PinnedData, 
 
     train = Examples(folder, "train", [])
     counts = [len(train), len(sides["eval"]), train.lengths.sum(), train.label_counts.sum()]
-    result = summary.describe(config.data, data, encoder, report, counts, train.parts(0))
+    result = summary.describe(config.data, data, encoder, report, counts, summary.first_row(train))
     used = np.concatenate(list(sides.values()))
     result.longest = report.largest_piece or int(table["length"][used].max())
     result.warnings += overlap
