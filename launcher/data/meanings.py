@@ -43,7 +43,7 @@ _NAMES = {
     "history": r"(\w+_)?history|(previous|prior)_(turns|messages)",
     "tools": r"(available_)?(tools|functions)|(tool|function)_(call|definition|schema|spec)s?",
     "instruction": r"((query|task)_)?instruction",
-    "mask": r"mask|train(ing)?_details?",
+    "mask": r"(\w+_)?(mask|masked|loss|train|training|trainable|learn|supervised?)(_\w+)?",
     "channel": r"channel",
 }
 _PATTERNS = {meaning: re.compile(rf"({names})(_?\d+)?") for meaning, names in _NAMES.items()}

@@ -205,6 +205,7 @@ def test_ignoring_a_rows_weight_keeps_those_of_its_turns(bench):
         {"images": ["a.png"]},
         {"thought": "Let me see."},
         {"label": False},
+        {"no_loss": True},
         {"train_detail": [{"begin_offset": 0, "end_offset": 1, "train": False}]},
         {"tool_call": {"name": "f"}},
         {"content": [{"type": "text", "text": "A", "train": False}]},
