@@ -17,6 +17,7 @@ from launcher.errors import InputError
 from launcher.models import usage
 from launcher.runs.plan import PinnedData, PinnedModel
 
+_SIMILARITIES = {True: "cosine", False: "dot product"}
 _LEAST_TEXT = 4
 """Tokens that a limit must leave for the text, beside special tokens and fixed words."""
 
@@ -32,26 +33,34 @@ class RetrievalEncoder:
         self.new_token_ids = new_token_ids(self.tokenizer, config, model, data)
         self.warnings: list[str] = []
         self._usage: usage.BiEncoder | usage.Reranker
-        if config.task.type == "embedding":
-            self._usage = own = usage.BiEncoder.of(config, model)
+        kind = usage.BiEncoder if config.task.type == "embedding" else usage.Reranker
+        self._usage = own = kind.of(config, model, data.tokenizer)
+        if own.lower_case:
+            _lower_case(self.tokenizer)
+        if isinstance(own, usage.BiEncoder):
+            if own.changes_similarity and own.own.model.similarity_fn_name:
+                self.warnings.append(
+                    f"task.normalize: is {str(own.normalize).lower()}, so the result will compare "
+                    f"by {_SIMILARITIES[own.normalize]}, which ranks otherwise than the "
+                    f"{own.own.model.similarity_fn_name} similarity of the model it starts from."
+                )
             self.limit = f"their limits ({own.query_max_length:,} for a query and "
             self.limit += f"{own.passage_max_length:,} for a passage"
             for side in ("query", "passage"):
                 fixed = self.tokenizer.encode(getattr(own, f"{side}_instruction"))
                 _require_room(f"task.{side}_max_length", getattr(own, f"{side}_max_length"), fixed)
         else:
-            self._usage = usage.Reranker.of(config, model)
-            self.limit = f"their limits ({self._usage.max_length:,} for a query with a passage"
-            self._frame = self._frame_of(self._usage.question)
+            self.limit = f"their limits ({own.max_length:,} for a query with a passage"
+            self._frame = self._frame_of(own.question)
             fixed = [token for part in self._frame for token in part]
-            _require_room("data.max_length", self._usage.max_length, fixed)
+            _require_room("data.max_length", own.max_length, fixed)
 
     def stop_token_ids(self, kinds: set[str]) -> list[int]:
         return []
 
     def notes(self, kinds: set[str]) -> list[str]:
         if isinstance(own := self._usage, usage.BiEncoder):
-            similarity = "cosine" if own.normalize else "dot product"
+            similarity = _SIMILARITIES[own.normalize]
             return [f"Embeddings are made by {own.pooling} pooling, and compared by {similarity}."]
         if own.question is None:
             return ["A passage's score comes from a classification head, which is trained whole."]
@@ -194,6 +203,20 @@ class RetrievalEncoder:
         together = longest if self._task.type == "embedding" else round(largest)
         report.largest_piece = max(report.largest_piece, together, longest)
         return round(average)
+
+
+def _lower_case(tokenizer: Any) -> None:
+    """As sentence-transformers does it, which leaves special tokens as they are."""
+    from tokenizers import normalizers
+
+    if not tokenizer.is_fast:
+        getattr(tokenizer, "basic_tokenizer", tokenizer).do_lower_case = True
+        return
+    core = tokenizer.backend_tokenizer
+    steps = core.normalizer
+    steps = list(steps) if isinstance(steps, normalizers.Sequence) else [steps] if steps else []
+    if not any(isinstance(step, normalizers.Lowercase) for step in steps):
+        core.normalizer = normalizers.Sequence([normalizers.Lowercase(), *steps])
 
 
 def _require_room(key: str, limit: int, fixed: list[int]) -> None:

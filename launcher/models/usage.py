@@ -1,19 +1,16 @@
-"""How a retrieval model is to be used: read from its base, and saved beside the result.
+"""How a retrieval model is to be used: read from its base, and saved beside the result."""
 
-A bi-encoder's files are those of sentence-transformers, in the form that all its releases read.
-"""
-
-import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
+from launcher.config.data import Data
 from launcher.config.schema import Config
 from launcher.config.task import Pooling
 from launcher.errors import InputError
-from launcher.models import kinds
+from launcher.models import kinds, sentence
 from launcher.models.files import read_settings
-from launcher.models.settings import of_text
+from launcher.models.sentence import SentenceFiles
+from launcher.models.settings import Settings, of_text
 from launcher.runs.plan import PinnedModel
 
 QUESTION = (
@@ -22,33 +19,32 @@ QUESTION = (
 )
 """FlagEmbedding's rerankers were trained with these very words, and its inference asks them."""
 
-_PROMPTS = "config_sentence_transformers.json"
-_LENGTH = "sentence_bert_config.json"
 _RERANKER = "reranker_config.json"
-_POOLINGS: dict[Pooling, tuple[str, str]] = {
-    "cls": ("cls", "pooling_mode_cls_token"),
-    "mean": ("mean", "pooling_mode_mean_tokens"),
-    "last": ("lasttoken", "pooling_mode_lasttoken"),
-}
-"""The newer name and the older switch."""
+_OF_PASSAGES = ("document", "passage", "corpus")
+_OF_THE_FILE = {"__version__", "model_type"}
+"""These say what wrote it."""
 
 
 @dataclass(frozen=True)
 class BiEncoder:
+    own: SentenceFiles
+    """What the run starts from."""
     pooling: Pooling
     normalize: bool
     dimension: int
+    lower_case: bool
     query_instruction: str
     passage_instruction: str
     query_max_length: int
     passage_max_length: int
+    lengths: Settings
+    """For the result's users."""
 
     @classmethod
-    def of(cls, config: Config, model: PinnedModel) -> "BiEncoder":
+    def of(cls, config: Config, model: PinnedModel, adapter: Path | None) -> "BiEncoder":
+        """`adapter` is a folder whose files, if it has any, go before the base's."""
         task, settings = config.task, read_settings(model.path)
-        prompts = _optional(model, _PROMPTS).get("prompts") or {}
-        own_length = _optional(model, _LENGTH).get("max_seq_length") or config.data.max_length
-        longest = min(_max_length(config, model), own_length)
+        own = _files(config, model, adapter, sentence.MODULES)
         text = of_text(settings)
         widths = (text.get(key) for key in ("hidden_size", "dim", "n_embd", "d_model"))
         dimension = next(filter(None, widths), 0)
@@ -57,39 +53,48 @@ class BiEncoder:
                 f"task.matryoshka: {max(task.matryoshka)} is more than the {dimension} dimensions "
                 f"of {model.name}."
             )
+        longest = _max_length(config, model)
+        query = own.length(own.transformer.query_length) or longest
+        passage = own.length(own.transformer.document_length) or longest
         usual: Pooling = "mean" if kinds.is_encoder(settings) else "last"
         return cls(
-            pooling=task.pooling or _own_pooling(model) or usual,
+            own=own,
+            pooling=task.pooling or own.pooling() or usual,
             normalize=task.normalize,
             dimension=dimension,
-            query_instruction=_given(task.query_instruction, prompts.get("query")),
-            passage_instruction=_given(
-                task.passage_instruction, prompts.get("document") or prompts.get("passage")
-            ),
-            query_max_length=task.query_max_length or longest,
-            passage_max_length=task.passage_max_length or longest,
+            lower_case=bool(own.transformer.do_lower_case),
+            query_instruction=_given(task.query_instruction, own.prompt("query")),
+            passage_instruction=_given(task.passage_instruction, own.prompt(*_OF_PASSAGES)),
+            query_max_length=task.query_max_length or min(query, longest),
+            passage_max_length=task.passage_max_length or min(passage, longest),
+            lengths=_saved_lengths(config, model, own),
         )
 
+    @property
+    def changes_similarity(self) -> bool:
+        """Whether the model ranked passages otherwise than it will."""
+        name = self.own.model.similarity_fn_name or "cosine"
+        if "Normalize" in self.own.modules:
+            return not self.normalize or name == "manhattan"
+        return name != ("cosine" if self.normalize else "dot")
+
     def save(self, folder: Path) -> None:
-        names = ["Transformer", "Pooling", *["Normalize"] * self.normalize]
-        modules = [
-            {
-                "idx": n,
-                "name": str(n),
-                "path": f"{n}_{name}" if n else "",
-                "type": f"sentence_transformers.models.{name}",
-            }
-            for n, name in enumerate(names)
-        ]
-        _write(folder / "modules.json", modules)
-        switches = {switch: name == self.pooling for name, (_, switch) in _POOLINGS.items()}
-        pooling = {"word_embedding_dimension": self.dimension, **switches}
-        _write(folder / "1_Pooling" / "config.json", pooling)
-        longest = max(self.query_max_length, self.passage_max_length)
-        _write(folder / _LENGTH, {"max_seq_length": longest, "do_lower_case": False})
-        prompts = {"query": self.query_instruction, "document": self.passage_instruction}
-        similarity = "cosine" if self.normalize else "dot"
-        _write(folder / _PROMPTS, {"prompts": prompts, "similarity_fn_name": similarity})
+        own = self.own
+        transformer = own.transformer.model_dump(
+            include={"model_args", "model_kwargs"}, exclude_none=True
+        )
+        transformer |= self.lengths | {"do_lower_case": self.lower_case}
+        model = own.model.model_dump(exclude=_OF_THE_FILE, exclude_none=True)
+        # Whoever asks for the passages' prompt by another of its names gets the trained one too.
+        before = own.prompt(*_OF_PASSAGES)
+        names = ["document", *(name for name in _OF_PASSAGES if own.prompt(name) == before != "")]
+        prompts = dict.fromkeys(names, self.passage_instruction)
+        model["prompts"] = model.get("prompts", {}) | {"query": self.query_instruction} | prompts
+        normalize = "Normalize" in own.modules
+        if self.changes_similarity or "Pooling" not in own.modules:
+            normalize = self.normalize
+            model["similarity_fn_name"] = "cosine" if normalize else "dot"
+        sentence.save(folder, transformer, self.pooling, self.dimension, normalize, model)
 
 
 @dataclass(frozen=True)
@@ -101,27 +106,35 @@ class Reranker:
     query_max_length: int | None
     passage_max_length: int | None
     max_length: int
+    lower_case: bool
 
     @classmethod
-    def of(cls, config: Config, model: PinnedModel) -> "Reranker":
-        task, own = config.task, _optional(model, _RERANKER)
+    def of(cls, config: Config, model: PinnedModel, adapter: Path | None) -> "Reranker":
+        """`adapter` is a folder whose files, if it has any, go before the base's."""
+        task, own = config.task, _files(config, model, adapter, _RERANKER).read(_RERANKER)
+        base = SentenceFiles(model.path, "model.name", model.name)
         asks = kinds.kind(config, model) == "CAUSAL_LM"
         if task.question and not asks:
             raise InputError(
                 f"task.question: {model.name} scores with a classification head, and is asked "
                 "no question. Leave it out."
             )
+        # A CrossEncoder puts its default prompt before the query. A bi-encoder's is not for pairs.
+        crosses = not asks and "Pooling" not in base.modules
+        prompt = base.prompt(base.model.default_prompt_name) if crosses else ""
+        longest = _max_length(config, model)
         return cls(
             question=task.question or own.get("question") or QUESTION if asks else None,
-            query_instruction=_given(task.query_instruction, own.get("query_instruction")),
+            query_instruction=_given(task.query_instruction, own.get("query_instruction", prompt)),
             passage_instruction=_given(task.passage_instruction, own.get("passage_instruction")),
-            query_max_length=task.query_max_length,
-            passage_max_length=task.passage_max_length,
-            max_length=_max_length(config, model),
+            query_max_length=task.query_max_length or own.get("query_max_length"),
+            passage_max_length=task.passage_max_length or own.get("passage_max_length"),
+            max_length=min(longest, (crosses and base.length()) or longest),
+            lower_case=bool(base.transformer.do_lower_case),
         )
 
     def save(self, folder: Path) -> None:
-        _write(folder / _RERANKER, {"format": 1, **asdict(self)})
+        sentence.write(folder / _RERANKER, {"format": 1, **asdict(self)})
 
 
 def _max_length(config: Config, model: PinnedModel) -> int:
@@ -134,39 +147,31 @@ def _max_length(config: Config, model: PinnedModel) -> int:
     return min(config.data.max_length, positions or config.data.max_length)
 
 
-def _own_pooling(model: PinnedModel) -> Pooling | None:
-    advice = "which is not trained here. Set task.pooling to train it with a plain pooling instead."
-    file = model.path / "modules.json"
-    try:
-        modules = json.loads(file.read_text(encoding="utf-8-sig")) if file.is_file() else []
-        paths = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
-    except (ValueError, KeyError, TypeError, AttributeError):
-        raise InputError(f"model.name: {file} is not a list of modules.") from None
-    if others := paths.keys() - {"Transformer", "Pooling", "Normalize"}:
-        raise InputError(f"model.name: {model.name} has a {min(others)} module, {advice}")
-    if "Pooling" not in paths:
-        return None
-    own = _optional(model, f"{paths['Pooling']}/config.json")
-    switched = [key for key, on in own.items() if key.startswith("pooling_mode_") and on]
-    mode = own.get("pooling_mode") or " and ".join(switched)
-    found = next((name for name, words in _POOLINGS.items() if mode in words), None)
-    if not found or not own.get("include_prompt", True):
-        how = f"{mode} without the prompt" if found else mode or "an unknown way"
-        raise InputError(f"model.name: {model.name} pools by {how}, {advice}")
-    return found
+def _saved_lengths(config: Config, model: PinnedModel, own: SentenceFiles) -> Settings:
+    task, longest = config.task, _max_length(config, model)
+    # The default of data.max_length bounds what training costs, not what the model can read.
+    chosen = config.data.max_length != Data.model_fields["max_length"].default
+    most = longest if chosen else kinds.positions(read_settings(model.path))
+
+    def kept(of_side: int | None) -> int:
+        length = own.length(of_side) or longest
+        return min(length, most or length)
+
+    sides = {
+        "query_length": task.query_max_length or kept(own.transformer.query_length),
+        "document_length": task.passage_max_length or kept(own.transformer.document_length),
+    }
+    given = task.query_max_length or task.passage_max_length
+    general = max(sides.values()) if given else kept(None)
+    # Older releases of sentence-transformers fail on these two keys, so only those that matter.
+    return {"max_seq_length": general} | {key: n for key, n in sides.items() if n != general}
+
+
+def _files(config: Config, model: PinnedModel, adapter: Path | None, sign: str) -> SentenceFiles:
+    if adapter and (adapter / sign).is_file():
+        return SentenceFiles(adapter, "adapter.init_from", config.adapter.init_from or str(adapter))
+    return SentenceFiles(model.path, "model.name", model.name)
 
 
 def _given(setting: str | None, own: str | None) -> str:
     return own or "" if setting is None else setting
-
-
-def _optional(model: PinnedModel, name: str) -> dict[str, Any]:
-    try:
-        return read_settings(model.path, name) if (model.path / name).is_file() else {}
-    except ValueError as error:
-        raise InputError(f"model.name: {error}") from None
-
-
-def _write(path: Path, content: Any) -> None:
-    path.parent.mkdir(exist_ok=True)
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from launcher.config.schema import Config
+from launcher.data.cache import Prepared
 from launcher.models import kinds, usage
 from launcher.runs.plan import PinnedModel
 from launcher.tasks.dpo import Dpo
@@ -16,11 +17,18 @@ from launcher.training.world import World
 
 
 def task_for(
-    config: Config, base: PinnedModel, model: nn.Module, dtype: torch.dtype, world: World
+    config: Config,
+    base: PinnedModel,
+    data: Prepared,
+    model: nn.Module,
+    dtype: torch.dtype,
+    world: World,
 ) -> Task:
     if config.task.type == "embedding":
-        pooling = usage.BiEncoder.of(config, base).pooling
-        return Embedding(Pooled(model, pooling, dtype, world), config)
+        # As the result will be used, whose files lie ready with the tokens.
+        used = usage.BiEncoder.of(config, base, data.tokenizer_folder)
+        pooled = Pooled(model, used.pooling, dtype, world)
+        return Embedding(pooled, config, used.own.model.truncate_dim)
     if kinds.kind(config, base) == "SEQ_CLS":
         return Reranker(Classifier(model, dtype, world.device), config)
     language = Sft(model, dtype, world.device)

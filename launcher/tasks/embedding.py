@@ -64,7 +64,9 @@ class _Table:
 
 
 class Embedding(Task):
-    def __init__(self, pooled: Pooled, config: Config) -> None:
+    def __init__(self, pooled: Pooled, config: Config, dimension: int | None) -> None:
+        """`dimension` is that to which the model's users cut an embedding, if they do."""
+        self.dimension = dimension
         self.module = self.pooled = pooled
         self.settings, self.seed = config.task, config.train.seed
 
@@ -88,7 +90,7 @@ class Embedding(Task):
             for share in torch.arange(len(rows)).split(1 + _SCORES_AT_ONCE // len(vectors)):
                 places = share.tolist()
                 losses.append(self._losses(table, vectors, places))
-                scores = self._scores(table, vectors, places).cpu()
+                scores = self._scores(table, vectors[:, : self.dimension], places).cpu()
                 for place, own, counts in zip(places, scores, table.negatives(places), strict=True):
                     ranks.append(ranking.ranks(own[table.relevant[place]], own[counts]))
             return torch.cat(losses), ranking.metrics(ranks, METRICS["embedding"])
@@ -116,7 +118,7 @@ class Embedding(Task):
         targets = own[:, :1]
         ignored = ~on_device(table.negatives(places), device).scatter(1, targets, True)
         by_dimension = []
-        for dimension in self.settings.matryoshka or [vectors.shape[1]]:
+        for dimension in self.settings.matryoshka or [self.dimension or vectors.shape[1]]:
             scores = self._scores(table, vectors[:, :dimension], places)
             candidates = scores.masked_fill(ignored, -math.inf)
             losses = functional.cross_entropy(candidates, targets[:, 0], reduction="none")

@@ -60,7 +60,7 @@ def build(
         _recompute(model.get_base_model(), choice.recomputed_layers)
     for layer in blocks(model):
         make_lean(layer)
-    task = task_for(config, plan.model, model, dtype, world)
+    task = task_for(config, plan.model, data, model, dtype, world)
     layout = (
         ModelLayout.of(model, task.module, weights, plan.model.path)
         if isinstance(model, Full)
