@@ -64,7 +64,7 @@ class _Table:
 
 
 class Embedding(Task):
-    def __init__(self, pooled: Pooled, config: Config, dimension: int | None) -> None:
+    def __init__(self, pooled: Pooled, config: Config, dimension: int | None = None) -> None:
         """`dimension` is that to which the model's users cut an embedding, if they do."""
         self.dimension = dimension
         self.module = self.pooled = pooled
