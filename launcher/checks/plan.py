@@ -52,8 +52,8 @@ def check(
         merge = config.merge if config.merges else None
         if merge and merge.device != "cpu" and not (config.slurm or layout.gpus):
             problems.add([f"merge.device: is {merge.device}, but there is no GPU here."])
-    if sources.needs_hub(config):
-        problems.stop_if_any()  # rather than keep them waiting for a download
+    if sources.takes_time(config):
+        problems.stop_if_any()  # rather than keep them waiting for a download, or for `datasets`
     with problems.gathered():
         located = sources.locate(config, earlier.data if earlier else None)
         begun_on = _tokens_of_a_release(config, earlier, located)

@@ -182,7 +182,7 @@ def _write_tokens(
 ) -> tuple[NDArray[np.void], Report]:
     report, tables, parts = Report(), [np.zeros(0, ROW)], [np.zeros(0, PART)]
     read: dict[int, float] = {}
-    before = np.cumsum([0] + [file.size for file in data.files])
+    before = np.cumsum([0] + [file.used for file in data.files])
     # Drawn by this thread, since a second one must not be running when the workers are forked.
     progress = Progress(
         console=Console(stderr=True),
@@ -203,7 +203,7 @@ def _write_tokens(
             tables.append(encoded.rows)
             parts.append(encoded.parts)
             report.add(encoded.report)
-            done = before[encoded.file] + read.get(encoded.file, 1) * data.files[encoded.file].size
+            done = before[encoded.file] + read.get(encoded.file, 1) * data.files[encoded.file].used
             progress.update(bar, completed=done, refresh=True)
             if log and time.monotonic() > next_line:
                 log(f"Tokenizing: {done / max(before[-1], 1):.0%}, {sum(map(len, tables)):,} rows")

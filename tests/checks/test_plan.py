@@ -104,6 +104,6 @@ def test_a_disk_that_other_nodes_cannot_see_is_warned_of(project, monkeypatch, k
 
 
 def test_no_data_set_is_fetched_for_a_run_that_is_refused_anyway(project, monkeypatch):
-    monkeypatch.setattr("launcher.data.hub.fetch", lambda *_: pytest.fail("it was fetched"))
+    monkeypatch.setattr("launcher.data.hub.read", lambda *_: pytest.fail("it was fetched"))
     with pytest.raises(InputError, match="cannot write"):
         report("output=/proc/run", "data.train=owner/rows")
