@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import product, takewhile
 from typing import Any
 
+from launcher.data.cells import BadRow
 from launcher.data.probes import ANSWER, QUESTION, RESULT, TOOLS, Probe, call
 from launcher.data.reasoning import KEYS
 from launcher.data.turns import Message
@@ -63,6 +64,27 @@ def one_a_turn(turns: Numbered) -> Numbered:
         for one, result in zip(calls, results, strict=True):
             done += [(place, message | {"tool_calls": [one]}), result]
             message = {key: message[key] for key in message if key not in KEYS} | {"content": ""}
+    return done
+
+
+def joined(turns: Numbered, trained: list[int], template_name: str) -> Numbered:
+    """Where roles must alternate, a call becomes part of an assistant turn just before it."""
+    done = turns[:1]
+    for place, turn in turns[1:]:
+        first, before = done[-1]
+        if before["role"] != "assistant" or "tool_calls" not in turn:
+            done.append((place, turn))
+            continue
+        said = before["content"] or "tool_calls" in before
+        if said and (first in trained) != (place in trained):
+            raise BadRow(
+                f"turns {place} and {place + 1} are one turn in {template_name}, "
+                "so need one weight."
+            )
+        both = before | turn | {"tool_calls": before.get("tool_calls", []) + turn["tool_calls"]}
+        for key in both.keys() & ("content", *KEYS):
+            both[key] = "\n".join(filter(None, [before.get(key), turn.get(key)]))
+        done[-1] = (place, both)
     return done
 
 

@@ -20,7 +20,9 @@ _SIGN = "@k9w"
 _MARKER = re.compile(rf"{_SIGN}(\d+);")
 _ESCAPE = f"{_SIGN};"
 BREAK = "\ufdd0"
-"""Stands inside a quoted token, so that the tokenizer spells it out. Unicode's non-character."""
+"""No token reaches across this non-character, whose own tokens are dropped afterwards."""
+
+_as_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=str).encode
 
 Kind = Literal["text", "reasoning", "words beside a call", "tool call"]
 
@@ -124,7 +126,7 @@ class Quotes:
     def escape(self, row: Conversation) -> Conversation:
         """The same object, if the row quotes none."""
         # Searching one string is much quicker than walking through tools' definitions.
-        if not self._pattern.search(json.dumps(row, ensure_ascii=False, default=str)):
+        if not self._pattern.search(_as_json(row)):
             return row
         return Conversation(*self._escape(list(row)))
 

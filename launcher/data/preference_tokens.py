@@ -2,45 +2,63 @@
 
 import numpy as np
 
-from launcher.data import preferences
+from launcher.data import masks, preferences
 from launcher.data.cache import Part, Role
 from launcher.data.cells import BadRow
 from launcher.data.formats import Record
 from launcher.data.reader import Reader
+from launcher.data.spans import Sample
 from launcher.data.tokens import Encoded, Encoder, Report, Sequences, Tally
+
+_SIDES = (Role.CHOSEN, Role.REJECTED)
 
 
 class PreferenceEncoder(Encoder):
     def encode(self, file: int, records: list[Record]) -> Encoded:
         reader = Reader(self._config, self._files[file])
-        report, rows, problems = Report(unused=reader.ledger.unused), [], []
+        report, parsed, rows, problems = Report(unused=reader.ledger.unused), [], [], []
         for record in records:
             try:
-                row = reader.parse(record)
-                parts = self._parts(row, record, report, (file, record.line))
+                row, own = reader.parse(record), Report()
+                sides = self._sides(row, record, own, (file, record.line))
             except BadRow as error:
                 problems.append((record.line, error))
                 continue
+            parsed.append((record.line, preferences.content_hash(row), sides, own))
+        batch = self._batch(sample for *_, sides, _ in parsed for side in sides for sample in side)
+        for line, content, sides, own in parsed:
+            try:
+                parts = self._parts(sides, batch, own, (file, line))
+            except BadRow as error:
+                problems.append((line, error))
+                continue
+            report.add(own)
             if parts:
-                labels = sum(int(part.marks.sum()) for part in parts)
-                rows.append(Sequences(record.line, preferences.content_hash(row), labels, parts))
+                labels = sum(np.count_nonzero(part.marks) for part in parts)
+                rows.append(Sequences(line, content, labels, parts))
+        problems.sort(key=lambda problem: problem[0])
         return Encoded.of(file, rows, report, problems)
 
-    def _parts(
-        self, row: preferences.Preference, record: Record, report: Report, place: tuple[int, int]
-    ) -> list[Part]:
-        """Both sequences, or none if either is left out."""
-        own = Report()
-        parts: list[Part] = []
-        for role, side in zip((Role.CHOSEN, Role.REJECTED), row, strict=True):
-            samples = self._render(side, record, own, place)
+    def _sides(
+        self, row: preferences.Preference, record: Record, own: Report, place: tuple[int, int]
+    ) -> list[list[Sample]]:
+        sides = [self._render(side, record, own, place) for side in row]
+        for role, samples in zip(_SIDES, sides, strict=True):
             if len(samples) > 1:
                 raise BadRow(
                     f"the {role.name.lower()} answer has several turns, which {self.template.name} "
                     "rewrites once others follow, so no one text has each after its prompt. End "
                     "both answers after their first turn."
                 )
-            kept = self._keep(samples, list(self._tokenize(samples)), own, place)
+        return sides
+
+    def _parts(
+        self, sides: list[list[Sample]], batch: masks.Batch, own: Report, place: tuple[int, int]
+    ) -> list[Part]:
+        """Both sequences, or none if either is left out. `own` is the report of this row alone."""
+        parts: list[Part] = []
+        for role, samples in zip(_SIDES, sides, strict=True):
+            kept = self._keep(samples, batch, own, place)
             if not kept:
                 own.truncated, parts = Tally(), []
                 break
@@ -48,5 +66,4 @@ class PreferenceEncoder(Encoder):
         for tally in (own.truncated, own.quoted, own.forgotten):
             tally.count = min(tally.count, 1)
         own.largest_piece = sum(len(part.ids) for part in parts)
-        report.add(own)
         return parts

@@ -29,6 +29,8 @@ def think_block(content: str, bare: bool) -> tuple[str, str, str, str]:
 class Style:
     """Under one choice of the template's options."""
 
+    header: str
+    """What lies between a question and its answer, in a prompt as in a whole conversation."""
     prefill: str
     """What a prompt ends with that a turn without reasoning does not start with."""
     lead: str
@@ -78,6 +80,8 @@ def learn(probe: Probe) -> Style:
     plain = turn(ANSWER, "AnswerMark")
     common = shared(prompt, plain)
     prefill, lead = prompt[len(common) :], plain[len(common) :]
+    if lead.strip() and prefill.endswith(lead):  # The prompt has more before the header only.
+        common, prefill, lead = plain, "", ""
     # Some templates write reasoning only before a call.
     for message, mark in ((ANSWER, "AnswerMark"), (call("x"), "call_mark")):
         if before := turn(message | _THOUGHT, "ThoughtMark"):
@@ -89,7 +93,7 @@ def learn(probe: Probe) -> Style:
             kept = "ThoughtMark" in block and between(block, "QuestionMark").count("</think>") == 1
             reads_block = kept and "</think>" in closing
             opening = opening if opening.strip() else "<think>\n"
-            return Style(prefill, lead, opening, closing, True, reads_block)
+            return Style(common, prefill, lead, opening, closing, True, reads_block)
     tag = re.search(r"<([\w:]*th(?:ink|ought)\w*)>\s*\Z", prompt)
     name = tag[1] if tag else "think"
-    return Style(prefill, lead, f"<{name}>\n", f"\n</{name}>\n\n", False, False)
+    return Style(common, prefill, lead, f"<{name}>\n", f"\n</{name}>\n\n", False, False)

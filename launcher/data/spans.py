@@ -8,13 +8,15 @@ follow, that turn gets a text of its own, and what the template leaves out even 
 
 import json
 import re
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
-from launcher.data import calls
+from launcher.data import calls, probes
 from launcher.data.cells import BadRow
-from launcher.data.markers import Marked, Quotes, Rendering, any_of, unescaped
+from launcher.data.markers import BREAK, Marked, Quotes, Rendering, any_of, unescaped
 from launcher.data.probes import QUESTION
 from launcher.data.reasoning import KEYS, think_block
+from launcher.data.rendered import Rendered
 from launcher.data.shapes import Conversation
 from launcher.data.templates import Template
 from launcher.data.turns import Message
@@ -42,22 +44,19 @@ class Sample(NamedTuple):
 
 class Renderer:
     def __init__(self, template: Template, bos: str) -> None:
-        self.template, self._bos = template, bos
+        self.template = template
         self._quotes = Quotes(template.turn_tokens)
-        self.turn_token = any_of(template.turn_tokens)
         self.stop = any_of(template.stops + template.call_stops)
         self.opener = any_of(template.turn_tokens - template.closers - set(template.stops))
-        # What is left of the text between two turns, once the first one's end is taken away.
-        self.asks = self.stop.sub("", template.before_question, 1).strip()
-        self._answers = (template.header or template.before_answer).partition("<think>")[0].strip()
+        self.rendered = Rendered(template, bos)
 
     def samples(
-        self, row: Conversation, cells: Any, kinds: set[str], unused: set[str]
+        self, row: Conversation, cells: Container[Any], kinds: set[str], unused: set[str]
     ) -> list[Sample]:
         """`cells` are the values of the row's columns. The two sets get what the plan says."""
-        if self._is_rendered(row.messages[0]["content"]):
+        if pair := self.rendered.pair(row, cells):
             kinds.add("rendered")
-            return [self._as_it_is(row, cells)]
+            return [Sample("".join(pair), [(len(pair[0]), sum(map(len, pair)))])]
         stops = tuple(self.template.stops)
         for i in row.trained:
             if (content := row.messages[i]["content"].rstrip()).endswith(stops):
@@ -86,33 +85,6 @@ class Renderer:
                 kinds.add(f"stop {stop}")
         return samples
 
-    def _is_rendered(self, prompt: str) -> bool:
-        """Whether the text opens with a turn token, and is a question up to its answer's header."""
-        if not self.turn_token.match(prompt.lstrip()):
-            return False
-        asked, ending = prompt.partition(self.asks or " ")[2], prompt.rpartition(self._answers)
-        if not self._answers or self._answers not in asked:
-            return False
-        style = self.template.style({})
-        return not ending[2].strip() or style.is_open(prompt) or style.is_closed(prompt)
-
-    def _as_it_is(self, row: Conversation, cells: Any) -> Sample:
-        prompt, answer = row.messages[0]["content"], row.messages[-1]["content"]
-        if len(row.messages) != 2 or row.uses_tools or prompt not in cells:
-            raise BadRow(
-                f"turn 1 is already rendered with {self.template.name}. Give the turns without "
-                "the template's tokens, or the rendered text as a prompt and its answer."
-            )
-        stop = self.stop.search(answer)
-        if stop and answer[stop.end() :].strip():
-            raise BadRow(
-                f"the rendered answer goes on after {stop[0]}, which ends its turn. Give the "
-                "conversation as a list of turns without the template's tokens."
-            )
-        prompt = self._bos + prompt.removeprefix(self._bos)
-        text = prompt + (answer[: stop.end()] if stop else answer + self.template.stops[0])
-        return Sample(text, [(len(prompt), len(text))])
-
 
 class _Row:
     def __init__(self, renderer: Renderer, row: Conversation, kinds: set[str]) -> None:
@@ -129,7 +101,7 @@ class _Row:
         turns = [(i, self._fit(message)) for i, message in enumerate(row.messages)]
         form = template.call_form if own["tools"] else None
         if own["tools"] and template.joins_calls:
-            turns = self._join_calls(turns, row.trained)
+            turns = calls.joined(turns, row.trained, template.name)
         if form and form.one_a_turn:
             turns = calls.one_a_turn(turns)
             if len(turns) > len(row.messages):
@@ -166,7 +138,20 @@ class _Row:
         samples += reversed(apart.values())
         if len(samples) > 1:
             self._kinds.add("split")
-        return sorted(samples, key=lambda sample: sample.spans[-1][0])
+        return sorted(map(self._close_at_once, samples), key=lambda sample: sample.spans[-1][0])
+
+    def _close_at_once(self, sample: Sample) -> Sample:
+        """Notes a last turn that has no reasoning, though its prompt has opened some."""
+        text, (start, end) = sample.text, sample.spans[-1]
+        style = self._template.style(self._options)
+        closes = text[start : start + 64].lstrip().startswith(style.closing.strip())
+        if not (closes and style.is_open(text[:start])):
+            return sample
+        self._kinds.add("no reasoning")
+        if text[start - 1 : start + 1] != "\n\n" or not self._template.has_offsets:
+            return sample
+        # The two line breaks would be one token, which the prompt in use does not end with.
+        return Sample(text[:start] + BREAK + text[start:], [*sample.spans[:-1], (start, end + 1)])
 
     def _fit(self, message: Message) -> Message:
         if "input" in message and not self._template.alpaca:
@@ -176,26 +161,6 @@ class _Row:
         if thinks and message["role"] == "assistant":
             return self._template.style(self._options).fit(message, self._template.knows_think)
         return message
-
-    def _join_calls(self, turns: calls.Numbered, trained: list[int]) -> calls.Numbered:
-        """Where roles must alternate, a call becomes part of an assistant turn just before it."""
-        joined = turns[:1]
-        for place, turn in turns[1:]:
-            first, before = joined[-1]
-            if before["role"] != "assistant" or "tool_calls" not in turn:
-                joined.append((place, turn))
-                continue
-            said = before["content"] or "tool_calls" in before
-            if said and (first in trained) != (place in trained):
-                raise BadRow(
-                    f"turns {place} and {place + 1} are one turn in {self._template.name}, "
-                    "so need one weight."
-                )
-            both = before | turn | {"tool_calls": before.get("tool_calls", []) + turn["tool_calls"]}
-            for key in both.keys() & ("content", *KEYS):
-                both[key] = "\n".join(filter(None, [before.get(key), turn.get(key)]))
-            joined[-1] = (place, both)
-        return joined
 
     def _render(self, messages: list[Message], prompt: bool = False, **options: Any) -> str:
         return self._template.render(
@@ -218,7 +183,7 @@ class _Row:
         before = whole.text[:first]
         if header and header in before:
             return before.rpartition(header)[0] + header
-        if self._renderer.asks in before:
+        if self._renderer.rendered.question_header in before:
             raise self._refuse(
                 turn, "takes a first turn for the user's. Start the conversation with a user turn."
             )
@@ -232,24 +197,36 @@ class _Row:
         end = self._end(rendering, len(prompt), own)
         if end is None or self._lost(rendering, len(prompt), end, own):
             return None
+        thoughts = [n for n in own if self._marked.texts[n].kind == "reasoning"]
+        if thoughts:
+            # A think block in the content may have come after the template's own.
+            first = rendering.texts(len(prompt), end)[thoughts[0]][0]
+            tags = prompt.rstrip()[-len("</think>") :] + rendering.text[len(prompt) : first]
+            if "</think>" in tags or tags.count("<think>") > 1:
+                return None
         return len(prompt), end
 
-    def _end(self, rendering: Rendering, start: int, own: Any) -> int | None:
+    def _end(self, rendering: Rendering, start: int, own: Sequence[int]) -> int | None:
         """After the first stop token beyond the turn's texts, unless another turn comes first."""
         text, after = rendering.text, start
-        # Gemma 4 has words after the call's result, and other turns may have a stop inside.
         while stop := self._renderer.stop.search(text, after):
             after = stop.end()
             touched = rendering.touched(start, after)
             if not touched.issubset(own):
                 return None
             if len(touched) == len(own):
-                ends = [end for _, end in rendering.texts(start, after).values()]
-                opens = self._renderer.opener.search(text, max(ends, default=start), stop.start())
-                return None if opens and ends else after
-        return None
+                break
+        else:
+            return None
+        # An empty turn has no markers. After a call, the template has more of its own to write.
+        found = rendering.texts(start, after)
+        if found and all(self._marked.texts[number].kind != "tool call" for number in found):
+            last = max(end for _, end in found.values())
+            if self._renderer.opener.search(text, last, stop.start()):
+                return None
+        return after
 
-    def _lost(self, rendering: Rendering, start: int, end: int, own: Any) -> list[int]:
+    def _lost(self, rendering: Rendering, start: int, end: int, own: Sequence[int]) -> list[int]:
         """Those of the texts that are missing between these places, or a part of which is."""
         found, lost = rendering.texts(start, end), []
         for number in own:
@@ -272,13 +249,7 @@ class _Row:
                 "gives a prompt that leaves no room for this turn's reasoning. "
                 + self._how_to_think(turn),
             )
-        about = re.search("th[io]", style.prefill + style.lead, re.IGNORECASE)
-        if style.prefill.strip() and style.lead.strip() and not about:
-            raise self._refuse(
-                turn,
-                f"ends its prompt with {style.prefill!r}, but starts the answer with "
-                f"{style.lead!r}. Set data.template to one in which they agree.",
-            )
+        self._require_agreement(turn, style.prefill, style.lead)
         before = prompt.removesuffix(style.prefill)
         if own.text.startswith(before):
             self._seen |= own.texts(0, len(before)).keys()
@@ -287,13 +258,11 @@ class _Row:
         start, end = len(before), self._end(own, len(before), said)
         if lost := self._lost(own, start, end or len(own.text), said):
             raise self._refuse(turn, self._left_out(lost[0]))
-        if end is None or not own.text.startswith(before):
+        if end is None:
             raise self._refuse(turn, "does not end this turn with a stop token.")
         self._seen.update(numbers)
         if thoughts and not style.native:
             self._kinds.add("think block")
-        elif not thoughts and style.is_open(prompt):
-            self._kinds.add("no reasoning")
         text = prompt + style.completion(prompt, "\n\n".join(thoughts), own.text[start:end])
         return Sample(text, [(len(prompt), len(text))])
 
@@ -303,10 +272,20 @@ class _Row:
         _, _, closing, answer = think_block(message["content"], self._template.knows_think)
         message["content"] = answer.lstrip() if closing else answer
         own = self._render_marked([QUESTION, message])
-        style = self._template.style(self._options)
-        header = unescaped(self._render([QUESTION], prompt=True)).rpartition("QuestionMark")[2]
-        asked = own.text.partition("QuestionMark")[0] + "QuestionMark"
-        return own, asked + header.removesuffix(style.prefill)
+        opening, question, rest = own.text.partition(QUESTION["content"])
+        header = self._template.style(self._options).header
+        common = probes.shared(header, rest[: 2 * len(header)])
+        self._require_agreement(turn, header[len(common) :], rest[len(common) :][:20])
+        return own, opening + question + common
+
+    def _require_agreement(self, turn: int, prompted: str, written: str) -> None:
+        """Where a prompt and a turn part, only tags for reasoning are known to be replaceable."""
+        if prompted.strip() and written.strip() and not re.search("(?i)think|thought", prompted):
+            raise self._refuse(
+                turn,
+                f"ends its prompt with {prompted[-40:]!r}, but starts this turn with {written!r}. "
+                "Set data.template to one in which they agree.",
+            )
 
     def _how_to_think(self, turn: int) -> str:
         for name in self._template.options.names:

@@ -10,6 +10,7 @@ from functools import cached_property, lru_cache, partial
 from importlib import resources
 from typing import Any
 
+from launcher.config.data import Data
 from launcher.data import calls, reasoning
 from launcher.data.cells import BadRow
 from launcher.data.markers import any_of
@@ -27,8 +28,10 @@ from launcher.data.probes import (
     shared,
 )
 from launcher.data.template_options import Options
+from launcher.data.tokenizer import template_name
 from launcher.data.turns import Message
 from launcher.errors import InputError
+from launcher.runs.plan import PinnedData
 
 _ADDITIONS = {
     "tools_as_text": "The template ignores tools, so their definitions, calls and results are "
@@ -40,6 +43,7 @@ _ADDITIONS = {
     "system_as_user": "The template has no system turn, so that text opens the user's turn.",
 }
 """The files in jinja/ that data may call for, in the order in which they run."""
+_ALTERNATE = "{%- set roles_alternate = true -%}\n"
 
 
 def _shipped(name: str) -> str:
@@ -53,29 +57,24 @@ def _ending(token: str) -> str:
 
 
 class Template:
-    def __init__(
-        self,
-        tokenizer: Any,
-        setting: str | None,
-        text: str | None,
-        bos: str,
-        options: dict[str, Any],
-    ) -> None:
-        """`setting` is `data.template`, `text` that file's, and `bos` what the tokenizer adds."""
-        self._tokenizer = tokenizer
-        self.alpaca = setting == "alpaca" or not (text or tokenizer.chat_template)
-        if self.alpaca:
+    def __init__(self, tokenizer: Any, settings: Data, data: PinnedData, bos: str) -> None:
+        """`bos` is what the tokenizer puts before a text."""
+        self._tokenizer, text = tokenizer, data.template
+        if settings.template == "alpaca" or not (text or tokenizer.chat_template):
             self.name = "the Alpaca prompt"
             self._source = ("{{- bos_token -}}" if bos else "") + _shipped("alpaca")
         else:
-            self.name = setting or "the model's chat template"
+            self.name = settings.template or template_name(data)
             self._source = text or _one_template(tokenizer.chat_template)
+        # An adapter that is continued brings the template that was saved with it.
+        self.alpaca = _shipped("alpaca").strip() in self._source
         self.notes = [f"Conversations are rendered with {self.name}."]
         self.warnings: list[str] = []
+        self.has_offsets: bool = tokenizer.is_fast
         self.knows_think = "</think>" in self._source or "<think>" in self._source
         self.options = Options(tokenizer, self._source, self.name)
         self._added = any_of(tokenizer.added_tokens_encoder)
-        self._check_usable(options)
+        self._check_usable(settings.template_options)
         if bos and text and not self._probe([QUESTION, ANSWER]).startswith(bos):
             self.warnings.append(
                 f"{self.name} does not start with {{{{ bos_token }}}}, which this model expects."
@@ -148,8 +147,7 @@ class Template:
 
     def _build(self, *additions: str) -> str:
         joins = "tools_as_text" in additions and self.joins_calls
-        setting = "{%- set roles_alternate = true -%}\n" * joins
-        return setting + "".join(map(_shipped, additions)) + self._source
+        return _ALTERNATE * joins + "".join(map(_shipped, additions)) + self._source
 
     def _append(self, jinja: str) -> None:
         # Jinja drops a template's last line break.
@@ -159,7 +157,8 @@ class Template:
         from jinja2 import TemplateSyntaxError
 
         own, problem = self._source, ""
-        for addition in ("", _shipped("content_as_parts")):
+        # Templates made for tools alone loop over them without asking whether there are any.
+        for addition in ("", _shipped("content_as_parts"), "{% set tools = tools or [] %}\n"):
             try:
                 self._source = addition + self.options.defaults(options) + own
                 exchange = self._render([QUESTION, ANSWER], None, {}, self._source)
@@ -187,27 +186,34 @@ class Template:
             self._append(f"{{% if add_generation_prompt %}}{{{{ {prompt[len(asked) :]!r} }}}}")
             self._append("{% endif %}")
             self.notes.append("The template has no generation prompt, so one is added.")
-        self._always_prompts = asked == prompt
         self.before_answer = shared(prompt, answered)
         self.header = self.before_answer[len(shared(asked, self.before_answer)) :]
 
     def _learn_stops(self) -> None:
         """`stops` end an answer, the first of them that of a conversation's last turn."""
         eos = self._tokenizer.eos_token
-        last = self._tokens([QUESTION, ANSWER], "AnswerMark")
-        earlier = self._tokens([QUESTION, ANSWER, NEXT, LAST], "AnswerMark", "NextMark")
+        ending = between(self._probe([QUESTION, ANSWER]), "AnswerMark")
+        # A question that is not the first one has no default system turn before it.
+        self.before_question = between(
+            self._probe([QUESTION, ANSWER, NEXT, LAST]), "AnswerMark", "NextMark"
+        )
+        # Some write the next answer's header without being asked.
+        unasked = self._added.split(between(self._probe([QUESTION]), "QuestionMark"), 1)[-1]
+        if unasked not in self.before_question and self._added.search(ending.removesuffix(unasked)):
+            ending = ending.removesuffix(unasked)
+        last, earlier = self._added.findall(ending), self._added.findall(self.before_question)
         # Another token may close the answer's text before the one that ends the turn.
         both = self._added.findall(shared("".join(last), "".join(earlier)))
         if not last:
             if not eos:
                 raise InputError(f"data.template: {self.name} ends an answer with no token.")
-            self._append(_ending("eos_token"))
+            self._append(_ending(repr(eos)))
             self.notes.append("The template ends an answer with no special token, so EOS is added.")
             self.stops = [eos]
         elif eos in last and eos in earlier:
             self.stops = [eos]
         else:
-            self.stops = both[-1:] if both and not self._always_prompts else last[:1]
+            self.stops = both[-1:] or last[:1]
         self.closers = {*last[: last.index(self.stops[0])], *self.stops} if last else {eos}
         # An earlier turn may end otherwise. That is no stop if it also ends the turn's reasoning.
         if earlier and self.stops[0] not in earlier and earlier[0] not in self.style({}).closing:
@@ -240,11 +246,11 @@ class Template:
                 own = last[-1:] != self.stops[:1]
                 self.call_stops = last[-1:] if own else earlier[len(last) - 1 :][:1]
                 for stop in self.call_stops:
-                    either = f"{stop!r} if messages[-1]['tool_calls'] else eos_token"
-                    self._source = self._source.replace(_ending("eos_token"), _ending(either))
+                    eos = repr(self.stops[0])
+                    either = f"{stop!r} if messages[-1]['tool_calls'] else {eos}"
+                    self._source = self._source.replace(_ending(eos), _ending(either))
             ends = [i for i, token in enumerate(earlier) if token in self.stops + self.call_stops]
             if ends:
-                self.closers |= set(earlier[: ends[0] + 1])
                 closing = self._tokens(calling, "ResultMark", "AnswerMark", TOOLS)
                 self._around_result = earlier[ends[0] + 1 :][:1] + closing[-1:]
                 if "ToolMark" not in self._probe(calling, TOOLS):
@@ -253,17 +259,19 @@ class Template:
                 self.call_form, self.call_stops = None, []
         if not self.call_form:
             self._for_tools = "tools_as_text"
-        self.joins_calls = not (self.call_form or self._probe([QUESTION, ANSWER, ANSWER]))
+        alternates = not (self.call_form or self._probe([QUESTION, ANSWER, ANSWER]))
+        self.joins_calls = alternates or _ALTERNATE in self._source
 
     def _learn_turn_tokens(self) -> None:
         """`turn_tokens` open or end a turn. Think tags are part of what the assistant writes."""
         exchanges = [QUESTION, ANSWER, NEXT, LAST]
-        system = self._added.findall(self._probe([SYSTEM, *exchanges]).partition("SystemMark")[0])
+        before, _, after = self._probe([SYSTEM, *exchanges]).partition("SystemMark")
+        system = self._added.findall(before)
         tokenizer = self._tokenizer
         tokens = [
             *self._tokens(exchanges, "QuestionMark"),
-            *self._tokens([QUESTION, ANSWER, LATE_SYSTEM, NEXT], "AnswerMark"),
-            *self._tokens([SYSTEM, *exchanges], "SystemMark")[:1],
+            *self._tokens([QUESTION, ANSWER, LATE_SYSTEM, NEXT], "AnswerMark", "LateMark"),
+            *filter(after.lstrip().startswith, self._added.findall(after)[:1]),
             *system[:2],
             *system[-2:],
             *self._around_result,
@@ -272,8 +280,6 @@ class Template:
             *filter(None, [tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token]),
         ]
         self.turn_tokens = {token for token in tokens if "think" not in token.lower()}
-        # A question that is not the first one has no default system turn before it.
-        self.before_question = between(self._probe(exchanges), "AnswerMark", "NextMark")
 
     def _learn_style(self, options: str) -> reasoning.Style:
         return reasoning.learn(partial(self._probe, options=json.loads(options)))

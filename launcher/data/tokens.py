@@ -1,21 +1,18 @@
 """Turns a batch of records into token ids, and marks the tokens that are trained."""
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import repeat
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from launcher.config.schema import Config
-from launcher.data import shapes
+from launcher.data import masks, shapes
 from launcher.data.cache import ID, PART, ROW, Part
 from launcher.data.cells import BadRow, as_text
 from launcher.data.formats import Record
-from launcher.data.markers import BREAK
 from launcher.data.reader import Reader
 from launcher.data.spans import NOTES, Renderer, Sample
 from launcher.data.templates import Template
@@ -112,10 +109,9 @@ class Encoder:
         self.new_token_ids = new_token_ids(tokenizer, config, model, data)
         adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
         self._bos = tokenizer.bos_token if adds_bos else ""
-        self.template = Template(
-            tokenizer, config.data.template, data.template, self._bos, config.data.template_options
-        )
+        self.template = Template(tokenizer, config.data, data, self._bos)
         self._renderer = Renderer(self.template, self._bos)
+        self._cuts = masks.cuts(tokenizer, self.template.turn_tokens)
         self.warnings = self.template.warnings
         self.limit = f"data.max_length ({config.data.max_length:,}"
         self._template_given = bool(
@@ -158,24 +154,24 @@ class Encoder:
                 problems.append((record.line, error))
                 continue
             parsed.append((record.line, content, samples))
-        tokens = self._tokenize([sample for *_, samples in parsed for sample in samples])
-        rows, all_ids, masks = [], [], [np.zeros(0, np.bool_)]
+        batch = self._batch(sample for *_, samples in parsed for sample in samples)
+        rows, all_ids, all_trained = [], [], [np.zeros(0, np.bool_)]
         for line, content, samples in parsed:
             try:
-                kept = self._keep(samples, [next(tokens) for _ in samples], report, (file, line))
+                kept = self._keep(samples, batch, report, (file, line))
             except BadRow as error:
                 problems.append((line, error))
                 continue
             for ids, trained in kept:
                 rows.append((len(ids), np.count_nonzero(trained), file, line, content))
                 all_ids += ids
-                masks.append(trained)
+                all_trained.append(trained)
         problems.sort(key=lambda problem: problem[0])
         return Encoded(
             file,
             np.array(rows, ROW),
             np.array(all_ids, ID),
-            np.concatenate(masks),
+            np.concatenate(all_trained),
             report,
             problems,
         )
@@ -203,29 +199,15 @@ class Encoder:
         report.kinds |= kinds
         return samples
 
-    def _tokenize(self, samples: list[Sample]) -> Iterator[tuple[list[int], Any]]:
-        """Each one's ids, and the encoding that has their offsets if the tokenizer gives any."""
-        if not samples:
-            return iter(())
-        # The template has written the special tokens; the tokenizer would add a second BOS.
-        batch = self.tokenizer(
-            [sample.text for sample in samples],
-            add_special_tokens=False,
-            return_attention_mask=False,
-            verbose=False,
-        )
-        return zip(batch["input_ids"], batch.encodings or repeat(None), strict=False)
+    def _batch(self, samples: Iterable[Sample]) -> masks.Batch:
+        return masks.Batch(self.tokenizer, self._cuts, samples)
 
     def _keep(
-        self,
-        samples: list[Sample],
-        tokens: list[tuple[list[int], Any]],
-        report: Report,
-        place: tuple[int, int],
-    ) -> list[tuple[list[int], NDArray[np.bool_]]]:
-        """The tokens that stay of each of a row's samples, with the mask of the trained ones."""
+        self, samples: list[Sample], batch: masks.Batch, report: Report, place: tuple[int, int]
+    ) -> list[masks.Masked]:
+        """The tokens that stay of each of a row's samples."""
         limit, policy = self._settings.max_length, self._settings.long_rows
-        masked = [self._mask(sample, *own) for sample, own in zip(samples, tokens, strict=True)]
+        masked = [batch.masked(sample) for sample in samples]
         length = max((len(ids) for ids, _ in masked), default=0)
         report.longest = max(report.longest, length)
         if length > limit and policy == "refuse":
@@ -246,40 +228,3 @@ class Encoder:
             # The last sample has the prompts of the others too.
             kept[-1][1][1:] = True
         return kept
-
-    def _mask(
-        self, sample: Sample, ids: list[int], encoding: Any
-    ) -> tuple[list[int], NDArray[np.bool_]]:
-        trained = np.full(len(ids), not sample.spans)
-        for span in sample.spans:
-            trained[slice(*self._tokens_of(span, sample.text, len(ids), encoding))] = True
-        if sample.spans and BREAK in sample.text:
-            stays = _without_breaks(sample.text, encoding)
-            ids, trained = np.array(ids)[stays].tolist(), trained[stays]
-        trained[:1] = False
-        return ids, trained
-
-    def _tokens_of(
-        self, span: tuple[int, int], text: str, length: int, encoding: Any
-    ) -> tuple[int, int]:
-        """The range of the tokens that hold any of these characters."""
-        if not encoding:  # A tokenizer written in Python gives no offsets.
-            before, through = (len(self.tokenizer.tokenize(text[:at])) for at in span)
-            return before, through
-        chars = encoding.token_to_chars
-        return (
-            bisect_right(range(length), span[0], key=lambda token: chars(token)[1]),
-            bisect_left(range(length), span[1], key=lambda token: chars(token)[0]),
-        )
-
-
-def _without_breaks(text: str, encoding: Any) -> NDArray[np.bool_]:
-    """Which tokens stay, once the breaks have kept quoted tokens from being read as such."""
-    pieces = [text[start:end] for start, end in encoding.offsets] if encoding else [text]
-    if any(BREAK in piece and piece != BREAK for piece in pieces):
-        quote = text[max(text.index(BREAK) - 2, 0) :][:20].replace(BREAK, "")
-        raise BadRow(
-            f"the row quotes a token that opens or ends a turn, at {quote!r}, and this tokenizer "
-            "cannot keep it as plain text. Remove it."
-        )
-    return np.array([piece != BREAK for piece in pieces])

@@ -30,9 +30,10 @@ class Bench:
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
         return str(path)
 
-    def pin(self, train, **data):
+    def pin(self, train, task="sft", **data):
         config = Config(
             output=self.folder / "run",
+            task={"type": task},
             model={"name": "tiny", "new_tokens": self.new_tokens},
             data={"train": train, "cache": self.folder / "cache", **data},
         )

@@ -28,7 +28,10 @@ _BUILT = ["<|user|>", "<|assistant|>", "<|system|>"]
 _WORD = re.compile(r"kw\d+z")
 _PARAMETERS = {"type": "object", "properties": {"city": {"type": "string", "description": "Where"}}}
 TOOLS = [
-    {"type": "function", "function": {"name": n, "description": "Asks", "parameters": _PARAMETERS}}
+    {
+        "type": "function",
+        "function": {"name": n, "description": "What the tool is for", "parameters": _PARAMETERS},
+    }
     for n in ("weather", "news")
 ]
 
@@ -76,7 +79,8 @@ def _conversation(draw, switch, ordinary):
         return turn
 
     def call():
-        function = {"name": draw.choice(["weather", "news"]), "arguments": {"city": text()}}
+        arguments = draw.choice([{"city": text()}, {}, {"city": [text()], "days": 3}])
+        function = {"name": draw.choice(["weather", "news"]), "arguments": arguments}
         return {"id": f"call{next(calls):05}", "type": "function", "function": function}
 
     thinks, uses_tools = draw.random() < 0.5, has("tools", 0.6)
@@ -137,6 +141,8 @@ class Subject:
         for message in row["messages"]:
             if message["role"] != "assistant":
                 assert all(word in everything for word in _WORD.findall(message["content"]))
+
+        assert all("What the tool is for" in prompt for prompt, _ in found if "tools" in row)
 
         def prompt_in_use(history):
             try:
