@@ -44,9 +44,9 @@ class Source(Section):
     weight: PositiveFloat = Field(default=1.0, le=1000)
     """How often an epoch holds each row: 2 is twice, and 0.25 a fixed quarter of the rows."""
     split: str | None = None
-    """The split of a hub data set or folder: `train`, or for `eval` `validation`, else `test`."""
+    """Such as `test` or `train[:500]`. By default `train`; for `eval`, `validation` or `test`."""
     subset: str | None = None
-    """The configuration of a hub data set that has several."""
+    """The subset (configuration) of a hub data set or folder that has several."""
     revision: str | None = None
     """A hub branch, tag or commit. The run is pinned to the commit that it names at submission."""
     columns: dict[str, str] | None = None

@@ -44,7 +44,10 @@ def records(file: PinnedFile, limit: float | None = None) -> Iterator[Record]:
     """The file's records, or the first of them up to about `limit` characters."""
     size, is_header = 0, SHAPES[file.task].is_header
     every = formats.read(file.path, lambda names: is_header(names, file.columns))
-    for record in islice(every, *file.rows) if file.rows else every:
+    if file.rows:
+        count, sliced = file.rows[1] - file.rows[0], islice(every, *file.rows)
+        every = (record._replace(done=n / count) for n, record in enumerate(sliced, 1))
+    for record in every:
         yield record
         # However short, a row takes some time.
         size += max(record.size, 256)
