@@ -7,8 +7,9 @@ from typing import Any, get_type_hints
 import peft
 from pydantic import TypeAdapter, ValidationError
 
+from launcher.config import hints
 from launcher.config.schema import Config
-from launcher.errors import InputError, did_you_mean
+from launcher.errors import InputError
 from launcher.models import kinds
 from launcher.runs.plan import PinnedModel
 
@@ -66,7 +67,7 @@ def peft_config(config: Config, init_from: PinnedModel | None) -> peft.PeftConfi
 
 
 def _checked(kind: str, options: dict[str, Any]) -> dict[str, Any]:
-    hints = get_type_hints(_CLASSES[kind])
+    types = get_type_hints(_CLASSES[kind])
     known = {field.name for field in dataclasses.fields(_CLASSES[kind])} - _BOOKKEEPING
     checked, problems = {}, []
     for key, value in options.items():
@@ -75,13 +76,13 @@ def _checked(kind: str, options: dict[str, Any]) -> dict[str, Any]:
         if key in _BOOKKEEPING:
             problems.append(f"adapter.{key}: the launcher sets this itself. Leave it out.")
         elif key not in known:
-            hint = did_you_mean(key, [*known, "type", "init_from", "save_bin"])
+            _, hint = hints.for_key(key, "adapter", [*known, "type", "init_from", "save_bin"])
             problems.append(f"adapter.{key}: unknown key for a {kind} adapter.{hint}")
         elif reason := _refusal(key, value):
             problems.append(f"adapter.{key}: {value!r} is refused: {reason}. Leave it out.")
         else:
             try:
-                checked[key] = _value(kind, key, value, hints[key])
+                checked[key] = _value(kind, key, value, types[key])
             except ValueError as error:
                 problems.append(f"adapter.{key}: {value!r} {error}.")
     if problems:
