@@ -14,7 +14,8 @@ from launcher.damage import is_weights
 from launcher.errors import InputError, RunError, is_out_of_room
 from launcher.merging import replacing
 from launcher.merging.inputs import Job
-from launcher.merging.report import KIND, survey
+from launcher.merging.report import KIND, REPORT_FILE, survey
+from launcher.migrations import merges
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _BLOCK = 2**24
@@ -83,6 +84,7 @@ def _fits(partial: Path, written: manifest.Manifest, decision: replacing.Decisio
     return (
         set(filter(is_weights, found.sizes)) == set(filter(is_weights, written.files))
         and all(name in written.files for name in decision.restore)
+        and (found.hashed or all(written.files[n].size == found.sizes[n] for n in decision.restore))
         and all(_starts_with(partial / name, found.folder / name) for name in decision.cut)
     )
 
@@ -97,6 +99,8 @@ def _restore(partial: Path, written: manifest.Manifest, output: Path, names: lis
     if listed := manifest.read(output):
         listed.files |= {name: written.files[name] for name in names}
         manifest.store(output, listed)
+    else:
+        merges.backdate([partial / name for name in names], output / REPORT_FILE)
     for name in names:
         (output / name).parent.mkdir(parents=True, exist_ok=True)
         (partial / name).replace(output / name)

@@ -3,6 +3,7 @@
 import filecmp
 import hashlib
 import json
+import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -41,6 +42,12 @@ def is_of(job: "Job", found: Survey) -> bool:
         name in found.sizes and filecmp.cmp(job.copies[name], found.folder / name, shallow=False)
         for name in untouched
     )
+
+
+def backdate(restored: list[Path], report: Path) -> None:
+    """A file that is newer than the report would pass for an edited one."""
+    for path in restored:
+        os.utime(path, ns=(report.stat().st_mtime_ns,) * 2)
 
 
 def _fingerprint(job: "Job") -> str:

@@ -109,6 +109,14 @@ def test_lost_and_damaged_files_are_restored_beside_the_users_own(lora, output):
     assert damage.contents(output) == whole
 
 
+def test_a_file_restored_to_a_merge_without_a_manifest_does_not_look_edited(lora, output):
+    for name in (manifest.NAME, "config.json"):
+        (output / name).unlink()
+    for path in output.iterdir():
+        os.utime(path, (0, 0))
+    assert [stage.merge(cases.job(lora, output))[1] for _ in range(2)] == [False, True]
+
+
 @pytest.mark.parametrize(
     "name", ["additional_chat_templates/tool_use.jinja", "merges.txt", "generation_config.json"]
 )
