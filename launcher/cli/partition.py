@@ -5,11 +5,12 @@ from typing import Annotated, Literal
 import typer
 from rich.table import Table
 
-from launcher.cli.console import out, print_json, printable
+from launcher.cli.console import err, out, print_json, printable
 from launcher.cli.options import Json
+from launcher.config.data import Source
 from launcher.data import sources
 from launcher.federated.partition import Options
-from launcher.federated.partition import partition as split
+from launcher.federated.partition import partition as divide
 
 _SHOWN = 8
 """The most categories in a line of the table."""
@@ -18,6 +19,8 @@ _SHOWN = 8
 def partition(
     data: Annotated[str, typer.Argument(help="A file, glob, folder or hub data set.")],
     output: Annotated[Path, typer.Argument(help="The folder to make.")],
+    split: Annotated[str | None, typer.Option(help="A split or slice, as train[:500].")] = None,
+    subset: Annotated[str | None, typer.Option(help="The subset of a data set.")] = None,
     clients: Annotated[int, typer.Option(min=1, help="How many clients.")] = 10,
     by: Annotated[
         Literal["even", "shards", "dirichlet"],
@@ -34,7 +37,10 @@ def partition(
     json: Json = False,
 ) -> None:
     options = Options(clients, by, column, shards, alpha, min_rows, test_size, seed)
-    files = split(sources.files_of(data), output.absolute(), options)
+    chosen = sources.select(Source(path=data, split=split, subset=subset))
+    for note in chosen.notes:
+        err.print(printable(note.removeprefix("data.train: ")))
+    files = divide(chosen.files, output.absolute(), options)
     if json:
         listed = [
             {"file": name, "rows": counts.total(), "categories": dict(_named(counts))}

@@ -5,6 +5,7 @@ import math
 import unicodedata
 from collections import Counter
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ from launcher.data import cells, formats, shapes
 from launcher.data.client_files import GLOBAL_TEST, GLOBAL_TRAINING
 from launcher.data.rows import MAX_PROBLEMS
 from launcher.errors import InputError, did_you_mean
+from launcher.runs.plan import PinnedFile
 
 Index = NDArray[np.int64]
 _DRAWS = 1000
@@ -40,10 +42,12 @@ class Rows:
     categories: list[str | None]
 
 
-def partition(paths: list[Path], output: Path, options: Options) -> dict[str, Counter[str | None]]:
+def partition(
+    data: list[PinnedFile], output: Path, options: Options
+) -> dict[str, Counter[str | None]]:
     """Write the folder, and count the categories in each of its files but the pooled one."""
     _require_sensible(output, options)
-    rows = _read(paths, options)
+    rows = _read(data, options)
     draw = np.random.RandomState(divmod(options.seed, 2**32))
     train, test = _hold_out(rows, options.test_size, draw)
     least = max(options.min_rows, options.shards if options.by == "shards" else 1)
@@ -81,7 +85,7 @@ def _require_sensible(output: Path, options: Options) -> None:
         raise InputError("--test-size: must be a share between 0 and 1, or a whole number of rows.")
 
 
-def _read(paths: list[Path], options: Options) -> Rows:
+def _read(data: list[PinnedFile], options: Options) -> Rows:
     column = cells.fold(options.column)
 
     def is_header(names: list[str]) -> bool:
@@ -89,19 +93,19 @@ def _read(paths: list[Path], options: Options) -> Rows:
 
     rows, problems = Rows([], []), []
     spellings: dict[str, str] = {}
-    for path in paths:
-        for record in formats.read(path, is_header):
+    for file in data:
+        for record in islice(formats.read(file.path, is_header), *file.rows or [None]):
             try:
                 text, name = _row(record.value, column, needed=options.by != "even")
             except cells.BadRow as error:
-                problems.append(f"{path}:{record.line}: {error}")
+                problems.append(f"{file.path}:{record.line}: {error}")
                 if len(problems) == MAX_PROBLEMS or isinstance(error, cells.UnknownColumns):
                     raise InputError(*problems) from None
                 continue
             rows.texts.append(text)
             rows.categories.append(name and spellings.setdefault(name.casefold(), name))
     if problems or not rows.texts:
-        raise InputError(*problems or [f"{paths[0]}: has no rows."])
+        raise InputError(*problems or [f"{data[0].path}: has no rows."])
     return rows
 
 

@@ -119,3 +119,8 @@ def test_earlier_partition_is_neither_mixed_in_nor_lost(partition, tmp_path):
     (tmp_path / "out").mkdir()
     files = partition("--clients=5", output=tmp_path / "out")
     assert partition("--clients=3", output=tmp_path / "out", code=2) == files
+
+
+def test_only_the_rows_of_a_slice_are_shared_out(partition):
+    assert partition("--split=train[10%:20%]", "--clients=2")["global_training"] == ROWS[24:48]
+    assert "rows 25 to 48" in partition.said

@@ -128,7 +128,7 @@ def test_a_merge_is_queued_with_the_resources_of_a_file(bases, lora, cluster, tm
 @pytest.mark.slurm
 def test_a_job_that_dies_is_not_blamed_for_an_earlier_error(lora, cluster, tmp_path):
     (tmp_path / "site.yaml").write_text("slurm: {time: 10m, setup: ['false']}\n")
-    (tmp_path / "out-logs").mkdir()
+    (tmp_path / "out-logs/submitit").mkdir(parents=True)
     (tmp_path / "out-logs/merge.log").write_text("error: long mended\n")
     words = [lora, "--output", tmp_path / "out", "--config", tmp_path / "site.yaml", "--wait"]
     command = [*cluster.on("login"), sys.executable, "-m", "launcher", "merge", *words]
