@@ -81,14 +81,14 @@ class Marked:
             self.of_turn.append(range(first, len(self.texts)))
 
     def _message(self, message: Message, turn: int, bare_think: bool) -> Message:
-        marked, content = dict(message), message["content"]
+        marked = dict(message)
         if message["role"] != "assistant":
             for key in message.keys() & ("content", "input"):
                 marked[key] = self._mark(message[key], turn, "text")
             return marked
         if message.get(KEYS[0]):
             marked |= dict.fromkeys(KEYS, self._mark(message[KEYS[0]], turn, "reasoning"))
-        opening, thought, closing, answer = think_block(content, bare_think)
+        opening, thought, closing, answer = think_block(message, bare_think)
         calls = message.get("tool_calls")
         marked["content"] = (
             f"{opening}{self._mark(thought, turn, 'reasoning')}{closing}"

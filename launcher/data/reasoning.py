@@ -11,16 +11,18 @@ _EMPTY_BLOCK = re.compile(r"\A\s*(<think>)?\s*</think>\s*")
 _THOUGHT = dict.fromkeys(KEYS, "ThoughtMark")
 
 
-def think_block(content: str, bare: bool) -> tuple[str, str, str, str]:
+def think_block(message: Message, bare: bool) -> tuple[str, str, str, str]:
     """An answer's opening tag, reasoning, closing tag and the rest, which join to give it again.
 
-    With `bare`, the opening tag may be missing, as it is where a prompt has written it.
+    With `bare`, the opening tag may be missing, as it is where a prompt has written it. A turn
+    that has its reasoning under a key then only quotes the closing one.
     """
+    content = message["content"]
     before, closing, answer = content.partition("</think>")
     space, opening, thought = before.partition("<think>")
     if closing and opening and not space.strip():
         return space + opening, thought, closing, answer
-    if closing and bare and not opening:
+    if closing and bare and not opening and not message.get(KEYS[0]):
         return "", before, closing, answer
     return "", "", "", content
 
@@ -58,11 +60,11 @@ class Style:
             return (thought + self.closing if thought else self.closing.lstrip("\n")) + body
         return self.opening + thought + self.closing + body.lstrip(" ") if thought else body
 
-    def fit(self, message: Message, bare: bool) -> Message:
+    def fit(self, message: Message) -> Message:
         """With the turn's reasoning where this template looks for it."""
         thoughts = [message[key] for key in KEYS if message.get(key, "").strip()]
-        opening, block, closing, answer = think_block(message["content"], bare)
-        if closing and (thoughts or (opening and self.native and not self.reads_block)):
+        opening, block, _, answer = think_block(message, bare=False)
+        if opening and (thoughts or (self.native and not self.reads_block)):
             thoughts += [block.strip()] * bool(block.strip())
             message = message | {"content": answer.lstrip()}
         if not thoughts:

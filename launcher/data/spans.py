@@ -93,7 +93,7 @@ class _Row:
         self._options = row.options or {}
         roles = [message["role"] for message in row.messages]
         own = {"tools": row.uses_tools, "system": roles[0] == "system"}
-        own["late system"] = "system" in roles[1:]
+        own |= {"definitions": bool(row.tools), "late system": "system" in roles[1:]}
         needs = {kind for kind, occurs in own.items() if occurs}
         kinds |= needs
         self._source = template.source(needs)
@@ -119,7 +119,10 @@ class _Row:
         apart: dict[int, Sample] = {}
         for turn in reversed(self._trained):
             prompt = self._prompt(turn, whole)
-            for rendering, spans in shared:
+            if turn == self._trained[-1] and not whole.text.startswith(prompt):
+                whole = self._with_plain_system(whole)
+                shared = [(whole, [])]
+            for rendering, spans in shared[:1] + shared[1:][-1:]:
                 if span := self._span(rendering, turn, prompt):
                     spans.insert(0, span)
                     break
@@ -140,6 +143,18 @@ class _Row:
             self._kinds.add("split")
         return sorted(map(self._close_at_once, samples), key=lambda sample: sample.spans[-1][0])
 
+    def _with_plain_system(self, whole: Rendering) -> Rendering:
+        """A template may take switches out of the system turn, which markers would disturb."""
+        if self._messages[0]["role"] != "system":
+            return whole
+        found = whole.texts(0, len(whole.text))
+        numbers = self._marked.of_turn[0]
+        if not found.keys() >= set(numbers) or not self._lost(whole, 0, len(whole.text), numbers):
+            return whole
+        self._seen.update(numbers)
+        self._marked.messages[0] = self._messages[0]
+        return self._render_marked(self._marked.messages)
+
     def _close_at_once(self, sample: Sample) -> Sample:
         """Notes a last turn that has no reasoning, though its prompt has opened some."""
         text, (start, end) = sample.text, sample.spans[-1]
@@ -159,7 +174,7 @@ class _Row:
             return rest | {"content": f"{message['content']}\n\n{message['input']}"}
         thinks = "</think>" in message["content"] or not message.keys().isdisjoint(KEYS)
         if thinks and message["role"] == "assistant":
-            return self._template.style(self._options).fit(message, self._template.knows_think)
+            return self._template.style(self._options).fit(message)
         return message
 
     def _render(self, messages: list[Message], prompt: bool = False, **options: Any) -> str:
@@ -268,8 +283,8 @@ class _Row:
 
     def _alone(self, turn: int) -> tuple[Rendering, str]:
         """The turn without reasoning as the answer to a first question, and the text before it."""
+        _, _, closing, answer = think_block(self._marked.messages[turn], self._template.knows_think)
         message = {k: v for k, v in self._marked.messages[turn].items() if k not in KEYS}
-        _, _, closing, answer = think_block(message["content"], self._template.knows_think)
         message["content"] = answer.lstrip() if closing else answer
         own = self._render_marked([QUESTION, message])
         opening, question, rest = own.text.partition(QUESTION["content"])

@@ -99,8 +99,8 @@ def estimate(
     whole: dict[int, float] = defaultdict(float)
     sampled: dict[int, float] = defaultdict(float)
     for number, file in enumerate(data.files):
-        whole[file.source] += file.size
-        sampled[file.source] += file.size * read.get(number, 0)
+        whole[file.source] += file.used
+        sampled[file.source] += file.used * read.get(number, 0)
     report, unweighted = Report(), 0.0
     totals = {"train": np.zeros(3), "eval": np.zeros(3)}
     for batch in sample:

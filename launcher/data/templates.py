@@ -88,7 +88,7 @@ class Template:
         self._learn_turn_tokens()
 
     def source(self, kinds: set[str]) -> str:
-        """The Jinja text for data that has `tools`, a `system` turn or a `late system` turn."""
+        """The Jinja text for data with `tools`, their `definitions`, a `system` or `late system`."""
         return self._sources(*self._additions(kinds))
 
     def adaptations(self, kinds: set[str]) -> list[str]:
@@ -140,7 +140,8 @@ class Template:
             return ""
 
     def _additions(self, kinds: set[str]) -> list[str]:
-        tools = [self._for_tools] if "tools" in kinds and self._for_tools else []
+        tools = ["tools_as_text"] * ("tools" in kinds and not self.call_form)
+        tools += ["definitions_as_text"] * ("definitions" in kinds and self._lacks_definitions)
         late = "late system" in kinds and self._lacks_late_system
         first = ("system" in kinds or bool(tools)) and self._lacks_system
         return tools + ["late_system_as_user"] * late + ["system_as_user"] * first
@@ -236,7 +237,7 @@ class Template:
         self.call_form = calls.learn(self._probe)
         self.call_stops: list[str] = []
         self._around_result: list[str] = []
-        self._for_tools = ""
+        self._lacks_definitions = False
         if self.call_form:
             calling = self.call_form.fit([QUESTION, call("FirstMark"), RESULT, ANSWER])
             last = self._tokens(calling[:2], "FirstMark", tools=TOOLS)
@@ -253,12 +254,9 @@ class Template:
             if ends:
                 closing = self._tokens(calling, "ResultMark", "AnswerMark", TOOLS)
                 self._around_result = earlier[ends[0] + 1 :][:1] + closing[-1:]
-                if "ToolMark" not in self._probe(calling, TOOLS):
-                    self._for_tools = "definitions_as_text"
+                self._lacks_definitions = "ToolMark" not in self._probe(calling, TOOLS)
             else:
                 self.call_form, self.call_stops = None, []
-        if not self.call_form:
-            self._for_tools = "tools_as_text"
         alternates = not (self.call_form or self._probe([QUESTION, ANSWER, ANSWER]))
         self.joins_calls = alternates or _ALTERNATE in self._source
 

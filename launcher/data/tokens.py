@@ -207,8 +207,11 @@ class Encoder:
     ) -> list[masks.Masked]:
         """The tokens that stay of each of a row's samples."""
         limit, policy = self._settings.max_length, self._settings.long_rows
-        masked = [batch.masked(sample) for sample in samples]
-        length = max((len(ids) for ids, _ in masked), default=0)
+        length, kept = 0, []
+        for ids, trained in map(batch.masked, samples):
+            length = max(length, len(ids))
+            if trained[:limit].any():
+                kept.append((ids[:limit], trained[:limit]))
         report.longest = max(report.longest, length)
         if length > limit and policy == "refuse":
             raise BadRow(
@@ -218,7 +221,6 @@ class Encoder:
         if length > limit and policy == "drop":
             report.dropped.add(place)
             return []
-        kept = [(ids[:limit], mask[:limit]) for ids, mask in masked if mask[:limit].any()]
         if not kept:
             (report.cut_off if length > limit else report.unanswered).add(place)
             return []

@@ -107,6 +107,20 @@ def test_text_that_a_template_drops_for_what_it_says_is_refused(bench, written, 
         bench.prepare(bench.file([chat("Tell me, and take as long as you need.", "A secret plan")]))
 
 
+def test_a_switch_in_the_system_turn_leaves_a_conversation_in_one_piece(bench):
+    bench.use(
+        tiny.tokenizer(tiny.CHATML.replace("['content']", ".content|replace('/on', '')|trim"))
+    )
+    row = chat("One?", "1", "Two?", "2")
+    row["messages"].insert(0, {"role": "system", "content": "Be brief. /on"})
+    assert trained_text(bench.prepare(bench.file([row]))) == ["1<|im_end|>", "2<|im_end|>"]
+
+
+def test_a_closing_tag_beside_reasoning_under_a_key_is_only_quoted(bench):
+    data = prepared(bench, "qwen3", chat("Which tag?", THINKS | {"content": "Use </think> here."}))
+    assert trained_text(data) == ["<think>\nAny will do.\n</think>\n\nUse </think> here.<|im_end|>"]
+
+
 def test_an_answer_follows_what_the_prompt_fills_in(bench):
     data = prepared(bench, "gemma4_v10", chat("Colour?", "Red."))
     assert whole_text(data).endswith("<|turn>model\n<|channel>thought\n<channel|>Red.<turn|>")
