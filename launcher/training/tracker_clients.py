@@ -4,6 +4,7 @@
 the same order, so the number of lines that a tracker holds says where to go on.
 """
 
+import json
 import os
 import re
 import time
@@ -17,6 +18,7 @@ from pydantic import BaseModel
 
 from launcher import secrets
 from launcher.errors import InputError
+from launcher.runs import stored
 from launcher.runs.folder import RunFolder
 from launcher.runs.metrics import Line
 
@@ -41,7 +43,7 @@ class Client(Protocol):
 
 class TensorBoard:
     def __init__(self, run: RunFolder) -> None:
-        self.run, self.cursor = run, _cursor(run, "tensorboard")
+        self.run, self.cursor = run, run.read("tensorboard", Cursor) or Cursor()
         folder = run.path / "tensorboard"
         folder.mkdir(exist_ok=True)
         if self.cursor.id and not _has_bytes(folder / self.cursor.id, self.cursor.size):
@@ -83,7 +85,7 @@ class WandB:
     def __init__(self, run: RunFolder) -> None:
         import wandb
 
-        self.run, self.cursor = run, _cursor(run, "wandb")
+        self.run, self.cursor = run, run.read("wandb", Cursor) or Cursor()
         if file := self.cursor.unfinished:
             # Its lines are sent again, and `wandb sync` would add those that it holds too.
             with suppress(FileNotFoundError):
@@ -134,8 +136,9 @@ class MLflow:
         import mlflow
 
         self.client, self.sent = mlflow.MlflowClient(), 0
-        if (known := _cursor(run, "mlflow").id) and self._holds(known):
-            tracked = mlflow.start_run(known)
+        cursor = run.read("mlflow", Cursor) or Cursor()
+        if cursor.id and self._holds(cursor.id):
+            tracked = mlflow.start_run(cursor.id)
         else:
             project = run.config().trackers.project
             if not project and (number := os.environ.get("MLFLOW_EXPERIMENT_ID")):
@@ -193,18 +196,19 @@ CLIENTS: dict[str, Callable[[RunFolder], Client]] = {
 }
 
 
+def lines_of(run: RunFolder) -> list[Line]:
+    """All that can be read of metrics.jsonl, whichever figures a line holds."""
+    lines = []
+    for text in run.metrics.read_bytes().splitlines() if run.metrics.is_file() else []:
+        with suppress(ValueError):
+            lines.append(json.loads(text.decode()))
+    return [line for line in lines if isinstance(line, dict)]
+
+
 def forget(run: RunFolder) -> None:
     """Make the trackers begin new runs, for a training that begins again with other settings."""
     for name in CLIENTS:
-        (run.state / f"{name}.json").unlink(missing_ok=True)
-
-
-def _cursor(run: RunFolder, name: str) -> Cursor:
-    try:
-        return run.read(name, Cursor) or Cursor()
-    except InputError:
-        print(f"state/{name}.json was damaged, so all steps go to a new run.", flush=True)
-        return Cursor()
+        stored.remove(run.record_file(name))
 
 
 def _has_bytes(file: Path, size: int) -> bool:

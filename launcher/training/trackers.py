@@ -19,10 +19,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launcher import secrets
-from launcher.runs import metrics
 from launcher.runs.folder import RunFolder
 from launcher.runs.records import State
-from launcher.training.tracker_clients import CLIENTS
+from launcher.training.tracker_clients import CLIENTS, lines_of
 
 PATIENCE = 60
 """Seconds that trackers get to send the rest, once training has ended."""
@@ -91,11 +90,11 @@ def _follow(run: RunFolder, name: str, line: socket.socket) -> None:
 def _send(run: RunFolder, name: str, line: socket.socket) -> None:
     try:
         client = CLIENTS[name](run)
-        client.send(metrics.read(run.metrics))
+        client.send(lines_of(run))
         outcome = None
         while not outcome:
             outcome = _outcome(line, 5)
-            client.send(metrics.read(run.metrics))
+            client.send(lines_of(run))
         client.finish(outcome)
     except Exception as error:
         # A client's message may quote a URL with its password.

@@ -13,7 +13,6 @@ import psutil
 import pytest
 import yaml
 
-from launcher.runs import metrics
 from launcher.runs.folder import RunFolder
 from launcher.training import tracker_clients, trackers
 from tests import damage
@@ -120,13 +119,13 @@ def test_one_run_goes_on_across_requeues_with_each_step_once(tracked, capsys, na
 KILLED = """
 import os, signal, sys
 from pathlib import Path
-from launcher.runs import folder, metrics
-from launcher.training.tracker_clients import CLIENTS
+from launcher.runs import folder
+from launcher.training import tracker_clients
 
 run = folder.RunFolder(Path(sys.argv[1]))
-client = CLIENTS[sys.argv[2]](run)
+client = tracker_clients.CLIENTS[sys.argv[2]](run)
 folder.RunFolder.write = lambda *_: None
-client.send(metrics.read(run.metrics))
+client.send(tracker_clients.lines_of(run))
 import psutil
 for helper in psutil.Process().children(recursive=True):
     helper.kill()
@@ -144,22 +143,37 @@ def test_a_kill_between_sending_and_noting_it_loses_and_repeats_no_step(tracked,
     assert read(run) == each_once(7)
 
 
-@pytest.mark.parametrize("harm", [damage.remove, damage.cut_short])
-@pytest.mark.parametrize("pattern", ["state/tensorboard.json", "tensorboard/events*"])
-def test_after_damage_all_steps_are_sent_anew_and_no_file_is_touched(tracked, harm, pattern):
+def send_to_tensorboard(run, steps):
+    write(run, steps)
+    client = tracker_clients.TensorBoard(run)
+    client.send(tracker_clients.lines_of(run))
+    client.finish("completed")
+
+
+@pytest.mark.parametrize("harm", damage.KINDS)
+def test_a_damaged_cursor_repeats_no_step(tracked, harm):
     run = tracked("tensorboard")
+    send_to_tensorboard(run, 4)
+    harm(run.record_file("tensorboard"))
+    send_to_tensorboard(run, 7)
+    assert in_tensorboard(run) == each_once(7)
 
-    def send(steps):
-        write(run, steps)
-        client = tracker_clients.TensorBoard(run)
-        client.send(metrics.read(run.metrics))
-        client.finish("completed")
 
-    send(4)
-    harm(*run.path.glob(pattern))
+@pytest.mark.parametrize(
+    "loss",
+    [
+        tracker_clients.forget,
+        lambda run: damage.remove(*run.path.glob("tensorboard/*")),
+        lambda run: damage.cut_short(*run.path.glob("tensorboard/*")),
+    ],
+)
+def test_without_cursor_or_events_all_steps_go_to_a_new_file_and_others_stay(tracked, loss):
+    run = tracked("tensorboard")
+    send_to_tensorboard(run, 4)
+    loss(run)
     (run.path / "tensorboard" / "events.out.tfevents.1.mine").write_text("mine")
     before = {file: file.read_bytes() for file in run.path.glob("tensorboard/*")}
-    send(7)
+    send_to_tensorboard(run, 7)
     for file, content in before.items():
         assert file.read_bytes() == content
         file.unlink()
