@@ -86,11 +86,16 @@ def _piece(text: str, trained: bool) -> tuple[str, str]:
 
 def _as_json(report: "Report") -> dict[str, Any]:
     model, choice, data = report.plan.model, report.choice, report.data
+    pinned = report.plan.data
     return {
         "model": model.model_dump(mode="json", include={"name", "revision", "path"}),
         "parameters": report.plan.size.parameters,
         "trainable_parameters": report.plan.size.trainable,
         **data.public(),
+        "files": [
+            f.model_dump(mode="json", include={"path", "side", "rows"}) for f in pinned.files
+        ],
+        "files_left_out": pinned.left_out,
         "steps": report.steps,
         "nodes": report.layout.nodes,
         "ranks": report.layout.ranks,

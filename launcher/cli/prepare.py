@@ -14,8 +14,10 @@ def prepare(config: ConfigFile, overrides: Overrides = None, json: Json = False)
     with problems.gathered():
         located = sources.locate(settings)
         warnings = rows.check_rows(settings, located)
-        model = hub.pin(settings.model.name, settings.model.revision, weights=False)
-        data = cache_key.pin(settings, model, located)
+        model, init_from = hub.pin_base(settings), None
+        if first := settings.adapter.init_from:
+            init_from = hub.pin(first, adapter=True, weights=False, key="adapter.init_from")
+        data = cache_key.pin(settings, model, located, init_from)
         summary = summarize_all(settings, model, data, None if err.is_terminal else err.print)
     problems.stop_if_any()
     summary.warnings = warnings + summary.warnings

@@ -37,9 +37,7 @@ def retrain(
     try:
         done, ended = _tick(loaded, force, wait, quiet, json)
     except (InputError, RunError, OSError) as error:
-        _announce(series, settings, quiet, json)
-        for warning in outcomes.tell(outcomes.refusal(series, str(error)), settings):
-            warn(warning)
+        _announce(series, settings, quiet, json, outcomes.refusal(series, str(error)))
         raise
     if ended:
         outcomes.note_failure(series, ended)
@@ -93,13 +91,15 @@ def _tick(
     return done, now
 
 
-def _announce(series: Series, settings: Retrain, quiet: bool, json: bool) -> list[outcomes.Outcome]:
+def _announce(
+    series: Series, settings: Retrain, quiet: bool, json: bool, *more: outcomes.Outcome
+) -> list[outcomes.Outcome]:
     news = outcomes.untold(series)
     for outcome in news:
         if outcome.event == "failed":
             err.print(f"error: {outcome.text}", style="red")
         elif not json and (outcome.event == "promoted" or not quiet):
             out.print(outcome.text)
-        for warning in outcomes.tell(outcome, settings):
-            warn(warning)
+    for warning in outcomes.deliver(series, settings, *more):
+        warn(warning)
     return news

@@ -114,6 +114,12 @@ class Starter:
             (before.adapter.type, before.adapter.peft_options, before.model.new_tokens)
             == (adapter.type, adapter.peft_options, self.config.model.new_tokens)
         )
-        if not (fits and current.adapter.exists()):
+        if not (fits and current.adapter.exists()) or _withdrawn(before, self.config):
             return adapter
         return adapter.model_copy(update={"init_from": str(current.adapter)})
+
+
+def _withdrawn(before: Config, now: Config) -> bool:
+    """Whether a setting is gone that the adapter would bring back with it."""
+    old, new = ({**c.task.model_dump(), "template": c.data.template} for c in (before, now))
+    return any(new[key] is None and value is not None for key, value in old.items())

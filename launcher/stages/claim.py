@@ -23,6 +23,7 @@ from launcher.series.folder import Series
 from launcher.stages import repairs
 from launcher.stages.cancelling import withdraw_waiting_jobs
 from launcher.stages.ownership import entries, in_the_way, source_around
+from launcher.training import tracker_clients
 
 if TYPE_CHECKING:
     from launcher.checks.report import Report
@@ -70,7 +71,7 @@ def claimed(
         if left:
             run.cancel_marker.unlink(missing_ok=True)
             if "train" in left and not (run.saved_step() or run.result.exists()):
-                repairs.forget_metrics(run)
+                _begin_again(run, loaded.config, plan)
             run.store(loaded.config, plan)
         elif status(run).state != "completed":  # The stage that failed is no longer asked for.
             run.store(loaded.config, plan)
@@ -88,6 +89,14 @@ def claimed(
 def submission_of(stages: list[Stage], left: list[Stage]) -> Submission:
     """A trained run needs no tokens, even if their cache is gone."""
     return Submission(stages=[stage for stage in stages if stage != "prepare" or stage in left])
+
+
+def _begin_again(run: RunFolder, config: Config, plan: Plan) -> None:
+    repairs.forget_metrics(run)
+    with contextlib.suppress(InputError):  # There is no earlier run to compare with.
+        changes = identity.changed_settings(run.config(), config)
+        if changes or identity.changed_content(run.plan(), plan):
+            tracker_clients.forget(run)
 
 
 def _done(run: RunFolder, config: Config, stage: Stage) -> bool:

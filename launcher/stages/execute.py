@@ -82,10 +82,13 @@ def _outcome(run: RunFolder, stage: Stage, work: Callable[[], Outcome]) -> Outco
         with reserve.held(run):
             _note(run, stage, Outcome("running"))
             _check_unchanged(run)
-            if stage == "train":
-                _check_data(run)
-            with trackers.following(run) if stage == "train" else contextlib.nullcontext():
+            if stage != "train":
                 return work()
+            _check_data(run)
+            with trackers.following(run) as ending:
+                outcome = work()
+                ending.state = outcome.state
+            return outcome
     except KeyboardInterrupt:
         return Outcome("stopped", Fault(kind="stop", message="received SIGINT", advice=CONTINUE))
     except Exception as error:

@@ -17,11 +17,11 @@ from launcher.runs.records import Stage
 
 def entries(run: RunFolder) -> list[Path]:
     """What belongs to the run in this folder, and goes where it goes."""
-    optional = [run.rounds.path, run.fedit]
+    optional, tracked = [run.rounds.path, run.fedit], run.record_file("tensorboard").exists()
     with suppress(InputError):
-        optional = _of_rounds(run, run.config())
-    if run.record_file("tensorboard").exists():
-        optional.append(run.path / "tensorboard")
+        optional = _of_rounds(run, config := run.config())
+        tracked = tracked or "tensorboard" in config.trackers.names
+    optional += [run.path / "tensorboard"] * tracked
     outputs = (run.merged, run.result, run.checkpoints, run.metrics, run.logs, run.config_file)
     # `state` is last, so that a folder which was half set aside still counts as a run.
     paths = (*outputs, *optional, run.path / "report.html", run.state)

@@ -7,7 +7,7 @@ import pytest
 
 from tests.driver import ROOT, Run
 
-RELEASES = ["7b26515", "a4fffc2"]
+RELEASES = ["7b26515", "a4fffc2", "29ffab0"]
 
 
 @pytest.mark.slow
