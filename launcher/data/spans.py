@@ -122,6 +122,7 @@ class _Row:
             if turn == self._trained[-1] and not whole.text.startswith(prompt):
                 whole = self._with_plain_system(whole)
                 shared = [(whole, [])]
+            # The text that was begun last may have this turn too, or else the whole.
             for rendering, spans in shared[:1] + shared[1:][-1:]:
                 if span := self._span(rendering, turn, prompt):
                     spans.insert(0, span)
@@ -133,14 +134,15 @@ class _Row:
                     shared.insert(0, (own, [span]))
                 else:
                     apart[turn] = self._complete(turn, prompt, own)
+        samples = list(apart.values())
         for rendering, spans in shared:
             if spans:
                 self._seen |= rendering.texts(0, spans[-1][1]).keys()
+                samples.append(Sample(rendering.text, spans))
         self._check_context(list(apart))
-        samples = [Sample(rendering.text, spans) for rendering, spans in shared if spans]
-        samples += reversed(apart.values())
         if len(samples) > 1:
             self._kinds.add("split")
+            samples = [Sample(text[: spans[-1][1]], spans) for text, spans in samples]
         return sorted(map(self._close_at_once, samples), key=lambda sample: sample.spans[-1][0])
 
     def _with_plain_system(self, whole: Rendering) -> Rendering:
@@ -248,7 +250,7 @@ class _Row:
             text = self._marked.texts[number]
             written = rendering.text[slice(*found[number])] if number in found else None
             # Each template has its own way to quote a call's arguments.
-            if written is None or not (text.kind == "tool call" or _alike(written, text.words)):
+            if written is None or not (text.kind == "tool call" or _holds(written, text.words)):
                 lost.append(number)
         return lost
 
@@ -346,9 +348,9 @@ class _Row:
         return BadRow(f"turn {self._places[turn] + 1}: {self._template.name} {why}")
 
 
-def _alike(written: str, words: str) -> bool:
-    """A template may change white space, or write a text as a JSON string."""
+def _holds(written: str, words: str) -> bool:
+    """A template may change white space and escape characters, which loses no letter or digit."""
     if written == words:
         return True
-    forms = (words, json.dumps(words)[1:-1], json.dumps(words, ensure_ascii=False)[1:-1])
-    return any(written.split() == form.split() for form in forms)
+    forms = ((words, iter(written)), (json.dumps(words), iter(written)))
+    return any(all(char in left for char in form if char.isalnum()) for form, left in forms)

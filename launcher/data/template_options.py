@@ -9,6 +9,11 @@ from launcher.data.cells import BadRow
 from launcher.errors import InputError, did_you_mean
 
 
+def is_switch(value: Any) -> bool:
+    """As opposed to text or data for the prompt."""
+    return len(value.split()) < 2 if isinstance(value, str) else isinstance(value, int | float)
+
+
 class Options:
     def __init__(self, tokenizer: Any, source: str, template_name: str) -> None:
         self._source, self._name = source, template_name
@@ -46,8 +51,7 @@ class Options:
             if name in self.names or (name == "documents" and name in self._read):
                 read[name] = value
                 continue
-            several = len(value.split()) > 1 if isinstance(value, str) else False
-            content = several or (value and isinstance(value, list | dict))
+            content = value and not is_switch(value)
             misspelt = did_you_mean(name, self.names) and value not in ("", [], {})
             if content or misspelt or name in self._reserved:
                 raise BadRow(f"chat_template_kwargs: {self._why_not(name)}")

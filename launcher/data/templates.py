@@ -5,7 +5,6 @@ small conversations. What it lacks is made up for in Jinja, around it, so that t
 alone gives the prompts that training had.
 """
 
-import json
 from functools import cached_property, lru_cache, partial
 from importlib import resources
 from typing import Any
@@ -27,7 +26,7 @@ from launcher.data.probes import (
     call,
     shared,
 )
-from launcher.data.template_options import Options
+from launcher.data.template_options import Options, is_switch
 from launcher.data.tokenizer import template_name
 from launcher.data.turns import Message
 from launcher.errors import InputError
@@ -88,7 +87,7 @@ class Template:
         self._learn_turn_tokens()
 
     def source(self, kinds: set[str]) -> str:
-        """The Jinja text for data with `tools`, their `definitions`, a `system` or `late system`."""
+        """The Jinja text for data with `tools`, `definitions`, `system` or `late system`."""
         return self._sources(*self._additions(kinds))
 
     def adaptations(self, kinds: set[str]) -> list[str]:
@@ -104,7 +103,8 @@ class Template:
         return {turn["role"] for turn in turns if f"NameOf{turn['role']}" in text}
 
     def style(self, options: dict[str, Any]) -> reasoning.Style:
-        return self._styles(json.dumps(options, default=str) if options else "{}")
+        # Only switches count. A text of each row's own would have it learnt anew each time.
+        return self._styles(*(option for option in options.items() if is_switch(option[1])))
 
     def render(
         self,
@@ -279,8 +279,8 @@ class Template:
         ]
         self.turn_tokens = {token for token in tokens if "think" not in token.lower()}
 
-    def _learn_style(self, options: str) -> reasoning.Style:
-        return reasoning.learn(partial(self._probe, options=json.loads(options)))
+    def _learn_style(self, *options: tuple[str, Any]) -> reasoning.Style:
+        return reasoning.learn(partial(self._probe, options=dict(options)))
 
     def _tokens(
         self, messages: list[Message], after: str, before: str = "", tools: Any = None

@@ -52,7 +52,8 @@ def test_each_turn_is_trained_whole_and_alone_after_its_prompt(bench, name, reco
         roles = ("system", "user", "assistant", "user", "assistant")
         encoded = subject.encode({"messages": [{"role": r, "content": text} for r in roles]})
         assert not encoded.problems
-        assert all(text in subject.tokenizer.decode(turn) for _, turn in subject.turns(encoded))
+        for _, turn in subject.turns(encoded):  # Muse Spark puts spaces into quoted tokens itself.
+            assert text.replace(" ", "") in subject.tokenizer.decode(turn).replace(" ", "")
         return [t for t in encoded.ids.tolist() if t in subject.tokenizer.added_tokens_decoder]
 
     plain = special("Say it.")
