@@ -10,9 +10,10 @@ from launcher import atomic
 from launcher.federated.clients import Turn
 from launcher.federated.store import Store
 from launcher.runs.folder import RunFolder
+from launcher.runs.metrics import read
 from launcher.runs.rounds import RoundRecord
 from launcher.training.main_rank import room_needed
-from launcher.training.metrics import lines, parsed
+from launcher.training.metrics import parsed
 
 
 class Journal:
@@ -35,7 +36,7 @@ class Journal:
         lost = set(range(1, told[-1]["step"] + 1)) if told else set()
         lost -= {line["step"] for line in told if "loss" in line}
         # Where a client's own file has lost a step, this one may still have it.
-        kept = [line for line in lines(path) if "loss" in line and line["step"] in lost]
+        kept = [line for line in read(path) if "loss" in line and line["step"] in lost]
         joined = sorted([*kept, *told], key=lambda line: line["step"])
         atomic.write_text(path, "".join(json.dumps(line) + "\n" for line in joined))
         self._earlier = None

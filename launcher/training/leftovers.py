@@ -2,18 +2,24 @@
 
 import os
 import re
-import shutil
 from itertools import count
 from pathlib import Path
 
-from launcher import atomic
+from launcher import atomic, manifest
+
+_WRITTEN = re.compile(
+    r"(adapter_model|pytorch_model|optimizer|model(-\d+-of-\d+)?)\.(safetensors|bin)(\.index\.json)?"
+    r"|(adapter_config|config|checkpoint|client)\.json|metrics\.jsonl"
+    r"|\.tmp\w{6}|\..+\.partial"  # safetensors' temporary files, and ours
+)
 
 
 def clear_partials(folder: Path) -> None:
-    """The hidden folders that a killed writer left."""
+    """The hidden folders that a killed writer left. They list no files yet, so names must do."""
     for path in folder.glob(atomic.PARTIAL):
-        if re.fullmatch(r"\..+\.[0-9a-f]{8}\.partial", path.name):
-            shutil.rmtree(path, ignore_errors=True)  # It refuses links and files.
+        if path.is_dir() and not path.is_symlink():
+            own = [name for name in manifest.names(path) if _WRITTEN.fullmatch(Path(name).name)]
+            manifest.remove(path, own)
 
 
 def set_aside(path: Path, place: Path, reason: str) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher import atomic
+from launcher.runs.metrics import read
 from launcher.training.main_rank import room_needed
 
 
@@ -50,17 +51,12 @@ def parsed(text: bytes) -> dict[str, Any] | None:
         return None
 
 
-def lines(path: Path) -> list[dict[str, Any]]:
-    texts = path.read_bytes().splitlines() if path.exists() else []
-    return list(filter(None, map(parsed, texts)))
-
-
 def cut_back(path: Path, step: int, eval_losses: dict[int, float]) -> dict[int, float]:
     """Drop what a resumed run will write again, and return the evaluation losses that remain.
 
     `eval_losses` are the checkpoint's. Their lines are put back where the file has lost them.
     """
-    kept = [line for line in lines(path) if line["step"] <= step]
+    kept = [line for line in read(path) if line["step"] <= step]
     if (lost := step - sum("loss" in line for line in kept)) > 0:
         print(f"warning: {path} has lost {lost} of its steps; training goes on", flush=True)
     found = {line["step"]: line["eval_loss"] for line in kept if "eval_loss" in line}

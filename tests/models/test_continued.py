@@ -2,18 +2,26 @@
 
 import json
 import math
+import shutil
 
 import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from launcher.checks.skeleton import adapted_skeleton
+from launcher.config.series import Evaluate
 from launcher.data.cache import Prepared
 from launcher.data.prepare import summarize
 from launcher.errors import InputError
-from tests import reference, tiny
+from launcher.evaluation.stage import evaluate
+from launcher.merging.stage import merge_run
+from launcher.runs.folder import RunFolder
+from launcher.runs.records import Submission
+from tests import hub, reference, tiny
+from tests.hub import server  # noqa: F401
+from tests.series.team import Team
 from tests.training import runs
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(save_embedding_layers|tie_word_embeddings)")
@@ -138,6 +146,12 @@ def test_an_adapter_is_trained_on_as_by_plain_peft(way, engine, ranks, tmp_path)
     assert (saved.get_vocab(), saved.chat_template) == (tokenizer.get_vocab(), TEMPLATE)
     assert GenerationConfig.from_pretrained(run.adapter).eos_token_id == [2, IDS[2]]
 
+    merge_run(run)
+    merged = AutoModelForCausalLM.from_pretrained(run.merged)
+    loss = reference.loss(merged, AutoTokenizer.from_pretrained(run.merged), ROWS)
+    assert loss == pytest.approx(expected, abs=1e-5)
+    assert merged.generation_config.eos_token_id == [2, IDS[2]]
+
 
 @pytest.mark.parametrize("way", ways("rows", but=["lora-on-embeddings"]))
 def test_further_tokens_are_added_to_the_adapters(way, tmp_path):
@@ -159,6 +173,9 @@ def test_further_tokens_are_added_to_the_adapters(way, tmp_path):
     trainable, _ = loaded(base, run.adapter, max(rows, EXACT + 1), is_trainable=True)
     for layer in trainable.get_input_embeddings(), trainable.get_output_embeddings():
         assert any(one.requires_grad for one in layer.parameters())
+    merge_run(run)
+    merged = AutoModelForCausalLM.from_pretrained(run.merged)
+    assert reference.loss(merged, tokenizer, ROWS[:4]) == pytest.approx(loss, abs=1e-5)
 
 
 def test_dpo_goes_on_with_the_tokens_and_template_of_sft(llama, tmp_path):
@@ -183,6 +200,60 @@ def test_dpo_goes_on_with_the_tokens_and_template_of_sft(llama, tmp_path):
     gains = [preference(dpo.adapter, row) - preference(sft.adapter, row) for row in pairs[:4]]
     assert runs.column(dpo, "loss")[0] == pytest.approx(math.log(2), abs=1e-5)
     assert runs.column(dpo, "eval_margin")[-1] == pytest.approx(0.1 * sum(gains) / 4, abs=1e-4)
+
+
+@slow
+def test_a_continued_run_is_scored_after_its_first_adapter_is_gone(tmp_path):
+    base, first = made_by_peft(tmp_path, "frozen-resized")
+    run = continuing(tmp_path, base, first)
+    assert runs.train(run)
+    run.write("train", run.record("train").model_copy(update={"state": "completed"}))
+    shutil.rmtree(first)
+    config = run.config().model_copy(update={"evaluate": Evaluate(generate=2)})
+    loss = reference.loss(*loaded(base, run.adapter, EXACT), ROWS[:4])
+    assert evaluate(run, config, None).metrics["candidate"]["loss"] == pytest.approx(loss, abs=1e-5)
+
+
+@slow
+def test_a_warm_start_begins_where_the_current_model_ended(llama, tmp_path):
+    (tmp_path / "mine.jinja").write_text(TEMPLATE)
+    sections = {"model": {"new_tokens": ["sky", "rose"]}, "data": {"template": "mine.jinja"}}
+    team = Team(tmp_path, llama, train={"steps": 15}, retrain={"warm_start": True}, **sections)
+    team.tick()
+    team.add([{"prompt": "7: lime", "completion": "green"}])
+    team.tick()
+    first, second = (RunFolder(team.output / name) for name in ("run-0001", "run-0002"))
+    assert second.plan().data.tokenizer == first.adapter
+    ended = runs.column(first, "eval_loss")[-1]
+    assert runs.column(second, "eval_loss")[0] == pytest.approx(ended, abs=1e-5)
+    assert second.record("evaluate").state == "completed"
+
+
+def test_a_checkpoint_is_continued_with_the_tokenizer_of_its_run(tmp_path):
+    base, first = made_by_peft(tmp_path, "whole-spare")
+    run = continuing(tmp_path, base, first)
+    assert runs.train(run)
+    run.write("submission", Submission(stages=["train"]))
+    text, has_token = first_text(continuing(tmp_path / "next", base, run.checkpoints / "step-2"))
+    assert text.startswith("### user") and has_token
+
+
+def test_an_adapter_from_the_hub_brings_its_tokenizer(server, tmp_path):  # noqa: F811
+    base, first = made_by_peft(tmp_path, "whole-padded")
+    server.add("owner/first", hub.contents(first))
+    run = continuing(tmp_path, base, "owner/first")
+    text, has_token = first_text(run)
+    assert text.startswith("### user") and has_token
+    assert Prepared(run.plan().data.cache).stop_token_ids == [2, IDS[2]]
+
+
+def test_a_saved_alpaca_prompt_renders_rows_as_it_did(tmp_path):
+    base = tiny.model(tmp_path / "base")
+    (base / "chat_template.jinja").unlink()
+    rows = [{"instruction": "Add.", "input": f"{n} and 2", "output": f"{n + 2}"} for n in range(4)]
+    first = runs.new_run(tmp_path, base, rows, rows, train=SHORT)
+    assert runs.train(first)
+    assert first_text(continuing(tmp_path / "next", base, first.adapter, rows)) == first_text(first)
 
 
 def first_text(run):

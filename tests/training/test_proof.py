@@ -27,7 +27,7 @@ from tests.training import runs
 ranks, slow = pytest.mark.ranks, pytest.mark.slow
 
 # A rank of 1 has fewer rows than there are ranks, and 32 values do not divide by three.
-UNEVEN = {"r": 2, "rank_pattern": {"q_proj": 1}}
+UNEVEN = {"r": 2, "target_modules": ["q_proj", "gate_proj"], "rank_pattern": {"q_proj": 1}}
 SHORT = {"steps": 2, "warmup_steps": 0, "checkpoint_steps": 1}
 
 
