@@ -36,6 +36,6 @@ def evident(names: list[str]) -> list[str]:
 
 def _parts(names: list[str]) -> list[tuple[str, list[str]]]:
     """Without the ending, and without the folders that all share."""
-    shared = len(PurePath(os.path.commonpath([PurePath(n).parent for n in names] or [""])).parts)
+    shared = len(PurePath(os.path.commonpath([PurePath(n).parent for n in names or ["."]])).parts)
     plain = (PurePath(name.lower().removesuffix(".gz")).with_suffix("") for name in names)
     return [(name, list(path.parts[shared:])) for name, path in zip(names, plain, strict=True)]

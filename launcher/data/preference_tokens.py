@@ -34,7 +34,7 @@ class PreferenceEncoder(Encoder):
                 continue
             report.add(own)
             if parts:
-                labels = sum(np.count_nonzero(part.marks) for part in parts)
+                labels = sum(int(np.count_nonzero(part.marks)) for part in parts)
                 rows.append(Sequences(line, content, labels, parts))
         problems.sort(key=lambda problem: problem[0])
         return Encoded.of(file, rows, report, problems)

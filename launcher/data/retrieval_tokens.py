@@ -213,8 +213,8 @@ def _lower_case(tokenizer: Any) -> None:
         getattr(tokenizer, "basic_tokenizer", tokenizer).do_lower_case = True
         return
     core = tokenizer.backend_tokenizer
-    steps = core.normalizer
-    steps = list(steps) if isinstance(steps, normalizers.Sequence) else [steps] if steps else []
+    own: Any = core.normalizer
+    steps = list(own) if type(own) is normalizers.Sequence else [own] if own else []
     if not any(isinstance(step, normalizers.Lowercase) for step in steps):
         core.normalizer = normalizers.Sequence([normalizers.Lowercase(), *steps])
 

@@ -87,7 +87,8 @@ def _find(snapshot: Snapshot, listed: list[str], adapter: bool) -> list[str]:
 
     singles = ADAPTER_FILES if adapter else MODEL_FILES.values()
     weights = next(filter(has, (one + end for one in singles for end in ("", ".index.json"))), None)
-    found, tried = [weights] if weights else [], set()
+    found = [weights] if weights else []
+    tried: set[str] = set()
     wanted = {snapshot.witness, *_USUAL, *matching([*listed, *found], _LISTED)}
     while new := sorted(wanted - tried):
         tried.update(new)

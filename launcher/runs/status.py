@@ -206,5 +206,6 @@ def _ended_without_a_word(
         accounts = Mailbox.of(run, record.attempts[-1].number).faults()
         if accounts and accounts[0].kind != "communication":
             return "stopped" if accounts[0].kind == "stop" else "failed", accounts[0]
-    fault = faults.of_silent_job(stage, job and job.state, said * (record.state == "pending"))
+    state = job.state if job else None
+    fault = faults.of_silent_job(stage, state, said * (record.state == "pending"))
     return "failed", fault.model_copy(update={"log": str(log)})

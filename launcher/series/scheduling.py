@@ -96,7 +96,7 @@ def _variables(
     config_file: Path, overrides: list[str], config: Config
 ) -> tuple[list[str], list[str]]:
     """`NAME=value` for what a tick needs of this environment, and warnings of what is left out."""
-    jobs = filter(None, (config.slurm, config.merge and config.merge.slurm))
+    jobs = filter(None, (config.slurm, config.merge.slurm if config.merge else None))
     inherited = {name for job in jobs for name, value in job.env.items() if value is None}
     now = dict(os.environ)
 

@@ -44,7 +44,7 @@ def following(run: RunFolder) -> Iterator[Ending]:
             with far_end, (run.logs / f"{name}.log").open("ab") as log:
                 command = [sys.executable, "-m", __name__, str(run.path), name]
                 process = subprocess.Popen(
-                    command, stdin=far_end, stdout=log, stderr=log, start_new_session=True
+                    command, stdin=far_end.fileno(), stdout=log, stderr=log, start_new_session=True
                 )
             followers[name] = process, line
         except OSError as error:
