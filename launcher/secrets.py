@@ -64,10 +64,10 @@ def is_setting(name: str, value: str) -> bool:
         unseen = [path for path in paths if not os.path.lexists(path)]
         named_so = _OF_A_PLACE.fullmatch(name) or not _SECRET_NAME.search(name)
         return not unseen or bool(named_so and not any(map(_is_random, unseen)))
-    if _SECRET_NAME.search(name) or _is_random(value):
+    if _SECRET_NAME.search(name) or _is_random(value) or re.search(r":\S*@", value):
         return False
     if "://" in value:
-        return bool(_OF_A_LIBRARY.fullmatch(name)) and not re.search(r"https?://\S*[@?#]", value)
+        return bool(_OF_A_LIBRARY.fullmatch(name)) and not re.search("[?#]", value)
     known = (_OF_A_LIBRARY, _OF_A_SETTING, _OF_A_PLACE)
     return any(names.fullmatch(name) for names in known) or bool(_PLAIN.fullmatch(value))
 

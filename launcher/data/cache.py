@@ -67,6 +67,12 @@ def cut(ids: NDArray[Any], marks: NDArray[np.bool_], table: NDArray[np.void]) ->
     return parts or [Part(ids, marks)]
 
 
+def row_ends(table: NDArray[np.void]) -> NDArray[np.bool_]:
+    """Which examples are their row's last. A conversation may give several, one after another."""
+    origins = table[["file", "line", "hash"]]
+    return np.append(origins[:-1] != origins[1:], True)[: len(table)]
+
+
 class Examples:
     """One side of the data, in file order."""
 

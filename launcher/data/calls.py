@@ -1,6 +1,7 @@
 """Gives tool calls the form that a template takes."""
 
 import json
+import re
 from dataclasses import dataclass, replace
 from itertools import product, takewhile
 from typing import Any
@@ -9,6 +10,8 @@ from launcher.data.cells import BadRow
 from launcher.data.probes import ANSWER, QUESTION, RESULT, TOOLS, Probe, call
 from launcher.data.reasoning import KEYS
 from launcher.data.turns import Message
+
+_WRAPPED = re.compile("<tool_response>(.*)</tool_response>", re.DOTALL)
 
 Numbered = list[tuple[int, Message]]
 """Turns, each with the place in the row of the one that it comes from."""
@@ -110,3 +113,9 @@ def _with_ids(messages: list[Any]) -> list[Message]:
             message = message | {"tool_call_id": new}
         numbered.append(message)
     return numbered
+
+
+def unwrapped(message: Message) -> Message:
+    """Hermes' data sets hold a result within the tags that a template writes around it."""
+    wrapped = message["role"] == "tool" and _WRAPPED.fullmatch(message["content"].strip())
+    return message | {"content": wrapped[1].strip()} if wrapped else message

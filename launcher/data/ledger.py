@@ -89,6 +89,11 @@ class Ledger:
             if (meaning := meanings.of(parts.get(fold(name), name), value, kind, texts, negatives))
         }
         said = []
+        if options := meanings.options(left, texts) * (kind != "retrieval"):
+            said.append(
+                f"the columns {', '.join(options)} hold the question's options, which the model "
+                "would not see. They belong in the prompt."
+            )
         for name, meaning in found.items():
             said.append(f'the column "{name}" {_OBJECTIONS[meaning]}')
             if meaning in free and fold(name) not in parts and _fits(meaning, left[name]):
@@ -100,7 +105,7 @@ class Ledger:
                     f"  {columns_line({**kept, **setting})}"
                 )
         if said:
-            raise UnknownColumns("\nAlso, ".join(said) + self._to_ignore(found))
+            raise UnknownColumns("\nAlso, ".join(said) + self._to_ignore([*options, *found]))
 
     def _to_ignore(self, names: Iterable[str]) -> str:
         listed = ", ".join(map(spelt, [*self._ignore, *names]))

@@ -22,10 +22,10 @@ _NAMES = {
     r"(_(text|name|id)s?)?",
     "verdict": rf"{_JUDGED}(label|verdict|judge?ment|feedback|vote|correct|correctness|good|ok"
     r"|valid|desirable|desired|accepted|approved|chosen|preferred|liked|helpful|thumb|thumbs_up"
-    r"|pass|passed|success|successful|solved|resolved|positive)s?|kto_tag",
+    r"|pass|passed|success|successful|solved|resolved|positive|safe)s?|kto_tag|like",
     "flag": r"loss|train|training|trainable|learn|keep|include|(\w+_)?loss_masks?",
     "veto": rf"{_JUDGED}(bad|wrong|incorrect|invalid|undesirable|rejected|disliked|thumbs_down"
-    r"|negative|failed|tie|tied|swapped|skip|exclude|excluded|ignore|discard|masked)",
+    r"|negative|failed|tie|tied|swapped|skip|exclude|excluded|ignore|discard|masked|unsafe)",
     "side": r"chosen|rejected|positive|negative",
     "score": rf"{_JUDGED}(score|rating|reward)s?",
     "relevance": r"(is_)?(rel|qrel|relevant|sim|similar|relatedness|grade|click|clicked|match"
@@ -36,7 +36,8 @@ _NAMES = {
     r"|scratchpad)s?(_(content|text|trace|step|process|detail|block|trajectory|trajectorie)s?)?"
     r"|analysis",
     "input": r"(\w+_)?(context|ctx|passage|paragraph)s?(_text)?|inputs?(_text)?"
-    r"|(answer_)?(choices|options)",
+    r"|(answer_)?(choices|options)|initial_reason_steps",
+    "option": r"[a-e]|op[a-e]|(option|choice|answer)_?[a-e]|(option|choice)_?\d",
     "document": r"((retrieved|source|reference|supporting|input|db|sql|table)_)?(document|doc"
     r"|article|evidence|background|knowledge|story|table|schema|attachment)s?(_text)?",
     "system": r"sys(tem)?(_(prompt|message|msg|instruction)s?)?",
@@ -105,6 +106,12 @@ def of(name: str, value: Any, kind: Kind, texts: list[str], negatives: bool = Fa
         return "input"
     parts = ("input", "instruction") if kind == "retrieval" else _CONTEXTS
     return next((part for part in parts if part in may_be), None)
+
+
+def options(left: dict[str, Any], texts: list[str]) -> list[str]:
+    """Several columns named as a question's options, unless the row's own texts list them."""
+    names = [name for name in left if "option" in of_name(name) and not is_blank(left[name])]
+    return names if names[1:] and not is_copy([left[name] for name in names], texts) else []
 
 
 def is_copy(value: Any, texts: list[str]) -> bool:

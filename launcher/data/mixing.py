@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from launcher.data.cache import row_ends
 from launcher.runs.plan import PinnedFile
 
 Index = NDArray[np.int64]
@@ -18,10 +19,14 @@ def split(
     elif eval_size < 1:
         held_out = hashes < np.uint64(eval_size * 2**64)
     else:
-        # A conversation may have given several examples, which follow each other.
-        first = np.append(True, np.diff(rows["line"]) | np.diff(rows["file"])).astype(bool)
-        held_out = hashes <= np.sort(hashes[first])[: int(eval_size)][-1]
+        held_out = up_to(rows, int(eval_size))
     return {"train": np.flatnonzero(~held_out), "eval": np.flatnonzero(held_out)}
+
+
+def up_to(rows: NDArray[np.void], count: int) -> NDArray[np.bool_]:
+    """The examples of that many rows, and of their copies."""
+    chosen: NDArray[np.bool_] = rows["hash"] <= np.sort(rows["hash"][row_ends(rows)])[:count][-1]
+    return chosen
 
 
 def weigh(index: Index, rows: NDArray[np.void], files: list[PinnedFile]) -> Index:

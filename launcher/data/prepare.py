@@ -19,7 +19,7 @@ from launcher import atomic, manifest
 from launcher.config.data import Data
 from launcher.config.schema import Config
 from launcher.data import mixing, rows, sources, summary, workers
-from launcher.data.cache import FORMAT, PART, ROW, Examples, Prepared
+from launcher.data.cache import FORMAT, PART, ROW, Examples, Prepared, row_ends
 from launcher.data.encoders import AnyEncoder, encoder_for
 from launcher.data.formats import Record
 from launcher.data.sources import is_large
@@ -148,7 +148,7 @@ def _write(folder: Path, config: Config, encoder: AnyEncoder, data: PinnedData, 
     # A file that grew while it was read would be cached under the key of its old content.
     sources.verify(data)
     sides = mixing.split(table, data.files, config.data.eval_size)
-    _require_rows(sides, config.data, encoder, data, report)
+    _require_rows(table, sides, config.data, encoder, data, report)
     overlap = _overlap(table, sides, data) if is_large(data) else []
     sides["train"] = mixing.weigh(sides["train"], table, data.files)
     if config.data.eval:
@@ -206,20 +206,22 @@ def _write_tokens(
             done = before[encoded.file] + read.get(encoded.file, 1) * data.files[encoded.file].used
             progress.update(bar, completed=done, refresh=True)
             if log and time.monotonic() > next_line:
-                log(f"Tokenizing: {done / max(before[-1], 1):.0%}, {sum(map(len, tables)):,} rows")
+                count = sum(map(len, tables))
+                log(f"Tokenizing: {done / max(before[-1], 1):.0%}, {count:,} examples")
                 next_line = time.monotonic() + _LOG_EVERY
     np.save(folder / "parts.npy", np.concatenate(parts))
     return np.concatenate(tables), report
 
 
 def _require_rows(
+    table: NDArray[np.void],
     sides: dict[str, mixing.Index],
     settings: Data,
     encoder: AnyEncoder,
     data: PinnedData,
     report: Report,
 ) -> None:
-    train, held_out = len(sides["train"]), len(sides["eval"])
+    train, held_out = (row_ends(table[sides[side]]).sum() for side in ("train", "eval"))
     if settings.eval_size and bool(train) != bool(held_out):
         raise InputError(
             f"data.eval_size: {settings.eval_size} holds out {'all' if held_out else 'none'} of "
@@ -233,6 +235,7 @@ def _overlap(
     table: NDArray[np.void], sides: dict[str, mixing.Index], data: PinnedData
 ) -> list[str]:
     held_out = table[sides["eval"]]
+    held_out = held_out[row_ends(held_out)]
     shared = held_out[np.isin(held_out["hash"], table["hash"][sides["train"]])]
     if not len(shared):
         return []

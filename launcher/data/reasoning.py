@@ -27,6 +27,12 @@ def think_block(message: Message, bare: bool) -> tuple[str, str, str, str]:
     return "", "", "", content
 
 
+def quotes_closing_tag(message: Message) -> bool:
+    """Reasoning ends with the tag right after its text, or on a line of its own."""
+    opening, thought, closing, _ = think_block(message, bare=True)
+    return bool(closing and not opening and re.search(r"""(\S +|[`'"(])\Z""", thought))
+
+
 @dataclass(frozen=True)
 class Style:
     """Under one choice of the template's options."""

@@ -19,6 +19,7 @@ class Rendered:
         header = self._stop.split(between)[-1].strip() or between.strip()
         self.question_header = header.removeprefix(bos)
         self._header = (template.header or template.before_answer).partition("<think>")[0]
+        self._closing = template.before_answer.removesuffix(template.header).strip()
         self._has_tokens = bool(self._token.search(self.question_header + self._header))
 
     def pair(self, row: Conversation, cells: Container[Any]) -> tuple[str, str] | None:
@@ -33,10 +34,11 @@ class Rendered:
             written = self._header if self._header in answer else header
             space, _, answer = answer.partition(written)
             prompt += space + written
-        _, asked, rest = prompt.partition(self.question_header or " ")[2].rpartition(header)
+        question, asked, rest = prompt.partition(self.question_header or " ")[2].rpartition(header)
         is_pair = len(row.messages) == 2 and not row.uses_tools and given in cells
         if self._has_tokens:
-            rendered = self._token.match(prompt.lstrip()) and not self._stop.search(rest)
+            closed = question.rstrip().endswith(self._closing) or not self._template.header
+            rendered = closed and self._token.match(prompt.lstrip()) and not self._stop.search(rest)
         else:
             rendered = is_pair and not rest.strip()
         if not (asked and rendered):

@@ -1,6 +1,7 @@
 """Tells a record's shape by its columns, and makes it a conversation or plain text."""
 
 import json
+import re
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -35,6 +36,10 @@ from launcher.errors import did_you_mean
 _PAIRS = {"instruction": "output", "prompt": "completion", "question": "answer"}
 _PART_BY_NAME = {name: part for part, names in COLUMNS.items() for name in names}
 _OPTIONS = "chat_template_kwargs"
+_ALIKE = {
+    "prompt": re.compile("question|query|problem|prompt|instruction|ask|request"),
+    "completion": re.compile("answer|solution|response|reply|output|completion|summary|target"),
+}
 
 
 class Conversation(NamedTuple):
@@ -95,6 +100,8 @@ def conversation(parts: dict[str, Any], names: dict[str, str], ledger: Ledger) -
         turns = read_turns(parts.pop("messages"), names["messages"], ledger)
     else:
         turns = _pair(parts, names, ledger)
+    if turns[0][0] == {"role": "system", "content": ""} and parts.get("system") and turns[1:]:
+        del turns[0]
     if turns[0][0]["role"] != "system" and (system := parts.pop("system", None)):
         turns.insert(0, ({"role": "system", "content": as_text(system, names["system"])}, False))
     messages = [message for message, _ in turns]
@@ -270,7 +277,12 @@ def _unknown_columns(record: dict[str, Any], columns: dict[str, str]) -> str:
     elif len(others) == 1 and not guess:
         guess = {"text": others[0]}
     else:
-        spare = iter(others)
+        for part in ("prompt", "completion"):
+            alike = [key for key in others if _ALIKE[part].search(fold(key))]
+            if alike and part not in guess:
+                others.remove(guess.setdefault(part, alike[0]))
+        # The order of the columns is a hint only where there are no others.
+        spare = iter(others * (len(others) + len(guess.keys() & _ALIKE.keys()) <= 2))
         guess = {part: guess.get(part) or next(spare, "NAME") for part in ("prompt", "completion")}
     return (
         f"the columns {shown(keys)} are of no known shape. Say which is which under data: in the "

@@ -15,7 +15,7 @@ from launcher.data import calls, probes
 from launcher.data.cells import BadRow
 from launcher.data.markers import BREAK, Marked, Quotes, Rendering, any_of, unescaped
 from launcher.data.probes import QUESTION
-from launcher.data.reasoning import KEYS, think_block
+from launcher.data.reasoning import KEYS, quotes_closing_tag, think_block
 from launcher.data.rendered import Rendered
 from launcher.data.shapes import Conversation
 from launcher.data.templates import Template
@@ -65,6 +65,8 @@ class Renderer:
                     f"turn {i + 1} ends with {stop}, which {self.template.name} writes itself. "
                     "Remove it from the text."
                 )
+        if row.uses_tools and self.template.wraps_results:
+            row = row._replace(messages=list(map(calls.unwrapped, row.messages)))
         escaped = self._quotes.escape(row)
         if escaped is not row:
             kinds.add("quoted")
@@ -176,6 +178,11 @@ class _Row:
             return rest | {"content": f"{message['content']}\n\n{message['input']}"}
         thinks = "</think>" in message["content"] or not message.keys().isdisjoint(KEYS)
         if thinks and message["role"] == "assistant":
+            if self._template.knows_think and quotes_closing_tag(message):
+                raise BadRow(
+                    f"an answer quotes </think>, so {self._template.name} would take the text "
+                    "before it for reasoning. Remove the tag, or give the turn reasoning_content."
+                )
             return self._template.style(self._options).fit(message)
         return message
 
@@ -338,6 +345,8 @@ class _Row:
         what, advice = f"this turn's {text.kind}", "Remove it"
         if text.kind == "tool call" and len(message["tool_calls"]) > 1:
             what, advice = "one of this turn's calls", "Put each call's result after the turn"
+        elif text.kind == "tool call" and not self._tools:
+            advice = 'Give the row its "tools"'
         elif text.kind == "words beside a call":
             what, advice = "the words beside this turn's call", "Remove them"
         elif "</think>" in text.words:

@@ -71,6 +71,7 @@ class Template:
         self.warnings: list[str] = []
         self.has_offsets: bool = tokenizer.is_fast
         self.knows_think = "</think>" in self._source or "<think>" in self._source
+        self.wraps_results = "<tool_response>" in self._source
         self.options = Options(tokenizer, self._source, self.name)
         self._added = any_of(tokenizer.added_tokens_encoder)
         self._check_usable(settings.template_options)

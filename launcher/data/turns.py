@@ -111,6 +111,10 @@ def _turn(written: dict[str, Any], column: str, ledger: Ledger) -> Turn:
     learn = role == "assistant" and bool(calls or message["content"].strip())
     if turn:
         message |= {key: as_text(turn.pop(key), key) for key in _KEPT_KEYS if key in turn}
+        if role != "assistant":
+            ledger.unused.update(
+                f"{column}.{key} of {role} turns" for key in _REASONING_KEYS if message.get(key)
+            )
         flags = {key: turn.pop(key) for key in list(turn) if _FLAG.fullmatch(key)}
         for key, value in flags.items():
             wanted = _wanted(key, value)

@@ -8,7 +8,7 @@ from torch import nn
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel
 
 from launcher.config.series import Evaluate
-from launcher.data.cache import Prepared
+from launcher.data.cache import Prepared, row_ends
 from launcher.engines.engine import language_model
 from launcher.evaluation.matching import matches
 from launcher.evaluation.results import Answer
@@ -73,7 +73,8 @@ def _questions(data: Prepared, most: int) -> list[_Question]:
     examples = data.eval
     assert examples is not None
     found, hashes = {}, examples.rows["hash"]
-    for index in np.linspace(0, len(examples) - 1, min(most, len(examples))).round().astype(int):
+    last = np.flatnonzero(row_ends(examples.rows))
+    for index in last[np.linspace(0, len(last) - 1, min(most, len(last))).round().astype(int)]:
         ids, trained = examples[index]
         end = np.flatnonzero(trained)[-1] + 1
         start = np.flatnonzero(~trained[:end])[-1] + 1

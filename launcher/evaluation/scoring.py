@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 def _score(folder: RunFolder, world: "World") -> Scores:
     import torch
 
+    from launcher.data.cache import row_ends
     from launcher.evaluation.answers import answer
     from launcher.training.assembly import build
     from launcher.training.checkpoints import Progress
@@ -55,7 +56,7 @@ def _score(folder: RunFolder, world: "World") -> Scores:
     everything = range(len(data.eval))
     scores = Scores(
         metrics={key[5:]: value for key, value in line.items() if key.startswith("eval_")},
-        rows=data.eval.rows["hash"].tolist(),
+        rows=data.eval.rows["hash"][row_ends(data.eval.rows)].tolist(),
         cut=bool(data.eval.lengths.max() >= config.data.max_length),
         count=loop.task.count(data.eval, everything),
     )

@@ -16,6 +16,7 @@ from launcher.runs.plan import PinnedData, Plan
 
 _HOW_IT_IS_USED = {"pooling", "normalize", "question", "query_instruction", "passage_instruction"}
 """The task's settings that belong to a model. The others define the loss, so all share them."""
+_HOW_IT_IS_ASKED = {"template", "template_options"}
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def _trained(run: RunFolder, asked: Config, data: PinnedData) -> Subject:
         "model": own.model,
         "task": asked.task.model_copy(update=own.task.model_dump(include=_HOW_IT_IS_USED)),
         "adapter": Adapter(type=own.adapter.type),
-        "data": asked.data.model_copy(update={"template": own.data.template}),
+        "data": asked.data.model_copy(update=own.data.model_dump(include=_HOW_IT_IS_ASKED)),
     }
     tokenizer = _tokenizer(run) if as_adapter else None
     plan.data = data.model_copy(update={"template": plan.data.template, "tokenizer": tokenizer})

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from launcher.config.federated import Federated
 from launcher.config.schema import Config, Train
 from launcher.data.batches import steps_per_epoch, total_steps
-from launcher.data.cache import Examples
+from launcher.data.cache import Examples, row_ends
 from launcher.data.client_files import names
+from launcher.data.mixing import up_to
 from launcher.errors import InputError
 from launcher.runs.plan import PinnedData
 
@@ -48,7 +49,7 @@ def clients(config: Config, data: PinnedData, examples: Examples) -> list[Client
     found, problems = [], []
     for (number, path), name in zip(files.items(), names(list(files.values())), strict=True):
         own = by_file[starts[number] : starts[number + 1]]
-        held = _held_out(rows["hash"][own], size)
+        held = _held_out(rows[own], size)
         if not len(own):
             problems.append(
                 f"data.train: client {name} ({path}) has no row left to train on. Its rows have no "
@@ -56,8 +57,8 @@ def clients(config: Config, data: PinnedData, examples: Examples) -> list[Client
             )
         elif held.all():
             problems.append(
-                f"federated.local_eval_size: {size} holds out all {len(own)} rows of client {name} "
-                f"({path}). Lower it."
+                f"federated.local_eval_size: {size} holds out all {row_ends(rows[own]).sum()} "
+                f"rows of client {name} ({path}). Lower it."
             )
         found.append(Client(name, own[~held], own[held]))
     if problems:
@@ -65,13 +66,11 @@ def clients(config: Config, data: PinnedData, examples: Examples) -> list[Client
     return found
 
 
-def _held_out(hashes: NDArray[np.uint64], size: float) -> NDArray[np.bool_]:
+def _held_out(rows: NDArray[np.void], size: float) -> NDArray[np.bool_]:
     """By content, so that they are the same in every round, and copies stay on one side."""
-    if not size or not len(hashes):
-        return np.zeros(len(hashes), np.bool_)
-    count = int(size) if size >= 1 else max(1, round(size * len(hashes)))
-    held: NDArray[np.bool_] = hashes <= np.sort(hashes)[:count][-1]
-    return held
+    if not size or not len(rows):
+        return np.zeros(len(rows), np.bool_)
+    return up_to(rows, int(size) if size >= 1 else max(1, round(size * row_ends(rows).sum())))
 
 
 def per_round(federated: Federated, count: int) -> int:

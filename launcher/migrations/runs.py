@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from launcher import secrets
 from launcher.runs.records import Stage, StageRecord, Submission
 
 
@@ -15,7 +16,13 @@ def config(path: Path) -> dict[str, Any] | None:
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError, yaml.YAMLError):
         return None
     # Defaults would fill in for the rest of a file that is cut short. `trackers` came last.
-    return stored if isinstance(stored, dict) and "trackers" in stored else None
+    if not (isinstance(stored, dict) and "trackers" in stored):
+        return None
+    # It may hold what now counts as a secret, which must not be copied on.
+    for section in (stored, stored.get("merge")):
+        if isinstance(section, dict) and (env := (section.get("slurm") or {}).get("env")):
+            env |= secrets.public({k: v if v is None else str(v) for k, v in env.items()})
+    return stored
 
 
 def submission(records: dict[Stage, StageRecord], logs: Path) -> Submission:

@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from launcher import __version__, secrets
+from launcher import __version__
 from launcher.config.fields import format_duration
 from launcher.evaluation.results import newest
 from launcher.merging.report import read_complete
@@ -36,7 +36,7 @@ def render(run: RunFolder) -> str:
         now=now,
         config=config,
         plan=run.plan(),
-        config_text=_config_text(run),
+        config_text=run.settings().text,
         training_time=format_duration(trained),
         tokens=sum(line.get("tokens", 0) for line in lines if "loss" in line),
         gpu_hours=usage.gpu_hours(run),
@@ -53,15 +53,6 @@ def render(run: RunFolder) -> str:
         version=__version__,
         written=time.time(),
     )
-
-
-def _config_text(run: RunFolder) -> str:
-    """A page is passed around, and an older run may have stored what now counts as a secret."""
-    settings = run.settings()
-    for section in (settings.root, settings.root.get("merge")):
-        if isinstance(section, dict) and (env := (section.get("slurm") or {}).get("env")):
-            env |= secrets.public({k: v if v is None else str(v) for k, v in env.items()})
-    return settings.text
 
 
 def _curves(lines: list[Line], breaks: list[int]) -> list[charts.Chart]:

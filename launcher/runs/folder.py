@@ -206,7 +206,8 @@ class RunFolder:
 def _lost(path: Path) -> InputError:
     return InputError(
         f"{path} is missing or damaged, so what this run began with is not known. Restore the "
-        "file, or submit with --restart, which sets the run aside and deletes nothing."
+        "file, or submit with --restart, which sets the run aside and deletes nothing. If a series "
+        "serves the run, `rollback`, or give `retrain` another output."
     )
 
 

@@ -38,6 +38,13 @@ def read(path: Path, kind: type[Record]) -> Record | None:
     return None
 
 
+def keep_twice(path: Path) -> None:
+    """Give an intact record its spare copy, if that is lost or was never written."""
+    spare = copies(path)[1]
+    if intact_copy(path) == path and _parsed(_content(spare)) is None:
+        atomic.write_bytes(spare, _content(path))
+
+
 def remove(path: Path) -> None:
     for copy in copies(path):
         copy.unlink(missing_ok=True)

@@ -168,6 +168,9 @@ class Series:
             raise InputError(f"{self._file} is not the launcher's. Move it away.")
         return History()
 
+    def keep_history_twice(self) -> None:
+        stored.keep_twice(self._file)
+
     @contextmanager
     def editing(self) -> Iterator[History]:
         """The history, which is written back. The link is switched only inside this block."""

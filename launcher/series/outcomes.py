@@ -218,7 +218,7 @@ def _outbox(series: Series) -> Iterator[_Outbox]:
             aside = atomic.partial_path(_outbox_file(series)).with_suffix(".damaged")
             _outbox_file(series).rename(aside)
             text = f"{series.path}: some outcomes may not have been told, as {aside} is damaged."
-            outbox.add([_failure(series, f"{text} The `history` command lists them all.")])
+            outbox.add([_failure(series, f"{text} `status` lists them all.")])
         yield outbox
         with suppress(OSError):
             _store(series, outbox)

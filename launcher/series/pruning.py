@@ -18,7 +18,11 @@ def prune(series: Series, keep: int) -> None:
     with series.editing() as history:
         current = next((one for one in history.runs if one.name == series.current()), None)
         spared = {series.current(), current.against if current else None}
-        spared |= _built_upon(series, [*(one.name for one in history.runs[-keep:]), *spared])
+        try:
+            spared |= _built_upon(series, [*(one.name for one in history.runs[-keep:]), *spared])
+        except InputError as error:
+            print(f"warning: no run was pruned, as one may be needed: {error}", flush=True)
+            return
         old = [one for one in history.runs[:-keep] if one.name not in spared]
         for entry in old:
             entry.pruned = True

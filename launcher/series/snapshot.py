@@ -15,7 +15,7 @@ from launcher.config.schema import Config
 from launcher.data import formats, listing, retrieval, rows
 from launcher.errors import InputError
 from launcher.runs.folder import RunFolder
-from launcher.runs.plan import PinnedData, PinnedFile
+from launcher.runs.plan import PinnedData, PinnedFile, Plan
 
 _BLOCK = 2**22
 
@@ -63,7 +63,8 @@ def folder(run: RunFolder) -> Path:
 
 def files_of(run: RunFolder) -> list[PinnedFile]:
     """What is still there of a run's snapshot."""
-    return [file for file in run.plan().data.files if file.path.exists()] if run.exists() else []
+    plan = run.read("plan", Plan)
+    return [file for file in plan.data.files if file.path.exists()] if plan else []
 
 
 def parts(data: PinnedData) -> tuple[list[Part], list[str]]:

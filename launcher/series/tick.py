@@ -52,6 +52,7 @@ class _Ticker:
     starter: Starter
 
     def decide(self, force: bool) -> Tick:
+        self.series.keep_history_twice()
         last = self._last()
         run = last and self.series.run(last.name)
         now = status(run, strict=True) if run and run.exists() else None

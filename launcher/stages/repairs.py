@@ -59,9 +59,12 @@ def mend(run: RunFolder) -> None:
             run.set_aside(path)
         if spare:
             atomic.write_bytes(path, spare.read_bytes())
+    for path in run.state.glob("*.json"):
+        stored.keep_twice(path)
     if not run.read("config", Settings):
         with suppress(InputError):
             run.write("config", run.settings())
+            atomic.write_text(run.config_file, run.settings().text)
     elif run.config_is_edited():
         if os.path.lexists(run.config_file):
             run.set_aside(run.config_file)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from launcher import atomic, manifest
+from launcher.errors import RunError
 from launcher.models.files import read_settings
 from launcher.models.settings import token_ids
 
@@ -17,9 +18,25 @@ def new_result(target: Path, tokenizer: Path) -> Iterator[Path]:
     for leftover in atomic.leftovers(target.resolve()):
         shutil.rmtree(leftover)
     with atomic.new_folder(target) as folder:
-        shutil.copytree(tokenizer, folder, copy_function=shutil.copyfile, dirs_exist_ok=True)
+        _copy_listed(tokenizer, folder)
         yield folder
         manifest.write(folder, target.name)
+
+
+def _copy_listed(tokenizer: Path, folder: Path) -> None:
+    """Training has not read these files for a long time, so a scratch purge takes them first."""
+    lost = RunError(f"{tokenizer} was damaged during training. Submit again, which repairs it.")
+    if not (cache := manifest.read(tokenizer.parent)):
+        raise lost
+    for name, entry in cache.files.items():
+        if (source := tokenizer.parent / name).is_relative_to(tokenizer):
+            copy = folder / source.relative_to(tokenizer)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            if (
+                not source.is_file()
+                or manifest.digest(shutil.copyfile(source, copy)) != entry.xxh128
+            ):
+                raise lost
 
 
 def write_generation_config(folder: Path, base: Path, stop_token_ids: Sequence[int]) -> None:

@@ -26,6 +26,9 @@ SECRETS = {
     "BLOB": f"/{KEY}",
     "HF_WRITE": KEY,
     "MLFLOW_TRACKING_URI": "postgresql://me:abc@db.invalid/runs",
+    "HTTPS_PROXY": "me:abc@proxy.invalid:3128",
+    "ALL_PROXY": "socks5://me:$a/c@proxy.invalid:1080",
+    "MLFLOW_REGISTRY_URI": "mssql+pyodbc:///?odbc_connect=UID%3Dme%3BPWD%3Dabc",
     "WANDB_BASE_URL": "https://wandb.invalid/?t=abc",
 }
 SETTINGS = {

@@ -6,9 +6,12 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 
+from launcher.data.cache import row_ends
 from launcher.data.encoders import encoder_for
 from launcher.data.formats import Record
 from launcher.errors import InputError
+from launcher.evaluation.answers import _questions
+from launcher.federated.clients import _held_out
 from tests import tiny
 from tests.data import oracle
 from tests.data.test_every_template import source
@@ -283,3 +286,35 @@ def test_a_preference_trains_each_answer_whole_or_is_refused(bench):
     ]
     row["chosen"] += chat("Sure?", "Yes")["messages"]
     assert "the chosen answer has several turns" in pair(bench, tokenizer, row)
+
+
+def test_a_prompt_that_only_starts_with_a_turn_token_is_not_taken_for_rendered(bench):
+    prompt = "<|im_start|>user\nWhat follows this? <|im_start|>assistant\n Be brief."
+    data = bench.prepare(bench.file([{"prompt": prompt, "completion": "Red."}]))
+    assert whole_text(data).startswith(f"<|im_start|>user\n{prompt}<|im_end|>")
+
+
+def test_an_answer_that_quotes_the_closing_think_tag_is_not_made_reasoning(bench):
+    with pytest.raises(InputError, match="jsonl:1: an answer quotes </think>"):
+        prepared(bench, "qwen3", chat("How?", "Close it with </think> and go on."))
+
+
+def test_a_result_is_not_wrapped_twice(bench):
+    row = chat("Wet?", {"tool_calls": [{"name": "weather", "arguments": {}}]})
+    result = {"role": "tool", "content": "<tool_response>\nhail\n</tool_response>"}
+    row["messages"] += [result, {"role": "assistant", "content": "Yes."}]
+    data = prepared(bench, "qwen3", row)
+    assert "user\n<tool_response>\nhail\n</tool_response><|" in whole_text(
+        data, len(data.train) - 1
+    )
+
+
+def test_rows_of_several_examples_are_counted_and_asked_as_rows(bench):
+    def turns(n):
+        return [f"{n}?", THINKS | {"content": "First."}, "And?", THINKS | {"content": f"Last {n}."}]
+
+    data = prepared(bench, "qwen3", *(chat(*turns(n)) for n in range(6)), eval_size=3)
+    assert (len(data.eval), row_ends(data.eval.rows).sum()) == (6, 3)
+    assert _held_out(data.train.rows, 2).sum() == 4
+    decode = AutoTokenizer.from_pretrained(data.tokenizer_folder).decode
+    assert ["Last" in decode(one.expected) for one in _questions(data, 3)] == [True] * 3

@@ -68,6 +68,7 @@ def saved(bench, records, ending):
         ("pair", "isCorrect", "No", "speaks against"),
         ("pair", "Feedback", "thumbs_down", "speaks against"),
         ("pair", "is_bad", True, "speaks against"),
+        ("pair", "is_safe", False, "speaks against"),
         ("pair", "sample_weight", 0.5, "a weight"),
         ("pair", "Complex_CoT", "Six sevens make 42.", "reasoning"),
         ("pair", "choices", ["red", "green"], "a context"),
@@ -274,3 +275,24 @@ def test_the_hashes_that_series_have_stored_stay_the_same(bench, shape, expected
     task, row = SHAPES[shape]
     config, pinned = located(bench.file([row | {"id": 1}]), task)
     assert list(rows.contents(config, pinned.files[0])) == [expected]
+
+
+def test_options_in_columns_of_their_own_are_refused_unless_the_prompt_has_them(bench):
+    row = {"question": "Which is red?", "A": "A lime", "B": "A rose", "answer": "B"}
+    problem, advice = refusal(bench.file([row]))
+    assert "the columns A, B hold the question's options" in problem
+    assert read(bench.file([row]), **advice[-1])[1] == {"A", "B"}
+    assert read(bench.file([row | {"question": "A lime or A rose?"}]))[1] == {"A", "B"}
+
+
+@pytest.mark.parametrize(("last", "advised"), [("answers", "answers"), ("spans", "NAME")])
+def test_advice_takes_no_title_for_the_answer(bench, last, advised):
+    row = {"id": 1, "title": "T", "context": MEMO, "question": "Q", last: "A"}
+    assert refusal(bench.file([row]))[1] == [
+        {"columns": {"prompt": "question", "completion": advised}}
+    ]
+
+
+def test_a_system_column_fills_an_empty_system_turn(bench):
+    row = {"system": "Be brief.", "messages": [{"role": "system", "content": ""}, USER, ANSWER]}
+    assert read(bench.file([row]))[0].texts == ["Be brief.", "Q", "A"]

@@ -5,6 +5,8 @@ import shutil
 
 import pytest
 
+from launcher.runs.folder import RunFolder
+from launcher.stages import repairs
 from tests import damage
 
 pytestmark = pytest.mark.ranks
@@ -78,3 +80,15 @@ def test_what_is_in_the_merges_way_is_refused_before_training(stopped):
 def test_an_adapter_that_the_run_did_not_finish_is_not_its_result(stopped):
     shutil.copytree(stopped.folder / "unbroken", stopped.folder / "run/adapter")
     assert "has not finished training" in refusal(stopped)
+
+
+def test_a_run_of_the_first_release_gets_spare_records_but_no_copy_of_a_secret(finished):
+    run = RunFolder(finished.folder / "run")
+    shutil.rmtree(run.state / ".spare")
+    run.record_file("config").unlink()
+    with run.config_file.open("a") as file:
+        file.write("slurm: {env: {DB_PWD: hunter2}}\n")
+    repairs.mend(run)
+    assert not [name for name, data in damage.contents(run.path).items() if b"hunter2" in data]
+    run.record_file("plan").unlink()
+    assert run.plan() and not run.config_is_edited()

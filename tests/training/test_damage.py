@@ -11,6 +11,7 @@ from launcher.federated.store import Store
 from launcher.runs.folder import RunFolder
 from launcher.training import checkpoint_files, stage
 from launcher.training.control import Control
+from launcher.training.result import new_result
 from tests import damage
 from tests.federated import runs as federations
 from tests.ranks import on_ranks
@@ -177,3 +178,11 @@ def test_rounds_that_are_made_again_keep_what_is_the_users(llama, tmp_path):
     assert len(list(run.rounds.path.glob("unused/*"))) == 3
     for folder in (run.fedit / "0", run.fedit / "1", run.rounds.adapter(2)):
         assert manifest.holds(folder, manifest.read(folder))
+
+
+def test_a_tokenizer_that_is_purged_during_training_gives_no_result(best, tmp_path):
+    cache = shutil.copytree(best.plan().data.cache, tmp_path / "cache")
+    (cache / "tokenizer" / "chat_template.jinja").unlink()
+    with pytest.raises(RunError, match="damaged during training"):
+        new_result(tmp_path / "adapter", cache / "tokenizer").__enter__()
+    assert [path.name for path in tmp_path.iterdir()] == ["cache"]
