@@ -19,7 +19,14 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run full matrices and real models")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    # Under `-n`, tests that share a costly fixture share a process, and the longest start first.
+    for item in items:
+        group = "story" if "story" in item.fixturenames else item.module.__name__
+        item.add_marker(pytest.mark.xdist_group(group))
+    slowest = {item.module for item in items if item.get_closest_marker("slurm")}
+    items.sort(key=lambda item: item.module not in slowest)
     if not config.getoption("--slow"):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]

@@ -81,7 +81,9 @@ def _is_slip(typed: str, meant: str, words: set[str]) -> bool:
     if typed in words or re.findall(r"\d", typed) not in ([], re.findall(r"\d", meant)):
         return False
     if len(meant) > 3 and (typed[:1] == meant[0] or len(meant) > 5):
-        return _within(typed, meant, 2 if len(meant) > 7 else 1)
+        return _within(typed, meant, 2 if len(meant) > 7 else 1) or typed == meant.replace(
+            "ph", "f"
+        )
     return sorted(typed) == sorted(meant) and _within(typed, meant, 1)
 
 

@@ -64,6 +64,8 @@ def remove(run: RunFolder) -> None:
         manifest.remove(trained.folder, trained.untouched)
     if (merged := report.survey(run.merged)).sizes:
         manifest.remove(merged.folder, merged.untouched)
+    for link in written.links(run):
+        link.unlink()
     manifest.remove(run.path, written.files(run))
     for name in ("data", "checkpoints", "rounds", "fedit", "tensorboard", "logs", "state"):
         _remove_if_empty(run.path / name)

@@ -10,7 +10,7 @@ from typing import get_args
 from launcher import atomic, manifest
 from launcher.config.trackers import Tracker
 from launcher.evaluation.results import OF_COMMAND, OF_STAGE
-from launcher.migrations import rounds, tokens
+from launcher.migrations import rounds
 from launcher.report import seal
 from launcher.runs import checksums
 from launcher.runs.folder import RunFolder
@@ -27,9 +27,9 @@ _NAMES = re.compile(
             r"metrics\.jsonl|\.merged\.lock|\.locks/(submitting|working)",
             rf"state/(\.spare/)?({_RECORDS})\.json",
             r"state/(cancelled|\.reserve|start-[0-9a-f]{16}\.bin|attempts/\d+/[a-z]+-\d+\.json)",
-            rf"logs/(asked/|merge/)?({_LOGGERS}|train\.attempt-\d+\.rank-\d+)\.log",
+            rf"logs/(asked/|merge/)?({_LOGGERS}|train\.attempt-\d+\.rank-(\d+|all))\.log",
             r"logs/(asked/|merge/)?submitit/(\d+(_\d+)?_[a-z]+\.(pkl|sh|out|err)"
-            r"|\.submission_file_[0-9a-f]{32}\.sh|[0-9a-f]{32}\.pkl)",
+            r"|[0-9a-f]{32}\.pkl)",
             r"tensorboard/events\.out\.tfevents\.\d+\.([0-9a-f]{8}|.+\.\d+\.\d+)",
             r"data/tokens/[0-9a-f]{32}\.lock",
             r"checkpoints/round-\d+-[0-9a-f]{8}/[^/]+/metrics\.jsonl",
@@ -51,11 +51,19 @@ def files(run: RunFolder) -> list[str]:
     return own + sorted(known, key=lambda name: (name.startswith("state/"), "plan" in name))
 
 
+def links(run: RunFolder) -> list[Path]:
+    """submitit leaves one to each batch script."""
+    found = run.logs.glob("**/submitit/.submission_file_*.sh") if not run.logs.is_symlink() else []
+    return [one for one in found if one.is_symlink() and one.readlink().match("*_submission.sh")]
+
+
 def _is_leftover(name: str) -> bool:
     return any(fnmatchcase(part, atomic.PARTIAL) for part in Path(name).parts)
 
 
 def _listed(run: RunFolder, names: list[str]) -> Iterator[str]:
+    from launcher.migrations import tokens  # It needs numpy, which an idle tick does not.
+
     inside = [Path(name) for name in names if name.startswith(_LISTED)]
     listed = set()
     for place in {path.parent for path in inside if path.name in (manifest.NAME, "cache.json")}:

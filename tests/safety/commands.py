@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+from itertools import dropwhile
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -38,6 +39,7 @@ def launch(folder, command):
 
 def _main(folder, command, streams):
     from launcher.cluster import ranks
+    from launcher.evaluation import stage
 
     for number in (1, 2):
         os.dup2(os.open(streams / str(number), os.O_WRONLY | os.O_CREAT), number)
@@ -45,6 +47,7 @@ def _main(folder, command, streams):
     os.environ["XDG_STATE_HOME"] = str(folder / "xdg")
     multiprocessing.set_start_method("fork", force=True)
     ranks.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": _Forked})
+    stage.subprocess = SimpleNamespace(**vars(subprocess) | {"run": _run})
     _run_module("launcher", command.split())
 
 
@@ -53,8 +56,13 @@ def _run_module(name, arguments):
     runpy.run_module(name, run_name="__main__")
 
 
+def _run(command, **options):
+    (process := _Forked(command, **options)).wait()
+    return process
+
+
 class _Forked:
-    """A rank, as `subprocess.Popen` would have started it but for the imports."""
+    """A rank or the scoring process, as `subprocess.Popen` would have started it but for the imports."""
 
     def __init__(self, command, stdout, env, **_):
         self.returncode = None
@@ -66,7 +74,8 @@ class _Forked:
                 os.dup2(stdout.fileno(), number)
             sys.stdout = sys.__stdout__
             os.environ.update(env)
-            _run_module(command[command.index("-m") + 1], command[command.index("-m") + 2 :])
+            name, *arguments = dropwhile(lambda word: word[0] == "-", map(str, command[1:]))
+            _run_module(name, arguments)
         except BaseException:
             traceback.print_exc()
         os._exit(1)
