@@ -62,7 +62,7 @@ def _run(command, **options):
 
 
 class _Forked:
-    """A rank or the scoring process, as `subprocess.Popen` would have started it but for the imports."""
+    """A process as `subprocess.Popen` would have started it, but for the imports."""
 
     def __init__(self, command, stdout, env, **_):
         self.returncode = None
