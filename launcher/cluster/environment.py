@@ -2,9 +2,10 @@
 
 import os
 import re
+import stat
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from launcher.cluster.allocator import CPU_ALLOCATOR
@@ -15,6 +16,11 @@ _OF_ANOTHER_RANK = re.compile(
     r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*"
 )
 _FINDS_THE_CLUSTER = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"}
+_COMPILE_CACHES = {
+    "TRITON_CACHE_DIR": "triton",
+    "TORCH_EXTENSIONS_DIR": "extensions",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+}
 
 
 def for_sbatch(resources: Resources) -> dict[str, str]:
@@ -58,10 +64,7 @@ def settle_in(ranks_on_node: int, offline: bool = True) -> None:
     if offline:
         os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    # By default these caches lie in the home folder, where jobs that share it over NFS hang.
-    node_local = Path(tempfile.gettempdir()) / f"launcher-{os.getuid()}"
-    os.environ.setdefault("TRITON_CACHE_DIR", str(node_local / "triton"))
-    os.environ.setdefault("TORCH_EXTENSIONS_DIR", str(node_local / "extensions"))
+    _place_compile_caches()
     # Idle threads that sleep at once are slow to wake for the next operation. Those that spin
     # for long, as by default, slow everything to a crawl wherever cores are shared.
     if "OMP_WAIT_POLICY" not in os.environ:
@@ -69,3 +72,29 @@ def settle_in(ranks_on_node: int, offline: bool = True) -> None:
     usable = len(os.sched_getaffinity(0))
     granted = int(os.environ.get("SLURM_CPUS_PER_TASK", usable // ranks_on_node))
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, min(granted, usable))))
+
+
+def _place_compile_caches() -> None:
+    """By default most lie in the home folder, where jobs that share it over NFS hang."""
+    stem = f"launcher-{os.getuid()}"
+    # What we or torch chose in a parent process was checked on another node, if at all.
+    inherited = rf"|.*/({stem}(-\w+)?/({'|'.join(_COMPILE_CACHES.values())})|torchinductor_[^/]+)"
+    if unset := [n for n in _COMPILE_CACHES if re.fullmatch(inherited, os.environ.get(n, ""))]:
+        folder = _private_folder(stem)
+        os.environ.update({name: str(folder / _COMPILE_CACHES[name]) for name in unset})
+
+
+def _private_folder(stem: str) -> Path:
+    """Libraries run the code that they find in a cache, so nobody else may have written there."""
+    # The spare names are fixed too, so that ranks and later jobs still share what was compiled.
+    for name in (stem, f"{stem}-1", f"{stem}-2"):
+        folder = Path(tempfile.gettempdir(), name)
+        with suppress(OSError):
+            folder.mkdir(mode=0o700)
+        with suppress(OSError):
+            found = folder.lstat()
+            shared = found.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+            if stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not shared:
+                folder.chmod(0o700)
+                return folder
+    return Path(tempfile.mkdtemp(prefix=f"{stem}-"))

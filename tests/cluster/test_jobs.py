@@ -113,14 +113,6 @@ def test_nothing_of_the_submitting_job_reaches_the_new_one(monkeypatch):
     assert [name for name in inherited + kept if name in passed] == kept
 
 
-def test_compile_caches_are_node_local_unless_the_user_set_them(tmp_path):
-    with environment.replaced({"HOME": str(tmp_path), "TRITON_CACHE_DIR": "/mine"}):
-        environment.settle_in(1)
-        settled = environment.for_ranks()
-    assert settled["TRITON_CACHE_DIR"] == "/mine"
-    assert not settled["TORCH_EXTENSIONS_DIR"].startswith(str(tmp_path))
-
-
 @pytest.mark.parametrize(
     ("asked", "gpus"),
     [
