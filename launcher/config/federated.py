@@ -24,6 +24,8 @@ class Federated(Section):
     """FedProx: adds `mu / 2` times the squared distance from the global adapter to the loss."""
     client_ranks: dict[str, PositiveInt] = Field(default_factory=dict)
     """With `svd`, ranks below `adapter.r` for some clients: `{0: 4, 3: 8}`."""
+    leave_out_non_finite: bool = False
+    """Leave a client out of a round if its loss or update is not finite, and do not fail."""
     fedit_layout: bool = False
     """Also write every adapter to `fedit/`, where and as FedIT's scripts expect it."""
 

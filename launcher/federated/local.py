@@ -29,6 +29,17 @@ from launcher.training.metrics import Metrics
 from launcher.training.schedule import learning_rate
 
 
+class ClientFailed(RunError):
+    """A client is not finite, and the config does not allow leaving it out."""
+
+    @classmethod
+    def of(cls, client: str, number: int, reason: str) -> "ClientFailed":
+        return cls(
+            f"Client {client} failed in round {number}. {reason} Or, to go on without such "
+            "clients, set federated.leave_out_non_finite: true and submit again."
+        )
+
+
 @dataclass(frozen=True)
 class Relayed(Metrics):
     """Metrics whose every line is also passed on, on every rank."""
@@ -79,9 +90,15 @@ class LocalTraining:
             if not loop.run(progress):
                 return False
         except NotFinite as error:
-            record.left_out = str(error)
+            self._leave_out(record, str(error))
         on_main(loop.world, lambda: self._keep(turn, record, loop.checkpoints, progress))
         return not loop.stopping
+
+    def _leave_out(self, record: ClientRecord, reason: str) -> None:
+        if not self.settings.leave_out_non_finite:
+            # Its result is not stored, so the next submission tries it again.
+            raise ClientFailed.of(record.client, record.round, reason)
+        record.left_out = reason
 
     def _own_loop(self, turn: Turn, scratch: RunFolder) -> Loop:
         loop, client = self.loop, turn.client
@@ -125,9 +142,10 @@ class LocalTraining:
                     moved = learning_rate(turn.train, step, turn.steps) > 0
                     record.trained = moved and checkpoints.had_gradient(step)
                 else:
-                    record.left_out = (
-                        "Its weights are not finite. Lower train.learning_rate, and submit with "
-                        "--restart."
+                    self._leave_out(
+                        record,
+                        f"Its weights are not finite after step {step}. Lower "
+                        "train.learning_rate, and submit with --restart.",
                     )
                 del tensors  # NFS cannot remove a folder while a file of it is mapped.
             shutil.copyfile(scratch.metrics, RunFolder(folder).metrics)

@@ -13,7 +13,7 @@ from launcher.federated.aggregation import aggregate
 from launcher.federated.clients import Client, Turn
 from launcher.federated.factors import factors_of
 from launcher.federated.journal import Journal
-from launcher.federated.local import LocalTraining, Relayed, begin_from
+from launcher.federated.local import ClientFailed, LocalTraining, Relayed, begin_from
 from launcher.federated.store import Store, damaged, digest, lineage
 from launcher.federated.team import Team
 from launcher.runs.folder import RunFolder, Setup
@@ -63,15 +63,23 @@ class Server:
         drawn = clients.per_round(self.settings, len(self.everyone))
         setup.at_once = min(drawn, self.world.size // self.loop.world.size)
         self.run.write("setup", setup)
-        last = None
-        for record in self.store.intact_rounds():
+        last, records = None, self.store.intact_rounds()
+        for record in records:
             if last:
                 self.journal.begin_round(self._turns(last), last.lineage)
             self.journal.end_round(last := record)
         self.journal.start()
+        for record in records:
+            self._require_allowed(record.round, record.left_out)
         if last:
             print(f"resuming after round {last.round}", flush=True)
         return last
+
+    def _require_allowed(self, number: int, left_out: dict[str, str]) -> None:
+        """An earlier submission may have had the key that this one lacks."""
+        if left_out and not self.settings.leave_out_non_finite:
+            client, reason = next(iter(left_out.items()))
+            raise ClientFailed.of(client, number, reason)
 
     def _turns(self, last: RoundRecord) -> list[Turn]:
         return clients.turns(self.config, self.everyone, last.round + 1, last.step)
@@ -91,7 +99,9 @@ class Server:
         def open_round() -> list[str]:
             finished = self.store.open_round(number, last.lineage, turns)
             self.journal.begin_round(turns, last.lineage)
-            return finished
+            left_out = {own.client: own.left_out for own in finished if own.left_out}
+            self._require_allowed(number, left_out)
+            return [own.client for own in finished]
 
         finished = set(on_main(self.world, open_round))
         waiting = [turn for turn in turns if turn.client.name not in finished]
@@ -102,12 +112,16 @@ class Server:
             places = iter(lambda: self.team.take(str(number)), None)
         else:
             places = count()
-        for place in places:
-            if place >= len(waiting) or not self.local.train(waiting[place], last):
-                break
+        try:
+            for place in places:
+                if place >= len(waiting) or not self.local.train(waiting[place], last):
+                    break
+        except ClientFailed as error:
+            self.team.fail(str(error))
         self.team.meet(f"trained {number}", self._copy_metrics)
         if on_main(self.world, self.team.told_to_stop):
             self._copy_metrics()
+            on_main(self.world, self.team.raise_failure)
             return None
         with room_needed():
             record = self._aggregate(last, turns) if self.world.main else last
@@ -136,6 +150,8 @@ class Server:
                 raise damaged(folder)
             else:
                 sizes[own.client], trained = own.examples, trained or own.trained
+                if not own.trained:
+                    warn(self.world, f"no gradient moved client {own.client} in round {own.round}")
             self.team.beat()
         number, total = last.round + 1, sum(sizes.values())
         shares = {name: size / total for name, size in sizes.items()}

@@ -1,8 +1,11 @@
 """The train stage of a federated run, once the model is loaded."""
 
+from dataclasses import replace
+
 from launcher.data.cache import Prepared
 from launcher.federated.clients import clients
 from launcher.federated.server import Server
+from launcher.federated.store import Store
 from launcher.runs.folder import RunFolder
 from launcher.training.loop import Loop
 from launcher.training.main_rank import on_main
@@ -12,7 +15,9 @@ from launcher.training.world import World
 def federate(run: RunFolder, data: Prepared, loop: Loop, world: World) -> bool:
     """True once the adapter is there; False if a signal stopped the run, after it was saved."""
     config, plan = run.config(), run.plan()
-    everyone = clients(config, plan.data, data.train)
+    found = clients(config, plan.data, data.train)
+    names = on_main(world, lambda: Store(run).client_names([client.name for client in found]))
+    everyone = [replace(client, name=name) for client, name in zip(found, names, strict=True)]
     server = Server(run, config, everyone, loop, world)
     if (last := server.train()) is None:
         return False

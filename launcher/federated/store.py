@@ -25,6 +25,8 @@ class Origin(BaseModel):
     """Tells a run from another of the same seed, whose first adapter is the same."""
 
     lineage: str
+    clients: list[str] = []
+    """Their names when the run began, in the order of their files."""
 
 
 def digest(folder: Path) -> str | None:
@@ -53,6 +55,14 @@ class Store:
         if (origin := self.run.read("federation", Origin)) is None:
             self.run.write("federation", origin := Origin(lineage=uuid.uuid4().hex))
         return origin.lineage
+
+    def client_names(self, of_files: list[str]) -> list[str]:
+        """Files may be renamed before a resume, even to each other's names. Clients are not."""
+        origin = self.run.read("federation", Origin)
+        if origin and origin.clients and self.run.saved_step():
+            return origin.clients
+        self.run.write("federation", Origin(lineage=self.origin(), clients=of_files))
+        return of_files
 
     def client_folder(self, turn: Turn) -> Path:
         return self.run.rounds.clients(turn.round) / turn.client.name
@@ -97,8 +107,8 @@ class Store:
             parent = record.lineage
         return records
 
-    def open_round(self, number: int, parent: str, turns: list[Turn]) -> list[str]:
-        """Clear away what a round must not use, and name the clients that have finished it."""
+    def open_round(self, number: int, parent: str, turns: list[Turn]) -> list[ClientRecord]:
+        """Clear away what a round must not use, and return the clients that have finished it."""
         rounds, scratch = self.run.rounds, self._scratch(number, parent)
         (rounds.folder(number) / ROUND_RECORD).unlink(missing_ok=True)
         names = {turn.client.name for turn in turns}
@@ -117,7 +127,7 @@ class Store:
             elif record.sha256 != digest(path) or not _as_listed(path):
                 self._set_aside(path, "it does not match its checksum")
             else:
-                finished.append(path.name)
+                finished.append(record)
                 self.clear_scratch(RunFolder(scratch / path.name))
         return finished
 

@@ -1,9 +1,10 @@
-"""How ranks that work apart share the work, hear of a stop signal and wait for each other.
+"""How ranks that work apart share the work, hear of a stop or a failure, and wait for each other.
 
 All of it goes through the ranks' key-value store. In a collective, a rank that waits for a long
 client could not show that it is alive, and would time out.
 """
 
+import signal
 import time
 import uuid
 from collections.abc import Callable
@@ -41,6 +42,16 @@ class Team:
         elif self._store.check(["stop"]):
             self._control.stop_signal = int(self._store.get("stop"))
         return bool(self._control.stop_signal)
+
+    def fail(self, message: str) -> None:
+        """Have all ranks save and stop as on a signal, so that the others lose no step."""
+        self._store.set("failure", message)
+        self._store.set("stop", str(int(signal.SIGTERM)))
+
+    def raise_failure(self) -> None:
+        """That of any rank, if there is one."""
+        if self._store.check(["failure"]):
+            raise RunError(self._store.get("failure").decode())
 
     def meet(self, place: str, meanwhile: Callable[[], object] = lambda: None) -> None:
         """Wait for all ranks. Only those that work can hang, so those that wait keep beating."""

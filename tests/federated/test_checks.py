@@ -64,6 +64,16 @@ def test_clients_are_named_for_their_files(tmp_path, paths, names):
     assert client_files.names([tmp_path / path for path in paths.split()]) == names.split()
 
 
+def test_no_client_is_left_out_for_a_name_that_sounds_held_out(tmp_path, llama):
+    towns = tmp_path / "towns"
+    towns.mkdir()
+    for number, name in enumerate(["oslo", "bergen", "val-de-marne", "dev-team", "test-lab"]):
+        tiny.write_jsonl(towns / f"{name}.jsonl", tiny.rows(3, number))
+    report = checked(tmp_path, llama, f"data.train={towns}")
+    assert "each of 5 of the 5 clients" in report.data.notes[0]
+    assert (report.data.examples, report.plan.data.left_out) == (15, [])
+
+
 def test_folder_of_several_partitions_is_refused(tmp_path, llama):
     for count in ("10", "20"):
         write_clients(tmp_path / "all" / count)

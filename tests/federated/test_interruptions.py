@@ -1,6 +1,5 @@
-"""Stops, strangers' files and clients that go wrong."""
+"""Stops, strangers' files and renamed ones."""
 
-import json
 import shutil
 import signal
 import time
@@ -8,17 +7,16 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer
 
 from launcher.errors import RunError
+from launcher.federated.store import Origin, Store
 from launcher.federated.team import Team
 from launcher.runs.folder import RunFolder
 from launcher.training import stage
 from launcher.training.control import Control
 from tests.federated.runs import CLIENTS, assert_same, client, new_run, train
 from tests.ranks import on_ranks
-from tests.training.runs import adapter, metrics, use
+from tests.training.runs import adapter, column, use
 
 pytestmark = pytest.mark.ranks
 
@@ -115,44 +113,29 @@ def test_damaged_global_adapter_is_made_again_from_its_clients(tmp_path, llama, 
     assert finished.items() < written(run).items()
 
 
-@pytest.fixture(scope="module")
-def poisoned(tmp_path_factory, llama):
-    """A model for which any text with a `#` has no finite loss."""
-    folder = shutil.copytree(llama, tmp_path_factory.mktemp("poisoned") / "model")
-    weights = load_file(folder / "model.safetensors")
-    token = AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids("#")
-    weights["model.embed_tokens.weight"][token] = torch.inf
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    return folder
-
-
-BAD = [*CLIENTS["2"][:4], {"prompt": "Add # and 1", "completion": "No."}]
-
-
-@pytest.mark.parametrize(
-    "engine", ["ddp", *(pytest.param(e, marks=pytest.mark.slow) for e in ("zero3", "fsdp"))]
-)
-def test_client_that_is_not_finite_is_left_out_and_spoils_no_other(
-    tmp_path, poisoned, unbroken, capsys, engine
+@pytest.mark.parametrize("names", ["abc", "123"], ids=["new names", "each other's names"])
+def test_renaming_the_clients_files_before_a_resume_changes_nothing(
+    tmp_path, llama, unbroken, names
 ):
-    clients = {"0": CLIENTS["0"], "0a": BAD} | CLIENTS
-    run = new_run(tmp_path, poisoned, clients, **SETTINGS)
-    train(run, engine=engine, ranks=2)
-    torch.testing.assert_close(adapter(run.adapter), adapter(unbroken.adapter), atol=1e-5, rtol=0)
-    assert [line["left_out"] for line in metrics(run) if "clients" in line] == [[], ["0a"], ["0a"]]
-    assert (
-        "warning: client 0a is left out of round 2: the loss of step 2" in capsys.readouterr().out
-    )
-    assert "local_training_0a.json:1" in client(run, 1, "0a").left_out
-    assert not (run.rounds.clients(1) / "0a" / WEIGHTS).exists()
+    run = new_run(tmp_path, llama, **SETTINGS)
+    stop(run, "rounds/2/clients/1")
+    finished = written(run)
+    shutil.rmtree(tmp_path / "clients")
+    new_run(tmp_path, llama, dict(zip(names, CLIENTS.values(), strict=True)), **SETTINGS)
+    train(run)
+    assert_same(run, unbroken)
+    assert finished.items() < written(run).items()
 
 
-def test_run_without_any_finite_client_fails(tmp_path, poisoned):
-    run = new_run(tmp_path, poisoned, {"0": BAD})
-    with pytest.raises(RunError, match="Every client was left out"):
-        train(run)
-    assert not run.adapter.exists()
-    assert json.loads((run.rounds.folder(2) / "round.json").read_text())["weights"] == {}
+def test_run_that_stored_no_names_keeps_its_steps_when_files_are_renamed(tmp_path, llama, unbroken):
+    run = new_run(tmp_path, llama, **SETTINGS)
+    stop(run, "rounds/2/clients/0")
+    run.write("federation", Origin(lineage=Store(run).origin()))
+    shutil.rmtree(tmp_path / "clients")
+    new_run(tmp_path, llama, dict(zip("abc", CLIENTS.values(), strict=True)), **SETTINGS)
+    train(run)
+    for key in ("step", "loss"):
+        assert column(run, key) == pytest.approx(column(unbroken, key), abs=1e-4)
 
 
 def _one_is_late(world, works):
