@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from launcher.privacy import EVERYONE, Readers
+
 _UNIQUE = "[0-9a-f]" * 8
 PARTIAL = f".*{_UNIQUE}.partial"
 """The glob for what a killed writer leaves behind."""
@@ -36,11 +38,12 @@ def write_text(target: Path, text: str) -> None:
     write_bytes(target, text.encode())
 
 
-def write_bytes(target: Path, content: bytes) -> None:
+def write_bytes(target: Path, content: bytes, readers: Readers = EVERYONE) -> None:
     """Create or replace a file."""
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = partial_path(target)
     try:
+        readers.create(partial)
         partial.write_bytes(content)
         sync(partial)
         partial.replace(target)

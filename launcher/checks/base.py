@@ -44,7 +44,11 @@ def model_problems(config: Config, model: PinnedModel) -> Iterator[str]:
 
     positions = kinds.positions(settings)
     # Retrieval's texts are cut to the model's positions, as whoever uses the model will cut them.
-    if positions and positions < config.data.max_length and config.task.type not in RETRIEVAL:
+    if (
+        positions
+        and positions < (config.data.max_length or 0)
+        and config.task.type not in RETRIEVAL
+    ):
         yield (
             f"data.max_length: is {config.data.max_length}, but {model.name} has only {positions} "
             f"positions. Set it to {positions} or less."

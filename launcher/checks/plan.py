@@ -17,7 +17,7 @@ from launcher.data.cache import FORMAT, Prepared
 from launcher.data.prepare import Summary, summarize
 from launcher.evaluation.needs import require_something_to_measure
 from launcher.federated import checks as federation
-from launcher.models import hub
+from launcher.models import hub, kinds
 from launcher.models.files import read_settings
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import EngineRequest, Layout, PinnedData, PinnedModel, Plan
@@ -25,6 +25,10 @@ from launcher.runs.plan import EngineRequest, Layout, PinnedData, PinnedModel, P
 _OLD_TOKENS = (
     "This run keeps the tokens that it began with. An earlier launcher made them, which read some "
     "rows differently (see CHANGELOG.md). --restart trains anew, on the rows as they are read now."
+)
+_END_TOKEN = (
+    "The base never learnt the token that ends a turn (id {}), so its rows are trained too. "
+    "Otherwise the tuned model might never stop."
 )
 
 
@@ -82,7 +86,7 @@ def check(
         problems.stop_if_any()
 
     with imports.quickly():
-        from launcher.checks import end_token, skeleton, zero
+        from launcher.checks import end_token, lineage, skeleton, tokenized, zero
 
     new_token_ids: list[int] = []
     with problems.gathered():
@@ -101,22 +105,48 @@ def check(
         data=data,
         engine=engine,
         size=size,
+        layout=layout,
+        longest=_longest(config, model, summary),
+        defaults=2,
     )
-    report = _report(config, plan, layout, summary, warnings + summary.warnings)
-    if config.federated:
-        with problems.gathered():
-            _add_rounds(config, report, adapted.active_peft_config)
-    with problems.gathered():
-        sizing.require_possible(config, plan, layout, report.choice, report.device_memory)
-    with problems.gathered():
-        disk.require_room(config.output, _output_size(config, plan, layout))
-    problems.stop_if_any()
-    if model.revision:
-        with problems.gathered():
-            hub.pin_base(config, weights=True, earlier=model)
-        problems.stop_if_any()
+    begun = earlier if earlier and _has_begun(config) else None
+    warnings += summary.warnings
 
-    report.warnings += end_token.untrained(config, model, adapted, summary.stop_token_ids)
+    def sized() -> Report:
+        report = _report(config, plan, layout, summary.model_copy(deep=True), list(warnings))
+        if config.federated:
+            with problems.gathered():
+                _add_rounds(config, report, adapted.active_peft_config)
+        with problems.gathered():
+            sizing.require_possible(config, plan, layout, report.choice, report.device_memory)
+        with problems.gathered():
+            disk.require_room(config.output, _output_size(config, plan, layout))
+        problems.stop_if_any()
+        if summary.exact and not begun:
+            with problems.gathered():
+                tokenized.require_trainable(config, plan, layout)
+        problems.stop_if_any()
+        return report
+
+    # The weights come last, so that nobody waits for a download only to be refused.
+    report = sized()
+    with problems.gathered():
+        if model.revision:
+            hub.pin_base(config, weights=True, earlier=model)
+        if init_from and not (begun or config.adapter.allow_other_base):
+            lineage.require_same_base(init_from, model)
+        if begun:
+            plan.end_tokens = begun.end_tokens
+        elif config.model.train_end_token:
+            plan.end_tokens = end_token.unlearnt(config, model, adapted, summary.stop_token_ids)
+        if plan.end_tokens:
+            tokens = new_token_ids, plan.end_tokens
+            _, plan.size = skeleton.adapted_skeleton(config, model, init_from, *tokens)
+    problems.stop_if_any()
+    if plan.end_tokens:
+        report = sized()
+        report.data.notes.append(_END_TOKEN.format(", ".join(map(str, plan.end_tokens))))
+
     report.warnings += doubts(config, report)
     if queued or layout.nodes > 1:
         report.warnings += disk.unshared(_needed_by_nodes(config, plan))
@@ -124,10 +154,21 @@ def check(
     return report
 
 
+def _has_begun(config: Config) -> bool:
+    run = RunFolder(config.output)
+    return bool(run.saved_step() or run.result.exists())
+
+
+def _longest(config: Config, model: PinnedModel, data: Summary) -> int:
+    if data.exact:
+        return data.longest
+    allowed = kinds.max_length(config, model) * config.task.sequences_together
+    return allowed if config.data.max_length else min(allowed, 2 * data.longest)
+
+
 def _tokens_of_a_release(config: Config, earlier: Plan | None, data: PinnedData) -> Path | None:
     """Those that an earlier release began this run on. Others would change it in mid-course."""
-    run = RunFolder(config.output)
-    if not (earlier and (run.saved_step() or run.result.exists())):
+    if not (earlier and _has_begun(config)):
         return None
     old = earlier.data
     same = [file.fingerprint for file in old.files] == [file.fingerprint for file in data.files]
@@ -147,8 +188,7 @@ def _report(
     config: Config, plan: Plan, layout: Layout, data: Summary, warnings: list[str]
 ) -> Report:
     device_memory = memory.gpu_memory(config) if layout.gpus else None
-    allowed = config.data.max_length * config.task.sequences_together
-    longest = data.longest if data.exact else allowed
+    longest = plan.longest
     choice = sizing.choose(config, plan, layout, device_memory, longest)
     engines = [EngineRequest(kind="ddp")]
     if not config.model.quantize:
@@ -164,6 +204,7 @@ def _report(
         layout=layout,
         data=data,
         steps=total_steps(config.train, data.examples),
+        learning_rate=config.train.learning_rate,
         choice=choice,
         device_memory=device_memory,
         estimates=estimates,

@@ -16,6 +16,7 @@ class Report(BaseModel):
     layout: Layout
     data: Summary
     steps: int
+    learning_rate: float
     choice: Choice
     device_memory: int | None
     """One GPU's, where the config tells it."""

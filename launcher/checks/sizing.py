@@ -19,13 +19,24 @@ _LEAST_GATHERED_NEARBY, _LEAST_GATHERED_FROM_AFAR = 4096, 16384
 budgets, a smaller one costs more than recomputing does."""
 
 
+def memory_limit(config: Config, layout: Layout, device_memory: int | None) -> int | None:
+    """One rank's, where it is known. `device_memory` is a GPU's."""
+    if not layout.gpus and config.slurm and config.slurm.memory:
+        return config.slurm.memory // layout.ranks_per_node
+    return device_memory
+
+
 def choose(
     config: Config, plan: Plan, layout: Layout, device_memory: int | None, longest_example: int
 ) -> Choice:
-    """The fastest way that fits, or the leanest if none does. `device_memory` is a GPU's."""
-    limit = device_memory
-    if not layout.gpus and config.slurm and config.slurm.memory:
-        limit = config.slurm.memory // layout.ranks_per_node
+    limit = memory_limit(config, layout, device_memory)
+    return within(config, plan, layout, limit, longest_example)
+
+
+def within(
+    config: Config, plan: Plan, layout: Layout, limit: int | None, longest_example: int
+) -> Choice:
+    """The fastest way that fits, or the leanest if none does."""
     tried = []
     for engine, reason in _engines(config, plan.engine, layout, limit):
         for budget, recomputed in _batches(config, engine, layout, limit, plan.size.layers):

@@ -23,7 +23,11 @@ _FUSED_EXPERTS = {"gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"}
 
 
 def adapted_skeleton(
-    config: Config, model: PinnedModel, init_from: PinnedModel | None, new_token_ids: Sequence[int]
+    config: Config,
+    model: PinnedModel,
+    init_from: PinnedModel | None,
+    new_token_ids: Sequence[int],
+    end_tokens: Sequence[int] = (),
 ) -> tuple[Any, ModelSize]:
     adapter = None if config.full else peft_config(config, init_from)
     base = _base(config, model)
@@ -32,7 +36,7 @@ def adapted_skeleton(
         raise InputError(kinds.encoder_refusal(model))
     if adapter and not init_from and (problems := list(_unmatched(adapter, base))):
         raise InputError(*problems)
-    adapted = skeleton(config, model, init_from, new_token_ids)
+    adapted = skeleton(config, model, init_from, new_token_ids, end_tokens)
     if init_from:
         _require_every_token(config, model, init_from, base, adapted)
     return adapted, _size(base, adapted)

@@ -7,7 +7,7 @@ from importlib import import_module
 import typer
 
 from launcher import imports
-from launcher.cli.console import err, print_json
+from launcher.cli.console import err, print_json, warned
 from launcher.errors import InputError, RunError, is_out_of_room
 
 COMMANDS = {
@@ -64,6 +64,7 @@ def _explained(error: RunError | OSError) -> str:
 
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
+    warned.clear()
     try:
         _app(arguments)(arguments, prog_name="python -m launcher")
     except (InputError, RunError, OSError) as error:

@@ -7,7 +7,7 @@ from launcher.checks.sizing import engine_name
 from launcher.cli.console import out, print_json, printable, warn
 from launcher.cli.options import ConfigFile, Json, Overrides, Restart
 from launcher.config.fields import format_size
-from launcher.config.loading import load
+from launcher.stages.settings import load_run
 
 if TYPE_CHECKING:
     from launcher.checks.report import Report
@@ -19,7 +19,7 @@ _SHOWN = 1200
 def check(
     config: ConfigFile, overrides: Overrides = None, restart: Restart = False, json: Json = False
 ) -> None:
-    loaded = load(config, overrides or ())
+    loaded = load_run(config, overrides or (), restart)
     from launcher.stages import submission
 
     report = submission.rehearsed(loaded, restart)
@@ -60,6 +60,7 @@ def _lines(report: "Report", brief: bool) -> Iterator[tuple[str, str]]:
             ),
         )
     yield "Steps", f"{about}{report.steps:,}"
+    yield "Rate", f"{report.learning_rate:g}"
     devices = "GPUs" if layout.gpus else "CPUs"
     yield (
         "Ranks",
@@ -97,6 +98,7 @@ def _as_json(report: "Report") -> dict[str, Any]:
         ],
         "files_left_out": pinned.left_out,
         "steps": report.steps,
+        "learning_rate": report.learning_rate,
         "nodes": report.layout.nodes,
         "ranks": report.layout.ranks,
         "engine": engine_name(choice.engine),

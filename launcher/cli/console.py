@@ -8,6 +8,7 @@ from rich.console import Console
 # Users' text may look like markup, and a path that is wrapped cannot be copied.
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+warned: set[str] = set()
 
 
 def print_json(data: Any) -> None:
@@ -20,4 +21,7 @@ def printable(text: str, keep: str = "") -> str:
 
 
 def warn(text: str) -> None:
-    err.print(f"warning: {text}", style="yellow")
+    """Once in a command, which may show a run's plan and then its status."""
+    if text not in warned:
+        warned.add(text)
+        err.print(f"warning: {text}", style="yellow")

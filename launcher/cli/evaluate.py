@@ -8,15 +8,17 @@ from typing import Annotated
 import typer
 from rich.table import Table
 
-from launcher.cli.console import err, out, print_json
+from launcher.cli.console import err, out, print_json, warn
 from launcher.cli.options import Json, Overrides
 from launcher.cluster import jobs
 from launcher.config.loading import load
+from launcher.config.schema import Config
 from launcher.data import rows, sources
 from launcher.errors import InputError, RunError
-from launcher.evaluation import needs, stage
+from launcher.evaluation import needs, results, stage
 from launcher.evaluation.results import OF_COMMAND, Evaluation
 from launcher.evaluation.subjects import model_files
+from launcher.migrations.defaults import as_begun
 from launcher.runs.folder import RunFolder
 from launcher.series.folder import Series
 
@@ -36,11 +38,13 @@ def evaluate(
 ) -> None:
     run = _trained_run(path)
     current = RunFolder.open(against.resolve()) if against else _current_beside(run)
-    config = load(run.submitted_file, overrides or ()).config
+    config = _config(run, overrides or [])
+    for one in filter(None, (run, current)):
+        _require_trust(one, config)
     needs.require_something_to_measure(config)
     if config.slurm and "SLURM_JOB_ID" not in os.environ:
         for one in filter(None, (run, current)):
-            model_files(one, config)
+            model_files(one)
         if config.data != run.config().data:  # This fetches it too, which the job could not.
             rows.check_rows(config, sources.locate(config))
         resources, memory = needs.resources(config), needs.memory(config, run.plan())
@@ -55,9 +59,14 @@ def evaluate(
             raise RunError(f"The job ended without an evaluation. See {run.logs / 'asked'}.")
     else:
         with contextlib.redirect_stdout(sys.stderr):
-            evaluation = stage.evaluate(run, config, current)
+            evaluation, data = stage.evaluate(run, config, current)
         with contextlib.suppress(PermissionError):  # someone else's run
-            run.write(OF_COMMAND, evaluation)
+            results.write(run, OF_COMMAND, evaluation, data)
+    if evaluation.trained_on:
+        warn(
+            f"{evaluation.trained_on:,} of the {evaluation.rows:,} held-out rows are in the "
+            "training data too, so the scores look better than they are."
+        )
     if json:
         print_json(evaluation.model_dump(mode="json"))
         return
@@ -69,6 +78,23 @@ def evaluate(
     out.print(
         f"On {evaluation.rows:,} held-out rows, of which {evaluation.answered:,} were answered."
     )
+
+
+def _config(run: RunFolder, overrides: list[str]) -> Config:
+    """The folder may be anybody's, so it cannot vouch for a model's code. No gate is passed."""
+    own = ["model.trust_remote_code=false", "retrain.gate.metric=loss"]
+    return run.relocated(as_begun(load(run.submitted_file, [*own, *overrides]), run).config)
+
+
+def _require_trust(run: RunFolder, asked: Config) -> None:
+    if run.config().model.trust_remote_code and not asked.model.trust_remote_code:
+        folders = run.plan().model.path, run.merged, run.model
+        files = (path for folder in folders for path in folder.glob("*config.json"))
+        if any(b'"auto_map"' in path.read_bytes() for path in files):
+            raise InputError(
+                f"The model of {run.path} runs its own Python code. If you trust that code, add "
+                "model.trust_remote_code=true to this command."
+            )
 
 
 def _trained_run(path: Path) -> RunFolder:

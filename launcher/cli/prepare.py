@@ -1,10 +1,10 @@
 from launcher.cli.console import err, out, print_json, warn
 from launcher.cli.options import ConfigFile, Json, Overrides
-from launcher.config.loading import load
+from launcher.stages.settings import load_run
 
 
 def prepare(config: ConfigFile, overrides: Overrides = None, json: Json = False) -> None:
-    loaded = load(config, overrides or ())
+    loaded = load_run(config, overrides or ())
     from launcher.checks.problems import Problems
     from launcher.data import cache_key, rows, sources
     from launcher.data.prepare import summarize_all

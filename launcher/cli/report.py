@@ -5,6 +5,7 @@ import typer
 
 from launcher.cli.console import out, print_json, warn
 from launcher.cli.options import Json, RunPath
+from launcher.evaluation.results import quoted_files
 from launcher.report import seal
 from launcher.series.folder import run_at
 
@@ -21,7 +22,7 @@ def report(
     seal.require_free(target)
     from launcher.report.page import render
 
-    if kept := seal.write(target, render(run)):
+    if kept := seal.write(target, render(run), quoted_files(run)):
         warn(f"The earlier page may have been edited, so it is kept as {kept}.")
     if json:
         print_json({"report": target})

@@ -15,9 +15,12 @@ def rollback(
 ) -> None:
     series = Series.open(output)
     left, back = promotion.roll_back(series)
-    (err if json else out).print(f"{series.link} now points to {back.name}, not {left.name}.")
+    (err if json else out).print(
+        f"{series.link} now points to {back.name if back else 'the base'}, not {left.name}. "
+        "Promotions are held until `retrain --accept`."
+    )
     # The newest config knows best how the server is reloaded today.
     hook = next(series.newest_first()).config().retrain.on_promote
     promotion.run_hook(series, hook, "rolled back")
     if json:
-        print_json({"current": back.name, "before": left.name})
+        print_json({"current": back and back.name, "before": left.name})

@@ -9,11 +9,12 @@ from launcher.cli.options import ConfigFile, Json, Overrides, Restart
 from launcher.cli.status import conclude, show
 from launcher.cli.submit import show_plan
 from launcher.cluster import layout
-from launcher.config.loading import Loaded, load
+from launcher.config.loading import Loaded
 from launcher.errors import InputError, RunError
 from launcher.runs.folder import RunFolder
 from launcher.runs.status import status
 from launcher.stages import claim, execute, launched, own_job, submission
+from launcher.stages.settings import load_run
 from launcher.stages.train import train
 
 
@@ -27,9 +28,11 @@ def run(
     json: Json = False,
 ) -> None:
     earlier = own_job.earlier_run()
-    loaded = load(earlier.submitted_file) if earlier else load(config, overrides or ())
+    loaded = (
+        load_run(earlier.submitted_file) if earlier else load_run(config, overrides or (), restart)
+    )
     if chain and not loaded.config.merge:
-        loaded = load(config, [*(overrides or ()), "merge=true"])
+        loaded = load_run(config, [*(overrides or ()), "merge=true"], restart)
     folder = RunFolder(loaded.config.output)
     own_job.remember(folder)
     try:

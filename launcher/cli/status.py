@@ -27,6 +27,8 @@ def status(
         if json:
             print_json(now.model_dump(mode="json") | history.as_json(series))
         else:
+            if now.worse_than_start:
+                out.print(f"{newest.path.name} is worse: {now.worse_than_start}", style="red")
             history.show(series)
             show(now, json)
         return
@@ -56,7 +58,7 @@ def _listed(folder: Path) -> Iterator[runs.Status]:
 
 def _row(one: runs.Status) -> tuple[str, ...]:
     loss = "" if one.loss is None else f"{one.loss:.4f}"
-    note = (one.error or one.reason or "").partition("\n")[0]
+    note = (one.error or one.reason or one.worse_than_start or "").partition("\n")[0]
     # The cause has to fit on the line. The run's own status says on which rank it arose.
     note = re.sub(r"^rank \d+ on \S+: ", "", note)
     return Path(one.run).name, one.state, one.stage, _step(one), loss, note
@@ -67,6 +69,8 @@ def show(now: runs.Status, json: bool) -> None:
         print_json(now.model_dump(mode="json"))
         return
     rows = [("run", now.run), ("state", now.state)]
+    if now.worse_than_start:
+        rows.append(("worse", now.worse_than_start))
     for stage in now.stages:
         job = f", job {stage.job}" if stage.job else ""
         rows.append(
@@ -93,7 +97,7 @@ def show(now: runs.Status, json: bool) -> None:
         "log": now.log if now.error else None,
     }
     for name, text in [*rows, *((name, text) for name, text in optional.items() if text)]:
-        out.print(f"{name:<11}{text}", style="red" if name == "error" else None)
+        out.print(f"{name:<11}{text}", style="red" if name in ("error", "worse") else None)
     for warning in now.warnings:
         warn(warning)
 

@@ -10,10 +10,11 @@ from launcher.cli.options import ConfigFile, Json, Overrides, Restart
 from launcher.cli.status import conclude
 from launcher.cluster import layout
 from launcher.cluster.scripts import script
-from launcher.config.loading import Loaded, load
+from launcher.config.loading import Loaded
 from launcher.runs.folder import RunFolder
 from launcher.runs.status import status
 from launcher.stages import cancelling, claim, execute, requests, submission
+from launcher.stages.settings import load_run
 from launcher.stages.train import train
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ def submit(
     restart: Restart = False,
     json: Json = False,
 ) -> None:
-    loaded = load(config, overrides or ())
+    loaded = load_run(config, overrides or (), restart)
     run = RunFolder(loaded.config.output)
     try:
         report = claim.checked(loaded, restart)

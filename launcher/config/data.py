@@ -22,6 +22,8 @@ COLUMNS = {
 """The parts of a row, each with the names under which it is found without configuration."""
 _OF_OTHER_TASKS = ("chosen", "rejected", "query", "pos", "neg", "pos_scores", "neg_scores")
 
+LongRows = Literal["truncate", "drop", "refuse"]
+
 
 def _by_part(columns: dict[str, str]) -> dict[str, str]:
     parts = {name: part for part, names in COLUMNS.items() for name in names}
@@ -66,7 +68,11 @@ class Data(Section):
     eval: PathOrName | Source | list[PathOrName | Source] | None = None
     """Held-out rows, given in the same ways."""
     eval_size: int | float | None = None
-    """In place of `eval`: the share (0.05) or number (200) of rows split off by content hash."""
+    """In place of `eval`: the share (0.05) or number (200) of rows to split off."""
+    split_by: Literal["prompt", "row"] = "prompt"
+    """Which rows stay on one side: all with the same prompt, or only exact copies."""
+    train_on_eval: bool = False
+    """Keep the training rows that `eval` has too, by the rule of `split_by`."""
     columns: dict[str, str] = Field(default_factory=dict)
     """The rows' own names, where they are unusual: `{prompt: query, completion: reply}`."""
     ignore_columns: list[str] = Field(default_factory=list)
@@ -77,10 +83,10 @@ class Data(Section):
     """Variables for the chat template: `{enable_thinking: false}`. A row's own ones win."""
     train_on_prompt: bool = False
     """Train on every token, not only on the assistant's turns."""
-    max_length: PositiveInt = 1024
-    """The most tokens in one example."""
-    long_rows: Literal["truncate", "drop", "refuse"] = "truncate"
-    """What happens to a row with more tokens than `max_length`."""
+    max_length: PositiveInt | None = None
+    """The most tokens in one example. By default rows are trained whole."""
+    long_rows: LongRows | None = None
+    """For a row past `max_length` (by default `truncate`) or the model's positions (`refuse`)."""
     shuffle: bool = True
     """If false, rows are trained in file order."""
     cache: LocalPath | None = None

@@ -11,10 +11,11 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from launcher.config import hints, rules, variables
-from launcher.config.fields import Conflict, Location, Section
+from launcher.config.fields import Conflict, LocalPath, Location, Section
 from launcher.config.layers import Layers, shown, within
 from launcher.config.locations import locate, map_locations
 from launcher.config.schema import Config
+from launcher.config.series import Retrain
 from launcher.config.shapes import Shape
 from launcher.config.slurm import Resources, Slurm, side_job
 from launcher.errors import InputError
@@ -36,6 +37,7 @@ _MUST_BE = {
     "bool_parsing": "true or false",
 }
 _ABBREVIATIONS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_MESSENGERS = ("notify", "webhook", "webhook_format")
 
 
 @dataclass(frozen=True)
@@ -43,13 +45,17 @@ class Loaded:
     config: Config
     place: Callable[[str], str]
     """Where a dotted key was written, such as `run.yaml:7`."""
+    given: frozenset[str] = frozenset()
+    """The dotted keys that were written."""
+    kept: dict[str, Any] | None = None
+    """If an earlier release began the run: the other keys that have its defaults, not today's."""
 
 
 def load(path: Path, overrides: Sequence[str] = ()) -> Loaded:
     layers = Layers.read(path, overrides)
     variables.trace(layers)
     config = _build(Config, layers.values, layers, rules.conflicts)
-    return Loaded(config, lambda key: layers.origin(key).place)
+    return Loaded(config, lambda key: layers.origin(key).place, frozenset(layers.origins))
 
 
 class _Site(Section):
@@ -75,6 +81,29 @@ def load_resources(path: Path) -> Resources:
     if not (site.slurm or site.merge.slurm):
         raise InputError(f"{path}: has no `slurm:` section to queue the merge with.")
     return side_job(site.slurm or Slurm(), site.merge.slurm)
+
+
+class _Messengers(Section):
+    output: LocalPath | None = None
+    retrain: Retrain = Retrain()
+
+
+def load_messengers(path: Path, overrides: Sequence[str]) -> tuple[Path | None, Retrain]:
+    """The series, and whom to tell of it, from a config whose other keys may be wrong."""
+    layers = Layers.read(path, overrides)
+    section = variables.mapping_at(layers.values, "retrain")
+
+    def built(values: dict[str, Any]) -> _Messengers | None:
+        layers.problems.clear()
+        with suppress(InputError):
+            return _build(_Messengers, values, layers, lambda _: ())
+        return None
+
+    given = {key: section[key] for key in _MESSENGERS if key in section}
+    usable = {key: value for key, value in given.items() if built({"retrain": {key: value}})}
+    found = built({"retrain": usable, "output": layers.values.get("output")})
+    found = found or built({"retrain": usable}) or _Messengers()
+    return found.output, found.retrain
 
 
 def _build(

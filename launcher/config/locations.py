@@ -35,6 +35,12 @@ def absolute(text: str, folder: Path) -> Path:
     return path
 
 
+def default_cache() -> Path:
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    home = Path(os.environ.get("HF_HOME") or caches / "huggingface")
+    return home.expanduser().absolute() / "launcher"
+
+
 def locate(text: str, kind: Location, folder: Path) -> str:
     path = absolute(text, folder)
     could_be_name = kind is Location.PATH_OR_NAME and _NAME.fullmatch(text)

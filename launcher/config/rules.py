@@ -101,7 +101,7 @@ def _full_conflicts(config: Config) -> Iterator[Conflict]:
             ("adapter.init_from", "adapter.type"),
             "names an adapter, but adapter.type is none. Merge it, and give that as model.name.",
         )
-    for key in [*config.adapter.peft_options, *["save_bin"] * config.adapter.save_bin]:
+    for key in config.adapter.model_dump(exclude={"type", "init_from"}, exclude_defaults=True):
         yield (
             (f"adapter.{key}", "adapter.type"),
             "is a setting of an adapter, but adapter.type is none. Leave it out.",

@@ -9,17 +9,26 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
     field_validator,
 )
 
-from launcher.config.data import Data
+from launcher.config.data import Data, LongRows
 from launcher.config.federated import Federated
 from launcher.config.fields import Duration, LocalPath, PathOrName, Section, switched
 from launcher.config.merge import Merge
 from launcher.config.series import EvaluateOrSwitch, Retrain
 from launcher.config.slurm import Slurm
-from launcher.config.task import Task
+from launcher.config.task import RETRIEVAL, Task
 from launcher.config.trackers import Trackers
+
+_RATES = {
+    "sft": (2e-4, 2e-5),
+    "dpo": (1e-5, 1e-6),
+    "embedding": (1e-4, 2e-5),
+    "reranker": (2e-4, 2e-5),
+}
+"""For an adapter, and for all weights."""
 
 
 class Model(Section):
@@ -37,6 +46,8 @@ class Model(Section):
     """Train on a quantized base (QLoRA). Needs the `qlora` extra."""
     new_tokens: list[str] = Field(default_factory=list)
     """Special tokens to add, whose embeddings are trained and saved."""
+    train_end_token: bool = True
+    """Train the end-of-turn token's rows too, if the base never learnt that token."""
 
 
 class Adapter(Section):
@@ -48,6 +59,8 @@ class Adapter(Section):
     """The PEFT method. `none` trains all weights, and the result is a model in `model/`."""
     init_from: PathOrName | None = None
     """A PEFT adapter to start from. Other keys may repeat its settings, but not change them."""
+    allow_other_base: bool = False
+    """Start from `init_from` even if it is known to have been trained on another base."""
     save_bin: bool = False
     """Also write the result as `adapter_model.bin`, for programs that read nothing else."""
 
@@ -66,7 +79,7 @@ class Train(Section):
     epochs: PositiveFloat | None = None
     """Passes over the data. 1 if `steps` is left out too."""
     learning_rate: PositiveFloat = 2e-4
-    """AdamW's peak rate (betas 0.9 and 0.999, eps 1e-8)."""
+    """AdamW's peak rate. The default [depends on the task](training.md#the-learning-rate)."""
     schedule: Literal["constant", "linear", "cosine"] = "cosine"
     """How the rate falls after the warm-up."""
     warmup_steps: NonNegativeInt = 0
@@ -123,7 +136,7 @@ class Config(Section):
     task: Task = Task()
     data: Data
     adapter: Adapter = Adapter()
-    train: Train = Train()
+    train: Train = Field(default=Train(), validate_default=True)
     federated: Federated | None = None
     engine: Engine = Engine()
     slurm: Slurm | None = None
@@ -142,6 +155,20 @@ class Config(Section):
     @property
     def merges(self) -> bool:
         return self.merge is not None and not self.full
+
+    @property
+    def long_rows(self) -> LongRows:
+        """Retrieval's texts are cut by default, as whoever uses the model will cut them."""
+        cuts = self.data.max_length or self.task.type in RETRIEVAL
+        return self.data.long_rows or ("truncate" if cuts else "refuse")
+
+    @field_validator("train")
+    @classmethod
+    def _rate_of_the_task(cls, train: Train, info: ValidationInfo) -> Train:
+        task, adapter = info.data.get("task"), info.data.get("adapter")
+        if "learning_rate" in train.model_fields_set or not (task and adapter):
+            return train
+        return train.model_copy(update={"learning_rate": _RATES[task.type][adapter.type == "none"]})
 
     @field_validator("merge", mode="before")
     @classmethod

@@ -9,6 +9,12 @@ from urllib.parse import urlsplit
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator
 
 from launcher.config.fields import Duration, LocalPath, Section, switched
+from launcher.config.task import METRICS
+
+HIGHER_IS_BETTER = {"loss": False, "exact_match": True} | {
+    name: True for names in METRICS.values() for name in names
+}
+"""Of the metrics that the launcher measures. Of no other is it guessed."""
 
 
 class Command(Section):
@@ -68,15 +74,22 @@ class Gate(Section):
     """What a new model must reach to be promoted."""
 
     metric: str = "loss"
-    """The metric in which it must be no worse than the current model, or at first the base."""
+    """The metric in which it must beat the current model, or at first the base."""
     margin: float = 0.0
     """How much worse it may be. A negative margin demands that much improvement."""
     higher_is_better: bool | None = None
-    """If left out, true unless the metric's name holds `loss`, `perplexity` or `error`."""
+    """Required for a metric of `evaluate.command`."""
+    min_rows: PositiveInt = 20
+    """The fewest held-out rows to judge on."""
     at_least: dict[str, float] = Field(default_factory=dict)
     """Absolute thresholds, such as `{exact_match: 0.6}`."""
     at_most: dict[str, float] = Field(default_factory=dict)
     """Likewise, such as `{loss: 1.2}`."""
+
+    @property
+    def direction(self) -> bool | None:
+        given = self.higher_is_better
+        return HIGHER_IS_BETTER.get(self.metric) if given is None else given
 
 
 class Retrain(Section):
@@ -84,6 +97,8 @@ class Retrain(Section):
 
     min_new_rows: NonNegativeInt = 0
     """Changed data starts a run only once this many rows were not in the last run's data."""
+    max_lost_share: float = Field(default=0.25, ge=0, le=1)
+    """Data that lacks more of the current model's rows is held until `retrain --accept`."""
     warm_start: bool = False
     """Start from the current adapter, as long as `model` and `adapter` stay the same."""
     gate: Gate = Gate()

@@ -22,9 +22,22 @@ def conflicts(config: Config) -> Iterator[Conflict]:
     if config.retrain.warm_start and config.full:
         yield ("retrain.warm_start", "adapter.type"), "needs an adapter to start from."
     yield from _commands(config, evaluate)
+    generated = ["exact_match"] * (config.task.type == "sft" and bool(evaluate.generate))
+    own, gate = ["loss", *METRICS[config.task.type], *generated], config.retrain.gate
     if not evaluate.command:
-        generated = ["exact_match"] * (config.task.type == "sft" and bool(evaluate.generate))
-        yield from _unknown_metrics(config, ["loss", *METRICS[config.task.type], *generated])
+        yield from _unknown_metrics(config, own)
+    elif gate.higher_is_better is None and gate.metric not in own:
+        yield (
+            ("retrain.gate.metric", "retrain.gate.higher_is_better"),
+            f'whether more of "{gate.metric}" is better is not known. Set '
+            "retrain.gate.higher_is_better to true or false.",
+        )
+    if gate.metric in generated and evaluate.generate < gate.min_rows:
+        yield (
+            ("evaluate.generate", "retrain.gate.min_rows"),
+            f"{evaluate.generate} answers are too few for a gate on exact_match, which needs "
+            f"{gate.min_rows}. Raise it, or lower retrain.gate.min_rows.",
+        )
     for name in config.trackers.names:
         if not find_spec(name):
             yield ("trackers.use",), f"needs {name}. Install it, or this package's `{name}` extra."

@@ -23,16 +23,22 @@ from numpy.typing import NDArray
 
 from launcher import manifest
 from launcher.errors import RunError
-from launcher.migrations.tokens import adopt
+from launcher.migrations import tokens as released
 
 FORMAT = 2
 """Part of the cache's key. Raise it with any change to the files or to how rows become tokens."""
 
 ID = np.dtype("<i4")
 ROW = np.dtype(
-    [("length", "<i4"), ("labels", "<i4"), ("file", "<i4"), ("line", "<i8"), ("hash", "<u8")]
+    [
+        *(("length", "<i4"), ("labels", "<i4"), ("file", "<i4"), ("line", "<i8")),
+        *(("hash", "<u8"), ("prompt", "<u8")),
+    ]
 )
-PART = np.dtype([("length", "<i4"), ("role", "i1"), ("score", "<f4")])
+"""Rows with the same `prompt` are never split. `data.split_by` says what that hash is taken of."""
+PART = np.dtype(
+    [("length", "<i4"), ("role", "i1"), ("score", "<f4"), ("text", "<u8"), ("query", "<u8")]
+)
 
 
 class Role(IntEnum):
@@ -55,15 +61,19 @@ class Part(NamedTuple):
     role: int = Role.WHOLE
     score: float = 0.0
     """A teacher's."""
+    text: int = 0
+    """In retrieval, a hash of its characters. Texts that differ may have the same tokens."""
+    query: int = 0
+    """Likewise of the query that it belongs to."""
 
 
 def cut(ids: NDArray[Any], marks: NDArray[np.bool_], table: NDArray[np.void]) -> list[Part]:
     """A row's tokens as the sequences that `table` starts with, or without any as one."""
     parts, start = [], 0
-    for length, role, score in table.tolist():
+    for length, *about in table.tolist():
         if start < len(ids):
             own = slice(start, start := start + length)
-            parts.append(Part(ids[own], marks[own], role, score))
+            parts.append(Part(ids[own], marks[own], *about))
     return parts or [Part(ids, marks)]
 
 
@@ -80,7 +90,7 @@ class Examples:
         self._folder, self._files = folder, files
         self._ids = np.memmap(folder / "ids.bin", ID, mode="r")
         self._trained = np.memmap(folder / "trained.bin", np.bool_, mode="r")
-        self._rows = np.load(folder / "rows.npy", mmap_mode="r")
+        self._rows = released.with_prompts(np.load(folder / "rows.npy", mmap_mode="r"))
         self._index = np.load(folder / f"{side}.npy", mmap_mode="r")
         self._ends = np.cumsum(self._rows["length"], dtype=np.int64)[self._index]
         self.lengths: NDArray[np.int64] = np.array(self._rows["length"][self._index], np.int64)
@@ -97,6 +107,7 @@ class Examples:
     @cached_property
     def _parts(self) -> tuple[NDArray[np.void], NDArray[np.int64]]:
         parts = np.load(self._folder / "parts.npy", mmap_mode="r")
+        parts = released.with_texts(parts, self._rows, self._ids)
         return parts, np.cumsum(parts["length"], dtype=np.int64)
 
     def parts(self, i: int) -> list[Part]:
@@ -105,6 +116,25 @@ class Examples:
         span = self._ends[i] - self.lengths[i], self._ends[i]
         ids, marks = np.asarray(self._ids[slice(*span)]), np.asarray(self._trained[slice(*span)])
         return cut(ids, marks, parts[slice(*ends.searchsorted(span, "right"))])
+
+    def positives_of(self, query: int) -> set[int]:
+        """The texts that these examples give as that query's positives, if there are several."""
+        queries, texts = self._positives
+        own = slice(*(queries.searchsorted(np.uint64(query), side) for side in ("left", "right")))
+        return set(texts[own].tolist())
+
+    @cached_property
+    def _positives(self) -> tuple[NDArray[np.uint64], NDArray[np.uint64]]:
+        parts, ends = self._parts
+        spans = np.unique(np.stack([self._ends - self.lengths, self._ends]), axis=1)
+        first, last = ends.searchsorted(spans, "right")
+        counts = last - first
+        places = np.arange(counts.sum()) + np.repeat(last - counts.cumsum(), counts)
+        own = parts[places[parts["role"][places] == Role.POSITIVE]]
+        own = own[own["query"].argsort()]
+        repeats = own["query"][1:] == own["query"][:-1]
+        own = own[np.append(repeats, False) | np.append(False, repeats)]
+        return own["query"].copy(), own["text"].copy()
 
     @property
     def cached_rows(self) -> int:
@@ -121,6 +151,7 @@ class Examples:
 
     def subset(self, indices: NDArray[np.int64]) -> "Examples":
         some = copy.copy(self)
+        vars(some).pop("_positives", None)
         some._index, some._ends = self._index[indices], self._ends[indices]
         some.lengths, some.label_counts = self.lengths[indices], self.label_counts[indices]
         return some
@@ -156,5 +187,5 @@ class Prepared:
     @staticmethod
     def exists(folder: Path) -> bool:
         """Whether it is there as it was written. A scratch purge takes single files."""
-        written = manifest.read(folder) or adopt(folder)
+        written = manifest.read(folder) or released.adopt(folder)
         return bool(written and manifest.holds(folder, written))

@@ -1,6 +1,7 @@
 """Names the cache's entry for some data after all that its tokens depend on."""
 
 import json
+import os
 import re
 from pathlib import Path
 
@@ -36,7 +37,10 @@ def pin(
         folder = tokenizer.adapter_folder(init_from)
         notes = [*data.notes, tokenizer.origin(init_from, folder)]
         data = data.model_copy(update={"tokenizer": folder, "notes": notes})
-    return data.model_copy(update={"cache": data.cache / _key(config, model, data)})
+    entry = data.cache / _key(config, model, data)
+    if entry.is_dir() and not os.access(entry, os.R_OK | os.X_OK):  # Someone else's private data.
+        entry = entry.with_name(f"{entry.name}-{os.getuid()}")
+    return data.model_copy(update={"cache": entry})
 
 
 def _key(config: Config, model: PinnedModel, data: PinnedData) -> str:
@@ -51,6 +55,7 @@ def _key(config: Config, model: PinnedModel, data: PinnedData) -> str:
         for file in data.files
     ]
     settings = config.data.model_dump(mode="json", exclude={*_IN_THE_FILES, "shuffle", "cache"})
+    settings["long_rows"] = config.long_rows
     parts = [FORMAT, files, config.model.new_tokens, data.template or config.data.template]
     if data.tokenizer:
         parts.append(_companions(data.tokenizer))

@@ -12,8 +12,8 @@ Index = NDArray[np.int64]
 def split(
     rows: NDArray[np.void], files: list[PinnedFile], eval_size: float | None
 ) -> dict[str, Index]:
-    """The numbers of the train and eval rows. Copies of a row are always on the same side."""
-    hashes = rows["hash"]
+    """The numbers of the train and eval rows. A split leaves no prompt on both sides."""
+    hashes = rows["prompt"]
     if eval_size is None or not len(rows):
         held_out = np.array([file.side == "eval" for file in files])[rows["file"]]
     elif eval_size < 1:
@@ -24,8 +24,9 @@ def split(
 
 
 def up_to(rows: NDArray[np.void], count: int) -> NDArray[np.bool_]:
-    """The examples of that many rows, and of their copies."""
-    chosen: NDArray[np.bool_] = rows["hash"] <= np.sort(rows["hash"][row_ends(rows)])[:count][-1]
+    """The examples of that many rows, and of all others with their prompts."""
+    prompts = rows["prompt"]
+    chosen: NDArray[np.bool_] = prompts <= np.sort(prompts[row_ends(rows)])[:count][-1]
     return chosen
 
 

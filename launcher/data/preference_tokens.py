@@ -24,9 +24,9 @@ class PreferenceEncoder(Encoder):
             except BadRow as error:
                 problems.append((record.line, error))
                 continue
-            parsed.append((record.line, preferences.content_hash(row), sides, own))
+            parsed.append((record.line, reader.hashes(row), sides, own))
         batch = self._batch(sample for *_, sides, _ in parsed for side in sides for sample in side)
-        for line, content, sides, own in parsed:
+        for line, hashes, sides, own in parsed:
             try:
                 parts = self._parts(sides, batch, own, (file, line))
             except BadRow as error:
@@ -35,7 +35,7 @@ class PreferenceEncoder(Encoder):
             report.add(own)
             if parts:
                 labels = sum(int(np.count_nonzero(part.marks)) for part in parts)
-                rows.append(Sequences(line, content, labels, parts))
+                rows.append(Sequences(line, hashes, labels, parts))
         problems.sort(key=lambda problem: problem[0])
         return Encoded.of(file, rows, report, problems)
 
@@ -63,6 +63,9 @@ class PreferenceEncoder(Encoder):
                 own.truncated, parts = Tally(), []
                 break
             parts.append(Part(np.array(kept[0][0]), kept[0][1], role))
+        if parts and own.truncated.count and np.array_equal(parts[0].ids, parts[1].ids):
+            own.truncated, parts = Tally(), []
+            own.made_equal.add(place)
         for tally in (own.truncated, own.quoted, own.forgotten):
             tally.count = min(tally.count, 1)
         own.largest_piece = sum(len(part.ids) for part in parts)

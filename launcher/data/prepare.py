@@ -6,7 +6,7 @@ import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +28,7 @@ from launcher.data.tokenizer import adapter_stop_ids
 from launcher.data.tokens import Encoded, Report
 from launcher.errors import InputError
 from launcher.models.settings import token_ids
+from launcher.privacy import Readers
 from launcher.runs.plan import PinnedData, PinnedModel
 
 _BATCH = 2**17
@@ -41,6 +42,7 @@ Log = Callable[[str], None] | None
 
 def prepare(config: Config, model: PinnedModel, data: PinnedData, log: Log = None) -> Prepared:
     """The cache for this data, written first if it is missing or damaged."""
+    readers = Readers.of((file.path for file in data.files if file.path.exists()), data.cache)
     if not Prepared.exists(data.cache):
         try:
             data.cache.parent.mkdir(parents=True, exist_ok=True)
@@ -48,6 +50,7 @@ def prepare(config: Config, model: PinnedModel, data: PinnedData, log: Log = Non
                 if not Prepared.exists(data.cache):
                     _clear_abandoned(data.cache)
                     with _entry(data.cache) as folder:
+                        readers.restrict(folder)
                         _write(folder, config, encoder_for(config, model, data), data, log)
         except OSError as error:
             # Where locks do not reach across nodes, another job may have finished first.
@@ -56,6 +59,8 @@ def prepare(config: Config, model: PinnedModel, data: PinnedData, log: Log = Non
                     f"data.cache: cannot write to {data.cache.parent}: {error.strerror or error}. "
                     "Set data.cache to a folder with room that all nodes see."
                 ) from None
+    with suppress(OSError):  # The entry may be someone else's.
+        readers.restrict_all(data.cache)
     return Prepared(data.cache)
 
 
@@ -97,6 +102,7 @@ def _entry(cache: Path) -> Iterator[Path]:
     try:
         yield folder
         written = manifest.write(folder, "tokens")
+        Readers.of([folder], cache).restrict_all(folder)
         # Renamed, so that a job which has the old files mapped goes on reading them.
         for file in [*written.files, manifest.NAME]:
             atomic.sync(folder / file)
@@ -149,7 +155,9 @@ def _write(folder: Path, config: Config, encoder: AnyEncoder, data: PinnedData, 
     sources.verify(data)
     sides = mixing.split(table, data.files, config.data.eval_size)
     _require_rows(table, sides, config.data, encoder, data, report)
-    overlap = _overlap(table, sides, data) if is_large(data) else []
+    of_files = np.array([file.side for file in data.files])[table["file"]]
+    summary.require_readable(data, report, {side: (of_files == side).sum() for side in sides})
+    shared, doubts = _keep_apart(table, sides, config.data, data)
     sides["train"] = mixing.weigh(sides["train"], table, data.files)
     if config.data.eval:
         sides["eval"] = mixing.weigh(sides["eval"], table, data.files)
@@ -170,10 +178,12 @@ def _write(folder: Path, config: Config, encoder: AnyEncoder, data: PinnedData, 
 
     train = Examples(folder, "train", [])
     counts = [len(train), len(sides["eval"]), train.lengths.sum(), train.label_counts.sum()]
-    result = summary.describe(config.data, data, encoder, report, counts, summary.first_row(train))
+    result = summary.describe(data, encoder, report, counts, summary.first_row(train))
     used = np.concatenate(list(sides.values()))
     result.longest = report.largest_piece or int(table["length"][used].max())
-    result.warnings += overlap
+    result.eval_rows = len(np.unique(table["hash"][sides["eval"]]))
+    result.also_held_out = shared
+    result.warnings += doubts
     (folder / "summary.json").write_text(result.model_dump_json(), encoding="utf-8")
 
 
@@ -226,21 +236,48 @@ def _require_rows(
         raise InputError(
             f"data.eval_size: {settings.eval_size} holds out {'all' if held_out else 'none'} of "
             f"the {train + held_out:,} rows. {'Lower' if held_out else 'Raise'} it."
+            + _few_prompts(table)
         )
     if not train or (settings.eval and not held_out):
         raise summary.refuse_empty("eval" if train else "train", encoder, data, report)
 
 
-def _overlap(
-    table: NDArray[np.void], sides: dict[str, mixing.Index], data: PinnedData
-) -> list[str]:
-    held_out = table[sides["eval"]]
-    held_out = held_out[row_ends(held_out)]
-    shared = held_out[np.isin(held_out["hash"], table["hash"][sides["train"]])]
-    if not len(shared):
-        return []
-    first = f"{data.files[shared[0]['file']].path}:{shared[0]['line']}"
-    return [rows.overlap_warning(len(shared), len(held_out), first)]
+def _few_prompts(table: NDArray[np.void]) -> str:
+    prompts = len(np.unique(table["prompt"]))
+    if prompts >= len(np.unique(table["hash"])):
+        return ""
+    return (
+        f" Rows with the same prompt stay on one side, and these have only {prompts:,}. To split "
+        "them all the same, set data.split_by: row."
+    )
+
+
+def _keep_apart(
+    table: NDArray[np.void], sides: dict[str, mixing.Index], settings: Data, data: PinnedData
+) -> tuple[int, list[str]]:
+    """Take what is held out from the training side. Returns how many rows that is, and warnings."""
+    train, held_out = table[sides["train"]], table[sides["eval"]]
+    if size := settings.eval_size:
+        count = row_ends(held_out).sum()
+        asked = size if size >= 1 else size * row_ends(table).sum()
+        uneven = f"data.eval_size: {size} holds out {count:,} rows.{_few_prompts(table)}"
+        return 0, [uneven] * bool(count > 2 * asked + 20)
+    is_shared = np.isin(train["prompt"], held_out["prompt"])
+    if not is_shared.any():
+        return 0, []
+    count, first = int(row_ends(train[is_shared]).sum()), train[is_shared][0]
+    alike = "have the prompt of" if settings.split_by == "prompt" else "repeat"
+    found = f"{count:,} of {row_ends(train).sum():,} training rows {alike} a held-out row"
+    place = f"the first at {data.files[first['file']].path}:{first['line']}"
+    if settings.train_on_eval:
+        return 0, [f"{found}, {place}, so the held-out loss will look better than it is."]
+    if is_shared.all():
+        raise InputError(
+            f"data.eval: {found}, so none is left to train on. Hold out other rows, or use "
+            "data.eval_size. To score on trained rows all the same, set data.train_on_eval: true."
+        )
+    sides["train"] = sides["train"][~is_shared]
+    return count, [f"{found}, {place}, and are left out of training."]
 
 
 def _estimate(config: Config, encoder: AnyEncoder, data: PinnedData) -> Summary:

@@ -7,6 +7,7 @@ from launcher.data import formats, preferences, retrieval, shapes
 from launcher.data.cells import BadRow, UnknownColumns
 from launcher.data.formats import Record
 from launcher.data.ledger import Ledger
+from launcher.data.prompts import prompt_hash
 from launcher.runs.plan import PinnedFile
 
 SHAPES = {"sft": shapes, "dpo": preferences, "embedding": retrieval, "reranker": retrieval}
@@ -15,6 +16,7 @@ SHAPES = {"sft": shapes, "dpo": preferences, "embedding": retrieval, "reranker":
 class Reader:
     def __init__(self, config: Config, file: PinnedFile) -> None:
         self._task, self._file, self._shapes = config.task, file, SHAPES[file.task]
+        self._by_prompt = config.data.split_by == "prompt"
         self.ledger = Ledger(config.data.ignore_columns)
 
     def parse(self, record: Record) -> Any:
@@ -32,6 +34,11 @@ class Reader:
             if not self._task.distill:
                 retrieval.leave_scores(record.value, self._file.columns, self.ledger)
         return row
+
+    def hashes(self, row: Any) -> tuple[int, int]:
+        """The row's own, and the one that decides its side."""
+        own = self._shapes.content_hash(row)
+        return own, prompt_hash(row) if self._by_prompt else own
 
     def _refuse_other_shape(self, record: dict[str, Any]) -> None:
         """Where no setting of `data.columns` would help, say what does."""

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from launcher.config.schema import Config
 from launcher.data import retrieval
@@ -15,6 +16,7 @@ from launcher.data.tokenizer import load_tokenizer, new_token_ids
 from launcher.data.tokens import Encoded, Report, Sequences
 from launcher.errors import InputError
 from launcher.models import usage
+from launcher.models.kinds import max_length
 from launcher.runs.plan import PinnedData, PinnedModel
 
 _SIMILARITIES = {True: "cosine", False: "dot product"}
@@ -28,10 +30,11 @@ _Sequence = tuple[list[int], list[int] | None]
 class RetrievalEncoder:
     def __init__(self, config: Config, model: PinnedModel, data: PinnedData) -> None:
         self._config = config
-        self._task, self._policy, self._files = config.task, config.data.long_rows, data.files
+        self._task, self._policy, self._files = config.task, config.long_rows, data.files
         self.tokenizer = load_tokenizer(config, model, data)
         self.new_token_ids = new_token_ids(self.tokenizer, config, model, data)
         self.warnings: list[str] = []
+        self.max_length = max_length(config, model)
         self._usage: usage.BiEncoder | usage.Reranker
         kind = usage.BiEncoder if config.task.type == "embedding" else usage.Reranker
         self._usage = own = kind.of(config, model, data.tokenizer)
@@ -90,7 +93,11 @@ class RetrievalEncoder:
                 continue
             if parts:
                 drawn = self._drawn(parts, report)
-                rows.append(Sequences(record.line, retrieval.content_hash(row), drawn, parts))
+                rows.append(Sequences(record.line, reader.hashes(row), drawn, parts))
+                if self._is_unreadable(row, parts):
+                    held_out = self._files[file].side == "eval"
+                    tally = report.unreadable_held_out if held_out else report.unreadable
+                    tally.add((file, record.line))
         return Encoded.of(file, rows, report, problems)
 
     def _parts(
@@ -101,8 +108,9 @@ class RetrievalEncoder:
         texts = [own.passage_instruction + passage.text for passage in passages]
         roles = [Role.POSITIVE] * len(row.positives) + [Role.NEGATIVE] * len(row.negatives)
         scores = [passage.score or 0.0 for passage in passages]
+        asked, *hashes = (xxhash.xxh3_64_intdigest(text.encode()) for text in [query, *texts])
         if isinstance(own, usage.BiEncoder):
-            roles, scores = [asking, *roles], [0.0, *scores]
+            roles, scores, hashes = [asking, *roles], [0.0, *scores], [asked, *hashes]
             sequences, uncut = self._apart(own, query, texts)
         elif own.question is None:
             sequences, uncut = self._paired(own, query, texts)
@@ -121,9 +129,25 @@ class RetrievalEncoder:
             if self._policy == "drop":
                 return []
         return [
-            Part(np.array(ids), np.array(marks or [0] * len(ids), np.bool_), role, score)
-            for (ids, marks), role, score in zip(sequences, roles, scores, strict=True)
+            Part(
+                np.array(ids), np.array(marks or [0] * len(ids), np.bool_), role, score, text, asked
+            )
+            for (ids, marks), role, score, text in zip(
+                sequences, roles, scores, hashes, strict=True
+            )
         ]
+
+    def _is_unreadable(self, row: retrieval.Query, parts: list[Part]) -> bool:
+        """By characters, since one unknown token may stand for a whole sentence."""
+        unknown = self.tokenizer.unk_token_id
+        if unknown is None or not any(unknown in part.ids for part in parts):
+            return False
+        texts = [row.text, row.positives[0].text]
+        known = ([token for token in ids if token != unknown] for ids in self._ids(texts))
+        return any(
+            2 * len("".join(self.tokenizer.decode(ids).split())) < len("".join(text.split()))
+            for text, ids in zip(texts, known, strict=True)
+        )
 
     def _apart(
         self, own: usage.BiEncoder, query: str, passages: list[str]
@@ -214,7 +238,7 @@ def _lower_case(tokenizer: Any) -> None:
         return
     core = tokenizer.backend_tokenizer
     own: Any = core.normalizer
-    steps = list(own) if type(own) is normalizers.Sequence else [own] if own else []
+    steps = list(own) if type(own).__name__ == "Sequence" else [own] if own else []
     if not any(isinstance(step, normalizers.Lowercase) for step in steps):
         core.normalizer = normalizers.Sequence([normalizers.Lowercase(), *steps])
 

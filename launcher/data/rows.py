@@ -10,6 +10,7 @@ from launcher.config.schema import Config
 from launcher.data import formats, preferences, shapes, sources
 from launcher.data.cells import BadRow, UnknownColumns, fold
 from launcher.data.formats import Record
+from launcher.data.prompts import prompt_hash
 from launcher.data.reader import SHAPES, Reader
 from launcher.errors import InputError, did_you_mean
 from launcher.runs.plan import PinnedData, PinnedFile
@@ -17,6 +18,10 @@ from launcher.runs.plan import PinnedData, PinnedFile
 MAX_PROBLEMS = 20
 _CHECKED = 8 * 2**20
 _FILES_SAMPLED = 8
+_NO_NEGATIVE = (
+    "the row has no negative, and with train.batch_size 1 no other row gives it one, so it would "
+    "teach nothing. Raise train.batch_size, or add negatives."
+)
 
 
 class Problems:
@@ -64,13 +69,6 @@ def sample(data: PinnedData, size: int) -> dict[int, float | None]:
     return dict.fromkeys(chosen, size / len(chosen))
 
 
-def overlap_warning(shared: int, total: int, first: str) -> str:
-    return (
-        f"{shared:,} of {total:,} eval rows are also in the training data (the first: {first}), "
-        "so the evaluation loss will look better than it is."
-    )
-
-
 def check_rows(config: Config, data: PinnedData) -> list[str]:
     """Raise for rows of a wrong form, and return warnings. Of large data, only a sample is read."""
     large = sources.is_large(data)
@@ -82,11 +80,9 @@ def check_rows(config: Config, data: PinnedData) -> list[str]:
     unused: dict[str, None] = {}
     seen: dict[str, None] = {}
     ignored: set[str] = set()
-    train: set[int] = set()
-    held_out: list[tuple[int, str]] = []
     unasked: list[str] = []
     undecided: list[str] = []
-    content_hash = SHAPES[config.task.type].content_hash
+    alone = config.task.type == "embedding" and config.train.batch_size == 1
     for number, limit in limits.items():
         file, empty = data.files[number], True
         reader = Reader(config, file)
@@ -102,10 +98,8 @@ def check_rows(config: Config, data: PinnedData) -> list[str]:
                 unasked.append(f"{file.path}:{record.line}")
             if isinstance(row, preferences.Preference) and row.chosen == row.rejected:
                 undecided.append(f"{file.path}:{record.line}")
-            if file.side == "eval":
-                held_out.append((content_hash(row), f"{file.path}:{record.line}"))
-            elif data.files[-1].side == "eval":
-                train.add(content_hash(row))
+            if alone and file.side == "train" and not row.negatives:
+                problems.add(file, record.line, UnknownColumns(_NO_NEGATIVE))
         ignored |= {fold(name.rpartition(".")[2]) for name in reader.ledger.unused}
         for name, advice in reader.ledger.doubts.items():
             unused[f'{file.path}: the column "{name}" is not used. {advice}'] = None
@@ -129,8 +123,6 @@ def check_rows(config: Config, data: PinnedData) -> list[str]:
             f"{prefix}Rows whose chosen and rejected answers are the same, which teach nothing: "
             f"{len(undecided):,}, the first at {undecided[0]}."
         )
-    if shared := [place for content, place in held_out if content in train]:
-        warnings.append(prefix + overlap_warning(len(shared), len(held_out), shared[0]))
     return warnings
 
 
@@ -147,9 +139,20 @@ def _check_columns_exist(data: PinnedData, seen: list[str]) -> None:
         raise InputError(*problems)
 
 
-def hashed(config: Config, file: PinnedFile) -> Iterator[tuple[int, Record]]:
-    """The records with the hashes that the cache knows them by."""
-    return ((SHAPES[file.task].content_hash(row), record) for row, record in _good(config, file))
+def hashed(config: Config, file: PinnedFile) -> Iterator[tuple[int, int, Record]]:
+    """The records, after the two hashes that the cache knows them by."""
+    reader = Reader(config, file)
+    return ((*reader.hashes(row), record) for row, record in _good(config, file))
+
+
+def prompts(config: Config, file: PinnedFile) -> Iterator[int | None]:
+    """For each row, the hash of its prompt, or nothing if it is a bad one."""
+    reader = Reader(config, file)
+    for record in records(file):
+        try:
+            yield prompt_hash(reader.parse(record))
+        except BadRow:
+            yield None
 
 
 def contents(config: Config, file: PinnedFile) -> Iterator[int]:

@@ -118,7 +118,7 @@ def conversation(parts: dict[str, Any], names: dict[str, str], ledger: Ledger) -
 
 
 def content_hash(row: Row) -> int:
-    """The same for the same content in any file, format or shape. Splits rest on it for good."""
+    """The same for the same content in any file, format or shape. `split_by: row` rests on it."""
     content = row if isinstance(row, str) else [row.messages, row.tools]
     return xxhash.xxh3_64_intdigest(json.dumps(content, sort_keys=True, default=str).encode())
 

@@ -1,5 +1,6 @@
 """Pins the config's sources to files on disk."""
 
+import hashlib
 import os
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,7 @@ import xxhash
 
 from launcher import manifest
 from launcher.config.data import Source
+from launcher.config.locations import default_cache
 from launcher.config.schema import Config
 from launcher.config.task import TaskType
 from launcher.data import client_files, formats
@@ -32,7 +34,7 @@ def locate(config: Config, earlier: PinnedData | None = None, *, often: bool = F
     A run that is continued keeps the hub commits of its `earlier` plan. A caller that asks `often`
     has the slow answers kept in the cache.
     """
-    root = config.data.cache or _default_cache()
+    root = config.data.cache or default_cache()
     caller = xxhash.xxh3_128_hexdigest(os.fsencode(config.output))
     memo = Memo(root / ".sources" / f"{caller}.json" if often else None)
     data = PinnedData(
@@ -97,7 +99,10 @@ def _pin(
     side: Side, source: int, weight: float, columns: dict[str, str], task: TaskType, path: Path
 ) -> PinnedFile:
     try:
-        status, fingerprint = path.stat(), manifest.digest(path)
+        with path.open("rb") as file:
+            modified = os.fstat(file.fileno()).st_mtime_ns
+            fingerprint = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+            size = file.tell()  # What was hashed, of a file that may be growing.
     except OSError as error:
         raise InputError(f"data.{side}: {path}: {error.strerror}.") from None
     return PinnedFile(
@@ -107,8 +112,8 @@ def _pin(
         weight=weight,
         columns=columns,
         fingerprint=fingerprint,
-        size=status.st_size,
-        modified=status.st_mtime_ns,
+        size=size,
+        modified=modified,
         task=task,
     )
 
@@ -139,12 +144,6 @@ def text_size(files: list[PinnedFile]) -> int:
 def is_large(data: PinnedData) -> bool:
     """Whether to tokenize in a job of its own, and to check only a sample before the queue."""
     return text_size(data.files) > LARGE
-
-
-def _default_cache() -> Path:
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    home = Path(os.environ.get("HF_HOME") or caches / "huggingface")
-    return home.expanduser().absolute() / "launcher"
 
 
 def _template(name: str | None) -> str | None:

@@ -1,7 +1,7 @@
 """What the plan says about the data."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import groupby, pairwise
 from typing import Any
 
@@ -18,6 +18,7 @@ from launcher.errors import InputError
 from launcher.runs.plan import PinnedData
 
 _MOST_SHOWN = 8
+_UNREADABLE = "rows with a text of which the tokenizer knows less than half"
 
 
 class Summary(BaseModel):
@@ -27,13 +28,17 @@ class Summary(BaseModel):
     """If not, the counts are scaled up from a sample."""
     examples: int
     eval_examples: int
+    eval_rows: int | None = None
+    """How many different rows, prompts or queries those come from, where the counts are exact."""
     tokens: int
     trained_tokens: int
     longest: int
     """The tokens of the longest example on either side, as it is trained."""
     truncated: int
     dropped: int
-    """Left out for their length, or because their answer starts beyond `max_length`."""
+    """Left out for their length, or because what they teach lies beyond `max_length`."""
+    also_held_out: int = 0
+    """Left out of training, because `data.eval` has them too."""
     unlabelled: int
     """Left out because they have no answer."""
     stop_token_ids: list[int]
@@ -60,7 +65,6 @@ class Summary(BaseModel):
 
 
 def describe(
-    settings: Data,
     data: PinnedData,
     encoder: AnyEncoder,
     report: Report,
@@ -74,9 +78,9 @@ def describe(
         eval_examples=eval_examples,
         tokens=tokens,
         trained_tokens=trained_tokens,
-        longest=report.largest_piece or min(report.longest, settings.max_length),
+        longest=report.largest_piece or min(report.longest, encoder.max_length),
         truncated=report.truncated.count,
-        dropped=report.dropped.count + report.cut_off.count,
+        dropped=report.dropped.count + report.cut_off.count + report.made_equal.count,
         unlabelled=report.unanswered.count,
         stop_token_ids=encoder.stop_token_ids(report.kinds),
         new_token_ids=encoder.new_token_ids,
@@ -101,22 +105,23 @@ def estimate(
     for number, file in enumerate(data.files):
         whole[file.source] += file.used
         sampled[file.source] += file.used * read.get(number, 0)
-    report, unweighted = Report(), 0.0
+    report, unweighted = Report(), {"train": 0.0, "eval": 0.0}
     totals = {"train": np.zeros(3), "eval": np.zeros(3)}
     for batch in sample:
         file, rows = data.files[batch.file], batch.rows
         scale = whole[file.source] / max(sampled[file.source], 1)
         report.add(batch.report, scale)
-        unweighted += scale * len(rows)
+        unweighted[file.side] += scale * len(rows)
         counts = np.array([len(rows), rows["length"].sum(), rows["labels"].sum()])
         totals[file.side] += scale * file.weight * counts
     kept = [batch for batch in sample if len(batch.rows) and data.files[batch.file].side == "train"]
     if not kept:
         raise refuse_empty("train", encoder, data, report)
+    require_readable(data, report, unweighted)
     size = settings.eval_size or 0
-    share = size if size < 1 else min(size / unweighted, 1)
+    share = size if size < 1 else min(size / unweighted["train"], 1)
     examples, tokens, trained = totals["train"] * (1 - share)
-    held_out = totals["eval"][0] + share * unweighted
+    held_out = totals["eval"][0] + share * unweighted["train"]
     ids, trained_ids, rows = kept[0].ids, kept[0].trained, kept[0].rows
     ends = np.cumsum([0, *rows["length"][: _first_row(rows)]])
     example = [
@@ -124,9 +129,7 @@ def estimate(
         for start, end in pairwise(ends)
         for part in cut(ids[start:end], trained_ids[start:end], kept[0].parts)
     ]
-    result = describe(
-        settings, data, encoder, report, [examples, held_out, tokens, trained], example
-    )
+    result = describe(data, encoder, report, [examples, held_out, tokens, trained], example)
     result.exact = False
     result.warnings = [f"Estimated. {warning}" for warning in result.warnings]
     result.notes.append(
@@ -183,6 +186,9 @@ def _losses(encoder: AnyEncoder, data: PinnedData, report: Report) -> list[str]:
         (report.truncated, f"Rows truncated to {limit}"),
         (report.dropped, f"Rows dropped for being longer than {limit}"),
         (report.cut_off, f"Rows dropped because their answer starts beyond {limit}"),
+        (report.made_equal, f"Pairs dropped because their answers differ only beyond {limit}"),
+        (report.unreadable, f"Training {_UNREADABLE}"),
+        (report.unreadable_held_out, f"Held-out {_UNREADABLE}"),
         (report.unanswered, "Rows dropped because their answer is empty or has weight 0"),
         (
             report.quoted,
@@ -204,7 +210,20 @@ def _losses(encoder: AnyEncoder, data: PinnedData, report: Report) -> list[str]:
 
 def refuse_empty(side: str, encoder: AnyEncoder, data: PinnedData, report: Report) -> InputError:
     reasons = _losses(encoder, data, report)
-    advice = " Raise data.max_length." if report.cut_off.count or report.dropped.count else ""
+    too_long = report.cut_off.count or report.dropped.count or report.made_equal.count
+    advice = " Raise data.max_length." if too_long else ""
     return InputError(
         " ".join([f"data.{side}: no row is left with a token to learn.", *reasons]) + advice
     )
+
+
+def require_readable(data: PinnedData, report: Report, rows: Mapping[str, float]) -> None:
+    """`rows` counts those of each side's files."""
+    for side, tally in (("train", report.unreadable), ("eval", report.unreadable_held_out)):
+        if 2 * tally.count > rows[side]:
+            raise InputError(
+                f"data.{side}: the model's tokenizer cannot read these rows. In {tally.count:,} of "
+                f"{rows[side]:,.0f}, most of the query or passage becomes its unknown token, first "
+                f"at {data.files[tally.first[0]].path}:{tally.first[1]}. Take a model that knows "
+                "their script."
+            )

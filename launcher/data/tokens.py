@@ -17,6 +17,7 @@ from launcher.data.reader import Reader
 from launcher.data.spans import NOTES, Renderer, Sample
 from launcher.data.templates import Template
 from launcher.data.tokenizer import load_tokenizer, new_token_ids
+from launcher.models.kinds import max_length
 from launcher.runs.plan import PinnedData, PinnedModel
 
 
@@ -40,6 +41,12 @@ class Report:
     dropped: Tally = field(default_factory=Tally)
     cut_off: Tally = field(default_factory=Tally)
     """Left without a trained token by truncation."""
+    made_equal: Tally = field(default_factory=Tally)
+    """Pairs whose answers differ only beyond the limit."""
+    unreadable: Tally = field(default_factory=Tally)
+    """Have a text of which the tokenizer knows less than half."""
+    unreadable_held_out: Tally = field(default_factory=Tally)
+    """Likewise in `data.eval`."""
     unanswered: Tally = field(default_factory=Tally)
     quoted: Tally = field(default_factory=Tally)
     """Quote a token that opens or ends a turn."""
@@ -67,7 +74,7 @@ class Sequences(NamedTuple):
     """A row that has several."""
 
     line: int
-    hash: int
+    hashes: tuple[int, int]
     trained_tokens: int
     parts: list[Part]
 
@@ -88,7 +95,13 @@ class Encoded:
     ) -> "Encoded":
         parts = [part for row in rows for part in row.parts]
         table = [
-            (sum(len(part.ids) for part in row.parts), row.trained_tokens, file, row.line, row.hash)
+            (
+                sum(len(one.ids) for one in row.parts),
+                row.trained_tokens,
+                file,
+                row.line,
+                *row.hashes,
+            )
             for row in rows
         ]
         return cls(
@@ -98,7 +111,7 @@ class Encoded:
             np.concatenate([[], *(part.marks for part in parts)]).astype(np.bool_),
             report,
             problems,
-            np.array([(len(part.ids), part.role, part.score) for part in parts], PART),
+            np.array([(len(part.ids), *part[2:]) for part in parts], PART),
         )
 
 
@@ -113,7 +126,9 @@ class Encoder:
         self._renderer = Renderer(self.template, self._bos)
         self._cuts = masks.cuts(tokenizer, self.template.turn_tokens)
         self.warnings = self.template.warnings
-        self.limit = f"data.max_length ({config.data.max_length:,}"
+        self.max_length = max_length(config, model)
+        name = "data.max_length" if config.data.max_length else "the model's positions"
+        self.limit = f"{name} ({self.max_length:,}"
         self._template_given = bool(
             data.template or config.data.template or config.data.template_options
         )
@@ -148,22 +163,21 @@ class Encoder:
         for record in records:
             try:
                 row = reader.parse(record)
-                content = shapes.content_hash(row)
                 samples = self._render(row, record, report, (file, record.line))
             except BadRow as error:
                 problems.append((record.line, error))
                 continue
-            parsed.append((record.line, content, samples))
+            parsed.append((record.line, reader.hashes(row), samples))
         batch = self._batch(sample for *_, samples in parsed for sample in samples)
         rows, all_ids, all_trained = [], [], [np.zeros(0, np.bool_)]
-        for line, content, samples in parsed:
+        for line, hashes, samples in parsed:
             try:
                 kept = self._keep(samples, batch, report, (file, line))
             except BadRow as error:
                 problems.append((line, error))
                 continue
             for ids, trained in kept:
-                rows.append((len(ids), np.count_nonzero(trained), file, line, content))
+                rows.append((len(ids), np.count_nonzero(trained), file, line, *hashes))
                 all_ids += ids
                 all_trained.append(trained)
         problems.sort(key=lambda problem: problem[0])
@@ -206,17 +220,24 @@ class Encoder:
         self, samples: list[Sample], batch: masks.Batch, report: Report, place: tuple[int, int]
     ) -> list[masks.Masked]:
         """The tokens that stay of each of a row's samples."""
-        limit, policy = self._settings.max_length, self._settings.long_rows
-        length, kept = 0, []
-        for ids, trained in map(batch.masked, samples):
-            length = max(length, len(ids))
-            if trained[:limit].any():
-                kept.append((ids[:limit], trained[:limit]))
+        limit, policy = self.max_length, self._config.long_rows
+        whole = list(map(batch.masked, samples))
+        length = max((len(ids) for ids, _ in whole), default=0)
+        whole = [(ids, trained) for ids, trained in whole if trained.any()]
+        if whole and self._settings.train_on_prompt:
+            # The last sample has the prompts of the others too.
+            whole[-1][1][1:] = True
+        kept = [(ids[:limit], trained[:limit]) for ids, trained in whole if trained[:limit].any()]
         report.longest = max(report.longest, length)
         if length > limit and policy == "refuse":
+            bound = (
+                f"data.max_length is {limit:,}. Raise that"
+                if self._settings.max_length
+                else f"the model has only {limit:,} positions. Shorten it, take a model with more"
+            )
             raise BadRow(
-                f"the row has {length:,} tokens, and data.max_length is {limit:,}. Raise that, "
-                "or set data.long_rows to truncate or drop."
+                f"the row has {length:,} tokens, and {bound}, or set data.long_rows to truncate "
+                "or drop."
             )
         if length > limit and policy == "drop":
             report.dropped.add(place)
@@ -226,7 +247,4 @@ class Encoder:
             return []
         if length > limit:
             report.truncated.add(place)
-        if self._settings.train_on_prompt:
-            # The last sample has the prompts of the others too.
-            kept[-1][1][1:] = True
         return kept

@@ -7,8 +7,9 @@ import torch
 from torch import nn
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel
 
+from launcher.config.schema import Config
 from launcher.config.series import Evaluate
-from launcher.data.cache import Prepared, row_ends
+from launcher.data.cache import Examples, Prepared, row_ends
 from launcher.engines.engine import language_model
 from launcher.evaluation.matching import matches
 from launcher.evaluation.results import Answer
@@ -25,14 +26,18 @@ class _Question:
 
 
 def answer(
-    module: nn.Module, data: Prepared, settings: Evaluate, device: torch.device
+    module: nn.Module, data: Prepared, examples: Examples, config: Config, device: torch.device
 ) -> list[Answer]:
     """Greedily, to the last turn of rows from all over the held-out data."""
-    model = language_model(module)
+    model, settings = language_model(module), config.evaluate or Evaluate()
     assert model is not None
     # Training's packed attention knows neither padding nor a cache.
     model.set_attn_implementation("eager")
-    tokenizer = AutoTokenizer.from_pretrained(data.tokenizer_folder, local_files_only=True)
+    tokenizer = AutoTokenizer.from_pretrained(
+        data.tokenizer_folder,
+        local_files_only=True,
+        trust_remote_code=config.model.trust_remote_code,
+    )
     stops = token_ids(data.stop_token_ids, model.generation_config.eos_token_id)
     # A fresh one, or the base's repetition penalty and sampling would apply.
     model.generation_config = GenerationConfig(eos_token_id=stops, pad_token_id=stops[0])
@@ -46,7 +51,7 @@ def answer(
         end = next((at for at, token in enumerate(ids) if token in stops), len(ids))
         return str(tokenizer.decode(ids[:end]))
 
-    questions = _questions(data, settings.generate)
+    questions = _questions(examples, data.stop_token_ids, settings.generate)
     given: dict[str, str] = {}
     waiting = sorted(questions, key=lambda question: -len(question.prompt))
     while waiting:
@@ -69,9 +74,7 @@ def answer(
     ]
 
 
-def _questions(data: Prepared, most: int) -> list[_Question]:
-    examples = data.eval
-    assert examples is not None
+def _questions(examples: Examples, stops: list[int], most: int) -> list[_Question]:
     found, hashes = {}, examples.rows["hash"]
     last = np.flatnonzero(row_ends(examples.rows))
     for index in last[np.linspace(0, len(last) - 1, min(most, len(last))).round().astype(int)]:
@@ -79,7 +82,7 @@ def _questions(data: Prepared, most: int) -> list[_Question]:
         end = np.flatnonzero(trained)[-1] + 1
         start = np.flatnonzero(~trained[:end])[-1] + 1
         # Plain text has no prompt, and an answer that was cut off cannot be matched.
-        if start > 1 and np.isin(ids[start:end], data.stop_token_ids).any():
+        if start > 1 and np.isin(ids[start:end], stops).any():
             row = str(hashes[index])
             found[row] = _Question(row, ids[:start].tolist(), ids[start:end].tolist())
     return list(found.values())

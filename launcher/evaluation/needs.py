@@ -41,6 +41,11 @@ def resources(config: Config) -> Resources:
     return side_job(slurm, None).model_copy(update={key: getattr(slurm, key) for key in kept})
 
 
+def unquantized(config: Config) -> Config:
+    """As a merged model is served."""
+    return config.model_copy(update={"model": config.model.model_copy(update={"quantize": None})})
+
+
 def frozen(config: Config, plan: Plan) -> tuple[Config, Plan]:
     """A whole model is scored under a fresh adapter, so that no engine makes ready to train it."""
     if not config.full:
@@ -61,8 +66,9 @@ def engine(config: Config, plan: Plan, device_memory: int | None) -> EngineReque
 def memory(config: Config, plan: Plan) -> int:
     """Bytes of host memory. A GPU of unknown size is taken for a small one."""
     config, plan = frozen(on_one_rank(config), plan)
+    config = unquantized(config) if config.merges else config
     rank = layout.planned(config)
     request = engine(config, plan, (gpu_memory(config) or 24 * 2**30) if rank.gpus else None)
-    longest = config.data.max_length * config.task.sequences_together
+    longest = max(plan.longest, (config.data.max_length or 1024) * config.task.sequences_together)
     choice = Choice(engine=request, token_budget=longest, activation_checkpointing=True, reason="")
     return host_memory(config, plan.size, rank, choice, longest)

@@ -1,10 +1,14 @@
 """What an evaluation found."""
 
 import time
+from contextlib import suppress
+from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from launcher.evaluation.paired import ByPrompt, Difference
+from launcher.privacy import Readers
 from launcher.runs.folder import RunFolder
 
 Role = Literal["base", "current", "candidate"]
@@ -26,13 +30,21 @@ class Scores(BaseModel):
     """Of one model."""
 
     metrics: dict[str, float] = Field(default_factory=dict)
+    by_prompt: dict[str, ByPrompt] = Field(default_factory=dict)
     rows: list[int] = Field(default_factory=list)
     """The content hash of each held-out row."""
     cut: bool = False
-    """Whether any of them reached `data.max_length`."""
+    """Whether any of them reached the limit of its length."""
+    trained_on: int = 0
+    """How many of them the training data has too."""
     count: int = 0
     """What the summed loss was divided by."""
     answers: list[Answer] = Field(default_factory=list)
+    earlier: "Scores | None" = None
+    """On the rows that the current model was promoted on, where those are others."""
+    earlier_problem: str | None = None
+    has_other_rows: bool = False
+    """Of those scores: whether any of their rows is not among today's."""
 
 
 class Sample(BaseModel):
@@ -41,14 +53,22 @@ class Sample(BaseModel):
     answers: dict[Role, str]
 
 
-class Evaluation(BaseModel):
+class Comparison(BaseModel):
+    metrics: dict[Role, dict[str, float]]
+    rows: int
+    differences: dict[str, Difference] = Field(default_factory=dict)
+    """Between the candidate and the current model, or without one the base."""
+
+
+class Evaluation(Comparison):
     """What `evaluate --json` prints."""
 
     format: Literal[1] = 1
     models: dict[Role, str]
-    metrics: dict[Role, dict[str, float]]
-    rows: int
     answered: int
+    trained_on: int = 0
+    earlier: Comparison | None = None
+    earlier_problem: str | None = None
     samples: list[Sample]
     gpu_seconds: float
     time: float = Field(default_factory=time.time)
@@ -58,6 +78,23 @@ class Evaluation(BaseModel):
         return list(dict.fromkeys(name for own in self.metrics.values() for name in own))
 
 
+def write(run: RunFolder, name: str, evaluation: Evaluation, data: list[Path]) -> None:
+    """Its samples quote that data."""
+    run.write(name, evaluation, Readers.of(data if evaluation.samples else [], run.state / name))
+
+
+def read(run: RunFolder, name: str) -> Evaluation | None:
+    with suppress(PermissionError):
+        return run.read(name, Evaluation)
+    return None
+
+
 def newest(run: RunFolder) -> Evaluation | None:
-    stored = (run.read(name, Evaluation) for name in (OF_STAGE, OF_COMMAND))
+    stored = (read(run, name) for name in (OF_STAGE, OF_COMMAND))
     return max(filter(None, stored), key=lambda evaluation: evaluation.time, default=None)
+
+
+def quoted_files(run: RunFolder) -> list[Path]:
+    """The records with samples of the data."""
+    stored = {run.record_file(name): read(run, name) for name in (OF_STAGE, OF_COMMAND)}
+    return [path for path, evaluation in stored.items() if evaluation and evaluation.samples]

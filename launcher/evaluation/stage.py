@@ -8,12 +8,14 @@ from pathlib import Path
 
 from launcher.cluster import environment, layout
 from launcher.config.schema import Config
-from launcher.config.series import Evaluate
+from launcher.config.series import Command, Evaluate
 from launcher.errors import InputError, RunError
-from launcher.evaluation import command, needs
-from launcher.evaluation.results import OF_STAGE, Evaluation, Role, Sample, Scores
-from launcher.evaluation.subjects import Subject, subjects
+from launcher.evaluation import command, needs, results
+from launcher.evaluation.paired import difference
+from launcher.evaluation.results import OF_STAGE, Comparison, Evaluation, Role, Sample, Scores
+from launcher.evaluation.subjects import Request, Subject, subjects
 from launcher.runs.folder import RunFolder
+from launcher.runs.plan import PinnedData
 from launcher.runs.records import Fault
 
 SAMPLES = 8
@@ -22,41 +24,96 @@ SAMPLES = 8
 
 def evaluate_run(run: RunFolder, current: RunFolder | None) -> None:
     """The evaluate stage."""
-    evaluation = evaluate(run, run.config(), current)
-    run.write(OF_STAGE, evaluation)
+    evaluation, data = evaluate(run, run.config(), current, for_gate=True)
+    results.write(run, OF_STAGE, evaluation, data)
     for role, metrics in evaluation.metrics.items():
         print(f"{role}: " + ", ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
 
 
-def evaluate(run: RunFolder, config: Config, current: RunFolder | None) -> Evaluation:
+def evaluate(
+    run: RunFolder, config: Config, current: RunFolder | None, for_gate: bool = False
+) -> tuple[Evaluation, list[Path]]:
+    """With the data's files. The gate needs the rows that `current` was promoted on too."""
     started, settings = time.monotonic(), config.evaluate or Evaluate()
     needs.require_something_to_measure(config)
     config = needs.on_one_rank(config)
     models = subjects(run, config, current)
+    candidate, former = models["candidate"], current if for_gate else None
     with tempfile.TemporaryDirectory(prefix="launcher-evaluate-") as name:
         scratch, scores = Path(name), {role: Scores() for role in models}
         if needs.has_held_out_rows(config):
-            scores = _scored(models, scratch)
-        own = scores["candidate"]
+            scores = _scored(models, former, scratch)
+        own, (earlier, problem) = scores["candidate"], _on_earlier_rows(scores)
         if settings.command:
-            held_out = scratch / "held_out.jsonl"
-            command.write_rows(held_out, models["candidate"], own.rows)
-            for role, subject in models.items():
-                scores[role].metrics |= command.measure(settings.command, role, subject, held_out)
-    return Evaluation(
+            _by_command(
+                models, scores, candidate.config, candidate.plan.data, scratch, settings.command
+            )
+        if settings.command and former and earlier and earlier["candidate"].has_other_rows:
+            rows = former.config(), former.plan().data
+            if config.retrain.gate.metric not in earlier["candidate"].metrics:
+                _by_command(models, earlier, *rows, scratch, settings.command)
+    evaluation = Evaluation(
+        **dict(_compared(scores)),
         models={role: subject.name for role, subject in models.items()},
-        metrics={role: theirs.metrics for role, theirs in scores.items()},
-        rows=len(own.rows),
         answered=len(own.answers),
+        trained_on=own.trained_on,
+        earlier=_compared(earlier) if earlier else None,
+        earlier_problem=problem,
         samples=_samples(scores),
         gpu_seconds=(time.monotonic() - started) * layout.planned(config).gpus,
     )
+    return evaluation, [file.path for file in candidate.plan.data.files]
 
 
-def _scored(models: dict[Role, Subject], scratch: Path) -> dict[Role, Scores]:
+def _by_command(
+    models: dict[Role, Subject],
+    scores: dict[Role, Scores],
+    config: Config,
+    data: PinnedData,
+    scratch: Path,
+    given: Command,
+) -> None:
+    held_out = scratch / "held_out.jsonl"
+    prompts = command.write_rows(held_out, config, data, scores["candidate"].rows)
+    for role, own in scores.items():
+        command.measure(given, role, models[role], held_out, prompts, own)
+
+
+def _on_earlier_rows(scores: dict[Role, Scores]) -> tuple[dict[Role, Scores], str | None]:
+    """The scores of both rivals or of neither, and what went wrong."""
+    rivals = {role: own for role, own in scores.items() if role != "base"}
+    earlier: dict[Role, Scores] = {r: own.earlier for r, own in rivals.items() if own.earlier}
+    problem = next(filter(None, (own.earlier_problem for own in rivals.values())), None)
+    if problem or len(earlier) < 2:
+        return {}, problem
+    try:
+        make_comparable(earlier)
+    except InputError as error:
+        return {}, str(error)
+    return earlier, None
+
+
+def _compared(scores: dict[Role, Scores]) -> Comparison:
+    own, rival = scores["candidate"], scores.get("current") or scores["base"]
+    shared = [name for name in own.by_prompt if name in rival.by_prompt]
+    found = {name: difference(own.by_prompt[name], rival.by_prompt[name]) for name in shared}
+    return Comparison(
+        metrics={role: theirs.metrics for role, theirs in scores.items()},
+        rows=len(own.rows),
+        differences={name: one for name, one in found.items() if one},
+    )
+
+
+def _scored(
+    models: dict[Role, Subject], former: RunFolder | None, scratch: Path
+) -> dict[Role, Scores]:
     folders = {role: RunFolder(scratch / role) for role in models}
-    for role, folder in folders.items():
-        folder.store(models[role].config, models[role].plan)
+    for role, subject in models.items():
+        folders[role].store(subject.config, subject.plan)
+        # The base is no rival there, but DPO's reference.
+        is_needed = role != "base" or subject.config.task.type == "dpo"
+        earlier = subject.rows_of(former) if former and is_needed else None
+        folders[role].write("request", Request(served=subject.served, earlier=earlier))
     sys.stdout.flush()
     done = subprocess.run(
         [sys.executable, "-um", "launcher.evaluation.scoring", *(f.path for f in folders.values())],

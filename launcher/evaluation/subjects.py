@@ -3,20 +3,38 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from pydantic import BaseModel
+
+from launcher.config.data import Data
 from launcher.config.schema import Adapter, Config
 from launcher.data import sources
 from launcher.errors import InputError
-from launcher.evaluation.needs import frozen
+from launcher.evaluation.needs import frozen, unquantized
 from launcher.evaluation.results import Role
 from launcher.merging import report
 from launcher.models import hub
 from launcher.runs import result
 from launcher.runs.folder import RunFolder
-from launcher.runs.plan import PinnedData, Plan
+from launcher.runs.plan import PinnedData, PinnedModel, Plan
 
 _HOW_IT_IS_USED = {"pooling", "normalize", "question", "query_instruction", "passage_instruction"}
 """The task's settings that belong to a model. The others define the loss, so all share them."""
 _HOW_IT_IS_ASKED = {"template", "template_options"}
+
+
+class Rows(BaseModel):
+    """Those of another run."""
+
+    settings: Data
+    data: PinnedData
+
+
+class Request(BaseModel):
+    """What the scoring process is told besides a config and a plan."""
+
+    served: PinnedModel | None = None
+    """A merged model to score in the place of the plan's base and adapter, whose tokens it has."""
+    earlier: Rows | None = None
 
 
 @dataclass(frozen=True)
@@ -27,6 +45,15 @@ class Subject:
     """`init_from` is the adapter to score. `data.cache` is the parent folder still."""
     whole: Path | None
     """The same model as one transformers folder, if there is one."""
+    served: PinnedModel | None = None
+
+    def rows_of(self, run: RunFolder) -> Rows:
+        """That run's data, as this model is asked."""
+        asked = self.config.data.model_dump(include=_HOW_IT_IS_ASKED)
+        data, own = run.plan().data, self.plan.data
+        mine = {"template": own.template, "tokenizer": own.tokenizer, "cache": data.cache.parent}
+        settings = run.config().data.model_copy(update=asked)
+        return Rows(settings=settings, data=data.model_copy(update=mine))
 
 
 def subjects(run: RunFolder, config: Config, current: RunFolder | None) -> dict[Role, Subject]:
@@ -35,44 +62,57 @@ def subjects(run: RunFolder, config: Config, current: RunFolder | None) -> dict[
     data = plan.data.model_copy(update={"cache": plan.data.cache.parent})
     if config.data != run.config().data:
         data = sources.locate(config)
+        # Nothing is trained here, so it does not matter if no row would be left for that.
+        settings = config.data.model_copy(update={"train_on_eval": True})
+        config = config.model_copy(update={"data": settings})
     data = data.model_copy(update={"tokenizer": _tokenizer(run)})
     # A fresh adapter changes nothing, unless it is asked to start from random values.
     fresh = {k: v for k, v in config.adapter.model_dump().items() if not k.startswith("init_")}
+    candidate, plain = (
+        _trained(run, config, data),
+        config.model_copy(update={"adapter": Adapter(**fresh)}),
+    )
     base = Subject(
         plan.model.name,
-        config.model_copy(update={"adapter": Adapter(**fresh)}),
-        plan.model_copy(update={"init_from": None, "data": data}),
+        unquantized(plain) if candidate.whole else plain,
+        plan.model_copy(update={"init_from": None, "data": data, "end_tokens": []}),
         plan.model.path,
     )
     found: dict[Role, Subject] = {"base": base}
     if current:
         found["current"] = _trained(current, config, data)
-    return found | {"candidate": _trained(run, config, data)}
+    return found | {"candidate": candidate}
 
 
 def _trained(run: RunFolder, asked: Config, data: PinnedData) -> Subject:
     """A model keeps the base, tokens and template that it was trained with."""
-    as_adapter, whole = model_files(run, asked)
+    has_adapter, whole = model_files(run)
     own, plan = frozen(run.config(), run.plan())
     if own.task.type != asked.task.type:
         raise InputError(f"{run.path} was trained for {own.task.type}, not {asked.task.type}.")
     settings = {
-        "model": own.model,
+        "model": own.model.model_copy(update=asked.model.model_dump(include={"trust_remote_code"})),
         "task": asked.task.model_copy(update=own.task.model_dump(include=_HOW_IT_IS_USED)),
-        "adapter": Adapter(type=own.adapter.type),
+        "adapter": Adapter() if whole else Adapter(type=own.adapter.type),
         "data": asked.data.model_copy(update=own.data.model_dump(include=_HOW_IT_IS_ASKED)),
     }
-    tokenizer = _tokenizer(run) if as_adapter else None
+    tokenizer = _tokenizer(run) if has_adapter else None
     plan.data = data.model_copy(update={"template": plan.data.template, "tokenizer": tokenizer})
-    if as_adapter:
+    plan.init_from, plan.end_tokens, config = None, [], asked.model_copy(update=settings)
+    if not whole:
         plan.init_from = hub.pin(str(run.adapter), adapter=True, key=str(run.path))
-    else:
-        plan.model, plan.init_from = hub.pin(str(whole), key=str(run.path)), None
-    return Subject(str(run.path), asked.model_copy(update=settings), plan, whole)
+        return Subject(str(run.path), config, plan, None)
+    served = _as_it_lies(whole)
+    plan.model = plan.model if has_adapter else hub.pin(str(whole), key=str(run.path))
+    return Subject(str(run.path), unquantized(config), plan, whole, served)
 
 
-def model_files(run: RunFolder, asked: Config) -> tuple[bool, Path | None]:
-    """Whether the run's adapter is scored, and its model as one folder. Refuses damaged ones."""
+def _as_it_lies(folder: Path) -> PinnedModel:
+    return PinnedModel(name=str(folder), revision=None, path=folder, fingerprint="")
+
+
+def model_files(run: RunFolder) -> tuple[bool, Path | None]:
+    """Whether it has its adapter and base, and its model as one folder. Refuses damaged ones."""
     if run.record("train").state != "completed":
         raise InputError(f"{run.path} has not finished training, so there is nothing to score.")
     if run.result == run.model:
@@ -80,13 +120,13 @@ def model_files(run: RunFolder, asked: Config) -> tuple[bool, Path | None]:
         return False, run.model
     # In a run that does not merge, a folder of that name may be anything.
     merged = run.merged.exists() and bool(run.config().merges or report.survey(run.merged).sizes)
-    as_adapter = not merged or (run.adapter.exists() and _base_is_intact(run.plan()))
-    if as_adapter:
+    if not merged:
         result.require_whole(run)
-    given = not as_adapter or (asked.evaluate and asked.evaluate.command)
-    if merged and given and (problem := report.problem(run.merged)):
+        return True, None
+    if problem := report.problem(run.merged):
         raise InputError(f"{problem}. Restore it, or move {run.merged} away and merge again.")
-    return as_adapter, run.merged if merged else None
+    whole = run.adapter.exists() and not result.damage(run)
+    return whole and _base_is_intact(run.plan()), run.merged
 
 
 def _tokenizer(run: RunFolder) -> Path | None:

@@ -17,6 +17,7 @@ from launcher.data import cells, formats, shapes
 from launcher.data.client_files import GLOBAL_TEST, GLOBAL_TRAINING
 from launcher.data.rows import MAX_PROBLEMS
 from launcher.errors import InputError, did_you_mean
+from launcher.privacy import Readers
 from launcher.runs.plan import PinnedFile
 
 Index = NDArray[np.int64]
@@ -67,11 +68,14 @@ def partition(
         )
     files = {f"local_training_{number}": np.sort(part) for number, part in enumerate(parts)}
     files |= {GLOBAL_TEST: np.sort(test)} if len(test) else {}
+    readers = Readers.of((file.path for file in data), output)
     with atomic.new_folder(output) as folder:
+        readers.restrict(folder)
         for name, own in (files | {GLOBAL_TRAINING: np.sort(train)}).items():
             text = ",\n".join(rows.texts[number] for number in own)
             (folder / f"{name}.json").write_text(f"[\n{text}\n]\n", encoding="utf-8")
         manifest.write(folder, "partition")
+        readers.restrict_all(folder)
     return {f"{name}.json": Counter(rows.categories[i] for i in own) for name, own in files.items()}
 
 

@@ -25,6 +25,16 @@ def config(path: Path) -> dict[str, Any] | None:
     return stored
 
 
+def completed(settings: dict[str, Any]) -> dict[str, Any]:
+    """A stored config with the keys that came later, set to what was done without them."""
+    added = {
+        "data": {"split_by": "row", "train_on_eval": True},
+        "federated": {"leave_out_non_finite": True},
+    }
+    stored = (name for name in added if isinstance(settings.get(name), dict))
+    return settings | {name: added[name] | settings[name] for name in stored}
+
+
 def submission(records: dict[Stage, StageRecord], logs: Path) -> Submission:
     """For one that is lost: from the batch scripts and the attempts, which name the jobs too."""
     scripts = {path.name.partition("_")[0]: path for path in logs.glob("submitit/*_submission.sh")}

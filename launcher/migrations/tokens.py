@@ -1,9 +1,12 @@
-"""Entries of the token cache in format 1, which had no manifest."""
+"""Entries of the token cache in format 1, which had no manifest and fewer hashes."""
 
 import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import xxhash
+from numpy.typing import NDArray
 
 from launcher import manifest
 
@@ -22,6 +25,31 @@ def adopt(folder: Path) -> manifest.Manifest | None:
     except (OSError, ValueError, EOFError, KeyError, TypeError):
         pass
     return None
+
+
+def with_prompts(rows: NDArray[np.void]) -> NDArray[np.void]:
+    """Rows were split by their own hash."""
+    return rows if "prompt" in (rows.dtype.names or ()) else _with(rows, prompt=rows["hash"])
+
+
+def with_texts(
+    parts: NDArray[np.void], rows: NDArray[np.void], ids: NDArray[Any]
+) -> NDArray[np.void]:
+    """Texts were the same if their tokens were, and each row's query was one of its own."""
+    if "text" in (parts.dtype.names or ()):
+        return parts
+    ends, tokens = np.cumsum(parts["length"], dtype=np.int64), np.asarray(ids)
+    spans = zip((ends - parts["length"]).tolist(), ends.tolist(), strict=True)
+    texts = [xxhash.xxh3_64_intdigest(tokens[start:end].tobytes()) for start, end in spans]
+    queries = np.cumsum(rows["length"], dtype=np.int64).searchsorted(ends)
+    return _with(parts, text=np.array(texts, np.uint64), query=queries)
+
+
+def _with(table: NDArray[np.void], **hashes: NDArray[Any]) -> NDArray[np.void]:
+    wider = np.empty(len(table), [*table.dtype.descr, *((name, "<u8") for name in hashes)])
+    for name in wider.dtype.names or ():
+        wider[name] = hashes[name] if name in hashes else table[name]
+    return wider
 
 
 def _is_whole(folder: Path) -> bool:

@@ -8,7 +8,7 @@ import peft
 from pydantic import TypeAdapter, ValidationError
 
 from launcher.config import hints
-from launcher.config.schema import Config
+from launcher.config.schema import Adapter, Config
 from launcher.errors import InputError
 from launcher.models import kinds
 from launcher.runs.plan import PinnedModel
@@ -76,7 +76,7 @@ def _checked(kind: str, options: dict[str, Any]) -> dict[str, Any]:
         if key in _BOOKKEEPING:
             problems.append(f"adapter.{key}: the launcher sets this itself. Leave it out.")
         elif key not in known:
-            _, hint = hints.for_key(key, "adapter", [*known, "type", "init_from", "save_bin"])
+            _, hint = hints.for_key(key, "adapter", [*known, *Adapter.model_fields])
             problems.append(f"adapter.{key}: unknown key for a {kind} adapter.{hint}")
         elif reason := _refusal(key, value):
             problems.append(f"adapter.{key}: {value!r} is refused: {reason}. Leave it out.")

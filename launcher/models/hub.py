@@ -4,8 +4,10 @@ from pathlib import Path
 
 from launcher.config.schema import Config
 from launcher.errors import InputError
+from launcher.models import digests
 from launcher.models.files import (
     SETTINGS,
+    config_name,
     file_names,
     fingerprint,
     matching,
@@ -40,12 +42,7 @@ def pin(
     """
     try:
         if name.startswith(("/", ".", "~")) or Path(name).exists():
-            folder = Path(name).expanduser().absolute()
-            require_folder(folder, adapter)
-            files = [*matching(file_names(folder), SETTINGS), *whole_weights(folder, adapter)]
-            return PinnedModel(
-                name=str(folder), revision=None, path=folder, fingerprint=fingerprint(folder, files)
-            )
+            return _pin_folder(Path(name).expanduser().absolute(), adapter, earlier)
         # Half a second, which a run on a folder need not wait for.
         from launcher.models.download import fetch
         from launcher.repository import Repository
@@ -63,5 +60,40 @@ def pin(
 
 def has_changed(pinned: PinnedModel, *, key: str, adapter: bool = False) -> bool:
     """Raises if its files are gone. Makes no network request."""
-    now = pin(str(pinned.path), adapter=adapter, key=key)
-    return pinned.revision is None and now.fingerprint != pinned.fingerprint
+    now = pin(str(pinned.path), adapter=adapter, key=key, earlier=pinned)
+    return pinned.revision is None and differ(pinned, now)
+
+
+def differ(earlier: PinnedModel, now: PinnedModel) -> bool:
+    """Large files are read only if they were touched or copied. Then this may take minutes."""
+    if earlier.fingerprint != now.fingerprint:
+        return True
+    if earlier.stamp in (None, now.stamp):
+        return False
+    return not earlier.digest or earlier.digest != digest(now)
+
+
+def digest(pinned: PinnedModel) -> str | None:
+    """Of its large files, if it has any. It is taken now if need be, and noted in `pinned`."""
+    if pinned.stamp and not pinned.digest:
+        adapter = not (pinned.path / config_name(adapter=False)).exists()
+        large = digests.large_files(pinned.path, _names(pinned.path, adapter))
+        pinned.digest = digests.digest(large, patient=True)
+    return pinned.digest
+
+
+def _pin_folder(folder: Path, adapter: bool, earlier: PinnedModel | None) -> PinnedModel:
+    require_folder(folder, adapter)
+    names = _names(folder, adapter)
+    pinned = PinnedModel(
+        name=str(folder), revision=None, path=folder, fingerprint=fingerprint(folder, names)
+    )
+    if large := digests.large_files(folder, names):
+        pinned.stamp = digests.stamp(large)
+        known = earlier.digest if earlier and earlier.stamp == pinned.stamp else None
+        pinned.digest = known or digests.digest(large, patient=False)
+    return pinned
+
+
+def _names(folder: Path, adapter: bool) -> list[str]:
+    return [*matching(file_names(folder), SETTINGS), *whole_weights(folder, adapter)]

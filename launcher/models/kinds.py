@@ -67,5 +67,11 @@ def positions(settings: dict[str, Any]) -> int | None:
     return count - first_position(settings) if count > 0 else None
 
 
+def max_length(config: Config, model: PinnedModel) -> int:
+    """The most tokens in an example. A model such as Mamba has no bound of its own."""
+    bounds = (config.data.max_length, positions(read_settings(model.path)))
+    return min(filter(None, bounds), default=2**31 - 1)
+
+
 def saved_as(settings: dict[str, Any], ending: str) -> bool:
     return any(name.endswith(ending) for name in settings.get("architectures") or ())

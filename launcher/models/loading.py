@@ -31,6 +31,7 @@ def skeleton(
     model: PinnedModel,
     init_from: PinnedModel | None,
     new_token_ids: Sequence[int] = (),
+    end_tokens: Sequence[int] = (),
 ) -> peft.PeftModel | Full:
     """The model on the meta device, with the same modules and shapes as in training."""
     imports.bitsandbytes()
@@ -43,7 +44,7 @@ def skeleton(
         )
         if adapter is None:
             return Full(base, kind, new_token_ids)
-        _fit(config, model, base, adapter, start, new_token_ids)
+        _fit(config, model, base, adapter, start, new_token_ids, end_tokens)
     adapted = _adapt(base, adapter, model, low_cpu_mem_usage=True)
     if start:
         start.require_fit(adapted)
@@ -66,6 +67,7 @@ def load(
     init_from: PinnedModel | None,
     new_token_ids: Sequence[int],
     device: torch.device,
+    end_tokens: Sequence[int] = (),
 ) -> tuple[peft.PeftModel | Full, Weights]:
     """The adapter has its first values. The base is usable once its weights have been placed."""
     imports.bitsandbytes()
@@ -78,7 +80,7 @@ def load(
         return Full(base, kinds.kind(config, model), new_token_ids), weights
     base.requires_grad_(False)
     start = Continued(init_from, adapter, model.name) if init_from else None
-    _fit(config, model, base, adapter, start, new_token_ids)
+    _fit(config, model, base, adapter, start, new_token_ids, end_tokens)
     for name, module in base.named_modules():
         if name.endswith(tuple(adapter.modules_to_save or ())):  # PEFT is about to copy these.
             for parameter in module.parameters():
@@ -101,6 +103,7 @@ def _fit(
     adapter: peft.PeftConfig,
     start: Continued | None,
     new_token_ids: Sequence[int],
+    end_tokens: Sequence[int],
 ) -> None:
     """Make the base and the adapter's config suit the task and the tokenizer."""
     purpose.fit(adapter, base, kinds.kind(config, model), bool(start))
@@ -108,6 +111,8 @@ def _fit(
         start.restore_embeddings(base)
     asked = len(set(config.model.new_tokens))
     add_tokens(base, adapter, new_token_ids[:asked], new_token_ids[asked:], bool(start))
+    if end_tokens:
+        add_tokens(base, adapter, end_tokens, [], extend=True)
 
 
 def _base(

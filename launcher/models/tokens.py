@@ -16,9 +16,12 @@ def add_tokens(
     adapter: peft.PeftConfig,
     trained: Sequence[int],
     others: Sequence[int],
-    continued: bool,
+    extend: bool,
 ) -> None:
-    """Change the base and the adapter's config in place. The `others` need only have a row."""
+    """Change the base and the adapter's config in place. The `others` need only have a row.
+
+    Without `extend`, tokens that the config lists are taken for all that the user wants.
+    """
     stored = getattr(adapter, "trainable_token_indices", None) or []
     known = token_ids(stored)
     grown = make_room(base, [*trained, *others, *known])
@@ -28,7 +31,7 @@ def add_tokens(
     frozen = [name for name in layers if not name.endswith(whole)]
     if not (missing and frozen):
         return
-    if known and not continued:
+    if known and not extend:
         raise InputError(
             f"model.new_tokens: adapter.trainable_token_indices lack {missing}. Leave that key out."
         )

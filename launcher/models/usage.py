@@ -3,7 +3,6 @@
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from launcher.config.data import Data
 from launcher.config.schema import Config
 from launcher.config.task import Pooling
 from launcher.errors import InputError
@@ -23,6 +22,8 @@ _RERANKER = "reranker_config.json"
 _OF_PASSAGES = ("document", "passage", "corpus")
 _OF_THE_FILE = {"__version__", "model_type"}
 """These say what wrote it."""
+_UNSTATED = 8192
+"""The length for a model that names no positions. Its users need some limit."""
 
 
 @dataclass(frozen=True)
@@ -144,18 +145,14 @@ def _max_length(config: Config, model: PinnedModel) -> int:
             raise InputError(
                 f"task.{key}: {model.name} has only {positions} positions. Set it to that or less."
             )
-    return min(config.data.max_length, positions or config.data.max_length)
+    return kinds.max_length(config, model) if positions else config.data.max_length or _UNSTATED
 
 
 def _saved_lengths(config: Config, model: PinnedModel, own: SentenceFiles) -> Settings:
     task, longest = config.task, _max_length(config, model)
-    # The default of data.max_length bounds what training costs, not what the model can read.
-    chosen = config.data.max_length != Data.model_fields["max_length"].default
-    most = longest if chosen else kinds.positions(read_settings(model.path))
 
     def kept(of_side: int | None) -> int:
-        length = own.length(of_side) or longest
-        return min(length, most or length)
+        return min(own.length(of_side) or longest, longest)
 
     sides = {
         "query_length": task.query_max_length or kept(own.transformer.query_length),

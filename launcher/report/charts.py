@@ -20,7 +20,9 @@ _BLUE, _ORANGE, _GREY = "#2563eb", "#c2410c", "#64748b"
 _OUTCOMES = {
     "promoted": ("#15803d", "o"),
     "rejected": ("#b91c1c", "X"),
+    "held": ("#b45309", "s"),
     "rolled back": (_GREY, "v"),
+    "lost": (_GREY, "x"),
 }
 _STYLE: Any = {
     "svg.fonttype": "none",

@@ -17,7 +17,8 @@ from launcher.runs.folder import RunFolder
 from launcher.runs.metrics import Line
 from launcher.runs.status import status
 from launcher.series import usage
-from launcher.series.folder import Entry, Series
+from launcher.series.folder import Series
+from launcher.series.history import Entry
 
 
 def render(run: RunFolder) -> str:

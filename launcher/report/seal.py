@@ -3,24 +3,29 @@
 import hashlib
 import itertools
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from launcher import atomic
 from launcher.errors import InputError
 from launcher.migrations import reports
+from launcher.privacy import Readers
 
 _LARGEST = 2**26
 
 
-def write(target: Path, page: str) -> Path | None:
-    """Returns where an earlier page was put, if it may have been edited."""
+def write(target: Path, page: str, quoted: Sequence[Path] = ()) -> Path | None:
+    """Returns where an earlier page was put, if it may have been edited.
+
+    The page is no more readable than the `quoted` files.
+    """
     require_free(target)
     target, content, kept = target.resolve(), page.encode() + b"\n", None
     earlier = _content(target)
     if earlier and not is_ours(target) and not reports.says_the_same(earlier, content):
         places = (target.with_stem(f"{target.stem}.earlier-{n}") for n in itertools.count(1))
         kept = target.rename(next(place for place in places if not os.path.lexists(place)))
-    atomic.write_bytes(target, content + _seal(content))
+    atomic.write_bytes(target, content + _seal(content), Readers.of(quoted, target))
     return kept
 
 

@@ -16,7 +16,8 @@ from launcher import atomic, secrets
 from launcher.config.schema import Config
 from launcher.errors import InputError
 from launcher.migrations import runs as released
-from launcher.runs import stored
+from launcher.privacy import EVERYONE, Readers
+from launcher.runs import moves, stored
 from launcher.runs.plan import Choice, Plan
 from launcher.runs.records import Stage, StageRecord, Submission
 from launcher.runs.rounds import Rounds
@@ -150,7 +151,8 @@ class RunFolder:
 
     def config(self) -> Config:
         try:
-            return Config.model_validate({**self.settings().root, "output": self.path})
+            config = Config.model_validate(released.completed(self.settings().root))
+            return self.relocated(config).model_copy(update={"output": self.path})
         except ValidationError:
             raise _lost(self.submitted_file) from None
 
@@ -166,9 +168,23 @@ class RunFolder:
         )
 
     def plan(self) -> Plan:
-        if plan := self.read("plan", Plan):
+        if plan := self.stored_plan():
             return plan
         raise _lost(self.record_file("plan"))
+
+    def stored_plan(self) -> Plan | None:
+        plan = self.read("plan", Plan)
+        return plan and self.relocated(plan)
+
+    def relocated(self, record: Record) -> Record:
+        """With its paths as they are now, if this is a run of a series that was moved."""
+        if not moves.is_numbered(self.path):
+            return record
+        try:
+            before = Path(self.settings().root["output"])
+        except (InputError, KeyError, TypeError):
+            return record
+        return moves.relocated(record, before, self.path)
 
     def submission(self) -> Submission:
         if submission := self.read("submission", Submission):
@@ -191,8 +207,8 @@ class RunFolder:
     def read(self, name: str, kind: type[Record]) -> Record | None:
         return stored.read(self.record_file(name), kind)
 
-    def write(self, name: str, record: BaseModel) -> None:
-        stored.write(self.record_file(name), record)
+    def write(self, name: str, record: BaseModel, readers: Readers = EVERYONE) -> None:
+        stored.write(self.record_file(name), record, readers)
 
     def set_aside(self, path: Path) -> Path:
         """For what is in the way and cannot be proved ours: it is moved, and never deleted."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from launcher.config.schema import Config
+from launcher.models import hub
 from launcher.runs.plan import PinnedFile, Plan
 
 _DECISIVE = {"model", "task", "data", "adapter", "train", "federated"}
@@ -15,7 +16,9 @@ _FREE = {
     "data.eval",
     "data.cache",
     "adapter.init_from",
+    "adapter.allow_other_base",
     "model.trust_remote_code",
+    "federated.leave_out_non_finite",
     "train.eval_steps",
     "train.checkpoint_steps",
     "train.checkpoint_interval",
@@ -40,9 +43,10 @@ def changed_content(before: Plan, after: Plan) -> list[str]:
         ("model.name", before.model, after.model),
         ("adapter.init_from", before.init_from, after.init_from),
     ):
-        if (old and old.fingerprint) != (new and new.fingerprint):
+        if hub.differ(old, new) if old and new else old or new:
             was, now = (f"{m.name} ({m.fingerprint[:8]})" if m else "unset" for m in (old, new))
-            changes.append(f"{key}: was {was} and is now {now}.")
+            change = f"was {was} and is now {now}" if was != now else "its weights were edited"
+            changes.append(f"{key}: {change}.")
     for split in ("train", "eval"):
         old_files, new_files = (_files(plan, split) for plan in (before, after))
         for what, part in (
@@ -66,6 +70,7 @@ def _settings(config: Config) -> dict[str, Any]:
     picks_best = config.train.keep_best or (config.federated and config.federated.local_eval_size)
     free = _FREE - ({"train.eval_steps"} if picks_best else set())
     dump = config.model_dump(mode="json", include=_DECISIVE)
+    dump["data"]["long_rows"] = config.long_rows
     return {key: value for key, value in _flat(dump) if key not in free}
 
 

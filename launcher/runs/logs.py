@@ -33,7 +33,9 @@ def files(run: RunFolder, ranks: Iterable[int] | None) -> list[Path]:
 
 
 def warnings(run: RunFolder) -> list[str]:
-    found = []
+    """Those of the checks, and of the stages since."""
+    plan = run.stored_plan()
+    found = list(plan.warnings) if plan else []
     for path in files(run, [0]):
         with path.open(errors="replace") as lines:
             found += [line[9:].strip() for line in lines if line.startswith("warning: ")]

@@ -49,6 +49,12 @@ def eval_loss(metrics: Path) -> float | None:
     return next((line["eval_loss"] for line in _newest_first(metrics, "eval_loss")), None)
 
 
+def eval_losses(metrics: Path) -> list[float]:
+    """From the one before training on, or none if that is lost."""
+    lines = list(_newest_first(metrics, "eval_loss"))[::-1]
+    return [line["eval_loss"] for line in lines] if lines and lines[0]["step"] == 0 else []
+
+
 def _newest_first(metrics: Path, key: str) -> Iterator[Line]:
     word, cut = f'"{key}":'.encode(), b""
     with suppress(FileNotFoundError, IsADirectoryError), metrics.open("rb") as file:

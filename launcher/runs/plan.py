@@ -18,6 +18,11 @@ class PinnedModel(BaseModel):
     """The branch, tag or commit that the config named."""
     path: Path
     fingerprint: str
+    """Quick to take, since it only samples large files."""
+    stamp: str | None = None
+    """Of the sizes and times of those files, if it has any."""
+    digest: str | None = None
+    """Of all their content. If that is slow to take, the first job does it."""
 
 
 class PinnedFile(BaseModel):
@@ -132,3 +137,12 @@ class Plan(BaseModel):
     data: PinnedData
     engine: EngineRequest
     size: ModelSize
+    layout: Layout | None = None
+    """The ranks that it was checked for."""
+    longest: int = 0
+    """The most tokens that must share a micro-batch, or for large data a guess at that."""
+    end_tokens: list[int] = Field(default_factory=list)
+    """Those that the base never learnt, whose rows are trained."""
+    defaults: int = 1
+    """Whose defaults the keys have that the config leaves out: the first release's, or later."""
+    warnings: list[str] = Field(default_factory=list)

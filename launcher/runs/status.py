@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import BaseModel, Field, computed_field
 
 from launcher.cluster import slurm
-from launcher.errors import RunError
+from launcher.errors import InputError, RunError
 from launcher.merging import report
 from launcher.runs import faults, locks, logs, metrics, result, stored
 from launcher.runs.attempts import Mailbox
@@ -68,6 +68,21 @@ class Status(BaseModel):
         """Read only when they are shown: logs may be long, and waiting asks again and again."""
         run = RunFolder(Path(self.run))
         return [*logs.warnings(run), *_damage(run), *self.doubts]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @cached_property
+    def worse_than_start(self) -> str | None:
+        """If the result's held-out loss is above that before training, a sentence that says so."""
+        if not (self.adapter or self.model or self.merged):
+            return None
+        run = RunFolder(Path(self.run))
+        losses = [one.eval_loss for one in self.rounds if one.eval_loss is not None]
+        start, *later = losses or metrics.eval_losses(run.metrics) or [0]
+        with suppress(InputError):
+            later = [min(later)] if later and run.config().train.keep_best else later
+        if later and later[-1] > start:
+            return f"the held-out loss rose from {start:.4f} at the start to {later[-1]:.4f}"
+        return None
 
     @property
     def active(self) -> bool:

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from launcher import atomic
 from launcher.errors import InputError
+from launcher.privacy import EVERYONE, Readers
 
 Record = TypeVar("Record", bound=BaseModel)
 
@@ -20,9 +21,9 @@ def copies(path: Path) -> tuple[Path, Path]:
     return path, path.parent / SPARE / path.name
 
 
-def write(path: Path, record: BaseModel) -> None:
+def write(path: Path, record: BaseModel, readers: Readers = EVERYONE) -> None:
     for copy in reversed(copies(path)):
-        atomic.write_text(copy, record.model_dump_json(indent=2) + "\n")
+        atomic.write_bytes(copy, record.model_dump_json(indent=2).encode() + b"\n", readers)
 
 
 def read(path: Path, kind: type[Record]) -> Record | None:
@@ -42,7 +43,7 @@ def keep_twice(path: Path) -> None:
     """Give an intact record its spare copy, if that is lost or was never written."""
     spare = copies(path)[1]
     if intact_copy(path) == path and _parsed(_content(spare)) is None:
-        atomic.write_bytes(spare, _content(path))
+        atomic.write_bytes(spare, _content(path), Readers.of([path], spare))
 
 
 def remove(path: Path) -> None:
@@ -58,7 +59,10 @@ def damaged(folder: Path) -> Iterator[Path]:
     """The folder's records whose first copy is lost."""
     found = (*folder.glob("*.json"), *folder.glob(f"{SPARE}/*.json"))
     paths = sorted({folder / path.name for path in found})
-    return (path for path in paths if intact_copy(path) != path)
+    for path in paths:
+        with suppress(PermissionError):  # One that quotes rows may be private.
+            if intact_copy(path) != path:
+                yield path
 
 
 def _content(path: Path) -> bytes:

@@ -1,108 +1,30 @@
-"""Where everything of a series lies, and what it remembers of its runs.
+"""Where everything of a series lies.
 
 series.json    an entry for every run, also for those that were pruned
 current        a link to the served run; it alone says which that is
 run-0001/      ordinary run folders, each with its snapshot in data/
+.base/         links to the base, which `current` names after the first model's rollback
 """
 
 import os
-import re
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from filelock import FileLock
-from pydantic import BaseModel, Field
 
 from launcher import atomic
 from launcher.errors import InputError
+from launcher.migrations import series as released
 from launcher.runs import stored
 from launcher.runs.folder import RunFolder
+from launcher.runs.moves import is_numbered
+from launcher.series.history import History, Notice
 
-_RUN = r"run-\d+"
-
-
-class Inputs(BaseModel):
-    """Fingerprints of what a run was made from, apart from the settings of its training."""
-
-    data: str
-    base: str
-    settings: str
-    judging: str
-    """Of `evaluate` and the gate, a change of which needs no training."""
-
-
-class Check(BaseModel):
-    passed: bool
-    text: str
-
-
-class Verdict(BaseModel):
-    metric: str
-    candidate: float
-    incumbent: float
-    """The current model's figure, or at first the base's."""
-    checks: list[Check]
-
-    @property
-    def passed(self) -> bool:
-        return all(check.passed for check in self.checks)
-
-    def __str__(self) -> str:
-        return "; ".join(check.text for check in self.checks if check.passed == self.passed)
-
-
-class Failure(BaseModel):
-    submission: int
-    text: str
-    told: bool = False
-
-
-class Entry(BaseModel):
-    name: str = Field(pattern=f"^{_RUN}$")
-    started: float = Field(default_factory=time.time)
-    why: str
-    inputs: Inputs
-    against: str | None
-    """The run that was current when this one began: its rival, and what a rollback returns to."""
-    outcome: Literal["promoted", "rejected", "rolled back"] | None = None
-    verdict: Verdict | None = None
-    failures: list[Failure] = Field(default_factory=list)
-    gpu_hours: float | None = None
-    submissions: int = 0
-    in_vain: int = 0
-    """How many of those in a row found the run no further than the one before."""
-    reached: tuple[int, int] = (0, 0)
-    """The stages and saved steps that the last submission found."""
-    told: str | None = None
-    """The outcome that people were last told of."""
-    pruned: bool = False
-
-    @property
-    def number(self) -> int:
-        return int(self.name.removeprefix("run-"))
-
-    @property
-    def summary(self) -> tuple[str, str]:
-        """What became of the run in a word, and why."""
-        if self.outcome:
-            return self.outcome, str(self.verdict or "")
-        if self.failures and self.failures[-1].submission == self.submissions:
-            return "failed", self.failures[-1].text
-        return "undecided", ""
-
-
-class History(BaseModel):
-    format: Literal[1] = 1
-    runs: list[Entry] = Field(default_factory=list)
-    shares: dict[int, float] = Field(default_factory=dict)
-    """For a `data.eval_size` that is a number of rows, the share which it stood for at first."""
-
-    def __getitem__(self, name: str) -> Entry:
-        return next(entry for entry in self.runs if entry.name == name)
+COPY = "series"
+"""The record in which a run holds its own entry, so that the history can be put together again."""
+_BASE = ".base"
 
 
 @dataclass(frozen=True)
@@ -119,13 +41,15 @@ class Series:
     @classmethod
     def of(cls, run: RunFolder) -> "Series | None":
         series = cls(run.path.parent)
-        entries = series.history().runs if re.fullmatch(_RUN, run.path.name) else []
+        entries = series.history().runs if is_numbered(run.path) else []
         return series if any(run.path.name == one.name for one in entries) else None
 
     def exists(self) -> bool:
         """Also if its history is lost: only `retrain` leaves that lock beside a run."""
+        if stored.read(self._file, History):
+            return True
         marked = self._file.exists() or Path(self.ticking().lock_file).exists()
-        return bool(stored.read(self._file, History) or (marked and any(self._folders())))
+        return any(marked or run.record_file(COPY).exists() for run in self._folders())
 
     @property
     def link(self) -> Path:
@@ -141,7 +65,9 @@ class Series:
         return self._folders() if self.exists() else iter(())
 
     def current(self) -> str | None:
-        return self.link.readlink().name if self.link.is_symlink() else None
+        """The run that is served. Before the first, and after its rollback, there is none."""
+        name = self.link.readlink().name if self.link.is_symlink() else None
+        return None if name == _BASE else name
 
     def relies_on(self, name: str) -> bool:
         """Whether that run is served, or may be again after a rollback."""
@@ -156,35 +82,79 @@ class Series:
         partial.replace(self.link)
         atomic.sync(self.path)
 
+    def switch_to_base(self, base: Path) -> None:
+        """A server finds it under the name by which it finds a run's whole model."""
+        (folder := self.path / _BASE).mkdir(exist_ok=True)
+        for name in ("merged", "model"):
+            (partial := atomic.partial_path(folder / name)).symlink_to(base)
+            partial.replace(folder / name)
+        self.switch(_BASE)
+
     def history(self) -> History:
         if history := stored.read(self._file, History):
             return history
         if self.exists():
-            raise InputError(
-                f"{self._file} is missing or damaged, and with it the series' history. Its models "
-                "are untouched. Restore the file, or give `retrain` another output."
-            )
+            return self._put_together()
         if os.path.lexists(self._file):
             raise InputError(f"{self._file} is not the launcher's. Move it away.")
         return History()
 
-    def keep_history_twice(self) -> None:
+    @property
+    def damage(self) -> str | None:
+        if self._is_damaged() and self.exists():
+            source = "its spare copy" if stored.read(self._file, History) else "the runs' folders"
+            return f"{self._file} was missing or damaged, so the history is taken from {source}"
+        return None
+
+    def keep_history_safe(self) -> None:
+        """Write anew whichever of the history's copies is lost."""
+        runs = self.newest_first()
+        if self._is_damaged() or not all(run.record_file(COPY).exists() for run in runs):
+            with self.editing():
+                pass
         stored.keep_twice(self._file)
 
     @contextmanager
     def editing(self) -> Iterator[History]:
         """The history, which is written back. The link is switched only inside this block."""
         with FileLock(self.path / ".locks" / "history"):
-            history = self.history()
+            history, damage = self.history(), self.damage
             yield history
+            history.format = 2
+            if damage:
+                history.notices.append(Notice(event="repaired", text=damage))
+                if os.path.lexists(self._file):  # It may be an edit.
+                    self._file.rename(atomic.partial_path(self._file).with_suffix(".damaged"))
             stored.write(self._file, history)
+            for entry in history.runs:
+                copy, run = History(runs=[entry], shares=history.shares), self.run(entry.name)
+                if not entry.pruned and run.exists() and run.read(COPY, History) != copy:
+                    with suppress(OSError):  # It may be a colleague's.
+                        run.write(COPY, copy)
+
+    def _is_damaged(self) -> bool:
+        try:
+            History.model_validate_json(self._file.read_bytes())
+        except (FileNotFoundError, IsADirectoryError, ValueError):
+            return True
+        return False
+
+    def _put_together(self) -> History:
+        """The entries of pruned runs are gone."""
+        history = History()
+        for run in reversed(list(self._folders())):
+            copy = run.read(COPY, History)
+            own = copy and copy.get(run.path.name)
+            history.runs.append(own or released.entry(run, self.current()))
+            history.shares |= copy.shares if copy else {}
+        return history
 
     def ticking(self) -> FileLock:
         """Held while deciding whether to start a run, and until it is submitted."""
         return FileLock(self.path / ".locks" / "ticking")
 
     def _folders(self) -> Iterator[RunFolder]:
-        names = (path.name for path in self.path.glob("run-*") if re.fullmatch(_RUN, path.name))
+        names = (path.name for path in self.path.glob("run-*") if is_numbered(path))
         runs = map(self.run, sorted(names, key=lambda name: -int(name.removeprefix("run-"))))
         return filter(RunFolder.exists, runs)
 

@@ -1,35 +1,138 @@
 """Whether a candidate is good enough."""
 
-import re
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 
-from launcher.config.series import Gate
+from launcher.config.series import HIGHER_IS_BETTER, Gate
 from launcher.errors import InputError, did_you_mean
-from launcher.evaluation.results import Evaluation, Role
-from launcher.series.folder import Check, Verdict
+from launcher.evaluation.paired import Difference
+from launcher.evaluation.results import Comparison, Evaluation, Role
+from launcher.series.history import Check, Verdict
+
+_SAME_LOSS = 1e-6
+"""Two runs of one config differ by about a tenth of this, relatively, on other ranks."""
+_ACCEPT = "If those rows are out of date, `retrain --accept` promotes it all the same"
 
 
-def judge(gate: Gate, evaluation: Evaluation) -> Verdict:
-    rival: Role = "current" if "current" in evaluation.metrics else "base"
-    new = _figure(evaluation, "candidate", gate.metric)
-    old = _figure(evaluation, rival, gate.metric)
-    higher = gate.higher_is_better
-    if higher is None:
-        higher = not re.search("loss|perplexity|error", gate.metric, re.IGNORECASE)
-    # Rounded, or 0.57 would be worse than 0.58 by more than 0.01.
-    passed = round(old - new if higher else new - old, 12) <= gate.margin
-    margin = f", with a margin of {gate.margin:g}" if gate.margin else ""
-    text = f"{gate.metric} is {new:.5g} against {old:.5g} of the {rival} model{margin}"
-    checks = [Check(passed=passed, text=text)]
+@dataclass(frozen=True)
+class _Contest:
+    """The candidate and its rival in one metric, on one set of rows."""
+
+    name: str
+    new: float
+    old: float
+    higher_is_better: bool
+    difference: Difference | None
+    rival: Role
+
+    @classmethod
+    def of(cls, name: str, gate: Gate, scores: Comparison) -> "_Contest":
+        rival: Role = "current" if "current" in scores.metrics else "base"
+        new, old = (_figure(scores, role, name) for role in ("candidate", rival))
+        higher = gate.direction if name == gate.metric else HIGHER_IS_BETTER[name]
+        if higher is None:
+            raise InputError(f"retrain.gate.higher_is_better: is needed for {name}.")
+        return cls(name, new, old, higher, scores.differences.get(name), rival)
+
+    @property
+    def gain(self) -> float:
+        if self.name == "loss" and math.isclose(self.new, self.old, rel_tol=_SAME_LOSS):
+            return 0
+        # Rounded, or 0.57 would be worse than 0.58 by more than 0.01.
+        return round(self.new - self.old if self.higher_is_better else self.old - self.new, 12)
+
+    @property
+    def gains(self) -> tuple[float, float]:
+        """The least and the most that the interval allows."""
+        if not (known := self.difference):
+            return self.gain, self.gain
+        return (known.low, known.high) if self.higher_is_better else (-known.high, -known.low)
+
+    @property
+    def interval(self) -> str:
+        known = self.difference
+        assert known
+        return f"{known.mean:+.3g}, 95% interval {known.low:+.3g} to {known.high:+.3g}"
+
+    def __str__(self) -> str:
+        text = f"{self.name} is {self.new:.5g} against {self.old:.5g} of the {self.rival} model"
+        return text + (f" ({self.interval})" if self.difference else "")
+
+
+def judge(gate: Gate, evaluation: Evaluation, excused: bool = False) -> Verdict:
+    """An `excused` candidate may do worse on the current model's own rows."""
+    main = _Contest.of(gate.metric, gate, evaluation)
+    measured = (name for name in evaluation.metrics[main.rival] if name in HIGHER_IS_BETTER)
+    others = {
+        name: _Contest.of(name, gate, evaluation)
+        for name in measured
+        if name != gate.metric and name in evaluation.metrics["candidate"]
+    }
+    rows = evaluation.answered if gate.metric == "exact_match" else 0
+    rows, loss = rows or evaluation.rows, others.get("loss")
+    paired = loss if loss and loss.difference and not main.difference else main
+    text = f"{main}, on {rows:,} rows" if rows else f"{main}, on evaluate.command's own rows"
+    text += f" (loss: {paired.interval})" if paired is not main else ""
+    text += f", with a margin of {gate.margin:g}" if gate.margin else ""
+    checks = [Check(passed=main.gain >= -gate.margin, text=text)]
+    if 0 < rows < gate.min_rows:
+        checks.append(Check(passed=False, text=f"retrain.gate.min_rows is {gate.min_rows}"))
+    if main.gain == 0:
+        checks.append(_tie(gate, loss))
+    elif main.gain > 0 >= main.gains[0] and gate.margin <= 0:
+        # A gain that may be chance does not pay for a loss that is not. DPO's margin is no score.
+        checks += [
+            Check(passed=False, text=f"the gain may be chance, and {other}")
+            for other in others.values()
+            if other.difference and other.gains[1] < 0 and other.name != "margin"
+        ]
+    checks += _thresholds(gate, evaluation)
+    checks += [] if excused else _on_earlier_rows(gate, evaluation, main)
+    return Verdict(
+        metric=gate.metric,
+        candidate=main.new,
+        incumbent=main.old,
+        rows=rows,
+        interval=paired.difference,
+        interval_of=paired.name if paired.difference else None,
+        checks=checks,
+    )
+
+
+def _tie(gate: Gate, loss: _Contest | None) -> Check:
+    if loss and loss.gain != 0:
+        return Check(passed=loss.gain > 0, text=f"a tie goes to the held-out loss: {loss}")
+    if gate.margin > 0:
+        return Check(passed=True, text="the margin allows a tie")
+    return Check(passed=False, text="a tie keeps the current model")
+
+
+def _thresholds(gate: Gate, evaluation: Evaluation) -> Iterator[Check]:
     for words, thresholds, sign in (("at least", gate.at_least, 1), ("at most", gate.at_most, -1)):
         for name, bound in thresholds.items():
             value = _figure(evaluation, "candidate", name)
             text = f"{name} is {value:.5g}, and must be {words} {bound:g}"
-            checks.append(Check(passed=sign * value >= sign * bound, text=text))
-    return Verdict(metric=gate.metric, candidate=new, incumbent=old, checks=checks)
+            yield Check(passed=sign * value >= sign * bound, text=text)
 
 
-def _figure(evaluation: Evaluation, role: Role, name: str) -> float:
-    measured = evaluation.metrics[role]
+def _on_earlier_rows(gate: Gate, evaluation: Evaluation, today: _Contest) -> Iterator[Check]:
+    """The current model was chosen for doing well on these, so it need not be matched exactly."""
+    which = "rows that the current model was promoted on"
+    if problem := evaluation.earlier_problem:
+        text = f"the {which} cannot be scored: {problem.removesuffix('.')}. {_ACCEPT}"
+        yield Check(passed=False, text=text, on_earlier_rows=True)
+    elif (earlier := evaluation.earlier) and gate.metric in earlier.metrics["candidate"]:
+        then, allowed = _Contest.of(gate.metric, gate, earlier), max(gate.margin, 0)
+        clearly_worse = then.gains[1] < -allowed
+        outweighs = then.gain + max(today.gain, 0) < -allowed and earlier.rows >= gate.min_rows
+        passed = not (clearly_worse or outweighs or math.isnan(then.gain))
+        text = f"on the {earlier.rows:,} {which}, {then}" + ("" if passed else f". {_ACCEPT}")
+        yield Check(passed=passed, text=text, on_earlier_rows=True)
+
+
+def _figure(scores: Comparison, role: Role, name: str) -> float:
+    measured = scores.metrics[role]
     if name not in measured:
         raise InputError(
             f'retrain.gate: "{name}" was not measured on the {role} model, only '

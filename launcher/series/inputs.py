@@ -13,23 +13,32 @@ from launcher.errors import InputError
 from launcher.models import hub
 from launcher.runs import identity
 from launcher.runs.folder import RunFolder
+from launcher.runs.plan import PinnedModel
 from launcher.series import snapshot
-from launcher.series.folder import Inputs
+from launcher.series.history import Inputs
 from launcher.series.snapshot import Part
 
 
 @dataclass(frozen=True)
 class Found:
     inputs: Inputs
+    base: PinnedModel
     parts: list[Part]
     warnings: list[str]
+    lasting: list[str]
+    """Warnings of what no later tick sets right."""
+
+    def has_base_of(self, run: RunFolder, before: Inputs) -> bool:
+        plan = run.stored_plan()
+        return before.base == self.inputs.base and not (plan and hub.differ(plan.model, self.base))
 
 
 def find(config: Config) -> Found:
     data = sources.locate(config, often=True)
     parts, warnings = snapshot.parts(data)
+    lasting = []
     if data.strays:  # A tick shows no plan, and would pass over new files for ever.
-        warnings.append(
+        lasting.append(
             f"These files are in no split of their folder, and are not used: {some(data.strays)}. "
             "To use them, name the files with a glob."
         )
@@ -47,12 +56,15 @@ def find(config: Config) -> Found:
         settings=_digest(data.template, config.data.eval_size, merge),
         judging=_digest(evaluate, config.retrain.gate.model_dump(exclude_defaults=True)),
     )
-    return Found(inputs, parts, warnings)
+    return Found(inputs, base, parts, warnings + lasting, lasting)
 
 
-def changed_setup(run: RunFolder, before: Inputs, config: Config, now: Inputs) -> list[str]:
+def changed_setup(run: RunFolder, before: Inputs, config: Config, found: Found) -> list[str]:
     """Why the run is not one of this config, whatever its data."""
-    changes = ["the base model has changed"] * (before.base != now.base)
+    if not before.data:
+        return [f"what {run.path.name} was made from is not known"]
+    now = found.inputs
+    changes = ["the base model has changed"] * (not found.has_base_of(run, before))
     changes += ["the template, split or merge has changed"] * (before.settings != now.settings)
     if run.exists():
         stored = run.config()

@@ -21,7 +21,8 @@ from launcher import atomic, shell
 from launcher.config.series import Retrain
 from launcher.runs.status import Status
 from launcher.series import webhook
-from launcher.series.folder import Entry, Failure, Series, Verdict
+from launcher.series.folder import Series
+from launcher.series.history import Entry, Event, Failure, Verdict
 from launcher.series.webhook import Undelivered
 
 Messenger = Literal["webhook", "notify"]
@@ -35,13 +36,15 @@ _TICKS, _DAYS = 5, 3
 class Outcome(BaseModel):
     """What a webhook and `retrain.notify` get."""
 
-    event: Literal["promoted", "rejected", "rolled back", "failed"]
+    event: Event
     text: str
     """One line for people."""
     series: str
     run: str | None = None
     current: str | None
     verdict: Verdict | None = None
+    warnings: list[str] = Field(default_factory=list)
+    """The run's. They are in the text too, since chats show nothing else."""
 
 
 class _Message(BaseModel):
@@ -77,6 +80,7 @@ def note_failure(series: Series, now: Status) -> None:
                 text = f"{now.state} in {now.stage}: {now.error or now.reason}"
                 text += f" (see {now.log})" if now.log else ""
                 entry.failures.append(Failure(submission=entry.submissions, text=text))
+                entry.warnings = now.warnings
 
 
 def given_up(series: Series, entry: Entry) -> str:
@@ -88,36 +92,27 @@ def given_up(series: Series, entry: Entry) -> str:
     )
 
 
-def refusal(series: Series, text: str) -> Outcome:
-    """For a tick that could not start a run."""
-    return _failure(series, f"{series.path}: no run was started: {text}")
-
-
-def _failure(series: Series, text: str) -> Outcome:
-    return Outcome(event="failed", text=text, series=str(series.path), current=series.current())
+def of_series(series: Series, event: Event, text: str) -> Outcome:
+    text = f"{series.path}: {text}"
+    return Outcome(event=event, text=text, series=str(series.path), current=series.current())
 
 
 def untold(series: Series) -> list[Outcome]:
     """Each outcome is returned to one caller only, and is kept for `deliver`."""
-    if not any(map(_news, series.history().runs)):
+    known = series.history()
+    if not (known.notices or any(map(_news, known.runs))):
         return []
     with _outbox(series) as outbox, series.editing() as history:
-        news = [
-            Outcome.model_validate(
-                {
-                    "event": event,
-                    "text": f"{series.path}: {entry.name} {text}",
-                    "series": str(series.path),
-                    "run": entry.name,
-                    "current": series.current(),
-                    "verdict": entry.verdict,
-                }
-            )
-            for entry in history.runs
-            for event, text in _news(entry)
-        ]
+        news = [of_series(series, notice.event, notice.text) for notice in history.notices]
+        for entry in history.runs:
+            about = {"run": entry.name, "verdict": entry.verdict, "warnings": entry.warnings}
+            warned = "".join(f" Warning: {' '.join(one.split())}" for one in entry.warnings)
+            for event, text in _news(entry):
+                whole = f"{entry.name} {text.removesuffix('.') + '.' if warned else text}{warned}"
+                news.append(of_series(series, event, whole).model_copy(update=about))
         outbox.add(news)
         _store(series, outbox)  # Before the history says that they were told.
+        history.notices.clear()
         for entry in history.runs:
             entry.told = entry.outcome
             for failure in entry.failures:
@@ -125,10 +120,14 @@ def untold(series: Series) -> list[Outcome]:
     return news
 
 
-def _news(entry: Entry) -> list[tuple[str, str]]:
+def _news(entry: Entry) -> list[tuple[Event, str]]:
+    news: list[tuple[Event, str]]
     news = [("failed", failure.text) for failure in entry.failures if not failure.told]
-    if entry.outcome and entry.outcome != entry.told:
-        why = f" to {entry.against}" if entry.outcome == "rolled back" else f": {entry.verdict}"
+    if entry.outcome and entry.outcome != "lost" and entry.outcome != entry.told:
+        why = {
+            "rolled back": f" to {entry.against or 'the base'}",
+            "held": f" after a rollback, until `retrain --accept`. It passed: {entry.verdict}",
+        }.get(entry.outcome, f": {entry.verdict}")
         news.append((entry.outcome, f"was {entry.outcome}{why}"))
     return news
 
@@ -217,8 +216,8 @@ def _outbox(series: Series) -> Iterator[_Outbox]:
             outbox = _Outbox()
             aside = atomic.partial_path(_outbox_file(series)).with_suffix(".damaged")
             _outbox_file(series).rename(aside)
-            text = f"{series.path}: some outcomes may not have been told, as {aside} is damaged."
-            outbox.add([_failure(series, f"{text} `status` lists them all.")])
+            text = f"some outcomes may not have been told, as {aside} is damaged."
+            outbox.add([of_series(series, "failed", f"{text} `status` lists them all.")])
         yield outbox
         with suppress(OSError):
             _store(series, outbox)

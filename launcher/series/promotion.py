@@ -7,9 +7,12 @@ from launcher import shell
 from launcher.config.series import Command
 from launcher.errors import InputError, RunError
 from launcher.evaluation.results import OF_STAGE, Evaluation
+from launcher.models import hub
+from launcher.runs import logs
 from launcher.runs.folder import RunFolder
-from launcher.series import gate, pruning, results
-from launcher.series.folder import Check, Entry, Series
+from launcher.series import gate, pruning, recovery, results
+from launcher.series.folder import Series
+from launcher.series.history import Check, Entry
 from launcher.series.usage import gpu_hours
 
 HOOK_SECONDS = 1800
@@ -21,17 +24,21 @@ def promote(run: RunFolder) -> None:
     if not (series and evaluation and run.record("evaluate").state == "completed"):
         raise RunError("the run has not been evaluated, so it cannot be promoted")
     settings = run.config().retrain
-    verdict = gate.judge(settings.gate, evaluation)
+    recovery.restore_link(series)
     with series.editing() as history:
         entry = history[run.path.name]
         if entry.outcome is None:
+            verdict = gate.judge(settings.gate, evaluation, entry.excused)
             if series.current() not in (entry.against, entry.name):
                 text = "the current model was rolled back while this run was under way"
                 verdict.checks.append(Check(passed=False, text=text))
-            if verdict.passed:
+            entry.outcome = (
+                "rejected" if not verdict.passed else "held" if history.holding else "promoted"
+            )
+            if entry.outcome == "promoted":
                 results.require_whole(run)
                 series.switch(entry.name)
-            entry.outcome = "promoted" if verdict.passed else "rejected"
+            entry.warnings = logs.warnings(run)
             entry.verdict, entry.gpu_hours = verdict, gpu_hours(run)
     print(f"{entry.outcome}: {entry.verdict}", flush=True)
     if series.current() == entry.name:
@@ -39,22 +46,29 @@ def promote(run: RunFolder) -> None:
     pruning.prune(series, settings.keep)
 
 
-def roll_back(series: Series) -> tuple[Entry, Entry]:
-    """The run that was current, and the one that is now."""
+def roll_back(series: Series) -> tuple[Entry, Entry | None]:
+    """The run that was current, and the one that is now, unless that is the base."""
+    recovery.restore_link(series)
     with series.editing() as history:
-        left = next((entry for entry in history.runs if entry.name == series.current()), None)
-        if left is None:
+        if not (left := history.get(series.current())):
             raise InputError(f"{series.path} has no current model to roll back.")
-        if left.against is None:
-            raise InputError(f"{left.name} is the first model of {series.path}: none came before.")
-        if history[left.against].pruned:
+        back = history.get(left.against)
+        if not left.against:
+            base = series.run(left.name).plan().model
+            if hub.has_changed(base, key=f"The base of {left.name}"):
+                raise InputError(f"{base.path} has changed since {left.name} was compared with it.")
+        elif not back or back.pruned:
             raise InputError(f"{left.against}, the model before, was pruned (retrain.keep).")
-        results.require_whole(series.run(left.against))
-        left.outcome = "rolled back"
+        else:
+            results.require_whole(series.run(back.name))
+        left.outcome, left.hold_lifted = "rolled back", False
     # Written down first, so that a promote stage which is run again does not switch back.
-    with series.editing() as history:
-        series.switch(left.against)
-    return left, history[left.against]
+    with series.editing():
+        if back:
+            series.switch(back.name)
+        else:
+            series.switch_to_base(base.path)
+    return left, back
 
 
 def run_hook(series: Series, hook: Command | None, event: str) -> None:
@@ -65,9 +79,10 @@ def run_hook(series: Series, hook: Command | None, event: str) -> None:
         "LAUNCHER_CURRENT": str(series.link),
         "LAUNCHER_RUN": str(series.link.resolve()),
     }
-    run = series.run(str(series.current()))
+    name = series.current()
+    log = series.run(name).stage_log("promote") if name else series.link / "promote.log"
     # Into a file: a server that the hook starts would keep a pipe open for ever.
-    with (log := run.stage_log("promote")).open("a") as output:
+    with log.open("a") as output:
         try:
             code = subprocess.run(
                 shell.strictly(hook.run),
@@ -83,6 +98,6 @@ def run_hook(series: Series, hook: Command | None, event: str) -> None:
             problem = f"did not end within {HOOK_SECONDS // 60} minutes"
     if problem:
         raise RunError(
-            f"retrain.on_promote {problem}. {series.link} points to {run.path.name}, but the "
+            f"retrain.on_promote {problem}. {series.link} points to {name or 'the base'}, but the "
             f"server may not have loaded it. See {log}."
         )

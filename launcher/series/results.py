@@ -11,3 +11,10 @@ def require_whole(run: RunFolder) -> None:
         raise RunError(f"{run.path} holds no model, so `current` stays as it is.")
     if problem := result.damage(run) or (run.config().merges and report.problem(run.merged)):
         raise RunError(f"{problem}, so `current` stays as it is.")
+
+
+def served_damage(run: RunFolder) -> str | None:
+    """One of `merged/` and the adapter may have been deleted to free disk."""
+    if report.survey(run.merged).sizes:
+        return report.problem(run.merged)
+    return result.damage(run) if run.result.exists() else f"{run.path} holds no model"

@@ -1,6 +1,7 @@
 """What a config must be to make a series."""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from launcher.checks.disk import require_writable
 from launcher.config.loading import Loaded
@@ -10,6 +11,9 @@ from launcher.errors import InputError
 from launcher.evaluation import needs
 from launcher.runs.folder import RunFolder
 from launcher.series.folder import Series
+
+if TYPE_CHECKING:
+    from launcher.data.summary import Summary
 
 
 def for_series(loaded: Loaded) -> Loaded:
@@ -34,3 +38,15 @@ def for_series(loaded: Loaded) -> Loaded:
     require_writable(config.output)
     merge = config.merge if "merge" in config.model_fields_set or config.full else Merge()
     return replace(loaded, config=config.model_copy(update={"evaluate": evaluate, "merge": merge}))
+
+
+def require_enough_rows(loaded: Loaded, data: "Summary") -> None:
+    config, rows = loaded.config, data.eval_rows or data.eval_examples
+    least = config.retrain.gate.min_rows
+    if needs.has_held_out_rows(config) and rows < least:
+        key = "data.eval_size" if config.data.eval_size else "data.eval"
+        raise InputError(
+            f"{loaded.place(key)}: {key}: the gate would judge on {'' if data.exact else 'about '}"
+            f"{rows:,} rows, and needs {least:,}. If the data is whole, hold out more, or lower "
+            "retrain.gate.min_rows."
+        )

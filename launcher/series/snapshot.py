@@ -10,12 +10,14 @@ from pathlib import Path
 
 import xxhash
 
+from launcher import manifest
 from launcher.config.data import Data, Source
 from launcher.config.schema import Config
 from launcher.data import formats, listing, retrieval, rows
 from launcher.errors import InputError
+from launcher.privacy import Readers
 from launcher.runs.folder import RunFolder
-from launcher.runs.plan import PinnedData, PinnedFile, Plan
+from launcher.runs.plan import PinnedData, PinnedFile
 
 _BLOCK = 2**22
 
@@ -38,10 +40,18 @@ class Part:
     def fingerprint(self) -> str:
         if self.length == self.file.size and not self.ending:
             return self.file.fingerprint
-        digest = xxhash.xxh3_128()
-        for block in self.blocks():
-            digest.update(block)
-        return digest.hexdigest()
+        return _digest(self)
+
+    def was_replaced(self) -> bool:
+        """Since it was hashed. Rows that were only appended leave this part as it was."""
+        now = self.file.path.stat()
+        if (now.st_size, now.st_mtime_ns) == (self.file.size, self.file.modified):
+            return False
+        return _digest(Part(self.file, self.file.size)) != self.file.fingerprint
+
+
+class Replaced(InputError):
+    """A file was written anew during a tick, which has to look at it again."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +73,7 @@ def folder(run: RunFolder) -> Path:
 
 def files_of(run: RunFolder) -> list[PinnedFile]:
     """What is still there of a run's snapshot."""
-    plan = run.read("plan", Plan)
+    plan = run.stored_plan()
     return [file for file in plan.data.files if file.path.exists()] if plan else []
 
 
@@ -105,6 +115,8 @@ def take(run: RunFolder, data: Data, found: list[Part], earlier: list[PinnedFile
         names = [str(part.file.path.relative_to(root)) for part in own]
         for name, part in dict(zip(names, own, strict=True)).items():
             contents[place / name] = _copy(part, place / name, known.get(part.fingerprint()))
+            if part.was_replaced():
+                raise Replaced(f"{part.file.path}: keeps being rewritten while it is copied.")
             originals[str(place / name)] = str(part.file.path)
         copies = [
             part.file.model_copy(
@@ -129,7 +141,7 @@ def take(run: RunFolder, data: Data, found: list[Part], earlier: list[PinnedFile
 
 def row_hashes(config: Config, files: list[PinnedFile]) -> list[int]:
     """Those by which rows are split."""
-    return [content for file in files for content, _ in rows.hashed(config, file)]
+    return [prompt for file in files for _, prompt, _ in rows.hashed(config, file)]
 
 
 def distinct_rows(config: Config, files: list[PinnedFile]) -> set[int]:
@@ -143,6 +155,13 @@ def share_for(count: int, hashes: list[int]) -> float | None:
     return (ordered[count - 1] + above[0]) / 2**65 if above else None
 
 
+def _digest(part: Part) -> str:
+    digest = xxhash.xxh3_128()
+    for block in part.blocks():
+        digest.update(block)
+    return digest.hexdigest()
+
+
 def _as_source(file: PinnedFile) -> Source:
     split = file.rows and f"train[{file.rows[0]}:{file.rows[1]}]"
     return Source(path=str(file.path), split=split, weight=file.weight, columns=file.columns)
@@ -150,13 +169,16 @@ def _as_source(file: PinnedFile) -> Source:
 
 def _copy(part: Part, copy: Path, twin: Path | None) -> str:
     copy.parent.mkdir(parents=True, exist_ok=True)
+    readers = Readers.of([part.file.path], copy)
     try:
-        if twin:
+        if twin and manifest.digest(twin) == part.fingerprint():
+            readers.restrict(twin)
             copy.hardlink_to(twin)
             return part.fingerprint()
     except OSError:  # not every file system has hard links
         pass
     digest = xxhash.xxh3_128()
+    readers.create(copy)
     with copy.open("wb") as target:
         for block in part.blocks():
             digest.update(block)

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
@@ -11,8 +12,10 @@ from launcher.errors import InputError
 from launcher.runs.plan import PinnedFile
 from launcher.runs.records import StageRecord
 from launcher.series import pruning, snapshot
-from launcher.series.folder import Entry, Series
+from launcher.series.folder import Series
+from launcher.series.history import Entry
 from launcher.series.inputs import Found
+from launcher.series.settings import require_enough_rows
 from launcher.stages import claim, requests, submission
 
 
@@ -27,7 +30,7 @@ class Starter:
     def config(self) -> Config:
         return self.loaded.config
 
-    def start(self, found: Found, why: str) -> tuple[str, list[str]]:
+    def start(self, found: Found, why: str, accepted: bool, excused: bool) -> tuple[str, list[str]]:
         """The new run's name, and the warnings of its checks."""
         with self.series.editing() as history:
             last = history.runs[-1] if history.runs else None
@@ -36,16 +39,15 @@ class Starter:
             names = (f"run-{n:04}" for n in itertools.count(number + 1))
             name = next(name for name in names if not os.path.lexists(self.series.path / name))
             entry = Entry(name=name, why=why, inputs=found.inputs, against=self.series.current())
+            entry.data_accepted, entry.excused = accepted, excused
             history.runs.append(entry)
         run, taken = self.series.run(name), None
         try:
             taken = snapshot.take(run, self.config.data, found.parts, earlier)
-            # What was copied counts, should a file have been replaced since it was hashed.
-            contents = [file.fingerprint for file in taken.files]
-            entry.inputs.data = snapshot.fingerprint(taken.files, contents)
             data = taken.data.model_copy(update={"eval_size": self._lasting_split(taken.files)})
-            own = {"output": run.path, "data": data, "adapter": self._warmed(entry)}
-            warnings = self._submit(self.config.model_copy(update=own))
+            own = {"output": run.path, "data": data, "adapter": self._warmed(entry, found)}
+            config = self.config.model_copy(update=own)
+            warnings = self._submit(config, found, taken.in_users_terms)
         except BaseException as error:
             if not run.exists():
                 self.discard(entry)
@@ -53,9 +55,9 @@ class Starter:
                 raise InputError(*map(taken.in_users_terms, error.problems)) from None
             raise
         with self.series.editing() as history:
-            history[name].inputs, history[name].submissions = entry.inputs, 1
+            history[name].submissions, history.owed = 1, None
         pruning.prune(self.series, self.config.retrain.keep)
-        return name, [taken.in_users_terms(warning) for warning in warnings]
+        return name, warnings
 
     def resume(
         self, last: Entry, found: Found, reached: tuple[int, int], in_vain: int
@@ -65,11 +67,11 @@ class Starter:
         stored = run.config()
         with self.series.editing() as history:
             entry = history[last.name]
-            if entry.outcome == "rejected":
+            if entry.outcome in ("rejected", "held", "lost"):
                 run.write("promote", StageRecord())
                 entry.outcome = entry.verdict = entry.told = None
         own = {"output": run.path, "data": stored.data, "adapter": stored.adapter}
-        warnings = self._submit(self.config.model_copy(update=own))
+        warnings = self._submit(self.config.model_copy(update=own), found, str)
         with self.series.editing() as history:
             entry = history[last.name]
             entry.inputs.judging = found.inputs.judging
@@ -82,9 +84,11 @@ class Starter:
         with self.series.editing() as history:
             history.runs = [other for other in history.runs if other.name != entry.name]
 
-    def _submit(self, config: Config) -> list[str]:
+    def _submit(self, config: Config, found: Found, worded: Callable[[str], str]) -> list[str]:
         loaded = replace(self.loaded, config=config)
         report = claim.checked(loaded, restart=False)
+        require_enough_rows(loaded, report.data)
+        report.warnings = [*map(worded, report.warnings), *found.warnings]
         if config.slurm:
             wanted = submission.job_requests(config, report, requests.stages(config, report.plan))
             submission.queue(loaded, report, wanted, restart=False)
@@ -104,13 +108,13 @@ class Starter:
                 history.shares[size] = share
         return share or size  # the checks refuse a number that leaves nothing to train on
 
-    def _warmed(self, entry: Entry) -> Adapter:
+    def _warmed(self, entry: Entry, found: Found) -> Adapter:
         adapter = self.config.adapter
         if not (self.config.retrain.warm_start and entry.against):
             return adapter
         current = self.series.run(entry.against)
         before = current.config()
-        fits = self.series.history()[entry.against].inputs.base == entry.inputs.base and (
+        fits = found.has_base_of(current, self.series.history()[entry.against].inputs) and (
             (before.adapter.type, before.adapter.peft_options, before.model.new_tokens)
             == (adapter.type, adapter.peft_options, self.config.model.new_tokens)
         )

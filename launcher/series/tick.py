@@ -1,7 +1,7 @@
 """One call of `retrain`: deciding whether there is work."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -11,12 +11,17 @@ from launcher.config.loading import Loaded
 from launcher.config.schema import Config
 from launcher.runs.folder import RunFolder
 from launcher.runs.status import Status, status
-from launcher.series import inputs, outcomes, snapshot
-from launcher.series.folder import Entry, Series
+from launcher.series import inputs, lost_rows, outcomes, promotion, recovery, snapshot
+from launcher.series.folder import Series
+from launcher.series.history import Entry
 from launcher.series.inputs import Found
 from launcher.series.starting import Starter
 
-Action = Literal["started", "continued", "under way", "unchanged", "too few rows", "given up"]
+Action = Literal[
+    "started", "continued", "under way", "unchanged", "too few rows", "held", "given up"
+]
+_LOOKS = 3
+"""How often a tick begins again because a file was replaced under it."""
 
 
 @dataclass
@@ -25,10 +30,12 @@ class Tick:
     run: str | None
     text: str
     warnings: list[str] = field(default_factory=list)
+    lasting: list[str] = field(default_factory=list)
+    """Those of them that no run will carry to the user."""
 
 
 @contextmanager
-def tick(loaded: Loaded, force: bool) -> Iterator[Tick]:
+def tick(loaded: Loaded, force: bool, accept: bool = False) -> Iterator[Tick]:
     """Without Slurm, a run that was started or continued is the block's to carry out."""
     series = Series(loaded.config.output)
     lock = series.ticking()
@@ -39,7 +46,8 @@ def tick(loaded: Loaded, force: bool) -> Iterator[Tick]:
         return
     with ExitStack() as held:
         try:
-            done = _Ticker(series, loaded.config, Starter(series, loaded, held)).decide(force)
+            starter = Starter(series, loaded, held)
+            done = _Ticker(series, loaded.config, starter, force, accept).decide()
         finally:
             lock.release()
         yield done
@@ -50,9 +58,16 @@ class _Ticker:
     series: Series
     config: Config
     starter: Starter
+    force: bool
+    accept: bool
 
-    def decide(self, force: bool) -> Tick:
-        self.series.keep_history_twice()
+    def decide(self) -> Tick:
+        if recovery.mend(self.series):
+            promotion.run_hook(self.series, self.config.retrain.on_promote, "rolled back")
+        if self.accept and self.series.history().holding:
+            with self.series.editing() as history:
+                for entry in history.runs:
+                    entry.hold_lifted = entry.outcome == "rolled back"
         last = self._last()
         run = last and self.series.run(last.name)
         now = status(run, strict=True) if run and run.exists() else None
@@ -60,17 +75,26 @@ class _Ticker:
             if now.active:
                 return Tick("under way", last.name, f"{last.name} is {now.state} ({now.stage}).")
             outcomes.note_failure(self.series, now)
+        for _ in range(_LOOKS - 1):
+            with suppress(snapshot.Replaced):
+                return self._look(last, now)
+        return self._look(last, now)
+
+    def _look(self, last: Entry | None, now: Status | None) -> Tick:
         found = inputs.find(self.config)
-        if last and not force:
-            done = self._after(last, now, found)
+        if not last:
+            done = self._start(found, "it is the first run")
+        elif why := "--force was given" if self.force else self.series.history().owed:
+            done = self._start(found, why)
         else:
-            done = self._start(found, "--force was given" if last else "it is the first run")
-        done.warnings += found.warnings
+            done = self._after(last, now, found)
+        done.warnings = list(dict.fromkeys(done.warnings + found.warnings))
+        done.lasting = found.lasting if done.action not in ("started", "continued") else []
         return done
 
     def _after(self, last: Entry, now: Status | None, found: Found) -> Tick:
         run = self.series.run(last.name)
-        if changes := inputs.changed_setup(run, last.inputs, self.config, found.inputs):
+        if changes := inputs.changed_setup(run, last.inputs, self.config, found):
             return self._seen_before(found) or self._start(found, "; ".join(changes))
         new_data = last.inputs.data != found.inputs.data
         new_gate = last.inputs.judging != found.inputs.judging
@@ -80,21 +104,29 @@ class _Ticker:
             faults = [stage.fault for stage in now.stages if stage.fault]
             interrupted = not any(fault.kind in ("input", "error") for fault in faults)
             # A promoted run that failed still owes the user's hook.
-            if not spent and (interrupted or not new_data or last.outcome == "promoted"):
+            if not spent and (interrupted or not new_data or last.outcome in ("promoted", "lost")):
                 return self._continue(last, now, found, in_vain)
             if not new_data:
                 return Tick("given up", last.name, outcomes.given_up(self.series, last))
-        elif now and new_gate and not new_data and last.outcome == "rejected":
+        elif now and not new_data and self._is_judged_again(last, new_gate):
             return self._continue(last, now, found, 0)
         if not new_data:
             return Tick("unchanged", last.name, f"Nothing has changed since {last.name}.")
         if seen := self._seen_before(found):
             return seen
-        least = self.config.retrain.min_new_rows
-        if least and (count := self._new_rows(found)) is not None and count < least:
-            text = f"{count:,} rows are new, and retrain.min_new_rows is {least:,}."
-            return Tick("too few rows", last.name, text)
-        return self._start(found, "the data has changed")
+        return self._start(found, "the data has changed", self.config.retrain.min_new_rows)
+
+    def _is_judged_again(self, last: Entry, new_gate: bool) -> bool:
+        if self._excuses(last):
+            with self.series.editing() as history:
+                history[last.name].excused = True
+            return True
+        if last.outcome == "held":
+            return not self.series.history().holding
+        return last.outcome == "lost" or (new_gate and last.outcome == "rejected")
+
+    def _excuses(self, last: Entry) -> bool:
+        return self.accept and bool(last.verdict and last.verdict.fails_only_on_earlier_rows)
 
     def _seen_before(self, found: Found) -> Tick | None:
         """Inputs that were put back would make the current model again, or undo a rollback."""
@@ -102,7 +134,7 @@ class _Ticker:
             run = self.series.run(entry.name)
             settled = entry.outcome == "rolled back" or entry.name == self.series.current()
             alike = settled and entry.inputs.data == found.inputs.data and run.exists()
-            if alike and not inputs.changed_setup(run, entry.inputs, self.config, found.inputs):
+            if alike and not inputs.changed_setup(run, entry.inputs, self.config, found):
                 return Tick("unchanged", entry.name, f"The inputs are again those of {entry.name}.")
         return None
 
@@ -113,14 +145,31 @@ class _Ticker:
             self.starter.discard(runs.pop())
         return runs[-1] if runs else None
 
-    def _start(self, found: Found, why: str) -> Tick:
-        name, warnings = self.starter.start(found, why)
+    def _start(self, found: Found, why: str, least: int = 0) -> Tick:
+        """Unless the data has lost too many rows, or gained fewer than `least`."""
+        runs, current = self.series.history().runs, self.series.current()
+        standing = (one for one in reversed(runs) if one.outcome not in ("rolled back", "lost"))
+        known = next((one for one in standing if one.data_accepted or one.name == current), None)
+        loss = known and lost_rows.too_many(self.config, found.parts, self.series.run(known.name))
+        if loss and not self.accept:
+            text = (
+                f"{loss}, so nothing is trained. Restore them, or if that is meant, give "
+                "`retrain --accept`."
+            )
+            return Tick("held", None, text)
+        if least and not loss and (count := self._new_rows(found)) is not None and count < least:
+            text = f"{count:,} rows are new, and retrain.min_new_rows is {least:,}."
+            return Tick("too few rows", runs[-1].name, text)
+        # Handed on, since the run that was accepted may be pruned before any is promoted.
+        accepted = bool(loss or (known and known.name != current))
+        excused = bool(runs) and self._excuses(runs[-1])
+        name, warnings = self.starter.start(found, why, accepted, excused)
         return Tick("started", name, f"Started {name}: {why}.", warnings)
 
     def _continue(self, last: Entry, now: Status, found: Found, in_vain: int) -> Tick:
         reached = _reached(self.series.run(last.name), now)
         warnings = self.starter.resume(last, found, reached, in_vain)
-        stage = "evaluate" if now.state == "completed" else now.stage
+        stage = "the gate" if now.state == "completed" else now.stage
         return Tick("continued", last.name, f"Continued {last.name} at {stage}.", warnings)
 
     def _new_rows(self, found: Found) -> int | None:

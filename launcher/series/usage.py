@@ -1,6 +1,6 @@
 """What a run has cost."""
 
-from launcher.evaluation.results import OF_STAGE, Evaluation
+from launcher.evaluation.results import OF_STAGE, read
 from launcher.runs.folder import RunFolder
 from launcher.runs.records import Attempt
 
@@ -14,6 +14,6 @@ def seconds(run: RunFolder, attempt: Attempt) -> float:
 
 def gpu_hours(run: RunFolder) -> float:
     attempts = [attempt for attempt in run.record("train").attempts if attempt.layout.gpus]
-    evaluation = run.read(OF_STAGE, Evaluation)
+    evaluation = read(run, OF_STAGE)
     training = sum(seconds(run, attempt) * attempt.layout.ranks for attempt in attempts)
     return (training + (evaluation.gpu_seconds if evaluation else 0)) / 3600

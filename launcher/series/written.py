@@ -16,9 +16,12 @@ from launcher.runs import checksums
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Plan
 from launcher.runs.records import Stage
+from launcher.series.folder import COPY
 
 _LOGGERS = "|".join((*get_args(Stage), *get_args(Tracker)))
-_RECORDS = f"{_LOGGERS}|{OF_STAGE}|{OF_COMMAND}|config|plan|submission|setup|federation|stock"
+_RECORDS = (
+    f"{_LOGGERS}|{OF_STAGE}|{OF_COMMAND}|config|plan|submission|setup|federation|stock|{COPY}"
+)
 _LISTED = ("rounds/", "fedit/", "data/tokens/")
 """Where the folders with a manifest of their own lie."""
 _NAMES = re.compile(
@@ -31,7 +34,7 @@ _NAMES = re.compile(
             r"logs/(asked/|merge/)?submitit/(\d+(_\d+)?_[a-z]+\.(pkl|sh|out|err)"
             r"|[0-9a-f]{32}\.pkl)",
             r"tensorboard/events\.out\.tfevents\.\d+\.([0-9a-f]{8}|.+\.\d+\.\d+)",
-            r"data/tokens/[0-9a-f]{32}\.lock",
+            r"data/tokens/[0-9a-f]{32}(-\d+)?\.lock",
             r"checkpoints/round-\d+-[0-9a-f]{8}/[^/]+/metrics\.jsonl",
             r"rounds/\d+/round\.json|fedit/adapter_config\.json",
         )

@@ -14,6 +14,7 @@ from launcher import forked
 from launcher.config.loading import Loaded
 from launcher.config.schema import Config
 from launcher.errors import InputError
+from launcher.migrations.defaults import note_kept
 from launcher.runs import identity, locks
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Layout, Plan
@@ -44,21 +45,23 @@ def checked(loaded: Loaded, restart: bool, layout: Layout | None = None) -> "Rep
     # This process may stay until the run ends, and torch with transformers takes 350 MiB.
     report = checks() if "torch" in sys.modules else forked.call(checks, "checking the run")
     _refuse_unless_free(run, loaded, report.plan, restart)
+    note_kept(loaded, report)
     if run.exists() and not restart and (problem := repairs.result_to_replace(run)):
         report.warnings.append(f"{problem}, so the result is written anew from the checkpoint.")
     return report
 
 
 def earlier_plan(run: RunFolder, restart: bool) -> Plan | None:
-    return run.read("plan", Plan) if run.exists() and not restart else None
+    return run.stored_plan() if run.exists() and not restart else None
 
 
 @contextlib.contextmanager
 def claimed(
-    loaded: Loaded, plan: Plan, stages: list[Stage], restart: bool
+    loaded: Loaded, report: "Report", stages: list[Stage], restart: bool
 ) -> Iterator[list[Stage]]:
     """Store the run, and yield the stages that are left. The block writes the submission."""
     run = RunFolder(loaded.config.output)
+    plan = report.plan.model_copy(update={"warnings": report.warnings})
     with locks.submitting(run):
         _refuse_unless_free(run, loaded, plan, restart)
         if run.exists():

@@ -139,12 +139,15 @@ def _check_data(run: RunFolder) -> None:
 
 def _side_stage(run: RunFolder, stage: Stage) -> Outcome:
     if stage == "prepare":
+        from launcher.checks.tokenized import require_trainable
         from launcher.data.prepare import summarize_all
 
-        plan = run.plan()
-        summary = summarize_all(run.config(), plan.model, plan.data, partial(print, flush=True))
+        config, plan = run.config(), run.plan()
+        summary = summarize_all(config, plan.model, plan.data, partial(print, flush=True))
         warnings = (f"warning: {warning}" for warning in summary.warnings)
         print(summary.counts(), *summary.notes, *warnings, sep="\n", flush=True)
+        if not run.saved_step():
+            require_trainable(config, plan, plan.layout or layout.planned(config))
     elif stage == "evaluate":
         from launcher.evaluation.stage import evaluate_run
         from launcher.series.folder import rival
@@ -174,6 +177,8 @@ def _check_unchanged(run: RunFolder) -> None:
     for key, pinned in (("model.name", plan.model), ("adapter.init_from", plan.init_from)):
         if pinned and hub.has_changed(pinned, key=key, adapter=pinned is plan.init_from):
             raise InputError(f"{key}: {pinned.path} has changed since the run was submitted.")
+        if pinned and not pinned.digest and hub.digest(pinned):
+            run.write("plan", plan)
 
 
 def _note(run: RunFolder, stage: Stage, outcome: Outcome) -> None:

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from launcher import atomic
 from launcher.errors import InputError
+from launcher.privacy import Readers
 from launcher.runs import metrics, result, stored
 from launcher.runs.folder import RunFolder, Settings, Setup
 from launcher.runs.records import StageRecord
@@ -58,7 +59,7 @@ def mend(run: RunFolder) -> None:
         if os.path.lexists(path):
             run.set_aside(path)
         if spare:
-            atomic.write_bytes(path, spare.read_bytes())
+            atomic.write_bytes(path, spare.read_bytes(), Readers.of([spare], path))
     for path in run.state.glob("*.json"):
         stored.keep_twice(path)
     if not run.read("config", Settings):

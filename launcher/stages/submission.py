@@ -9,11 +9,15 @@ from launcher.cluster import admission, jobs, slurm
 from launcher.cluster.scripts import Request
 from launcher.config.loading import Loaded
 from launcher.config.schema import Config
+from launcher.config.series import Retrain
 from launcher.config.slurm import Slurm
+from launcher.errors import InputError
+from launcher.migrations.defaults import note_kept
 from launcher.runs import locks
 from launcher.runs.folder import RunFolder
 from launcher.runs.records import Stage, Submission
 from launcher.series.folder import Series
+from launcher.series.settings import for_series, require_enough_rows
 from launcher.stages import execute, requests
 from launcher.stages.claim import (
     AlreadyUnderWay,
@@ -45,10 +49,19 @@ def rehearsed(loaded: Loaded, restart: bool) -> "Report":
 
     config, run = loaded.config, RunFolder(loaded.config.output)
     if Series(run.path).exists():
-        return check(config, place=loaded.place)
+        report = check(for_series(loaded).config, place=loaded.place)
+        require_enough_rows(loaded, report.data)
+        note_kept(loaded, report)
+        return report
     refuse_conflicts(run, loaded, None, restart)
     report = check(config, place=loaded.place, earlier=earlier_plan(run, restart))
     refuse_conflicts(run, loaded, report.plan, restart)
+    note_kept(loaded, report)
+    if config.retrain != Retrain():
+        try:
+            require_enough_rows(loaded, report.data)
+        except InputError as error:
+            report.warnings.append(f"{error} Until then, `retrain` refuses this config.")
     if config.slurm:
         job_requests(config, report, requests.stages(config, report.plan))
     return report
@@ -71,7 +84,7 @@ def queue(loaded: Loaded, report: "Report", wanted: Requests, restart: bool) -> 
     run = RunFolder(loaded.config.output)
     for request in wanted.values():
         admission.require_gpu_build(request.resources)
-    with claimed(loaded, report.plan, list(wanted), restart) as left:
+    with claimed(loaded, report, list(wanted), restart) as left:
         if left:
             _queue_and_record(run, submission_of(list(wanted), left), {s: wanted[s] for s in left})
     return left
@@ -85,7 +98,7 @@ def taken_on(
     run = RunFolder(loaded.config.output)
     stages = requests.stages(loaded.config, report.plan)
     with contextlib.ExitStack() as held:
-        with claimed(loaded, report.plan, stages, restart) as left:
+        with claimed(loaded, report, stages, restart) as left:
             if left:
                 if locks.is_worked_on(run):
                     raise AlreadyUnderWay

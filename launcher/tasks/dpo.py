@@ -75,15 +75,14 @@ class Dpo(Task):
     def evaluation(self, examples: Examples) -> Evaluation:
         everything = range(len(examples))
 
-        def judge(summed: Tensor) -> tuple[Tensor, dict[str, float]]:
+        def judge(summed: Tensor) -> dict[str, Tensor]:
             margins = self._margins(summed, examples, everything)
             # Until the model has moved, a margin's sign is that of its rounding error.
             tied = margins.abs() <= 1e-5 * self.beta * summed.view(-1, 2).sum(1)
             right = (margins > 0).double().masked_fill(tied, 0.5)
-            metrics = {"accuracy": right.mean().item(), "margin": margins.mean().item()}
-            return -functional.logsigmoid(margins), metrics
+            return {"loss": -functional.logsigmoid(margins), "accuracy": right, "margin": margins}
 
-        return Evaluation(self._apart(examples, everything), judge)
+        return Evaluation(self._apart(examples, everything), judge, [1] * len(examples))
 
     def _apart(self, examples: Examples, indices: Sequence[int]) -> Pieces:
         return self.language.pieces_of([[part] for i in indices for part in examples.parts(i)])

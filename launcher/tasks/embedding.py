@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from launcher.config.schema import Config
 from launcher.config.task import METRICS
-from launcher.data.cache import Examples, Part, Role
+from launcher.data.cache import Examples, Part
+from launcher.data.queries import Joined, Row
 from launcher.models.transfer import on_device
 from launcher.tasks import ranking
 from launcher.tasks.pooling import Pooled
@@ -20,9 +21,9 @@ _SCORES_AT_ONCE = 2**22
 
 
 class _Table:
-    """Queries against passages. A text that occurs several times is embedded once."""
+    """Queries against passages. Tokens that occur several times are embedded once."""
 
-    def __init__(self, rows: list[ranking.Row], groups: list[list[Part]], pool: bool) -> None:
+    def __init__(self, rows: list[Row], groups: list[list[Part]], pool: bool) -> None:
         """In a `pool`, each distinct passage of the rows is a candidate once."""
         self.rows, self.groups = rows, groups
         self.texts: list[Part] = []
@@ -30,10 +31,10 @@ class _Table:
         self.queries = [self._number(row.query) for row in rows if row.query]
         self.columns: list[int] = []
         """The text of each candidate."""
-        copies: dict[bytes, list[int]] = defaultdict(list)
+        copies: dict[int, list[int]] = defaultdict(list)
 
         def column(passage: Part) -> int:
-            own = copies[passage.ids.tobytes()]
+            own = copies[passage.text]
             if not (pool and own):
                 own.append(len(self.columns))
                 self.columns.append(self._number(passage))
@@ -43,9 +44,10 @@ class _Table:
         for passage in (passage for row in rows for passage in row.positives if pool):
             column(passage)
         self.relevant = [
-            sorted({n for passage in row.positives for n in copies[passage.ids.tobytes()]})
-            for row in rows
+            sorted(n for text in row.relevant for n in copies.get(text, ())) for row in rows
         ]
+        # Candidates with the same tokens must tie exactly, so they share one product.
+        self.distinct, self.spread = torch.tensor(self.columns).unique(return_inverse=True)
 
     def _number(self, text: Part) -> int:
         number = self._numbers.setdefault(text.ids.tobytes(), len(self.texts))
@@ -57,7 +59,7 @@ class _Table:
         """For each of these queries, which candidates count against it."""
         counts = torch.ones(len(places), len(self.columns), dtype=torch.bool)
         for own, place in zip(counts, places, strict=True):
-            if (query := self.rows[place].query) and query.role == Role.LONE_QUERY:
+            if self.rows[place].stands_alone:
                 own.fill_(False)[self.members[place]] = True
             own[self.relevant[place]] = False
         return counts
@@ -75,17 +77,18 @@ class Embedding(Task):
         return [f"this model's texts are padded, not packed, because {reason}"] * bool(reason)
 
     def work(self, examples: Examples, indices: Sequence[int], step: int) -> Work:
-        rows, size = [ranking.Row.of(examples, i) for i in indices], self.settings.group_size
+        rows, size = [Row.of(examples, i) for i in indices], self.settings.group_size
         groups = [row.drawn(size, self.seed, step, i) for row, i in zip(rows, indices, strict=True)]
         table = _Table(rows, groups, pool=False)
         return Work(self._pieces(table), lambda *given: self._losses(table, *given), joint=True)
 
     def evaluation(self, examples: Examples) -> Evaluation:
         """Each query searches the passages of all held-out rows."""
-        rows = [ranking.Row.of(examples, index) for index in range(len(examples))]
+        joined = Joined.of(examples)
+        rows = joined.rows
         table = _Table(rows, [row.positives[:1] + row.negatives for row in rows], pool=True)
 
-        def judge(vectors: Tensor) -> tuple[Tensor, dict[str, float]]:
+        def judge(vectors: Tensor) -> dict[str, Tensor]:
             losses, ranks = [], []
             for share in torch.arange(len(rows)).split(1 + _SCORES_AT_ONCE // len(vectors)):
                 places = share.tolist()
@@ -93,9 +96,9 @@ class Embedding(Task):
                 scores = self._scores(table, vectors[:, : self.dimension], places).cpu()
                 for place, own, counts in zip(places, scores, table.negatives(places), strict=True):
                     ranks.append(ranking.ranks(own[table.relevant[place]], own[counts]))
-            return torch.cat(losses), ranking.metrics(ranks, METRICS["embedding"])
+            return ranking.judged(joined, torch.cat(losses), ranks, METRICS["embedding"])
 
-        return Evaluation(self._pieces(table), judge)
+        return Evaluation(self._pieces(table), judge, joined.weights)
 
     def _pieces(self, table: _Table) -> Pieces:
         def run(forward: Forward, turn: Turn, rank: int) -> Tensor:
@@ -108,8 +111,10 @@ class Embedding(Task):
         if self.settings.normalize:
             vectors = functional.normalize(vectors, dim=1)
         queries = on_device([table.queries[place] for place in places], vectors.device)
-        passages = on_device(table.columns, vectors.device)
-        return vectors[queries] @ vectors[passages].T / self.settings.temperature
+        passages, spread = (
+            on_device(one, vectors.device) for one in (table.distinct, table.spread)
+        )
+        return (vectors[queries] @ vectors[passages].T)[:, spread] / self.settings.temperature
 
     def _losses(self, table: _Table, vectors: Tensor, places: list[int]) -> Tensor:
         device = vectors.device

@@ -2,41 +2,14 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from launcher.data.cache import Examples, Part, Role
+from launcher.data.cache import Part
+from launcher.data.queries import Joined
 from launcher.models.transfer import on_device
-
-
-@dataclass(frozen=True)
-class Row:
-    query: Part | None
-    """A reranker's passages hold their query."""
-    positives: list[Part]
-    negatives: list[Part]
-
-    @classmethod
-    def of(cls, examples: Examples, index: int) -> "Row":
-        parts = examples.parts(index)
-        return cls(
-            parts[0] if parts[0].role != Role.POSITIVE else None,
-            [part for part in parts if part.role == Role.POSITIVE],
-            [part for part in parts if part.role == Role.NEGATIVE],
-        )
-
-    def drawn(self, size: int, seed: int, step: int, index: int) -> list[Part]:
-        """A positive, then negatives. A short list is not repeated: each would count twice."""
-        if len(self.positives) == 1 and len(self.negatives) < size:
-            return self.positives + self.negatives
-        draw = np.random.RandomState([*divmod(seed, 2**32), step, index])
-        negatives = draw.permutation(len(self.negatives))[: size - 1]
-        positive = self.positives[draw.randint(len(self.positives))]
-        return [positive, *(self.negatives[n] for n in negatives)]
 
 
 def in_groups(values: Sequence[Tensor]) -> Tensor:
@@ -57,9 +30,15 @@ def ranks(positives: Tensor, negatives: Tensor) -> list[int]:
     return [1 + n + count for n, count in enumerate(ahead.tolist())]
 
 
-def metrics(queries: Sequence[Sequence[int]], names: Iterable[str]) -> dict[str, float]:
-    """Means over the queries, each given by the ranks of its positives."""
-    return {name: math.fsum(_metric(name, own) for own in queries) / len(queries) for name in names}
+def judged(
+    joined: Joined, losses: Tensor, ranks: Sequence[Sequence[int]], names: Iterable[str]
+) -> dict[str, Tensor]:
+    """Each example's part, from the loss of each query and the ranks of its positives."""
+    figures = {"loss": losses.cpu().double()}
+    for name in names:
+        figures[name] = torch.tensor([_metric(name, own) for own in ranks], dtype=torch.float64)
+    weights = torch.tensor(joined.weights)
+    return {name: values[joined.places] * weights for name, values in figures.items()}
 
 
 def _metric(name: str, ranks: Sequence[int]) -> float:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from launcher.config.schema import Config
 from launcher.config.task import METRICS
 from launcher.data.cache import Examples, Part
+from launcher.data.queries import Joined, Row
 from launcher.models.precision import autocast
 from launcher.tasks import padding, ranking
 from launcher.tasks.sft import Sft
@@ -46,7 +47,7 @@ class Reranker(Task):
 
     def work(self, examples: Examples, indices: Sequence[int], step: int) -> Work:
         size = self.settings.group_size
-        groups = [ranking.Row.of(examples, i).drawn(size, self.seed, step, i) for i in indices]
+        groups = [Row.of(examples, i).drawn(size, self.seed, step, i) for i in indices]
 
         def losses(scores: Tensor, places: list[int]) -> Tensor:
             own = [groups[place] for place in places]
@@ -56,10 +57,11 @@ class Reranker(Task):
 
     def evaluation(self, examples: Examples) -> Evaluation:
         """Each query ranks all of its own passages."""
-        rows = [ranking.Row.of(examples, index) for index in range(len(examples))]
+        joined = Joined.of(examples)
+        rows = joined.rows
         sides = [side for row in rows for side in (row.positives, row.negatives)]
 
-        def judge(scores: Tensor) -> tuple[Tensor, dict[str, float]]:
+        def judge(scores: Tensor) -> dict[str, Tensor]:
             by_side = scores.cpu().split([len(side) for side in sides])
             pairs = list(zip(by_side[::2], by_side[1::2], strict=True))
             losses = self._losses(
@@ -67,9 +69,10 @@ class Reranker(Task):
                 [row.positives[:1] + row.negatives for row in rows],
             )
             ranks = [ranking.ranks(*pair) for pair in pairs]
-            return losses, ranking.metrics(ranks, METRICS["reranker"])
+            return ranking.judged(joined, losses, ranks, METRICS["reranker"])
 
-        return Evaluation(self._pieces([[part] for side in sides for part in side]), judge)
+        pieces = self._pieces([[part] for side in sides for part in side])
+        return Evaluation(pieces, judge, joined.weights)
 
     def _pieces(self, groups: Sequence[Sequence[Part]]) -> Pieces:
         if isinstance(self.scorer, Sft):

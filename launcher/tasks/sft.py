@@ -41,7 +41,8 @@ class Sft(Task):
         return Work(self._pieces(examples, indices), lambda summed, places: summed)
 
     def evaluation(self, examples: Examples) -> Evaluation:
-        return Evaluation(self._pieces(examples, range(len(examples))), lambda summed: (summed, {}))
+        pieces = self._pieces(examples, range(len(examples)))
+        return Evaluation(pieces, lambda summed: {"loss": summed}, examples.label_counts.tolist())
 
     def _pieces(self, examples: Examples, indices: Sequence[int]) -> Pieces:
         def run(forward: Forward, turn: Turn, rank: int) -> Tensor:

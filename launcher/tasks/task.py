@@ -46,8 +46,10 @@ class Work:
 @dataclass(frozen=True)
 class Evaluation:
     pieces: Pieces
-    judge: Callable[[Tensor], tuple[Tensor, dict[str, float]]]
-    """From one row of output for every piece: each example's loss, and further metrics."""
+    judge: Callable[[Tensor], dict[str, Tensor]]
+    """From one row of output for every piece: each example's part of `loss` and other metrics."""
+    weights: Sequence[int]
+    """Each example's part of what the sums of those are divided by."""
 
 
 class Task(Protocol):

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from launcher.engines.engine import MOMENTS, Part, Source
 from launcher.errors import RunError
+from launcher.models.stored import signature
 from launcher.models.tensors import saved_tensors, trainable
 from launcher.training.checkpoint_files import sha256
 from launcher.training.proof import Mismatch, checksum, written
@@ -113,7 +114,7 @@ class AdapterLayout:
         stop_token_ids: Sequence[int],
     ) -> None:
         """Make a checkpoint the run's result. `digest` is the SHA-256 of its proven weights."""
-        with new_result(target, tokenizer) as folder:
+        with new_result(target, tokenizer, base=signature(base) or "") as folder:
             shutil.copyfile(checkpoint / WEIGHTS, folder / WEIGHTS)
             if sha256(folder / WEIGHTS) != digest:
                 raise Mismatch(f"the copy of {checkpoint / WEIGHTS} does not match its checksum")

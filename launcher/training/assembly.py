@@ -52,7 +52,9 @@ def build(
     if config.federated and choice.engine.kind == "ddp":
         world = world.alone()  # Each rank has the whole model, and trains clients of its own.
 
-    model, weights = load(config, plan.model, plan.init_from, data.new_token_ids, world.device)
+    model, weights = load(
+        config, plan.model, plan.init_from, data.new_token_ids, world.device, plan.end_tokens
+    )
     control.beat()
     if config.federated and config.federated.aggregation == "ffa":
         freeze_random_factor(model, weights)

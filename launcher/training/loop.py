@@ -113,21 +113,27 @@ class Loop:
         tokens = sum(map(sum, work.pieces.lengths))
         self.metrics.step(step, loss, norm, rate, tokens, time.perf_counter() - started)
 
-    @torch.no_grad()
     def evaluate(self, progress: Progress) -> None:
         """If it is interrupted, it leaves no trace, and is done again on resume."""
+        try:
+            parts, weights = self.judge(progress.step)
+        except Stopped:
+            return
+        figures = {name: math.fsum(values) / sum(weights) for name, values in parts.items()}
+        progress.eval_losses[progress.step] = figures["loss"]
+        self.metrics.evaluation(progress.step, **figures)
+
+    @torch.no_grad()
+    def judge(self, step: int) -> tuple[dict[str, list[float]], list[int]]:
+        """Each held-out example's part of each metric, and its weight."""
         examples = self.held_out
         assert examples is not None
         self.task.module.eval()
-        evaluation, everything = self.task.evaluation(examples), list(range(len(examples)))
-        try:
-            outputs = self.passes.outputs(evaluation.pieces, self._told_to_stop)
-        except Stopped:
-            return
-        losses, others = evaluation.judge(outputs)
-        total = self._total(losses.tolist(), examples, everything, "evaluation", progress.step)
-        progress.eval_losses[progress.step] = total / self.task.count(examples, everything)
-        self.metrics.evaluation(progress.step, progress.eval_losses[progress.step], **others)
+        evaluation = self.task.evaluation(examples)
+        outputs = self.passes.outputs(evaluation.pieces, self._told_to_stop)
+        parts = {name: values.tolist() for name, values in evaluation.judge(outputs).items()}
+        self._total(parts["loss"], examples, list(range(len(examples))), "evaluation", step)
+        return parts, list(evaluation.weights)
 
     def _told_to_stop(self) -> bool:
         self._agree(torch.zeros(0, device=self.world.device))

@@ -13,14 +13,14 @@ from launcher.models.settings import token_ids
 
 
 @contextmanager
-def new_result(target: Path, tokenizer: Path) -> Iterator[Path]:
+def new_result(target: Path, tokenizer: Path, **about: str) -> Iterator[Path]:
     """A hidden folder with the tokenizer and the task's files, to fill and check."""
     for leftover in atomic.leftovers(target.resolve()):
         shutil.rmtree(leftover)
     with atomic.new_folder(target) as folder:
         _copy_listed(tokenizer, folder)
         yield folder
-        manifest.write(folder, target.name)
+        manifest.write(folder, target.name, None, **about)
 
 
 def _copy_listed(tokenizer: Path, folder: Path) -> None:

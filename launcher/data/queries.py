@@ -1,0 +1,92 @@
+"""A query with its passages. What other rows of the same query say of a passage holds too."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from launcher.data.cache import Examples, Part, Role
+
+
+@dataclass(frozen=True)
+class Row:
+    query: Part | None
+    """A reranker's passages hold their query."""
+    positives: list[Part]
+    negatives: list[Part]
+    relevant: set[int]
+    """The texts that are the query's positives, in this row or in any other."""
+
+    @classmethod
+    def of(cls, examples: Examples, index: int) -> "Row":
+        parts = examples.parts(index)
+        positives = [part for part in parts if part.role == Role.POSITIVE]
+        own = {part.text for part in positives}
+        others = examples.positives_of(parts[0].query) - own
+        return cls(
+            parts[0] if parts[0].role != Role.POSITIVE else None,
+            positives,
+            [part for part in parts if part.role == Role.NEGATIVE and part.text not in others],
+            own | others,
+        )
+
+    @property
+    def stands_alone(self) -> bool:
+        """Whether only its own negatives count against it."""
+        return not self.query or self.query.role == Role.LONE_QUERY
+
+    def drawn(self, size: int, seed: int, step: int, index: int) -> list[Part]:
+        """A positive, then negatives. A short list is not repeated: each would count twice."""
+        if len(self.positives) == 1 and len(self.negatives) < size:
+            return self.positives + self.negatives
+        draw = np.random.RandomState([*divmod(seed, 2**32), step, index])
+        negatives = draw.permutation(len(self.negatives))[: size - 1]
+        positive = self.positives[draw.randint(len(self.positives))]
+        return [positive, *(self.negatives[n] for n in negatives)]
+
+
+@dataclass(frozen=True)
+class Joined:
+    """Held-out rows as one for each query, so that pairs are scored as lists are."""
+
+    rows: list[Row]
+    places: list[int]
+    """For each example, which of these its query is."""
+    weights: list[int]
+    """For each example, 1 if it is its query's first row, as often as its source repeats that."""
+
+    @classmethod
+    def of(cls, examples: Examples) -> "Joined":
+        everything = range(len(examples))
+        first: dict[int, tuple[int, int]] = {}
+        groups: list[list[Row]] = []
+        places, weights = [], []
+        for index, number in zip(everything, examples.numbers(everything).tolist(), strict=True):
+            row = Row.of(examples, index)
+            place, leading = first.setdefault(row.positives[0].query, (len(groups), number))
+            groups += [[]] * (place == len(groups))
+            groups[place].append(row)
+            places.append(place)
+            weights.append(int(number == leading))
+        return cls(list(map(_joined, groups)), places, weights)
+
+
+def has_negative(rows: Sequence[Row], groups: Sequence[list[Part]]) -> bool:
+    """Whether a step that drew these groups holds a passage that counts against any query."""
+    texts = {passage.text for group in groups for passage in group}
+    return any(
+        len(group) > 1 or not (row.stands_alone or texts <= row.relevant)
+        for row, group in zip(rows, groups, strict=True)
+    )
+
+
+def _joined(rows: list[Row]) -> Row:
+    first = rows[0]
+    positives = _extended(first.positives, (one for row in rows for one in row.positives))
+    negatives = _extended(first.negatives, (one for row in rows for one in row.negatives))
+    return Row(first.query, positives, negatives, first.relevant)
+
+
+def _extended(own: list[Part], more: Iterable[Part]) -> list[Part]:
+    known = {passage.text for passage in own}
+    return own + list({one.text: one for one in more if one.text not in known}.values())

@@ -1,0 +1,149 @@
+"""One model, built as for training, so that its metrics are those which training reports."""
+
+import math
+import zlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+import xxhash
+
+from launcher.config.schema import Config
+from launcher.config.series import Evaluate
+from launcher.data import cache_key
+from launcher.data.cache import Examples, Prepared, row_ends
+from launcher.data.prepare import prepare
+from launcher.errors import InputError
+from launcher.evaluation import needs
+from launcher.evaluation.answers import answer
+from launcher.evaluation.paired import by_prompt
+from launcher.evaluation.results import Scores
+from launcher.evaluation.subjects import Request, Rows
+from launcher.models.files import read_settings
+from launcher.models.kinds import max_length
+from launcher.runs.folder import RunFolder
+from launcher.runs.plan import PinnedData, PinnedModel, Plan
+from launcher.training.assembly import build
+from launcher.training.control import Control
+from launcher.training.loop import Loop
+from launcher.training.world import World
+
+
+@dataclass(frozen=True)
+class _HeldOut:
+    config: Config
+    model: PinnedModel
+    pinned: PinnedData
+    data: Prepared
+    examples: Examples
+
+    @classmethod
+    def of(cls, config: Config, model: PinnedModel, pinned: PinnedData) -> "_HeldOut":
+        data = prepare(config, model, cache_key.pin(config, model, pinned))
+        examples = data.eval or data.train.subset(np.arange(0))
+        return cls(config, model, pinned, data, examples)
+
+    def only(self, chosen: np.ndarray) -> "_HeldOut":
+        return replace(self, examples=self.examples.subset(np.flatnonzero(chosen)))
+
+    def among(self, others: Examples) -> np.ndarray:
+        own, theirs = self.examples.rows, others.rows
+        return np.isin(own["prompt"], theirs["prompt"]) | np.isin(own["hash"], theirs["hash"])
+
+    @property
+    def contents(self) -> set[int]:
+        """By their tokens, since a pair's or a query's own hash is only that of its prompt."""
+        tokens = (self.examples[index][0] for index in range(len(self.examples)))
+        return {xxhash.xxh3_64_intdigest(ids.tobytes()) for ids in tokens}
+
+
+def score(folder: RunFolder, world: World) -> Scores:
+    config, plan = folder.config(), folder.plan()
+    request = folder.read("request", Request) or Request()
+    today = _HeldOut.of(config, plan.model, plan.data)
+    plan.model = request.served or plan.model
+    gpu = torch.cuda.get_device_properties(world.device).total_memory if world.layout.gpus else None
+    built = _as_stored(config, plan, gpu) if request.served else config
+    plan.engine = needs.engine(built, plan, gpu)
+    loop = build(folder, built, plan, today.data, world, Control())
+    scores = _judged(loop, today, folder.path.with_name("today"))
+    scores.trained_on = int(today.among(today.data.train)[row_ends(today.examples.rows)].sum())
+    then = None
+    try:
+        then = request.earlier and _earlier(request.earlier, today)
+    except InputError as error:
+        scores.earlier_problem = error.problems[0]
+    if then:
+        scores.earlier = _judged(loop, then, folder.path.with_name("earlier"))
+        scores.earlier.has_other_rows = not then.contents <= today.contents
+    # Last, since generating changes the model's attention.
+    if config.task.type == "sft" and (config.evaluate or Evaluate()).generate:
+        if plan.engine.offload_parameters:
+            print("warning: the model does not fit one GPU, so no answers are generated")
+            return scores
+        _add_answers(scores, loop, today)
+        if then and scores.earlier and config.retrain.gate.metric == "exact_match":
+            _add_answers(scores.earlier, loop, then)
+    return scores
+
+
+def _as_stored(config: Config, plan: Plan, gpu: int | None) -> Config:
+    """A merge in float32 would lose its update again if it were loaded in half precision."""
+    if read_settings(plan.model.path).get("dtype") != "float32":
+        return config
+    wide = config.model_copy(update={"model": config.model.model_copy(update={"dtype": "float32"})})
+    if needs.engine(wide, plan, gpu) == needs.engine(config, plan, gpu):
+        return wide
+    print(f"warning: {plan.model.name} is scored in half precision, to fit the GPU")
+    return config
+
+
+def _earlier(rows: Rows, today: _HeldOut) -> _HeldOut | None:
+    """Without those that the candidate was trained on. Nothing if they are just today's."""
+    config = today.config.model_copy(update={"data": rows.settings})
+    then = _HeldOut.of(config, today.model, rows.data)
+    if not today.config.data.train_on_eval:
+        then = then.only(~then.among(today.data.train))
+    return then if len(then.examples) and then.contents != today.contents else None
+
+
+def _judged(loop: Loop, rows: _HeldOut, name: Path) -> Scores:
+    examples = rows.examples
+    # What a task notes of the untrained model, as DPO does its reference, is noted of the base.
+    start = name.with_name(f"{name.name}-{zlib.crc32(examples.lengths.tobytes())}")
+    if not start.exists() and any(name.parent.glob(f"{name.name}-*")):
+        raise InputError("its rows are tokenized unlike the base's, which is their reference.")
+    loop = replace(loop, examples=rows.data.train, held_out=examples)
+    loop.start(start, trained=[])
+    parts, weights = loop.judge(0)
+    table = examples.rows
+    prompts = table["prompt"].tolist()
+    return Scores(
+        metrics={metric: math.fsum(own) / sum(weights) for metric, own in parts.items()},
+        by_prompt={metric: by_prompt(prompts, own, weights) for metric, own in parts.items()},
+        rows=table["hash"][row_ends(table)].tolist(),
+        cut=bool(examples.lengths.max() >= max_length(rows.config, rows.model)),
+        count=sum(weights),
+    )
+
+
+def _add_answers(scores: Scores, loop: Loop, rows: _HeldOut) -> None:
+    if rows.config.data.train_on_prompt:
+        # The marks of the trained tokens are what tells a prompt from its answer.
+        marked = rows.config.data.model_copy(update={"train_on_prompt": False})
+        try:
+            rows = _HeldOut.of(
+                rows.config.model_copy(update={"data": marked}), rows.model, rows.pinned
+            )
+        except InputError:  # Every answer is cut off.
+            return
+        rows = rows.only(np.isin(rows.examples.rows["hash"], np.array(scores.rows, np.uint64)))
+    scores.answers = answer(
+        loop.task.module, rows.data, rows.examples, rows.config, loop.world.device
+    )
+    if right := [float(one.right) for one in scores.answers]:
+        prompts = dict(rows.examples.rows[["hash", "prompt"]].tolist())
+        asked = (prompts[int(one.row)] for one in scores.answers)
+        scores.metrics["exact_match"] = sum(right) / len(right)
+        scores.by_prompt["exact_match"] = by_prompt(asked, right, [1] * len(right))
