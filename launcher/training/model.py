@@ -25,6 +25,7 @@ from launcher.config.merge import Merge
 from launcher.engines.engine import MOMENTS, Part, Source
 from launcher.errors import RunError
 from launcher.merging.headers import weight_files
+from launcher.merging.known import untrained_files
 from launcher.merging.tensors import Spec, Stored, create_weights, open_weights
 from launcher.models.files import read_settings
 from launcher.models.full import Full
@@ -38,7 +39,6 @@ CONFIG = "config.json"
 SHARD_BYTES = 5 * 1024**3
 _SAMPLE = 4096
 """So many of each tensor's first values are remembered, to tell that training changed them."""
-_COMES_ALONG = ("*.py", "*processor*.json", "LICENSE*", "NOTICE*")
 
 
 @dataclass(frozen=True)
@@ -129,9 +129,10 @@ class ModelLayout:
             return stored[key].read().to(self.specs[key].dtype)
 
         with new_result(target, tokenizer) as folder:
-            for path in (path for pattern in _COMES_ALONG for path in base.glob(pattern)):
-                if path.is_file() and not (folder / path.name).exists():
-                    shutil.copyfile(path, folder / path.name)
+            for name, path in untrained_files(base).items():
+                if not (copied := folder / name).exists():
+                    copied.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(path, copied)
             self._write_config(folder, self.dtype)
             if self.kind.can_generate():
                 write_generation_config(folder, base, stop_token_ids)
