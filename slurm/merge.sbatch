@@ -3,6 +3,7 @@
 #
 #   sbatch slurm/merge.sbatch ADAPTER_OR_RUN [merge options]
 #
+# A model that brings its own Python code needs --trust-remote-code among those options.
 # Give resources in front of the script's name (sbatch --partition=cpu --mem=24G ...),
 # or copy it and add them below.
 #SBATCH --job-name=merge

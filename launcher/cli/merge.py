@@ -48,7 +48,7 @@ def merge(
         typer.Option("--replace", help="Replace an earlier merge, once the new one is checked."),
     ] = False,
     trust_remote_code: Annotated[
-        bool, typer.Option("--trust-remote-code", help="Let the base's own Python code run.")
+        bool, typer.Option("--trust-remote-code", help="Let the model's own Python code run.")
     ] = False,
     imports: Annotated[
         list[str] | None,
@@ -82,8 +82,8 @@ def merge(
         output=(output or _default_output(adapters, found[0])).expanduser().resolve(),
         base=inputs.find_base(found, base, revision),
         replace=replace,
-        trust_remote_code=trust_remote_code
-        or bool(run and not base and run.model.trust_remote_code),
+        # Not the run's own setting: whoever made that folder would decide what runs here.
+        trust_remote_code=trust_remote_code,
         imports=tuple(imports or ()),
     )
     if config and not stage.check(job):
@@ -107,12 +107,12 @@ def merge(
             report, skipped = stage.merge(job)
         finally:
             signal.signal(signal.SIGTERM, usual)
-    for text in report.warnings:
+    for text in (warnings := stage.warnings(job, report)):
         warn(text)
     if as_json:
-        print_json(
-            {"state": "completed", "output": job.output, "skipped": skipped} | report.model_dump()
-        )
+        result = {"state": "completed", "output": job.output, "skipped": skipped}
+        told = {"warnings": warnings, "left_behind": stage.left_behind(job, report)}
+        print_json(result | report.model_dump() | told)
     else:
         out.print(stage.summary(job, report, skipped))
 

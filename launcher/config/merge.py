@@ -12,7 +12,7 @@ class Merge(Section):
     """How the adapter is folded into its base."""
 
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """What the weights are stored in. `auto` is the base's, or float32 for a run trained in it."""
+    """The weights' dtype. `auto` is the base's, or float32 for a small update or a float32 run."""
     format: Literal["safetensors", "bin"] = "safetensors"
     """`bin` writes `pytorch_model.bin`, for tools that read nothing else."""
     max_shard_size: Size = Field(default=5 * 1024**3, gt=0)

@@ -12,11 +12,13 @@ from launcher.merging.writing import Merged
 from launcher.models.settings import set_dtype, set_vocabulary, token_ids
 
 
-def model_config(job: Job, placement: Placement, merged: Merged, dtype: str) -> dict[str, Any]:
+def model_config(
+    job: Job, placement: Placement, merged: Merged, dtype: str | None
+) -> dict[str, Any]:
     """The base's file with the least changes, so that whatever read the base reads the merge."""
     config = read_json(job.base.path / "config.json") | merged.config_changes
     text = config.get("text_config") or config
-    if job.options.dtype != "auto":
+    if dtype:
         set_dtype(config, dtype)
     if "vocab_size" in placement.sizes:
         set_vocabulary(config, placement.sizes["vocab_size"])

@@ -1,56 +1,94 @@
 """Which files a merge copies from the base and the adapters. No torch is imported here."""
 
+import json
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from launcher.errors import InputError
+from launcher.merging import known
 from launcher.merging.headers import read_json
 from launcher.merging.report import REPORT_FILE
 
 if TYPE_CHECKING:
     from launcher.merging.inputs import AdapterFiles
 
-_WEIGHTS = (
-    "*.safetensors",
-    "*.bin",
-    "*.index.json",
-    "*.pt",
-    "*.pth",
-    "*.ckpt",
-    "*.h5",
-    "*.msgpack",
-    "*.gguf",
-    "*.onnx*",
-    "*.ot",
-    "*.tflite",
+_NEVER_MISSED = (
+    *("*.safetensors", "*.bin", "*.index.json", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack"),
+    *("*.gguf", "*.onnx*", "*.ot", "*.tflite", "adapter_config.json"),
+    *("trainer_state.json", "*_results.json", "events.out.*", "*.log", "*.pkl", "latest"),
+    *("zero_to_fp32.py", "config.json", "generation_config.json", "README.md", REPORT_FILE, ".*"),
 )
-_TRAINING = (
-    "trainer_state.json",
-    "*_results.json",
-    "events.out.*",
-    "*.log",
-    "*.jsonl",
-    "*.pkl",
-    "latest",
-    "zero_to_fp32.py",
-)
-_WRITTEN_HERE = ("config.json", "generation_config.json", "README.md", REPORT_FILE)
-_LEFT_BEHIND = (*_WEIGHTS, *_TRAINING, *_WRITTEN_HERE, "adapter_config.json", ".*")
+"""Weights, what trainers leave, and what a merge writes itself."""
 _TOKENIZER = ("tokenizer.json", "special_tokens_map.json", "added_tokens.json")
 _TEMPLATES = ("chat_template.*", "additional_chat_templates/*")
 
 
 def gathered(base: Path, adapters: "list[AdapterFiles]") -> dict[str, Path]:
     """By its name in the output, the file to copy."""
-    files = _files(base)
+    files = known.model_files(base)
     for origin in reversed(origins(adapters)):
-        own = _files(origin)
+        own = known.model_files(origin)
         # The base's would take precedence over their equals in the adapter's tokenizer.
         if "tokenizer_config.json" in own:
             stale = _TOKENIZER + (_TEMPLATES if template(origin) else ())
             files = {name: path for name, path in files.items() if not _matches(name, stale)}
         files |= own
     return files
+
+
+def left_behind(base: Path, adapters: "list[AdapterFiles]") -> list[str]:
+    """The names of the unknown files beside the known ones, which the user might miss."""
+    names: set[str] = set()
+    for folder in {base, *map(_origin, adapters)}:
+        own = set(known.model_files(folder).values())
+        for place in {folder, *(path.parent for path in own)}:
+            files = (path for path in place.iterdir() if path.is_file() and path not in own)
+            names.update(str(path.relative_to(folder)) for path in files)
+    return sorted(name for name in names if not _matches(name, _NEVER_MISSED))
+
+
+def check(base: Path, adapters: "list[AdapterFiles]") -> None:
+    """Refuses files that do not go together."""
+    chosen, *others = folders = origins(adapters)
+    tokens = added_tokens(chosen) if others else {}
+    for other in others:
+        for number, token in added_tokens(other).items():
+            if tokens.get(number) != token:
+                raise InputError(
+                    f"Token {number} is {token!r} in {other}, but {tokens.get(number)!r} in "
+                    f"{chosen}. Adapters with different new tokens cannot be combined."
+                )
+    if others:
+        _require_one_template(base, folders)
+    files = gathered(base, adapters)
+    if "modules.json" in files:
+        _require_modules(files["modules.json"], list(files))
+
+
+def _require_one_template(base: Path, folders: list[Path]) -> None:
+    """An adapter without a template of its own was trained with the base's, if with any."""
+    used = {folder: template(folder) or template(base) for folder in folders}
+    telling = [one for one in folders if used[one] or (one / "tokenizer_config.json").is_file()]
+    if other := next((one for one in telling if used[one] != used[telling[0]]), None):
+        raise InputError(
+            f"The chat templates of {telling[0]} and {other} differ, and a merged model has only "
+            "one. If one suits both adapters, put it into both folders as chat_template.jinja. "
+            "Otherwise merge them apart."
+        )
+
+
+def _require_modules(listing: Path, names: list[str]) -> None:
+    try:
+        modules = json.loads(listing.read_text(encoding="utf-8-sig"))
+        places = [one["path"] + "/" for one in modules if not one["type"].endswith("Normalize")]
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise InputError(f"{listing} is not a list of modules. Copy it there again.") from None
+    for place in places:
+        if place != "/" and not any(name.startswith(place) for name in names):
+            raise InputError(
+                f"{listing} lists {place[:-1]}, which is missing. Copy that folder there too."
+            )
 
 
 def origins(adapters: "list[AdapterFiles]") -> list[Path]:
@@ -96,12 +134,3 @@ def _origin(adapter: "AdapterFiles") -> Path:
 
 def _matches(name: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatch(name, pattern) for pattern in patterns)
-
-
-def _files(folder: Path) -> dict[str, Path]:
-    paths = [path for path in folder.iterdir() if not _matches(path.name, _LEFT_BEHIND)]
-    paths += folder.glob("additional_chat_templates/*")
-    if (folder / "modules.json").is_file():
-        # sentence-transformers numbers its modules' folders: 1_Pooling, 2_Dense.
-        paths += folder.glob("[0-9]*_*/**/*")
-    return {str(path.relative_to(folder)): path for path in paths if path.is_file()}

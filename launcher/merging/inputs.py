@@ -83,6 +83,10 @@ class Job:
         return copies.gathered(self.base.path, self.adapters)
 
     @cached_property
+    def left_behind(self) -> list[str]:
+        return copies.left_behind(self.base.path, self.adapters)
+
+    @cached_property
     def weights_fingerprint(self) -> str:
         return " ".join(manifest.digest(adapter.weights) for adapter in self.adapters)
 

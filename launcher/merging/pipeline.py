@@ -7,19 +7,32 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
+from transformers import dynamic_module_utils
 from transformers.utils import logging
 
 from launcher import __version__, imports
-from launcher.errors import InputError
-from launcher.merging import companions, output, reference, rounding, stream, whole, writing
+from launcher.errors import InputError, is_out_of_room
+from launcher.merging import (
+    companions,
+    configs,
+    loading,
+    output,
+    reference,
+    rounding,
+    stream,
+    whole,
+    writing,
+)
 from launcher.merging.card import model_card
+from launcher.merging.headers import weight_files
 from launcher.merging.inputs import Job
-from launcher.merging.placement import Placement, place, unsaved_rows
+from launcher.merging.placement import Placement, place
 from launcher.merging.progress import progress
-from launcher.merging.report import REPORT_FILE, Report, Source
-from launcher.merging.tensors import create_weights
+from launcher.merging.report import REPORT_FILE, Report, Source, Widened
+from launcher.merging.tensors import Spec, create_weights
 
 
 def run(job: Job) -> Report:
@@ -30,7 +43,9 @@ def run(job: Job) -> Report:
         raise InputError(
             f"There is no device {job.options.device} here. Use cpu, or ask for a GPU."
         )
-    with _quiet(), output.staged(job) as folder:
+    # A model's own code may load more without saying whether to trust it. Nobody is to be asked.
+    never_asking = patch.object(dynamic_module_utils, "TIME_OUT_REMOTE_CODE", 0)
+    with _quiet(), never_asking, output.staged(job) as folder:
         report = _merge(job, folder)
         (folder / "README.md").write_text(model_card(job, report), encoding="utf-8")
         files = (path for path in sorted(folder.rglob("*")) if path.is_file())
@@ -43,11 +58,12 @@ def run(job: Job) -> Report:
 
 def _merge(job: Job, folder: Path) -> Report:
     seconds: dict[str, float] = {}
-    notes = companions.check(job)
+    notes = []
     with _timed(seconds, "merge"):
         # The libraries put off a fifth of their imports until a model is built.
         with imports.quickly():
             placement = place(job)
+        companions.write(job, placement, folder)
         placement.why_not_streamed = reason = stream.why_not(placement)
         not_compared = reference.why_not_compared(job, placement)
         dtype, dtype_of = _dtypes(job, placement)
@@ -62,17 +78,15 @@ def _merge(job: Job, folder: Path) -> Report:
             del model
         else:
             merged = stream.Stream(placement, job.options.device).plan(dtype_of)
-        targets = create_weights(folder, merged.layout, job.options)
-        with progress("Merging", sum(spec.bytes for spec in merged.layout.values())) as advance:
-            written = writing.write(merged, targets, advance)
-        changed = [one.sums for one in written.values() if one.sums.uu]
+        written, widened = _write_keeping_the_update(job, placement, merged, dtype, folder)
+        dtype = "float32" if widened else dtype
+        changed = _changed(written)
         if not changed:
             raise InputError(
                 f"{' with '.join(adapter.name for adapter in job.adapters)} changes nothing in the "
                 "base. It was probably saved before training or without its trained values (lora_B "
                 "is zero at the start), or the learning rate was 0."
             )
-        notes += companions.write(job, placement, merged, dtype, folder)
     # The probes and the measures of rounding ran inside the merge, spread over its threads.
     seconds["probe"] = sum(merged.probe_seconds) / (1 if merged.heavy else writing.workers())
     seconds["merge"] -= seconds["probe"]
@@ -89,6 +103,7 @@ def _merge(job: Job, folder: Path) -> Report:
             logits = reference.compare(job, placement, folder, merged, expected)
     survival = rounding.survival(changed)
     reasons = {
+        "load": None,
         "probe": reason and "the merge did not stream",
         "read_back": None,
         "logits": not_compared,
@@ -108,6 +123,7 @@ def _merge(job: Job, folder: Path) -> Report:
             "options": job.options.model_dump(mode="json", exclude={"slurm"}),
             "streamed": not reason,
             "dtype": dtype,
+            "widened": widened,
             "tensors": len(written),
             "changed": len(changed),
             "untied": merged.untied,
@@ -115,10 +131,60 @@ def _merge(job: Job, folder: Path) -> Report:
             "checks": [check for check, why_not in reasons.items() if not why_not],
             "not_checked": {check: why_not for check, why_not in reasons.items() if why_not},
             "logits": logits,
-            "warnings": [*notes, *unsaved_rows(placement), *rounding.doubts(survival, dtype)],
+            "warnings": [*notes, *rounding.doubts(survival, dtype)],
             "seconds": {name: round(value, 3) for name, value in seconds.items()},
         }
     )
+
+
+def _write_keeping_the_update(
+    job: Job, placement: Placement, merged: writing.Merged, dtype: str, folder: Path
+) -> tuple[dict[str, writing.Written], Widened | None]:
+    """`auto` leaves the base's dtype for float32 if rounding would lose the update."""
+    if job.options.dtype != "auto":
+        return _write(job, placement, merged, dtype, folder), None
+    narrow = {spec.dtype for spec in merged.layout.values()} & {torch.bfloat16, torch.float16}
+
+    def verdict(changed: list[rounding.Sums], sampled: bool) -> Widened | None:
+        if not changed or not (survival := rounding.survival(changed)).is_poor:
+            return None
+        name = str(merged.layout[survival.worst_tensor].dtype).removeprefix("torch.")
+        return Widened(base_dtype=name, survival=survival, sampled=sampled)
+
+    if not (widened := verdict(writing.sample(merged) if narrow else [], sampled=True)):
+        # transformers loads in the config's dtype, so a 16-bit one there would round after all.
+        stated = getattr(placement.config.dtype, "itemsize", 4)
+        misstated = dtype == "float32" and stated < 4
+        written = _write(job, placement, merged, dtype if misstated else None, folder)
+        if not (widened := verdict(_changed(written), sampled=False)):
+            return written, None
+        for path in [*weight_files(folder), *folder.glob("*.index.json")]:
+            path.unlink()
+    for key, spec in merged.layout.items():
+        if spec.dtype in narrow:
+            merged.layout[key] = Spec(torch.float32, spec.shape)
+    try:
+        return _write(job, placement, merged, "float32", folder), widened
+    except OSError as error:
+        if is_out_of_room(error):
+            error.strerror = f"{error.strerror}. It is float32, as {widened.reason()}"
+        raise
+
+
+def _write(
+    job: Job, placement: Placement, merged: writing.Merged, dtype: str | None, folder: Path
+) -> dict[str, writing.Written]:
+    """config.json and the weights. Without a `dtype`, the config keeps the base's."""
+    config = configs.model_config(job, placement, merged, dtype)
+    companions.write_json(folder / "config.json", config)
+    targets = create_weights(folder, merged.layout, job.options)
+    loading.check(job, placement, merged, folder)
+    with progress("Merging", sum(spec.bytes for spec in merged.layout.values())) as advance:
+        return writing.write(merged, targets, advance)
+
+
+def _changed(written: dict[str, writing.Written]) -> list[rounding.Sums]:
+    return [one.sums for one in written.values() if one.sums.uu]
 
 
 def _dtypes(job: Job, placement: Placement) -> tuple[str, writing.DtypeOf]:

@@ -1,8 +1,7 @@
 """Finds the place of every adapter tensor in the model, before any values are read."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -18,7 +17,7 @@ from launcher.merging import skeleton
 from launcher.merging.checkpoint import Checkpoint
 from launcher.merging.headers import weight_files
 from launcher.merging.inputs import UNGATHERED, AdapterFiles, Job, check_sizes, some
-from launcher.merging.skeleton import plain_name, trained_tokens
+from launcher.merging.skeleton import plain_name
 from launcher.merging.tensors import Stored, open_weights
 
 _OTHER_BASE = "It was probably trained on another model; name that with --base."
@@ -50,6 +49,13 @@ class Placement:
     base: Checkpoint
     adapters: list[Placed]
     why_not_streamed: str | None = None
+    unplaced: set[str] = field(default_factory=set)
+    """The plain names of an adapter's tensors, where placing them is left to PEFT."""
+
+    def is_saved(self, name: str) -> bool:
+        """Whether an adapter holds this tensor of the model whole."""
+        twins = self.base.ties.get(name, [name])
+        return any(name in a.replaced for a in self.adapters) or bool(self.unplaced & {*twins})
 
     @cached_property
     def new_head(self) -> bool:
@@ -96,6 +102,7 @@ def place(job: Job) -> Placement:
         if reason := job.adapters[0].why_not_streamed:
             # Such tuners may need real weights to be set up, so PEFT places them on loading.
             placement.why_not_streamed = reason
+            placement.unplaced = set(map(plain_name, adapters[0][1]))
             return placement
         try:
             placement.adapters = [_place(*adapter, fresh(), checkpoint) for adapter in adapters]
@@ -104,6 +111,11 @@ def place(job: Job) -> Placement:
             failures.append(error)
             continue
         return placement
+    if getattr(config, "auto_map", None) and not job.trust_remote_code:
+        raise InputError(
+            f"{failures[0]} If it was trained with the base's own code, allow that with "
+            "--trust-remote-code."
+        )
     raise failures[0]
 
 
@@ -185,7 +197,7 @@ def _require_weights(job: Job, placement: Placement) -> None:
     vocabulary = placement.sizes.get("vocab_size")
     lacking = []
     for name, _ in base.model.named_parameters():
-        if base.holds(name) or any(name in adapter.replaced for adapter in placement.adapters):
+        if base.holds(name) or placement.is_saved(name):
             continue
         source, shape = base.source(name), base.shapes[name]
         if source and (vocabulary, *source.shape[1:]) != shape:
@@ -201,19 +213,3 @@ def _require_weights(job: Job, placement: Placement) -> None:
             f"Neither {job.base.name} nor the adapter holds {some(lacking)}, so training ran on "
             "random values that were not saved. Add those modules to modules_to_save."
         )
-
-
-def unsaved_rows(placement: Placement) -> Iterator[str]:
-    """Warnings of new tokens whose values the adapter does not hold."""
-    base = placement.base
-    trained = {token for a in placement.adapters for token in trained_tokens(a.files)}
-    for name, _ in base.model.named_parameters():
-        source = base.source(name)
-        if not source or base.holds(name) or any(name in a.replaced for a in placement.adapters):
-            continue
-        rows = set(range(source.shape[0], base.shapes[name][0]))
-        if rows := rows - (trained if any(name in a.layers for a in placement.adapters) else set()):
-            yield (
-                f"The adapter does not hold {len(rows)} new rows of {name}. They start from the "
-                "mean of the base's rows, which may not be what training had."
-            )

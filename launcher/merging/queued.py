@@ -4,6 +4,7 @@ from pathlib import Path
 
 from launcher.cluster.jobs import queue_command
 from launcher.config.loading import load_resources
+from launcher.merging.headers import read_json
 from launcher.merging.inputs import Job
 from launcher.merging.needs import memory_needed
 
@@ -15,6 +16,12 @@ def logs(job: Job) -> Path:
 
 def queue(job: Job, config: Path, wait: bool) -> str:
     resources = load_resources(config)
+    if "auto_map" in read_json(job.base.path / "config.json") and not job.trust_remote_code:
+        # Only transformers knows whether it can do without that code. Ask it before the wait.
+        from launcher.merging import skeleton
+
+        skeleton.import_tuners(job.imports)
+        skeleton.base_config(job)
     options = job.options.model_dump(mode="json", exclude={"slurm", "compare"})
     options |= {"base": job.base.name, "revision": job.base.revision, "output": job.output}
     switches = {

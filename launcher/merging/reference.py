@@ -1,7 +1,6 @@
 """The whole model in plain transformers and PEFT, and the comparison of logits with it."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 from peft import PeftModel
@@ -9,8 +8,8 @@ from peft.tuners.lora import LoraLayer
 from transformers import PreTrainedModel
 
 from launcher.errors import InputError, RunError
-from launcher.merging import skeleton
-from launcher.merging.inputs import Job, some
+from launcher.merging import loading, skeleton
+from launcher.merging.inputs import Job
 from launcher.merging.needs import ALWAYS_COMPARED
 from launcher.merging.placement import Placement
 from launcher.merging.report import Logits
@@ -36,17 +35,16 @@ def why_not_compared(job: Job, placement: Placement) -> str | None:
     return None
 
 
-def _load(job: Job, placement: Placement, folder: Path, **options: Any) -> Any:
-    if hasattr(placement.kind, "from_config"):
-        options["trust_remote_code"] = job.trust_remote_code
-    return placement.kind.from_pretrained(folder, dtype=torch.float32, **options)
-
-
 def with_adapters(job: Job, placement: Placement) -> PeftModel:
     sizes = dict(placement.sizes)
     vocabulary = sizes.pop("vocab_size", None)
     config = skeleton.resized(placement.config, sizes)
-    model = _load(job, placement, job.base.path, config=config, ignore_mismatched_sizes=bool(sizes))
+    model, info = loading.load(
+        job, placement, job.base.path, config=config, ignore_mismatched_sizes=bool(sizes)
+    )
+    # A merge of the whole model would store the random values, and agree with itself on them.
+    missing = (name for name in info["missing_keys"] if not placement.is_saved(name))
+    loading.refuse_missing(job, placement, missing)
     if vocabulary:
         old = len(model.get_input_embeddings().weight)
         model.resize_token_embeddings(vocabulary, mean_resizing=False)
@@ -111,9 +109,7 @@ def compare(
     job: Job, placement: Placement, folder: Path, merged: Merged, expected: torch.Tensor
 ) -> Logits:
     """Load the output as a user would. Taking rounding back keeps the bound tight."""
-    model, info = _load(job, placement, folder, output_loading_info=True)
-    if lost := [name for name in sorted(info["missing_keys"]) if merged.exact(name) is not None]:
-        raise RunError(f"transformers does not find {some(lost)} in the merged model.")
+    model, _ = loading.load(job, placement, folder)
     inputs = sample(job, placement)
     as_stored = difference = float((logits(model, inputs) - expected).abs().max())
     if narrow := {spec.dtype for spec in merged.layout.values()} & {torch.bfloat16, torch.float16}:

@@ -64,6 +64,8 @@ def removable(job: Job, found: Survey | None = None) -> list[str]:
     if not (run or job.replace):
         same = found.about["fingerprint"] == job.fingerprint and job.options.compare
         state = "was made without --compare" if same else "holds a merge of other inputs or options"
+        if (report := read(job.output)) and _lost_the_update(job, report):
+            state = f"holds a {report.dtype} merge that kept only {report.survival.figures()}"
         raise InputError(
             f"{job.output} exists, and {state}. Choose another --output, or add --replace: it "
             "goes only once the new merge is checked."
@@ -79,8 +81,15 @@ def _is_the_same(job: Job, found: Survey, report: Report | None) -> bool:
         return False
     if job.options.compare and not (report and (report.logits or report.options.get("compare"))):
         return False
+    if report and _lost_the_update(job, report):
+        return False
     same = found.about.get("fingerprint") == job.fingerprint
     return same or (not found.hashed and merges.is_of(job, found))
+
+
+def _lost_the_update(job: Job, report: Report) -> bool:
+    """Under earlier releases, `auto` kept the base's dtype whatever that cost."""
+    return job.options.dtype == report.options.get("dtype") == "auto" and report.survival.is_poor
 
 
 def _of_the_same(job: Job, found: Survey) -> Decision:

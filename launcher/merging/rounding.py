@@ -10,9 +10,6 @@ from launcher.errors import InputError
 from launcher.merging.inputs import DIVERGED
 from launcher.merging.report import Survival
 
-LEAST_KEPT = 0.9
-MOST_ERROR = 0.5
-
 
 @dataclass
 class Sums:
@@ -65,11 +62,10 @@ def survival(changed: list[Sums]) -> Survival:
 
 
 def doubts(survival: Survival, dtype: str) -> Iterator[str]:
-    if survival.kept < LEAST_KEPT or survival.error > MOST_ERROR:
+    if survival.is_poor:
         finer = ", or --dtype float16 at the same size" if dtype == "bfloat16" else ""
         yield (
-            f"The update is small beside the steps of {dtype}: rounding kept {survival.kept:.0%} "
-            f"of it, with an error of {survival.error:.0%} of its size. Merge with --dtype float32"
-            f"{finer} (merge.dtype in a run), and load it in that dtype; or serve the adapter "
-            "unmerged."
+            f"The update is small beside the steps of {dtype}: rounding kept {survival.figures()}. "
+            f"Merge with --dtype float32{finer} (merge.dtype in a run), and load it in that dtype; "
+            "or serve the adapter unmerged."
         )

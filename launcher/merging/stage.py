@@ -6,8 +6,8 @@ from launcher import imports
 from launcher.config.merge import Merge
 from launcher.config.schema import Config
 from launcher.errors import InputError, RunError
-from launcher.merging import inputs, output, replacing
-from launcher.merging.inputs import Job
+from launcher.merging import copies, inputs, output, replacing
+from launcher.merging.inputs import Job, some
 from launcher.merging.report import Report
 from launcher.runs.folder import RunFolder, Setup
 
@@ -15,7 +15,9 @@ from launcher.runs.folder import RunFolder, Setup
 def check(job: Job) -> Report | None:
     """All that can be refused without torch. Returns the report if the merge is done already."""
     inputs.check(job)
-    return replacing.decide(job).done
+    if not (done := replacing.decide(job).done):
+        copies.check(job.base.path, job.adapters)
+    return done
 
 
 def merge(job: Job) -> tuple[Report, bool]:
@@ -35,7 +37,25 @@ def merge(job: Job) -> tuple[Report, bool]:
 
 def summary(job: Job, report: Report, skipped: bool) -> str:
     done = "Already merged, nothing to do:" if skipped else "Merged into"
-    return "\n".join([f"{done} {job.output}", *report.summary()])
+    lines = [f"{done} {job.output}", *report.summary()]
+    # Not in the report or the card, which are handed on: a name may be private too.
+    if left := left_behind(job, report):
+        lines.append(f"Not copied, as they are not known model files: {some(left)}.")
+    return "\n".join(lines)
+
+
+def left_behind(job: Job, report: Report) -> list[str]:
+    return [name for name in job.left_behind if name not in report.files]
+
+
+def warnings(job: Job, report: Report) -> list[str]:
+    if not (strays := [name for name in job.left_behind if name in report.files]):
+        return report.warnings
+    return [
+        *report.warnings,
+        f"An earlier release copied {some(strays)} into {job.output}, though no model needs that. "
+        "Before you hand the folder on, merge again with --replace.",
+    ]
 
 
 def options_of(run: RunFolder, config: Config) -> Merge:
@@ -50,9 +70,9 @@ def options_of(run: RunFolder, config: Config) -> Merge:
 def merge_run(run: RunFolder) -> None:
     job = replace(_job(run, run.config()), base=inputs.pinned_base(run))
     report, skipped = merge(job)
-    print(
-        summary(job, report, skipped), *(f"warning: {text}" for text in report.warnings), sep="\n"
-    )
+    print(summary(job, report, skipped))
+    for text in warnings(job, report):
+        print(f"warning: {text}")
 
 
 def is_done(run: RunFolder, config: Config) -> bool:

@@ -62,6 +62,7 @@ class Stream:
             else:
                 tasks = merged.light if self._by_rows(name) else merged.heavy
                 tasks.append(partial(self.pieces, name, key))
+                merged.changing.append(partial(self._apart, Stream.pieces, name, key))
                 if saved := self._saved_whole(name):
                     merged.copies[key] = saved
         # What this class does not load stays for those that do, unless it was the old head.
@@ -76,8 +77,13 @@ class Stream:
         merged.layout |= {key: Spec(dtype_of(key, s.dtype), s.shape) for key, s in sources.items()}
         if any(map(self._touched, fusion.names)):
             merged.heavy.append(partial(self._fused_pieces, fusion))
+            merged.changing.append(partial(self._apart, Stream._fused_pieces, fusion))
         else:
             merged.light += [partial(_copy, key, source) for key, source in sources.items()]
+
+    def _apart(self, work: Callable[..., Iterator[Piece]], *arguments: object) -> Iterator[Piece]:
+        """Out of turn, which here would leave the layer's other tensors waiting in memory."""
+        return work(Stream(self.placement, self.device), *arguments)
 
     def _output_key(self, name: str) -> str:
         # A bare encoder's keys need the prefix once a head lies beside them.

@@ -1,6 +1,7 @@
 """The merge of what cannot stream: PEFT's `merge_and_unload`, with the model in memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 
 import torch
 from peft import PeftModel
@@ -11,7 +12,7 @@ from launcher.errors import InputError
 from launcher.merging.placement import Placement
 from launcher.merging.skeleton import plain_name
 from launcher.merging.tensors import Spec
-from launcher.merging.writing import DtypeOf, Merged, Piece
+from launcher.merging.writing import DtypeOf, Merged, Piece, Task
 
 
 @torch.no_grad()
@@ -47,9 +48,9 @@ def plan(model: PeftModel, placement: Placement, dtype_of: DtypeOf) -> Merged:
         else {"num_hidden_layers": layers}
     )
 
-    def pieces() -> Iterator[Piece]:
-        for key, values in after.items():
-            old, source = before.get(key), stored[key]
+    def pieces(keys: Iterable[str]) -> Iterator[Piece]:
+        for key in keys:
+            values, old, source = after[key], before.get(key), stored[key]
             # Layers that PEFT repeated no longer lie where the base has them.
             if old is None and source and source.shape == values.shape and not changes:
                 old = source.read().float()
@@ -60,4 +61,5 @@ def plan(model: PeftModel, placement: Placement, dtype_of: DtypeOf) -> Merged:
         source = stored[key]
         dtype = source.dtype if source else None if values.is_floating_point() else values.dtype
         layout[key] = Spec(dtype_of(key, dtype), tuple(values.shape))
-    return Merged(layout, [], [pieces], state.get, untied, changes)
+    changing: list[Task] = [partial(pieces, [key]) for key in after if key in before]
+    return Merged(layout, [], [partial(pieces, after)], state.get, untied, changing, changes)

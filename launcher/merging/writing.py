@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import random
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,9 +15,10 @@ import xxhash
 
 from launcher.errors import RunError
 from launcher.merging.headers import weight_files
-from launcher.merging.rounding import Sums, require_range
+from launcher.merging.rounding import Sums, require_range, survival
 from launcher.merging.tensors import Spec, Stored, blocks, cut, open_weights, raw
 
+SAMPLED_TENSORS = 24
 Item = TypeVar("Item")
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
@@ -47,6 +49,8 @@ class Merged:
     exact: Callable[[str], torch.Tensor | None]
     """A parameter before rounding, by the model's name for it."""
     untied: bool
+    changing: list[Task] = field(default_factory=list)
+    """The tasks whose first pieces show what the adapter does to each tensor."""
     config_changes: dict[str, Any] = field(default_factory=dict)
     copies: dict[str, Stored] = field(default_factory=dict)
     """The output's tensors that must equal one that the adapter holds whole."""
@@ -78,6 +82,28 @@ def in_parallel(work: Callable[[Item], None], items: list[Item]) -> None:
     finally:
         pool.shutdown(cancel_futures=True)
         torch.set_num_threads(threads)
+
+
+def sample(merged: Merged) -> list[Sums]:
+    """What rounding would do to the first rows of some changed tensors. Nothing is written."""
+    # Even strides might meet the same projection in every layer.
+    tasks = random.Random(0).sample(merged.changing, len(merged.changing))
+    found = _measured(merged, tasks[:SAMPLED_TENSORS])
+    if found and survival(found).is_borderline:
+        found += _measured(merged, tasks[SAMPLED_TENSORS:])
+    return found
+
+
+def _measured(merged: Merged, tasks: list[Task]) -> list[Sums]:
+    found, scratch = [], (torch.empty(0), torch.empty(0))
+    for task in tasks:
+        key, _, values, before = next(task())
+        if before is not None:
+            rows, sums = blocks(tuple(values.shape))[0], Sums(key)
+            exact = cut(values, rows)
+            sums.add(cut(before, rows), exact, exact.to(merged.layout[key].dtype), scratch)
+            found.append(sums)
+    return [sums for sums in found if sums.uu]
 
 
 def write(

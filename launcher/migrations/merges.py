@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _CARD = re.compile(
     r"---\nlibrary_name: transformers\n(base_model: .*\n)?---\n\n# Merged model\n\n"
     r"A base model with its adapter merged in by launcher \S+ The base's licence applies\.\n\n"
-    r"(- (\d+ of \d+ tensors|Input and output embeddings|Checked:|Not checked:) .*\n)+\n"
+    r"(- (\d+ of \d+ tensors|Stored in|Input and output embeddings|(Not c|C)hecked:) .*\n)+\n"
     r"(?P<fence>`{3,})yaml\nbase:\n(?s:.*)\nmerge:\n(  \w+: .*\n)+(?P=fence)\n"
 )
 
@@ -36,6 +36,9 @@ def survey(report: Path, sizes: dict[str, int], fingerprint: str) -> Survey:
 def is_of(job: "Job", found: Survey) -> bool:
     """Its fingerprint left out most of the files that are copied, so those are compared."""
     if found.about.get("fingerprint") != _fingerprint(job):
+        return False
+    # A stray file that it copied is not restored, so the folder cannot become whole again.
+    if set(found.missing) & set(job.left_behind):
         return False
     untouched = (name for name in job.copies if name not in (*found.missing, *found.changed))
     return all(

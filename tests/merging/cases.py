@@ -1,11 +1,16 @@
 """Bases, and adapters for them made by plain PEFT with weights that are far from zero."""
 
+import json
+
 import torch
 import transformers
 from peft import PeftModel, get_peft_model
 
+from launcher import manifest
 from launcher.config.merge import Merge
 from launcher.merging import inputs, stage
+from launcher.merging.report import REPORT_FILE
+from launcher.migrations import merges
 from tests import tiny
 
 IDS = torch.arange(tiny.VOCABULARY)[None]
@@ -57,6 +62,17 @@ def make_adapter(base, folder, config, *, rows=None, size=0.1, seed=0, model=Non
     return model
 
 
+def edit(file, **settings):
+    file.write_text(json.dumps(json.loads(file.read_text()) | settings))
+
+
+def save_smaller_tokenizer(folder, size):
+    tiny.tokenizer().save_pretrained(folder)
+    model = json.loads((folder / "tokenizer.json").read_text())["model"]
+    vocabulary = {token: number for token, number in model["vocab"].items() if number < size}
+    edit(folder / "tokenizer.json", model=model | {"vocab": vocabulary})
+
+
 def in_plain_peft(base, adapter, rows=None):
     model = load(base)
     if rows:
@@ -74,6 +90,19 @@ def job(adapters, output, *, base=None, weights=None, **options):
 
 def merge(adapters, output, **options):
     return stage.merge(job(adapters, output, **options))[0]
+
+
+def as_of_an_earlier_release(job):
+    """Make the output look as if `job` had been merged before there were manifests."""
+    (job.output / manifest.NAME).unlink()
+    report = json.loads((job.output / REPORT_FILE).read_text())
+    del report["widened"]
+    report["checks"].remove("load")
+    report["options"]["dtype"] = job.options.dtype
+    report["fingerprint"] = merges._fingerprint(job)
+    files = (path for path in job.output.iterdir() if path.name not in ("README.md", REPORT_FILE))
+    report["files"] = {path.name: path.stat().st_size for path in files}
+    (job.output / REPORT_FILE).write_text(json.dumps(report))
 
 
 @torch.no_grad()

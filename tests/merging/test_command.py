@@ -13,6 +13,7 @@ from transformers import AutoTokenizer, GenerationConfig
 from launcher.cli.app import main
 from launcher.config.merge import Merge
 from launcher.errors import InputError
+from launcher.merging import queued
 from launcher.merging.needs import memory_needed
 from launcher.merging.stage import merge_run
 from launcher.models import hub
@@ -38,7 +39,7 @@ def test_the_output_lies_beside_the_adapter_and_is_made_once(command, lora, tmp_
     first, second = command(adapter, "--dtype", "bfloat16"), command(adapter, "--dtype=bfloat16")
     assert first["output"] == str(tmp_path / "v1.2-merged")
     assert (first["skipped"], second["skipped"]) == (False, True)
-    assert (first["changed"], first["checks"]) == (14, ["probe", "read_back", "logits"])
+    assert (first["changed"], first["checks"]) == (14, ["load", "probe", "read_back", "logits"])
     assert "--replace" in command(adapter, code=2)["errors"][0]
 
 
@@ -101,6 +102,44 @@ def test_a_run_and_its_checkpoints_merge_with_their_tokenizer(command, tmp_path,
     tiny.model(base, initializer_range=0.2)
     with pytest.raises(InputError, match="has changed since"):
         merge_run(run)
+
+
+@pytest.mark.ranks
+def test_a_runs_folder_does_not_decide_whether_code_runs(command, llama, own_code, tmp_path):
+    run = runs.new_run(tmp_path, llama, model={"trust_remote_code": True}, train={"steps": 2})
+    runs.train(run)
+    _, witness = own_code
+    (run.adapter / "words.py").write_text(
+        f"import transformers\nopen({str(witness)!r}, 'w').close()\n"
+        "class Words(transformers.TokenizersBackend): pass\n"
+    )
+    code = {"tokenizer_class": "Words", "auto_map": {"AutoTokenizer": [None, "words.Words"]}}
+    cases.edit(run.adapter / "tokenizer_config.json", **code)
+
+    assert "--trust-remote-code" in command(run.path, code=2)["errors"][0]
+    assert not (witness.exists() or run.merged.exists())
+
+    assert (
+        "words.py"
+        in command(run.path, "--trust-remote-code", "--output", tmp_path / "out")["files"]
+    )
+    assert witness.exists()
+    merge_run(run)
+    assert (run.merged / "words.py").exists()
+
+
+def test_a_queued_merge_needs_the_flag_before_it_waits(
+    command, lora, own_code, tmp_path, monkeypatch
+):
+    jobs = []
+    monkeypatch.setattr(queued, "queue_command", lambda words, *_, **__: jobs.append(words))
+    (site := tmp_path / "site.yaml").write_text("slurm: {time: 10m}\n")
+    base, witness = own_code
+    words = [lora, "--base", base, "--output", tmp_path / "out", "--config", site]
+    assert "--trust-remote-code" in command(*words, code=2)["errors"][0]
+    command(*words, "--trust-remote-code")
+    assert ["--trust-remote-code" in job for job in jobs] == [True]
+    assert not witness.exists()
 
 
 def test_the_memory_asked_for_follows_the_largest_tensor_unless_all_is_loaded(

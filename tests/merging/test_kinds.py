@@ -12,6 +12,7 @@ from peft import LoraConfig
 from safetensors.torch import load_file, save_file
 
 from launcher.errors import InputError
+from launcher.merging import stage
 from tests import tiny
 from tests.merging import cases
 
@@ -133,18 +134,33 @@ def test_new_tokens_of_several_adapters_are_averaged(bases, tmp_path):
     assert report.not_checked.keys() == {"logits", "weighted_sum"}
 
 
-def test_combined_adapters_must_agree_on_their_new_tokens(lora, tmp_path):
+def test_combined_adapters_must_agree_on_new_tokens_and_template(bases, tmp_path):
+    config = LoraConfig(r=2, target_modules=["q_proj"])
+
     def adapter(name, tokens, template=tiny.CHATML):
+        rows = tiny.VOCABULARY + len(tokens)
+        cases.make_adapter(bases("llama"), tmp_path / name, config, rows=rows)
         tokenizer = tiny.tokenizer(template)
         tokenizer.add_tokens(tokens)
-        tokenizer.save_pretrained(shutil.copytree(lora, tmp_path / name))
+        tokenizer.save_pretrained(tmp_path / name)
         return tmp_path / name
 
     tool = adapter("tool", ["<tool>"])
     with pytest.raises(InputError, match="Token 259 is '<think>'"):
         cases.merge([tool, adapter("think", ["<think>"])], tmp_path / "merged")
-    report = cases.merge([adapter("none", [], "other"), tool], tmp_path / "merged")
-    assert "chat templates" in report.warnings[0]
+    other = adapter("other", [], "other")
+    # Without a tokenizer of its own, an adapter was trained with the base's template.
+    cases.make_adapter(bases("llama"), tmp_path / "bare", config)
+    for pair in (
+        [other, tool],
+        [tool, other],
+        [tmp_path / "bare", other],
+        [other, tmp_path / "bare"],
+    ):
+        with pytest.raises(InputError, match=r"chat templates.*differ.*chat_template\.jinja"):
+            stage.check(cases.job(pair, tmp_path / "merged"))
+    shutil.copy(tool / "chat_template.jinja", other)
+    assert not cases.merge([other, tool], tmp_path / "merged").warnings
     assert len(transformers.AutoTokenizer.from_pretrained(tmp_path / "merged")) == 260
 
 
@@ -167,7 +183,7 @@ def test_what_cannot_stream_goes_through_peft_whole_and_says_so(bases, config, t
     report = cases.merge(tmp_path / "adapter", tmp_path / "merged")
     assert cases.difference(cases.load(tmp_path / "merged"), trained) < 1e-4
     assert not report.streamed
-    assert report.checks == ["read_back", "logits"]
+    assert report.checks == ["load", "read_back", "logits"]
     assert "whole model was loaded" in report.warnings[0]
 
 
@@ -227,22 +243,11 @@ def test_a_federated_round_finds_its_config_in_the_folder_above(bases, lora, tmp
     assert cases.difference(cases.load(tmp_path / "merged"), reference) < 1e-4
 
 
-def test_a_bases_own_code_runs_only_if_allowed_and_comes_along(bases, lora, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "code")
-    )
-    base = shutil.copytree(bases("llama"), tmp_path / "base")
-    (base / "own.py").write_text(
-        "from transformers import LlamaConfig, LlamaForCausalLM\n"
-        "class OwnConfig(LlamaConfig): model_type = 'own'\n"
-        "class Own(LlamaForCausalLM): config_class = OwnConfig\n"
-    )
-    config = json.loads((base / "config.json").read_text())
-    config |= {"model_type": "own", "architectures": ["Own"]}
-    config["auto_map"] = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.Own"}
-    (base / "config.json").write_text(json.dumps(config))
+def test_a_bases_own_code_runs_only_if_allowed_and_comes_along(bases, lora, own_code, tmp_path):
+    base, witness = own_code
     with pytest.raises(InputError, match="--trust-remote-code"):
         cases.merge(lora, tmp_path / "merged", base=base)
+    assert not witness.exists()
     cases.merge(lora, tmp_path / "merged", base=base, trust_remote_code=True)
     kind = transformers.AutoModelForCausalLM
     merged = kind.from_pretrained(tmp_path / "merged", trust_remote_code=True)

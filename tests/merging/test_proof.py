@@ -12,7 +12,6 @@ from safetensors.torch import load_file, save_file
 
 from launcher.errors import InputError, RunError
 from launcher.merging import configs, reference, stream, writing
-from tests import tiny
 from tests.merging import cases
 
 
@@ -71,44 +70,9 @@ def test_comparing_logits_finds_a_wrong_config_in_bfloat16_too(lora, tmp_path, m
 def test_large_models_are_compared_only_when_asked(lora, tmp_path, monkeypatch):
     monkeypatch.setattr(reference, "ALWAYS_COMPARED", 1000)
     report = cases.merge(lora, tmp_path / "merged")
-    assert report.checks == ["probe", "read_back"]
+    assert report.checks == ["load", "probe", "read_back"]
     assert "--compare" in report.not_checked["logits"]
     assert "logits" in cases.merge(lora, tmp_path / "merged", compare=True, replace=True).checks
-
-
-def test_an_update_below_one_bfloat16_step_is_reported_with_advice_that_helps(bases, tmp_path):
-    base, adapter = tmp_path / "base", tmp_path / "adapter"
-    cases.load(bases("llama"), dtype=torch.bfloat16).save_pretrained(base)
-    model = peft.get_peft_model(cases.load(base), LoraConfig(r=8, target_modules=["up_proj"]))
-    layers = {
-        name: m for name, m in model.get_base_model().named_modules() if isinstance(m, Linear)
-    }
-    for layer in layers.values():
-        factor = layer.lora_B["default"].weight.data.normal_()
-        factor *= 1e-3 * layer.weight.norm() / layer.get_delta_weight("default").norm().detach()
-    model.save_pretrained(adapter)
-
-    report = cases.merge(adapter, tmp_path / "merged")
-
-    before, after = (
-        load_file(folder / "model.safetensors") for folder in (base, tmp_path / "merged")
-    )
-    kept = []
-    for name, layer in layers.items():
-        key, update = f"{name}.weight", layer.get_delta_weight("default").detach()
-        assert after[key].equal((before[key].float() + update).bfloat16())
-        kept.append(
-            ((after[key].float() - before[key].float()) * update).sum() / update.square().sum()
-        )
-    assert report.changed == sum(not after[key].equal(before[key]) for key in before) == 2
-    assert report.survival.kept == pytest.approx(float(sum(kept)) / 2, abs=1e-3)
-    assert 0.3 < report.survival.kept < 0.7
-    assert "--dtype float32" in report.warnings[0]
-    for dtype in ("float32", "float16"):
-        report = cases.merge(adapter, tmp_path / dtype, dtype=dtype)
-        assert report.survival.kept > 0.98
-        assert not report.warnings
-        assert cases.load(tmp_path / dtype, dtype="auto").dtype == getattr(torch, dtype)
 
 
 def each(change):
@@ -214,11 +178,3 @@ def test_rotations_are_not_summed(bases, lora, tmp_path):
     cases.make_adapter(bases("llama"), tmp_path / "hra", peft.HRAConfig(target_modules=["q_proj"]))
     with pytest.raises(InputError, match="cannot be weighted or combined"):
         cases.merge([lora, tmp_path / "hra"], tmp_path / "merged")
-
-
-def test_new_rows_that_the_adapter_lacks_are_warned_of(bases, tmp_path):
-    config = LoraConfig(trainable_token_indices=[tiny.VOCABULARY])
-    options = {"rows": tiny.VOCABULARY + 1, "save_embedding_layers": False}
-    cases.make_adapter(bases("llama"), tmp_path / "adapter", config, **options)
-    (warning,) = cases.merge(tmp_path / "adapter", tmp_path / "merged").warnings
-    assert "1 new rows of lm_head.weight" in warning

@@ -122,6 +122,8 @@ def test_merged_model_matches_plain_peft(bases, base, variant, tmp_path, record_
     config, options = variants(*MODULES[base])[variant]
     adapter, output = tmp_path / "adapter", tmp_path / "merged"
     trained = cases.make_adapter(bases(base), adapter, config, **options)
+    if variant == "shrunk":
+        cases.save_smaller_tokenizer(adapter, options["rows"])
 
     report = cases.merge(adapter, output)
 
@@ -135,7 +137,7 @@ def test_merged_model_matches_plain_peft(bases, base, variant, tmp_path, record_
     if "rows" not in options:
         assert cases.difference(merged, cases.load(bases(base))) > 1e-2
     assert report.streamed
-    assert report.checks == ["probe", "read_back", "logits"]
+    assert report.checks == ["load", "probe", "read_back", "logits"]
     assert not report.warnings
     assert keys(output) >= keys(bases(base))
     stays_tied = base in TIED and variant not in UNTYING
