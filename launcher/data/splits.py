@@ -87,7 +87,14 @@ def choose(found: Listing, source: Source, side: str, memo: Memo) -> Choice:
 
 def clients(found: Listing) -> Choice:
     """Each file is a client, whatever its name or format, unless it is evidently held out."""
-    names = [name for name in found.names if is_data(name) and is_readable(name)]
+    names = [name for name in found.names if is_data(name)]
+    if unread := [
+        one for one in found.names if one.endswith("/") or (not is_readable(one) and is_data(one))
+    ]:
+        raise ValueError(
+            f"would leave out {some(unread)}, which may be clients: packed in a way that is not "
+            f"read, or behind a link. {_GLOB}"
+        )
     others = set(held_out.evident(names))
     choice = Choice.of_files([name for name in names if name not in others])
     if not choice.splits["train"]:

@@ -1,6 +1,7 @@
 """What a series remembers of its runs."""
 
 import time
+from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, Field
@@ -110,6 +111,8 @@ class History(BaseModel):
     runs: list[Entry] = Field(default_factory=list)
     shares: dict[int, float] = Field(default_factory=dict)
     """For a `data.eval_size` that is a number of rows, the share which it stood for at first."""
+    base: Path | None = None
+    """The newest run's, which is served if no run is left."""
     notices: list[Notice] = Field(default_factory=list)
     """What happened to the series as a whole, and is yet to be told."""
     owed: str | None = None

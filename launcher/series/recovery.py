@@ -2,7 +2,6 @@
 
 import os
 
-from launcher.errors import RunError
 from launcher.series import results
 from launcher.series.folder import Series
 from launcher.series.history import Entry, Failure, History, Notice
@@ -15,7 +14,7 @@ def restore_link(series: Series) -> None:
     with series.editing() as history:
         if not os.path.lexists(series.link):
             promoted = (one.name for one in reversed(history.runs) if one.outcome == "promoted")
-            name = _serve(series, next(promoted, None))
+            name = _serve(series, history, next(promoted, None))
             text = f"`current` was deleted, and points to {name} again"
             history.notices.append(Notice(event="repaired", text=text))
 
@@ -38,13 +37,13 @@ def mend(series: Series) -> bool:
         lost.outcome = lost.told = "lost"
         promoted = (one for one in reversed(history.runs) if one.outcome == "promoted")
         whole = (one.name for one in promoted if _is_whole(series, one))
-        name = _serve(series, next(whole, None))
+        name = _serve(series, history, next(whole, None))
         run = series.run(lost.name)
         if not (lost is history.runs[-1] and run.exists() and run.saved_step()):
             history.owed = f"the model of {lost.name} was lost"
         text = f"{lost.name} was being served, but {problem}. `current` now points to {name}"
         history.notices.append(Notice(event="failed", text=text))
-    return True
+    return series.link.exists()
 
 
 def _has_served(history: History) -> bool:
@@ -55,18 +54,16 @@ def _is_whole(series: Series, entry: Entry) -> bool:
     return not (entry.pruned or results.served_damage(series.run(entry.name)))
 
 
-def _serve(series: Series, name: str | None) -> str:
+def _serve(series: Series, history: History, name: str | None) -> str:
     if name:
         series.switch(name)
         return name
     plan = next(filter(None, (run.stored_plan() for run in series.newest_first())), None)
-    if not (plan and plan.model.path.is_dir()):
-        raise RunError(
-            f"{series.path} has no model left to serve, and its base is not known. Restore a run, "
-            "or give `retrain` another output."
-        )
-    series.switch_to_base(plan.model.path)
-    return "the base"
+    if (base := plan.model.path if plan else history.base) and base.is_dir():
+        series.switch_to_base(base)
+        return "the base"
+    series.link.unlink(missing_ok=True)
+    return "nothing"
 
 
 def _note_deleted_merge(series: Series, served: Entry) -> None:

@@ -56,6 +56,7 @@ class Starter:
             raise
         with self.series.editing() as history:
             history[name].submissions, history.owed = 1, None
+            history.base = found.base.path
         pruning.prune(self.series, self.config.retrain.keep)
         return name, warnings
 

@@ -14,7 +14,8 @@ from launcher.runs import locks, metrics
 from launcher.runs.plan import Layout
 from launcher.runs.records import Attempt, Fault, StageRecord, Submission
 from launcher.runs.status import status
-from launcher.series.folder import Entry, Inputs, Series, run_at
+from launcher.series.folder import Series, run_at
+from launcher.series.history import Entry, Inputs
 from launcher.stages import claim
 from tests import damage
 from tests.runs.recorded import as_released, command, recorded

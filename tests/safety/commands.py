@@ -13,6 +13,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
+import psutil
+
 from tests import ranks
 
 
@@ -26,15 +28,28 @@ class Done(NamedTuple):
         return f"`{self.command}` exited with {self.code}:\n{self.out[-1500:]}\n{self.err[-1500:]}"
 
 
-def launch(folder, command):
+def launch(folder, command, kill_when=None):
+    """With `kill_when`, all its processes are killed as soon as that holds."""
     with tempfile.TemporaryDirectory() as streams:
         process = ranks.context().Process(target=_main, args=(folder, command, Path(streams)))
         process.start()
+        while kill_when and process.is_alive():
+            if kill_when():
+                _kill(psutil.Process(process.pid))
+            process.join(0.005)
         process.join(240)
         process.kill()
         process.join()
         out, err = (Path(streams, name).read_text(errors="replace") for name in "12")
     return Done(command, process.exitcode, out, err)
+
+
+def _kill(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process.suspend()
+        for child in process.children():
+            _kill(child)
+        process.kill()
 
 
 def _main(folder, command, streams):

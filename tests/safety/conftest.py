@@ -20,7 +20,8 @@ CONFIGS = {
     "run": RUN,
     "tracked": RUN | {"output": "tracked", "trackers": {"use": "tensorboard"}, "merge": False},
     "full": RUN | {"output": "full", "adapter": {"type": "none"}, "merge": False},
-    "series": RUN | {"output": "series", "retrain": {"keep": 1, "gate": {"margin": 100}}},
+    "series": RUN
+    | {"output": "series", "retrain": {"keep": 1, "gate": {"margin": 100, "min_rows": 8}}},
     "federated": RUN
     | {
         "output": "federated",

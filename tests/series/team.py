@@ -49,6 +49,7 @@ class Team(Run):
             "retrain": {
                 "on_promote": 'echo "$LAUNCHER_EVENT ${LAUNCHER_RUN##*/}" >> reloads',
                 "notify": "cat >> told",
+                "gate": {"min_rows": len(self.held_out)},
             },
         }
         for name, values in sections.items():

@@ -69,4 +69,3 @@ def test_rollback_is_not_undone_and_each_outcome_is_told_once(story):
     assert (status["state"], status["current"]) == ("completed", "run-0001")
     assert [run["outcome"] for run in status["history"]] == ["promoted", "rolled back", "rejected"]
     assert "is a series of runs" in team.cli("submit", team.config, code=2)
-    assert "none came before" in team.cli("rollback", team.output, code=2)

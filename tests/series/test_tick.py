@@ -29,7 +29,7 @@ def team(story, series, llama, tmp_path):
 def submitted(monkeypatch):
     configs = []
 
-    def submit(starter, config):
+    def submit(starter, config, *_):
         configs.append(config)
         return []
 
