@@ -34,7 +34,7 @@ def retrain(
     ] = False,
     wait: Annotated[bool, typer.Option("--wait", help="Follow the run to its outcome.")] = False,
     quiet: Annotated[
-        bool, typer.Option("--quiet", help="Print only failures and promotions, for cron's mail.")
+        bool, typer.Option("--quiet", help="Print only promotions and trouble, for cron's mail.")
     ] = False,
     json: Json = False,
 ) -> None:

@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 from launcher.config.loading import Loaded
 from launcher.errors import InputError
+from launcher.migrations.runs import FIRST_MAX_LENGTH
 from launcher.runs.folder import RunFolder
 
 if TYPE_CHECKING:
     from launcher.checks.report import Report
 
 _FIRST = {
-    "data.max_length": 1024,
+    "data.max_length": FIRST_MAX_LENGTH,
     "data.split_by": "row",
     "data.train_on_eval": True,
     "train.learning_rate": 2e-4,

@@ -9,6 +9,9 @@ import yaml
 from launcher import secrets
 from launcher.runs.records import Stage, StageRecord, Submission
 
+FIRST_MAX_LENGTH = 1024
+"""The first default. It bounds what a bi-encoder is trained on, and not what it reads in use."""
+
 
 def config(path: Path) -> dict[str, Any] | None:
     try:

@@ -21,7 +21,7 @@ from launcher.models.files import (
 )
 from launcher.repository import FAILURES, Repository, Snapshot, from_one_commit, in_parallel, status
 
-_LISTED = (*SETTINGS, "LICENSE*", "NOTICE*")
+_LISTED = (*SETTINGS, "LICENSE*", "NOTICE*", "USE_POLICY*")
 _USUAL = (
     *("generation_config.json", "chat_template.jinja", "chat_template.json"),
     *("tokenizer_config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json"),

@@ -6,6 +6,7 @@ from pathlib import Path
 from launcher.config.schema import Config
 from launcher.config.task import Pooling
 from launcher.errors import InputError
+from launcher.migrations.runs import FIRST_MAX_LENGTH
 from launcher.models import kinds, sentence
 from launcher.models.files import read_settings
 from launcher.models.sentence import SentenceFiles
@@ -150,9 +151,12 @@ def _max_length(config: Config, model: PinnedModel) -> int:
 
 def _saved_lengths(config: Config, model: PinnedModel, own: SentenceFiles) -> Settings:
     task, longest = config.task, _max_length(config, model)
+    chosen = config.data.max_length not in (None, FIRST_MAX_LENGTH)
+    most = longest if chosen else kinds.positions(read_settings(model.path))
 
     def kept(of_side: int | None) -> int:
-        return min(own.length(of_side) or longest, longest)
+        length = own.length(of_side) or longest
+        return min(length, most or length)
 
     sides = {
         "query_length": task.query_max_length or kept(own.transformer.query_length),

@@ -215,6 +215,13 @@ def test_a_client_may_have_any_name(tmp_path):
     assert names(data, "eval") == ["north_test.jsonl", "test.jsonl"]
 
 
+def test_a_client_that_cannot_be_read_is_not_passed_over(tmp_path):
+    folder = write(tmp_path / "rows", files("a.jsonl b.jsonl"))
+    (tmp_path / "rows" / "north.jsonl.zst").touch()
+    with pytest.raises(InputError, match=r"north\.jsonl\.zst, which may be clients"):
+        sources.locate(config(tmp_path, folder, federated={}))
+
+
 def test_a_snapshot_keeps_slices_and_the_order_of_a_card(tmp_path):
     folder = write(
         tmp_path / "rows", files("a.jsonl b.jsonl", [declare(train=["b.jsonl", "a.jsonl"])])
