@@ -82,7 +82,7 @@ def evaluate(
 
 def _config(run: RunFolder, overrides: list[str]) -> Config:
     """The folder may be anybody's, so it cannot vouch for a model's code. No gate is passed."""
-    own = ["model.trust_remote_code=false", "retrain.gate.metric=loss"]
+    own = ["model.trust_remote_code=false", "retrain.gate=null", "retrain.gate={}"]
     return run.relocated(as_begun(load(run.submitted_file, [*own, *overrides]), run).config)
 
 

@@ -7,7 +7,7 @@ from launcher import secrets, shell
 from launcher.config.fields import Conflict
 from launcher.config.hints import for_spelling
 from launcher.config.schema import Config
-from launcher.config.series import Evaluate
+from launcher.config.series import HIGHER_IS_BETTER, Evaluate
 from launcher.config.task import METRICS
 
 
@@ -31,6 +31,11 @@ def conflicts(config: Config) -> Iterator[Conflict]:
             ("retrain.gate.metric", "retrain.gate.higher_is_better"),
             f'whether more of "{gate.metric}" is better is not known. Set '
             "retrain.gate.higher_is_better to true or false.",
+        )
+    if gate.metric in own and gate.direction != HIGHER_IS_BETTER[gate.metric]:
+        yield (
+            ("retrain.gate.higher_is_better", "retrain.gate.metric"),
+            f"would promote models whose {gate.metric} is worse. Leave it out.",
         )
     if gate.metric in generated and evaluate.generate < gate.min_rows:
         yield (

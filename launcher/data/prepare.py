@@ -181,7 +181,7 @@ def _write(folder: Path, config: Config, encoder: AnyEncoder, data: PinnedData, 
     result = summary.describe(data, encoder, report, counts, summary.first_row(train))
     used = np.concatenate(list(sides.values()))
     result.longest = report.largest_piece or int(table["length"][used].max())
-    result.eval_rows = len(np.unique(table["hash"][sides["eval"]]))
+    result.eval_rows = len(np.unique(table["prompt"][sides["eval"]]))
     result.also_held_out = shared
     result.warnings += doubts
     (folder / "summary.json").write_text(result.model_dump_json(), encoding="utf-8")

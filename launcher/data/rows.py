@@ -107,7 +107,7 @@ def check_rows(config: Config, data: PinnedData) -> list[str]:
             problems.add(file, None, BadRow("has no rows."))
     problems.report()
     _check_columns_exist(data, list(seen))
-    warnings, prefix = list(unused), "In a sample: " if large else ""
+    warnings, prefix = [*data.doubts, *unused], "In a sample: " if large else ""
     warnings += [
         f'{prefix}data.ignore_columns: no row has "{name}".{did_you_mean(name, seen)}'
         for name in config.data.ignore_columns

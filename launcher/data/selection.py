@@ -24,6 +24,7 @@ class Selection:
     strays: list[str] = field(default_factory=list)
     """Those of them that are in no split."""
     commit: str | None = None
+    doubts: list[str] = field(default_factory=list)
 
 
 def is_hub_name(name: str) -> bool:
@@ -78,6 +79,9 @@ class Selector:
         root, names = _files(path, self.source.path)
         found = Listing(names, {}, lambda chosen: [root / name for name in chosen])
         choice = Choice.of_files(names, self.source.split)
+        if self.side == "train" and not self.source.split:
+            clients = client_files.of_clients(self.source.path, names) if self.federated else names
+            splits.require_no_test_file(clients)
         choice.doubts += splits.doubts_of_glob(names, self.side, federated=self.federated)
         selection = self._take(found, choice)
         return (
@@ -114,10 +118,10 @@ class Selector:
         note = f"{self.where}{what}: reads {some(used)}."
         if others:
             note += f" It leaves out {some(name + reasons.get(name, '') for name in others)}."
-        notes = [note, *(f"{self.where}: {doubt}" for doubt in choice.doubts)]
+        doubts = [f"{self.where}: {doubt}" for doubt in choice.doubts]
         left_out = [f"{self.source.path}/{name}" for name in others if is_data(name)]
         strays = [f"{self.source.path}/{name}" for name in choice.strays if name in unused]
-        return Selection([file for _, file in taken], left_out, notes, strays)
+        return Selection([file for _, file in taken], left_out, [note], strays, doubts=doubts)
 
 
 def _files(path: Path, written: str) -> tuple[Path, list[str]]:

@@ -68,6 +68,7 @@ def locate(config: Config, earlier: PinnedData | None = None, *, often: bool = F
         data.notes += found.notes
         data.left_out += found.left_out
         data.strays += found.strays
+        data.doubts += found.doubts
         data.commits |= {asked: found.commit} if found.commit else {}
     memo.save()
     try:

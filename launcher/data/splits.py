@@ -73,7 +73,7 @@ def choose(found: Listing, source: Source, side: str, memo: Memo) -> Choice:
             raise ValueError(f"only .gz is unpacked while reading. Unpack {some(packed, 3)}.")
         if guessed:
             choice.doubts += _mixing(split, files, splits, side)
-        choice.doubts += _missing_shards(files)
+        _require_every_shard(files)
         # A slice must be the one that `datasets` would take, so it keeps that order.
         choice.splits[split] = (
             sorted(files, key=natural) if guessed and "[" not in instruction else files
@@ -108,6 +108,15 @@ def is_saved(found: Listing) -> bool:
 
 def _is_one_saved(found: Listing) -> bool:
     return is_saved(found) and "dataset_dict.json" not in found.names
+
+
+def require_no_test_file(names: list[str]) -> None:
+    """For a glob of training files that names no split."""
+    if 0 < len(evident := held_out.evident(names)) < len(names):
+        raise ValueError(
+            f"matches {some(evident, 3)} too, which looks held out. Narrow the glob, or to train "
+            "on all that it matches, give {path: ..., split: train}."
+        )
 
 
 def doubts_of_glob(names: list[str], side: str, *, federated: bool = False) -> list[str]:
@@ -177,13 +186,14 @@ def _mixing(split: str, files: list[str], splits: dict[str, list[str]], side: st
     return doubts_of_glob(files, side)
 
 
-def _missing_shards(files: list[str]) -> list[str]:
+def _require_every_shard(files: list[str]) -> None:
     matches = filter(None, (re.fullmatch(r"(.*)-\d{5}-of-(\d{5}).*", name) for name in files))
-    return [
-        f"Only {count:,} of the {int(total):,} shards of {prefix} are there."
-        for (prefix, total), count in Counter(match.groups() for match in matches).items()
-        if count < int(total)
-    ]
+    for (prefix, total), count in Counter(match.groups() for match in matches).items():
+        if count < int(total):
+            raise ValueError(
+                f"has only {count:,} of the {int(total):,} shards of {prefix}. Fetch the others. "
+                "To use these alone, name them with a glob."
+            )
 
 
 def _subsets_together(

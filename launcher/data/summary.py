@@ -29,7 +29,7 @@ class Summary(BaseModel):
     examples: int
     eval_examples: int
     eval_rows: int | None = None
-    """How many different rows, prompts or queries those come from, where the counts are exact."""
+    """How many different prompts those have, where the counts are exact."""
     tokens: int
     trained_tokens: int
     longest: int

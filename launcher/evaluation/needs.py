@@ -46,6 +46,10 @@ def unquantized(config: Config) -> Config:
     return config.model_copy(update={"model": config.model.model_copy(update={"quantize": None})})
 
 
+def in_float32(config: Config) -> Config:
+    return config.model_copy(update={"model": config.model.model_copy(update={"dtype": "float32"})})
+
+
 def frozen(config: Config, plan: Plan) -> tuple[Config, Plan]:
     """A whole model is scored under a fresh adapter, so that no engine makes ready to train it."""
     if not config.full:
@@ -67,6 +71,8 @@ def memory(config: Config, plan: Plan) -> int:
     """Bytes of host memory. A GPU of unknown size is taken for a small one."""
     config, plan = frozen(on_one_rank(config), plan)
     config = unquantized(config) if config.merges else config
+    if config.merge and config.merge.dtype in ("auto", "float32"):
+        config = in_float32(config)  # The result may be stored so.
     rank = layout.planned(config)
     request = engine(config, plan, (gpu_memory(config) or 24 * 2**30) if rank.gpus else None)
     longest = max(plan.longest, (config.data.max_length or 1024) * config.task.sequences_together)

@@ -37,6 +37,8 @@ class Scores(BaseModel):
     """Whether any of them reached the limit of its length."""
     trained_on: int = 0
     """How many of them the training data has too."""
+    seen_by_current: int = 0
+    """How many the current model was trained on, which stay since too few others are left."""
     count: int = 0
     """What the summed loss was divided by."""
     answers: list[Answer] = Field(default_factory=list)
@@ -56,6 +58,7 @@ class Sample(BaseModel):
 class Comparison(BaseModel):
     metrics: dict[Role, dict[str, float]]
     rows: int
+    prompts: int | None = None
     differences: dict[str, Difference] = Field(default_factory=dict)
     """Between the candidate and the current model, or without one the base."""
 
@@ -67,6 +70,7 @@ class Evaluation(Comparison):
     models: dict[Role, str]
     answered: int
     trained_on: int = 0
+    seen_by_current: int = 0
     earlier: Comparison | None = None
     earlier_problem: str | None = None
     samples: list[Sample]

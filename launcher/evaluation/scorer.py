@@ -23,7 +23,7 @@ from launcher.evaluation.subjects import Request, Rows
 from launcher.models.files import read_settings
 from launcher.models.kinds import max_length
 from launcher.runs.folder import RunFolder
-from launcher.runs.plan import PinnedData, PinnedModel, Plan
+from launcher.runs.plan import PinnedData, PinnedModel
 from launcher.training.assembly import build
 from launcher.training.control import Control
 from launcher.training.loop import Loop
@@ -62,14 +62,15 @@ def score(folder: RunFolder, world: World) -> Scores:
     config, plan = folder.config(), folder.plan()
     request = folder.read("request", Request) or Request()
     today = _HeldOut.of(config, plan.model, plan.data)
+    today, seen = _unseen(today, request.seen)
     plan.model = request.served or plan.model
     gpu = torch.cuda.get_device_properties(world.device).total_memory if world.layout.gpus else None
-    built = _as_stored(config, plan, gpu) if request.served else config
+    built = needs.in_float32(config) if _is_float32(request.served) else config
     plan.engine = needs.engine(built, plan, gpu)
     loop = build(folder, built, plan, today.data, world, Control())
     scores = _judged(loop, today, folder.path.with_name("today"))
     scores.trained_on = int(today.among(today.data.train)[row_ends(today.examples.rows)].sum())
-    then = None
+    scores.seen_by_current, then = seen, None
     try:
         then = request.earlier and _earlier(request.earlier, today)
     except InputError as error:
@@ -88,15 +89,20 @@ def score(folder: RunFolder, world: World) -> Scores:
     return scores
 
 
-def _as_stored(config: Config, plan: Plan, gpu: int | None) -> Config:
-    """A merge in float32 would lose its update again if it were loaded in half precision."""
-    if read_settings(plan.model.path).get("dtype") != "float32":
-        return config
-    wide = config.model_copy(update={"model": config.model.model_copy(update={"dtype": "float32"})})
-    if needs.engine(wide, plan, gpu) == needs.engine(config, plan, gpu):
-        return wide
-    print(f"warning: {plan.model.name} is scored in half precision, to fit the GPU")
-    return config
+def _is_float32(served: PinnedModel | None) -> bool:
+    """Such a merge would lose its update again if it were loaded in half precision."""
+    return bool(served and read_settings(served.path).get("dtype") == "float32")
+
+
+def _unseen(today: _HeldOut, file: Path | None) -> tuple[_HeldOut, int]:
+    """Without the current model's training rows, or if too few would be left, with their count."""
+    if not file:
+        return today, 0
+    table, seen = today.examples.rows, np.fromfile(file, np.uint64)
+    is_seen = np.isin(table["hash"], seen) | np.isin(table["prompt"], seen)
+    if len(np.unique(table["prompt"][~is_seen])) >= today.config.retrain.gate.min_rows:
+        return today.only(~is_seen), 0
+    return today, int(is_seen[row_ends(table)].sum())
 
 
 def _earlier(rows: Rows, today: _HeldOut) -> _HeldOut | None:

@@ -57,6 +57,7 @@ def evaluate(
         models={role: subject.name for role, subject in models.items()},
         answered=len(own.answers),
         trained_on=own.trained_on,
+        seen_by_current=own.seen_by_current,
         earlier=_compared(earlier) if earlier else None,
         earlier_problem=problem,
         samples=_samples(scores),
@@ -100,6 +101,7 @@ def _compared(scores: dict[Role, Scores]) -> Comparison:
     return Comparison(
         metrics={role: theirs.metrics for role, theirs in scores.items()},
         rows=len(own.rows),
+        prompts=len(own.by_prompt.get("loss", ())) or None,
         differences={name: one for name, one in found.items() if one},
     )
 
@@ -108,12 +110,17 @@ def _scored(
     models: dict[Role, Subject], former: RunFolder | None, scratch: Path
 ) -> dict[Role, Scores]:
     folders = {role: RunFolder(scratch / role) for role in models}
+    config, known = models["candidate"].config, None
+    if former and not config.data.train_on_eval:
+        from launcher.evaluation import seen
+
+        seen.hashes(former, config).tofile(known := scratch / "seen.bin")
     for role, subject in models.items():
         folders[role].store(subject.config, subject.plan)
         # The base is no rival there, but DPO's reference.
         is_needed = role != "base" or subject.config.task.type == "dpo"
         earlier = subject.rows_of(former) if former and is_needed else None
-        folders[role].write("request", Request(served=subject.served, earlier=earlier))
+        folders[role].write("request", Request(served=subject.served, earlier=earlier, seen=known))
     sys.stdout.flush()
     done = subprocess.run(
         [sys.executable, "-um", "launcher.evaluation.scoring", *(f.path for f in folders.values())],

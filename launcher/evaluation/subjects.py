@@ -35,6 +35,8 @@ class Request(BaseModel):
     served: PinnedModel | None = None
     """A merged model to score in the place of the plan's base and adapter, whose tokens it has."""
     earlier: Rows | None = None
+    seen: Path | None = None
+    """A file of the hashes that the current model was trained on."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ def subjects(run: RunFolder, config: Config, current: RunFolder | None) -> dict[
     # A fresh adapter changes nothing, unless it is asked to start from random values.
     fresh = {k: v for k, v in config.adapter.model_dump().items() if not k.startswith("init_")}
     candidate, plain = (
-        _trained(run, config, data),
+        _trained(run, config, data, plan.model),
         config.model_copy(update={"adapter": Adapter(**fresh)}),
     )
     base = Subject(
@@ -80,14 +82,16 @@ def subjects(run: RunFolder, config: Config, current: RunFolder | None) -> dict[
     )
     found: dict[Role, Subject] = {"base": base}
     if current:
-        found["current"] = _trained(current, config, data)
+        found["current"] = _trained(current, config, data, plan.model)
     return found | {"candidate": candidate}
 
 
-def _trained(run: RunFolder, asked: Config, data: PinnedData) -> Subject:
+def _trained(run: RunFolder, asked: Config, data: PinnedData, base: PinnedModel) -> Subject:
     """A model keeps the base, tokens and template that it was trained with."""
     has_adapter, whole = model_files(run)
     own, plan = frozen(run.config(), run.plan())
+    if plan.model.fingerprint == base.fingerprint:
+        plan.model = plan.model.at(base.path)
     if own.task.type != asked.task.type:
         raise InputError(f"{run.path} was trained for {own.task.type}, not {asked.task.type}.")
     settings = {

@@ -151,8 +151,8 @@ class RunFolder:
 
     def config(self) -> Config:
         try:
-            config = Config.model_validate(released.completed(self.settings().root))
-            return self.relocated(config).model_copy(update={"output": self.path})
+            settings = released.completed(self.settings().root) | {"output": self.path}
+            return self.relocated(Config.model_validate(settings))
         except ValidationError:
             raise _lost(self.submitted_file) from None
 

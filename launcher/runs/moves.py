@@ -1,5 +1,6 @@
 """A series may be moved, though its runs have stored paths to their own and each other's files."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,7 +20,6 @@ def relocated(record: Record, before: Path, now: Path) -> Record:
     """For a record that was written when the run was at `before`."""
     if before == now or before.name != now.name:
         return record
-    inside = re.compile(rf"{re.escape(str(before.parent))}/(({RUN})(/.*)?)")
 
     def moved(value: Any) -> Any:
         if isinstance(value, BaseModel):
@@ -27,9 +27,14 @@ def relocated(record: Record, before: Path, now: Path) -> Record:
             return value.model_copy(update=changed)
         if isinstance(value, list):
             return list(map(moved, value))
-        match = isinstance(value, str | Path) and inside.fullmatch(str(value))
-        if match and (now.parent / match[2]).exists():
-            return type(value)(now.parent / match[1])
+        if isinstance(value, str | Path) and str(value).startswith("/"):
+            place = os.path.normpath(now / os.path.relpath(value, before))
+            # A copy of the series has its own runs. What lay beside it may have come along.
+            run = re.match(rf"{re.escape(str(before.parent))}/({RUN})(/|$)", str(value))
+            if (run and (now.parent / run[1]).exists()) or (
+                not os.path.lexists(value) and os.path.lexists(place)
+            ):
+                return type(value)(place)
         return value
 
     result: Record = moved(record)

@@ -24,6 +24,11 @@ class PinnedModel(BaseModel):
     digest: str | None = None
     """Of all their content. If that is slow to take, the first job does it."""
 
+    def at(self, other: Path | None) -> "PinnedModel":
+        """To be looked for there, if it is no longer where it was."""
+        is_moved = other and not self.path.exists()
+        return self.model_copy(update={"path": other}) if is_moved else self
+
 
 class PinnedFile(BaseModel):
     """A file of rows on disk, as it was when it was hashed."""
@@ -69,6 +74,8 @@ class PinnedData(BaseModel):
     """The data files of a folder or hub data set that no source uses."""
     strays: list[str] = Field(default_factory=list)
     """Those of them that are in no split at all, which the user may not expect."""
+    doubts: list[str] = Field(default_factory=list)
+    """What else in the choice of files may not be meant."""
     rules: int = 1
     """By which its files were chosen: the launcher's first, or (2) those of `datasets`."""
 

@@ -82,6 +82,12 @@ class Series:
         partial.replace(self.link)
         atomic.sync(self.path)
 
+    @property
+    def has_lost_base(self) -> bool:
+        """Whether it serves the base, which is no longer where it was."""
+        is_served = self.link.is_symlink() and self.link.readlink().name == _BASE
+        return is_served and not (self.link / "merged").exists()
+
     def switch_to_base(self, base: Path) -> None:
         """A server finds it under the name by which it finds a run's whole model."""
         (folder := self.path / _BASE).mkdir(exist_ok=True)
@@ -95,8 +101,8 @@ class Series:
             return history
         if self.exists():
             return self._put_together()
-        if os.path.lexists(self._file):
-            raise InputError(f"{self._file} is not the launcher's. Move it away.")
+        for copy in filter(os.path.lexists, stored.copies(self._file)):
+            raise InputError(f"{copy} is not the launcher's. Move it away.")
         return History()
 
     @property

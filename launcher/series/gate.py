@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from launcher.config.series import HIGHER_IS_BETTER, Gate
 from launcher.errors import InputError, did_you_mean
@@ -76,8 +76,6 @@ def judge(gate: Gate, evaluation: Evaluation, excused: bool = False) -> Verdict:
     text += f" (loss: {paired.interval})" if paired is not main else ""
     text += f", with a margin of {gate.margin:g}" if gate.margin else ""
     checks = [Check(passed=main.gain >= -gate.margin, text=text)]
-    if 0 < rows < gate.min_rows:
-        checks.append(Check(passed=False, text=f"retrain.gate.min_rows is {gate.min_rows}"))
     if main.gain == 0:
         checks.append(_tie(gate, loss))
     elif main.gain > 0 >= main.gains[0] and gate.margin <= 0:
@@ -87,6 +85,10 @@ def judge(gate: Gate, evaluation: Evaluation, excused: bool = False) -> Verdict:
             for other in others.values()
             if other.difference and other.gains[1] < 0 and other.name != "margin"
         ]
+    if evaluation.seen_by_current and not all(check.passed for check in checks):
+        checks = _uneven(checks, main, evaluation, excused)
+    if 0 < min(rows, evaluation.prompts or rows) < gate.min_rows:
+        checks.append(Check(passed=False, text=f"retrain.gate.min_rows is {gate.min_rows}"))
     checks += _thresholds(gate, evaluation)
     checks += [] if excused else _on_earlier_rows(gate, evaluation, main)
     return Verdict(
@@ -98,6 +100,18 @@ def judge(gate: Gate, evaluation: Evaluation, excused: bool = False) -> Verdict:
         interval_of=paired.name if paired.difference else None,
         checks=checks,
     )
+
+
+def _uneven(
+    checks: list[Check], main: _Contest, evaluation: Evaluation, excused: bool
+) -> list[Check]:
+    """For a candidate that lost on rows which its rival knows by heart."""
+    base = replace(main, old=_figure(evaluation, "base", main.name), difference=None, rival="base")
+    seen = f"the current model was trained on {evaluation.seen_by_current:,} of these rows"
+    if excused:
+        return [Check(passed=base.gain > 0, text=f"{checks[0].text}, but {seen}, and {base}")]
+    advice = Check(passed=False, text=f"{seen}. With `retrain --accept`, beating the base will do")
+    return [one.model_copy(update={"on_earlier_rows": True}) for one in [*checks, advice]]
 
 
 def _tie(gate: Gate, loss: _Contest | None) -> Check:
@@ -122,11 +136,18 @@ def _on_earlier_rows(gate: Gate, evaluation: Evaluation, today: _Contest) -> Ite
     if problem := evaluation.earlier_problem:
         text = f"the {which} cannot be scored: {problem.removesuffix('.')}. {_ACCEPT}"
         yield Check(passed=False, text=text, on_earlier_rows=True)
-    elif (earlier := evaluation.earlier) and gate.metric in earlier.metrics["candidate"]:
-        then, allowed = _Contest.of(gate.metric, gate, earlier), max(gate.margin, 0)
-        clearly_worse = then.gains[1] < -allowed
-        outweighs = then.gain + max(today.gain, 0) < -allowed and earlier.rows >= gate.min_rows
-        passed = not (clearly_worse or outweighs or math.isnan(then.gain))
+    elif earlier := evaluation.earlier:
+        is_measured = gate.metric in earlier.metrics["candidate"]
+        then = _Contest.of(gate.metric if is_measured else "loss", gate, earlier)
+        if is_measured and (then.gain != 0 or gate.metric == "loss"):
+            allowed = max(gate.margin, 0)
+            outweighs = then.gain + max(today.gain, 0) < -allowed and earlier.rows >= gate.min_rows
+            passed = then.gains[1] >= -allowed and not outweighs
+        elif is_measured or today.gain == 0:  # A tie goes to the loss here too.
+            then = _Contest.of("loss", gate, earlier)
+            passed = then.gains[1] >= 0
+        else:
+            return
         text = f"on the {earlier.rows:,} {which}, {then}" + ("" if passed else f". {_ACCEPT}")
         yield Check(passed=passed, text=text, on_earlier_rows=True)
 

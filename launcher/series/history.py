@@ -83,7 +83,7 @@ class Entry(BaseModel):
     data_accepted: bool = False
     """The user has accepted that its data lacks rows of the current model's."""
     excused: bool = False
-    """The user has accepted that it may do worse on the current model's own held-out rows."""
+    """The user has accepted that it may do worse on rows that the current model has an edge on."""
     hold_lifted: bool = False
     """After it was rolled back, the user has allowed promotions again."""
 
@@ -112,11 +112,13 @@ class History(BaseModel):
     shares: dict[int, float] = Field(default_factory=dict)
     """For a `data.eval_size` that is a number of rows, the share which it stood for at first."""
     base: Path | None = None
-    """The newest run's, which is served if no run is left."""
+    """The config's, which is served if no run is left."""
     notices: list[Notice] = Field(default_factory=list)
     """What happened to the series as a whole, and is yet to be told."""
     owed: str | None = None
     """Why the next tick has to train, whatever the data."""
+    hook_owed: bool = False
+    """A tick has switched the link, and `on_promote` has not yet succeeded."""
 
     def __getitem__(self, name: str) -> Entry:
         return next(entry for entry in self.runs if entry.name == name)

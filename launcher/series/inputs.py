@@ -56,7 +56,7 @@ def find(config: Config) -> Found:
         settings=_digest(data.template, config.data.eval_size, merge),
         judging=_digest(evaluate, config.retrain.gate.model_dump(exclude_defaults=True)),
     )
-    return Found(inputs, base, parts, warnings + lasting, lasting)
+    return Found(inputs, base, parts, data.doubts + warnings + lasting, lasting)
 
 
 def changed_setup(run: RunFolder, before: Inputs, config: Config, found: Found) -> list[str]:

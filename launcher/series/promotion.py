@@ -54,7 +54,7 @@ def roll_back(series: Series) -> tuple[Entry, Entry | None]:
             raise InputError(f"{series.path} has no current model to roll back.")
         back = history.get(left.against)
         if not left.against:
-            base = series.run(left.name).plan().model
+            base = series.run(left.name).plan().model.at(history.base)
             if hub.has_changed(base, key=f"The base of {left.name}"):
                 raise InputError(f"{base.path} has changed since {left.name} was compared with it.")
         elif not back or back.pruned:

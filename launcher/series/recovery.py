@@ -1,6 +1,7 @@
 """Putting a series in order again, once its link, its history or its served model is gone."""
 
 import os
+from pathlib import Path
 
 from launcher.series import results
 from launcher.series.folder import Series
@@ -19,20 +20,19 @@ def restore_link(series: Series) -> None:
             history.notices.append(Notice(event="repaired", text=text))
 
 
-def mend(series: Series) -> bool:
-    """Returns whether another model is served now."""
+def mend(series: Series) -> None:
     if not series.exists():
-        return False
+        return
     series.keep_history_safe()
     restore_link(series)
     if not (served := series.history().get(series.current())):
-        return False
+        return
     if not (problem := results.served_damage(series.run(served.name))):
         _note_deleted_merge(series, served)
-        return False
+        return
     with series.editing() as history:
         if series.current() != served.name:
-            return False
+            return
         lost = history[served.name]
         lost.outcome = lost.told = "lost"
         promoted = (one for one in reversed(history.runs) if one.outcome == "promoted")
@@ -43,7 +43,18 @@ def mend(series: Series) -> bool:
             history.owed = f"the model of {lost.name} was lost"
         text = f"{lost.name} was being served, but {problem}. `current` now points to {name}"
         history.notices.append(Notice(event="failed", text=text))
-    return series.link.exists()
+        history.hook_owed = series.link.exists()
+
+
+def follow_base(series: Series, base: Path) -> None:
+    """Note where the config finds the base today, and serve it from there if it was moved."""
+    if series.exists() and (series.has_lost_base or series.history().base != base):
+        with series.editing() as history:
+            history.base = base
+            if series.has_lost_base:
+                series.switch_to_base(base)
+                text = f"the base that it serves was gone, and `current` points to {base} now"
+                history.notices.append(Notice(event="repaired", text=text))
 
 
 def _has_served(history: History) -> bool:
@@ -59,7 +70,8 @@ def _serve(series: Series, history: History, name: str | None) -> str:
         series.switch(name)
         return name
     plan = next(filter(None, (run.stored_plan() for run in series.newest_first())), None)
-    if (base := plan.model.path if plan else history.base) and base.is_dir():
+    known = (history.base, plan.model.path if plan else None)
+    if base := next((path for path in known if path and path.is_dir()), None):
         series.switch_to_base(base)
         return "the base"
     series.link.unlink(missing_ok=True)

@@ -15,6 +15,8 @@ def require_whole(run: RunFolder) -> None:
 
 def served_damage(run: RunFolder) -> str | None:
     """One of `merged/` and the adapter may have been deleted to free disk."""
-    if report.survey(run.merged).sizes:
-        return report.problem(run.merged)
-    return result.damage(run) if run.result.exists() else f"{run.path} holds no model"
+    is_merged = bool(report.survey(run.merged).sizes)
+    if not (is_merged or run.result.exists()):
+        return f"{run.path} holds no model"
+    problem = report.problem(run.merged) if is_merged else None
+    return problem or (result.damage(run) if run.result.exists() else None)

@@ -47,6 +47,6 @@ def require_enough_rows(loaded: Loaded, data: "Summary") -> None:
         key = "data.eval_size" if config.data.eval_size else "data.eval"
         raise InputError(
             f"{loaded.place(key)}: {key}: the gate would judge on {'' if data.exact else 'about '}"
-            f"{rows:,} rows, and needs {least:,}. If the data is whole, hold out more, or lower "
-            "retrain.gate.min_rows."
+            f"{rows:,} rows with different prompts, and needs {least:,}. If the data is whole, "
+            "hold out more, or lower retrain.gate.min_rows."
         )

@@ -163,7 +163,7 @@ def _digest(part: Part) -> str:
 
 
 def _as_source(file: PinnedFile) -> Source:
-    split = file.rows and f"train[{file.rows[0]}:{file.rows[1]}]"
+    split = f"train[{file.rows[0]}:{file.rows[1]}]" if file.rows else "train"
     return Source(path=str(file.path), split=split, weight=file.weight, columns=file.columns)
 
 

@@ -89,7 +89,11 @@ class Starter:
         loaded = replace(self.loaded, config=config)
         report = claim.checked(loaded, restart=False)
         require_enough_rows(loaded, report.data)
-        report.warnings = [*map(worded, report.warnings), *found.warnings]
+        # What the snapshot's own paths give cause to doubt, `found` says of the user's.
+        own = (
+            one for one in report.warnings if not any(map(one.endswith, report.plan.data.doubts))
+        )
+        report.warnings = [*map(worded, own), *found.warnings]
         if config.slurm:
             wanted = submission.job_requests(config, report, requests.stages(config, report.plan))
             submission.queue(loaded, report, wanted, restart=False)

@@ -9,6 +9,7 @@ from filelock import Timeout
 
 from launcher.config.loading import Loaded
 from launcher.config.schema import Config
+from launcher.errors import InputError
 from launcher.runs.folder import RunFolder
 from launcher.runs.status import Status, status
 from launcher.series import inputs, lost_rows, outcomes, promotion, recovery, snapshot
@@ -62,8 +63,11 @@ class _Ticker:
     accept: bool
 
     def decide(self) -> Tick:
-        if recovery.mend(self.series):
+        recovery.mend(self.series)
+        if self.series.history().hook_owed:
             promotion.run_hook(self.series, self.config.retrain.on_promote, "rolled back")
+            with self.series.editing() as history:
+                history.hook_owed = False
         if self.accept and self.series.history().holding:
             with self.series.editing() as history:
                 for entry in history.runs:
@@ -82,6 +86,7 @@ class _Ticker:
 
     def _look(self, last: Entry | None, now: Status | None) -> Tick:
         found = inputs.find(self.config)
+        recovery.follow_base(self.series, found.base.path)
         if not last:
             done = self._start(found, "it is the first run")
         elif why := "--force was given" if self.force else self.series.history().owed:
@@ -168,7 +173,13 @@ class _Ticker:
 
     def _continue(self, last: Entry, now: Status, found: Found, in_vain: int) -> Tick:
         reached = _reached(self.series.run(last.name), now)
-        warnings = self.starter.resume(last, found, reached, in_vain)
+        try:
+            warnings = self.starter.resume(last, found, reached, in_vain)
+        except InputError as error:
+            if last.outcome == "promoted" and last.inputs.data == found.inputs.data:
+                raise
+            # If the fault is not the old run's, the new one meets it too, and is refused.
+            return self._start(found, f"{last.name} cannot go on ({error.problems[0]})")
         stage = "the gate" if now.state == "completed" else now.stage
         return Tick("continued", last.name, f"Continued {last.name} at {stage}.", warnings)
 

@@ -32,10 +32,10 @@ def _copy_listed(tokenizer: Path, folder: Path) -> None:
         if (source := tokenizer.parent / name).is_relative_to(tokenizer):
             copy = folder / source.relative_to(tokenizer)
             copy.parent.mkdir(parents=True, exist_ok=True)
-            if (
-                not source.is_file()
-                or manifest.digest(shutil.copyfile(source, copy)) != entry.xxh128
-            ):
+            if not source.is_file():
+                raise lost
+            shutil.copyfile(source, copy)
+            if manifest.digest(copy) != entry.xxh128:
                 raise lost
 
 

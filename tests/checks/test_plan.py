@@ -47,7 +47,7 @@ def test_the_printed_example_marks_the_answer_and_stays_text(project, command):
     assert "command line: train.warmup_steps: " in warned
 
 
-def test_an_end_of_turn_token_that_nothing_trains_is_warned_of(project, llama):
+def test_an_end_of_turn_token_that_nothing_else_trains_is_planned(project, llama):
     from safetensors.torch import load_file, save_file
 
     file = shutil.copytree(llama, project / "base") / "model.safetensors"
@@ -55,11 +55,15 @@ def test_an_end_of_turn_token_that_nothing_trains_is_warned_of(project, llama):
     weights["lm_head.weight"][2] = 1.01 * weights["lm_head.weight"][-1]
     save_file(weights, file)
 
-    (warning,) = report("model.name=base").warnings
-    assert 'Set model.new_tokens: ["<|im_end|>"]' in warning
-    assert not report("model.name=base", 'model.new_tokens=["<|im_end|>"]').warnings
-    assert not report("model.name=base", "adapter.modules_to_save=[lm_head]").warnings
-    assert report("model.name=base", "model.new_tokens=[<other>]").warnings
+    planned, frozen = (
+        report("model.name=base"),
+        report("model.name=base", "model.train_end_token=false"),
+    )
+    assert (planned.plan.end_tokens, frozen.plan.end_tokens) == ([2], [])
+    assert planned.plan.size.trainable == frozen.plan.size.trainable + 2 * 32
+    assert not report("model.name=base", 'model.new_tokens=["<|im_end|>"]').plan.end_tokens
+    assert not report("model.name=base", "adapter.modules_to_save=[lm_head]").plan.end_tokens
+    assert report("model.name=base", "model.new_tokens=[<other>]").plan.end_tokens == [2]
 
 
 def test_targets_of_fused_experts_are_taken_by_their_stored_names(project):

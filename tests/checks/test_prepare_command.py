@@ -21,14 +21,16 @@ def large(project, monkeypatch):
         monkeypatch.setattr(module, limit, 1000)
     tiny.write_jsonl(project / "train.jsonl", [*tiny.rows(99), LONG])
     tiny.write_jsonl(project / "eval.jsonl", [LONG])
+    with (project / "run.yaml").open("a") as config:
+        config.write("  max_length: 1024\n")
     return project
 
 
 def test_prepare_counts_and_checks_all_rows(large, command):
     code, out, err = command("prepare", "run.yaml", "data.eval=eval.jsonl", "--json")
     result = json.loads(out)
-    assert (code, result["exact"], result["examples"], result["truncated"]) == (0, True, 100, 2)
-    assert "1 of 1 eval rows are also in the training data" in result["warnings"][-1]
+    assert (code, result["exact"], result["examples"], result["truncated"]) == (0, True, 99, 2)
+    assert "1 of 100 training rows have the prompt of a held-out row" in result["warnings"][-1]
     assert "Tokenizing: " in err
 
     tiny.write_jsonl(large / "train.jsonl", [*tiny.rows(99), {"messages": []}])
@@ -43,10 +45,10 @@ def test_the_prepare_stage_logs_what_the_sample_missed(large, command, monkeypat
     command("submit", "run.yaml", "data.eval=eval.jsonl")
     log = (large / "run/logs/prepare.log").read_text()
     assert log.startswith("Tokenizing: ")
-    assert "100 examples to train on, 1 held out" in log
-    truncated, overlap = json.loads(command("status", "run", "--json")[1])["warnings"]
+    assert "99 examples to train on, 1 held out" in log
+    *_, truncated, overlap = json.loads(command("status", "run", "--json")[1])["warnings"]
     assert truncated.endswith("train.jsonl:100.")
-    assert overlap.startswith("1 of 1 eval rows")
+    assert overlap.startswith("1 of 100 training rows")
 
 
 def test_alpaca_is_the_template_even_beside_a_folder_of_that_name(project):

@@ -20,6 +20,7 @@ class Bench:
     def use(self, tokenizer):
         path = self.folder / f"model{next(self._names)}"
         tokenizer.save_pretrained(path)
+        (path / "config.json").write_text("{}")
         self.model = self.model.model_copy(update={"path": path})
 
     def file(self, content, name=None):

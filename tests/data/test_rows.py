@@ -162,9 +162,8 @@ def test_overlap_is_counted_whatever_the_shape(bench):
     train = tiny.rows(5)
     same = [{"question": row["prompt"], "answer": row["completion"]} for row in train[:2]]
     held_out = bench.file(tiny.rows(1, seed=1) + same)
-    (warning,) = bench.check(bench.file(train), eval=held_out)
-    assert f"2 of 3 eval rows are also in the training data (the first: {held_out}:2)" in warning
-    assert bench.check(bench.file(train[2:]), eval=held_out) == []
+    assert bench.summarize(bench.file(train), eval=held_out).also_held_out == 2
+    assert bench.summarize(bench.file(train[2:]), eval=held_out).warnings == []
 
 
 def test_an_empty_prompt_is_pointed_out(bench):

@@ -171,15 +171,29 @@ def test_each_side_takes_its_files_once(tmp_path, listed, trained, held_out):
 
 
 def test_the_plan_says_what_may_not_be_meant(tmp_path):
+    def doubts(path):
+        return sources.locate(config(tmp_path, path)).doubts
+
     def notes(listed, pattern=""):
         folder = write(tmp_path / str(len(listed)), files(listed))
-        return " ".join(sources.locate(config(tmp_path, folder + pattern)).notes)
+        return " ".join(
+            sources.locate(config(tmp_path, folder + pattern)).notes + doubts(folder + pattern)
+        )
 
     assert "new.jsonl (named for no split)" in notes("train.jsonl new.jsonl")
     assert "b.csv (only one format is read)" in notes("a.jsonl b.csv")
     assert "main, socratic are read together" in notes(GSM)
-    assert "Only 1 of the 6 shards" in notes(SHARDS.split()[0])
-    assert "trained on too: test.jsonl" in notes("data.jsonl test.jsonl", "/*")
+    assert "trained on too: dev_tools.jsonl" in notes("data.jsonl dev_tools.jsonl", "/*")
+
+
+def test_missing_shards_and_a_glob_over_a_test_file_are_refused_until_they_are_named(tmp_path):
+    shards = write(tmp_path / "shards", files(SHARDS.split()[0]))
+    both = write(tmp_path / "both", files("data.jsonl test.jsonl")) + "/*.jsonl"
+    for path, said in ((shards, "only 1 of the 6 shards"), (both, "test.jsonl too")):
+        with pytest.raises(InputError, match=said):
+            sources.locate(config(tmp_path, path))
+    assert len(sources.locate(config(tmp_path, shards + "/*/*")).files) == 1
+    assert len(sources.locate(config(tmp_path, {"path": both, "split": "train"})).files) == 2
 
 
 def test_a_delta_table_with_removed_files_is_refused(tmp_path):

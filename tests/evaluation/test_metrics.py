@@ -53,7 +53,9 @@ def test_rows_that_are_cut_differently_are_not_compared(current, candidate):
 
 def measured(folder, command):
     subject = Subject("base", None, None, Path("/a model"))
-    return measure(Command(run=command, folder=folder), "base", subject, folder / "rows")
+    scores = Scores()
+    measure(Command(run=command, folder=folder), "base", subject, folder / "rows", [], scores)
+    return scores.metrics
 
 
 def test_command_may_chatter_before_its_nested_result(tmp_path):

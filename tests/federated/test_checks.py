@@ -90,7 +90,11 @@ LONG = [{"prompt": "x" * 2000, "completion": "y"}]
         ("", {"local_training_1.json": "[]"}, r"local_training_1.json: has no rows"),
         ("", {"local_training_1.json": ""}, r"local_training_1.json: has no rows"),
         ("", {"local_training_2.json": '[\n{"prompt": "a"'}, r"local_training_2.json:2: not valid"),
-        ("", {"local_training_7.json": json.dumps(LONG)}, r"client 7 .* has no row left"),
+        (
+            "data.max_length=99",
+            {"local_training_7.json": json.dumps(LONG)},
+            r"client 7 .* has no row left",
+        ),
         ("federated.local_eval_size=3", {}, r"holds out all 3 rows of client 1"),
         ("federated.local_eval_size=1.5", {}, r"share between 0 and 1"),
         ("federated.client_fraction=10", {}, r"client_fraction: .*1"),

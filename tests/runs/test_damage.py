@@ -3,6 +3,7 @@
 import json
 import os
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 
@@ -64,7 +65,9 @@ def test_a_released_run_with_a_damaged_file_can_be_seen_and_restarted(tmp_path, 
     if name in ("config.yaml", "state/plan.json"):
         with pytest.raises(InputError, match=f"{name} is missing or damaged.*--restart"):
             claim.refuse_conflicts(run, config, plan, restart=False)
-    with claim.claimed(config, plan, ["train"], restart=True) as left:
+    with claim.claimed(
+        config, SimpleNamespace(plan=plan, warnings=[]), ["train"], restart=True
+    ) as left:
         assert left == ["train"]
     assert (run.earlier / "1/checkpoints/step-3").exists()
 
@@ -167,8 +170,7 @@ def test_a_series_outlives_its_damaged_history(series, harm):
     assert run_at(series.path) == series.run("run-0003")
     for name in ("status", "logs", "cancel"):
         command(name, series.path)
-    with pytest.raises(InputError, match=r"series\.json is missing or damaged"), series.editing():
-        pass
+    assert series.history().runs == history.runs
 
 
 @pytest.mark.parametrize("name", ["current", "run-0001", "run-0002", "run-0003"])

@@ -17,6 +17,7 @@ from launcher.series import pruning
 from launcher.series.folder import Series
 from tests import damage
 from tests.driver import ROOT, Run
+from tests.runs.recorded import as_released
 from tests.safety.conftest import Desk
 
 pytestmark = pytest.mark.ranks
@@ -128,7 +129,7 @@ def test_a_report_replaces_only_an_unedited_report(desk, run):
 def test_a_report_shows_no_secret_that_an_older_run_stored(desk, run):
     settings = run.settings()
     settings.root["slurm"] = {"time": "1h", "env": {"DB_PWD": "hunter2", "NCCL_DEBUG": "INFO"}}
-    run.write("config", settings)
+    as_released(run).config_file.write_text(settings.text)
     desk.succeed("report run")
     page = (run.path / "report.html").read_text()
     assert ("hunter2" in page, "NCCL_DEBUG: INFO" in page) == (False, True)
@@ -142,7 +143,12 @@ def test_pruning_leaves_just_what_others_added_or_changed(desk, kind):
     config = desk.folder / f"{kind}.yaml"
     settings = yaml.safe_load(config.read_text())
     del settings["data"]["cache"], settings["data"]["eval"]
-    settings |= {"output": "series", "retrain": {"gate": {"metric": "score"}}}
+    settings |= {
+        "output": "series",
+        "retrain": {
+            "gate": {"metric": "score", "higher_is_better": True, "min_rows": 8, "margin": 1}
+        },
+    }
     settings["evaluate"] = {"command": """echo '{"score": 1}'"""}
     settings["trackers"] = {"use": ["tensorboard"] * (kind == "full")}
     config.write_text(yaml.safe_dump(settings))

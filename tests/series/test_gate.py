@@ -137,6 +137,7 @@ def test_metric_that_was_not_measured_promotes_nothing():
         ("retrain.webhook=hooks.example/hunter2", "must be a URL"),
         ("evaluate.answer_pattern=a(", "not a regular expression"),
         ("retrain.gate={metric: exact_match, min_rows: 101}", "100 answers are too few"),
+        ("retrain.gate.higher_is_better=true", "whose loss is worse"),
         ("data.eval=null", "needs held-out rows"),
         ("data.train=.", "runs would count as new data"),
         ("output=100%", "holds % or a backslash"),

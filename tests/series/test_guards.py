@@ -209,3 +209,70 @@ def test_file_that_is_replaced_during_a_tick_is_looked_at_again(series, monkeypa
     with pytest.raises(SystemExit):
         main(["retrain", str(series.folder / "run.yaml"), "--json"])
     assert "has lost 100 of the 128 rows" in json.loads(capsys.readouterr().out)["text"]
+
+
+def test_ruined_export_is_rejected_though_the_metric_ties(series):
+    series.configure(evaluate={"command": "echo '{\"score\": 0}'"})
+    series.configure(retrain={"gate": {"metric": "score", "higher_is_better": True}})
+    for topic, count in (("nature", 100), ("food", 28)):
+        series.write(
+            topic, [r | {"completion": "null"} for r in rows(topic, range(100, 100 + count))]
+        )
+    assert series.tick()["outcome"] == "rejected"
+    *today, earlier = series.verdict()["checks"]
+    assert all(check["passed"] for check in today) and "promoted on, loss is" in earlier["text"]
+    assert series.verdict()["interval_of"] == "loss"
+
+
+def test_current_model_is_not_scored_on_rows_that_it_was_trained_on(series):
+    known, new = rows("nature", range(100, 130)), rows("food", range(500, 520))
+    tiny.write_jsonl(series.folder / "held_out.jsonl", known + new)
+    series.configure(data={"eval": "held_out.jsonl", "eval_size": None})
+    series.tick()
+    assert 20 < series.verdict()["rows"] < 35
+
+
+def test_rejection_on_rows_that_only_the_current_model_knows_says_so(series):
+    tiny.write_jsonl(series.folder / "held_out.jsonl", rows("nature", range(100, 130)))
+    series.configure(data={"eval": "held_out.jsonl", "eval_size": None}, train={"steps": 20})
+    assert series.tick()["outcome"] == "rejected"
+    assert "the current model was trained on" in series.news()[-1]["text"]
+    assert series.tick("--accept")["outcome"] == "promoted"
+
+
+def test_killed_run_that_has_lost_its_snapshot_gives_way_to_a_new_one(series):
+    series.write("stone", rows("stone", range(100, 130)))
+    series.give("retrain run.yaml", -9, kill_when=(series.output / "run-0002/metrics.jsonl").exists)
+    shutil.rmtree(series.output / "run-0002/data")
+    assert series.tick()["text"].startswith("Started run-0003: run-0002 cannot go on")
+
+
+def test_damaged_adapter_is_not_served_and_a_failed_hook_is_owed(series):
+    series.configure(retrain={"on_promote": "test -e ready"})
+    (series.output / "run-0001/adapter/adapter_model.safetensors").write_bytes(b"")
+    assert "on_promote exited with 1" in series.tick(code=1)["errors"][0]
+    assert "on_promote exited with 1" in series.tick(code=1)["errors"][0]
+    (series.folder / "ready").touch()
+    assert (series.tick()["action"], series.current()) == ("continued", "run-0001")
+    assert series.events() == ["failed", "failed", "failed", "failed", "promoted"]
+
+
+def test_series_moves_together_with_its_base(tmp_path, llama):
+    def project(name):
+        return Nightly(tmp_path / name, "./base", merge=False, train={"steps": 9})
+
+    series = project("here")
+    shutil.copytree(llama, series.folder / "base")
+    series.write("nature", rows("nature", range(100, 200)))
+    series.tick()
+    series.folder.rename(tmp_path / "there")
+    series = project("there")
+    assert series.tick("train.steps=20")["outcome"] == "promoted"
+    for _ in range(2):
+        series.give("rollback models")
+    series.folder.rename(tmp_path / "yonder")
+    series = project("yonder")
+    series.news()
+    series.tick()
+    assert (series.output / "current/merged").resolve() == series.folder / "base"
+    assert "repaired" in series.events()

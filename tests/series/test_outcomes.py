@@ -10,7 +10,8 @@ import pytest
 
 from launcher.config.series import Retrain
 from launcher.series import outcomes, webhook
-from launcher.series.folder import Entry, Inputs, Series
+from launcher.series.folder import Series
+from launcher.series.history import Entry, Inputs
 from tests import damage
 
 

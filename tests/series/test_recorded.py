@@ -20,7 +20,7 @@ from launcher.series.starting import Starter
 from tests.series.team import Team, decide, rows
 
 
-def record(starter, config):
+def record(starter, config, *_):
     """Leave what a run that went through all its stages would."""
     run = RunFolder(config.output)
     plan = Plan(

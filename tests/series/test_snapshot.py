@@ -89,7 +89,7 @@ def test_folder_of_classification_rows_keeps_its_meaning(tmp_path):
 def test_number_of_held_out_rows_becomes_a_split_that_lasts(tmp_path):
     def held_out(hashes, size):
         table = np.zeros(len(hashes), ROW)
-        table["hash"], table["line"] = hashes, np.arange(len(hashes))
+        table["prompt"], table["line"] = hashes, np.arange(len(hashes))
         return {hashes[index] for index in mixing.split(table, [], size)["eval"]}
 
     path = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows(500))

@@ -90,7 +90,7 @@ def test_data_that_is_put_back_neither_trains_nor_undoes_the_rollback(team, seri
 
 
 def test_new_rows_are_counted_by_content(team, submitted):
-    team.data.write_text("".join(team.data.read_text().splitlines(keepends=True)[20:]))
+    team.data.write_text("".join(team.data.read_text().splitlines(keepends=True)[5:]))
     team.add(rows(range(400, 409)))
     assert decide(team, "retrain.min_new_rows=10").text.startswith("9 rows are new")
     team.add(rows([409]))

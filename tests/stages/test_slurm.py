@@ -89,7 +89,7 @@ def test_run_outlives_what_a_cluster_does_to_it(tmp_path, llama, cluster, undist
     assert (train["JobState"], train["Restarts"], train["NumNodes"]) == ("COMPLETED", "1", "2")
     assert (merge["JobState"], merge["NumNodes"]) == ("COMPLETED", "1")
     assert run.status()["state"] == "completed"
-    assert "train.jsonl" in run.status()["warnings"][0]
+    assert "train.jsonl: has changed" in run.status()["warnings"][-1]
     stored = (path for path in run.path.rglob("*") if path.is_file())
     assert not [path for path in stored if b"s3cr3t" in path.read_bytes()]
 
@@ -165,7 +165,7 @@ def test_status_and_cancel_of_a_waiting_run(tmp_path, llama, cluster):
         trial = ("sbatch", "--test-only", "--nodes=2", "--wrap=true")
         wait_until(lambda: run.start(*trial).wait() == 0, "the nodes to return")
     assert away["state"] == "pending"
-    assert "Slurm does not answer" in away["warnings"][0]
+    assert "Slurm does not answer" in away["warnings"][-1]
 
     assert json.loads(run.cli("cancel", run.path, "--json"))["state"] == "stopped"
     assert not queue(cluster)

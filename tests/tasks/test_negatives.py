@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from launcher.data.cache import Prepared
-from launcher.tasks import ranking
+from launcher.data.queries import Row
 from launcher.tasks.embedding import Embedding
 from tests import tiny
 from tests.tasks import cases
@@ -46,7 +46,7 @@ def test_classification_rows_have_only_their_own_negatives(llama, tmp_path):
 
 
 def test_each_step_draws_its_own_group_from_all_of_a_rows_passages():
-    row = ranking.Row(None, ["p1", "p2"], ["n1", "n2", "n3", "n4"])
+    row = Row(None, ["p1", "p2"], ["n1", "n2", "n3", "n4"], set())
     groups = [row.drawn(3, 0, step, 5) for step in range(400)]
     assert all(g[0] in row.positives and len({*g[1:]} & {*row.negatives}) == 2 for g in groups)
     drawn = Counter(passage for group in groups for passage in group)

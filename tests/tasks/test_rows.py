@@ -152,7 +152,8 @@ def test_a_split_keeps_a_query_on_one_side(llama, tmp_path):
     ],
 )
 def test_what_is_seldom_meant_is_pointed_out(task, row, warning, llama, tmp_path):
-    assert any(warning in one for one in checked(tmp_path, llama, task, [row]).warnings)
+    rows = [row, *cases.queries(1) * (task == "embedding")]
+    assert any(warning in one for one in checked(tmp_path, llama, task, rows).warnings)
 
 
 SCORED = QUERY | {"pos_scores": [1], "neg_scores": [0, 0]}
@@ -182,7 +183,7 @@ DISTILL = {"type": "embedding", "distill": True}
         (DISTILL, [SCORED, QUERY], ":2: task.distill needs"),
         ("reranker", [QUERY, QUERY | {"neg": ["p"]}], ":2: .*a reranker needs one"),
         ({"type": "reranker", "group_size": 1}, [QUERY], "task.group_size: 1 leaves"),
-        ({"type": "reranker", "question": "?" * 1020}, [QUERY], "leave no room"),
+        ({"type": "reranker", "question": "?" * 2044}, [QUERY], "leave no room"),
         ({"type": "dpo", "pooling": "cls"}, [PAIR], "task.pooling: is for embedding"),
         ({"type": "embedding", "matryoshka": [64]}, [QUERY], "more than the 32 dimensions"),
         ({"type": "embedding", "query_max_length": 4096}, [QUERY], "only 2048 positions"),

@@ -34,9 +34,7 @@ def test_pairs_are_scored_as_lists_are(tmp_path, kind):
 def test_pairs_that_share_a_query_are_not_each_others_negatives(tmp_path):
     pairs = [{"anchor": row["query"], "positive": row["pos"][0]} for row in PAIRS]
     train = {"steps": 40, "batch_size": len(pairs), "learning_rate": 1e-2}
-    run = cases.new_run(
-        tmp_path, "embedding", rows=(pairs, pairs), train=train, data={"train_on_eval": True}
-    )
+    run = cases.new_run(tmp_path, "embedding", rows=(pairs, pairs), train=train)
     runs.train(run)
     assert runs.column(run, "loss")[-1] < math.log(3) / 10
     assert runs.column(run, "eval_mrr")[-1] == 1

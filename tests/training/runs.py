@@ -52,6 +52,7 @@ def new_run(folder, base, rows=ROWS, held_out=HELD_OUT, **sections):
             "eval": str(tiny.write_jsonl(folder / "eval.jsonl", held_out)),
             "cache": folder / "cache",
             "shuffle": False,
+            "train_on_eval": True,
         },
         "task": {},
         "adapter": {},
