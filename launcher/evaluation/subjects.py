@@ -124,13 +124,13 @@ def model_files(run: RunFolder) -> tuple[bool, Path | None]:
         return False, run.model
     # In a run that does not merge, a folder of that name may be anything.
     merged = run.merged.exists() and bool(run.config().merges or report.survey(run.merged).sizes)
-    if not merged:
+    if run.adapter.exists() or not merged:
         result.require_whole(run)
+    if not merged:
         return True, None
     if problem := report.problem(run.merged):
         raise InputError(f"{problem}. Restore it, or move {run.merged} away and merge again.")
-    whole = run.adapter.exists() and not result.damage(run)
-    return whole and _base_is_intact(run.plan()), run.merged
+    return run.adapter.exists() and _base_is_intact(run.plan()), run.merged
 
 
 def _tokenizer(run: RunFolder) -> Path | None:

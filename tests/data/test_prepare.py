@@ -44,7 +44,7 @@ def test_the_summary_counts_what_the_ranks_will_read(bench):
     ("settings", "lengths", "counts"),
     [
         ({}, [23, 30], (1, 1, 1)),
-        ({"train_on_prompt": True}, [23, 30], (1, 1, 1)),
+        ({"train_on_prompt": True}, [23, 30, 30], (2, 0, 1)),
         ({"long_rows": "drop"}, [23], (0, 2, 1)),
     ],
 )

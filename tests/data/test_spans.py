@@ -317,4 +317,6 @@ def test_rows_of_several_examples_are_counted_and_asked_as_rows(bench):
     assert (len(data.eval), row_ends(data.eval.rows).sum()) == (6, 3)
     assert _held_out(data.train.rows, 2).sum() == 4
     decode = AutoTokenizer.from_pretrained(data.tokenizer_folder).decode
-    assert ["Last" in decode(one.expected) for one in _questions(data, 3)] == [True] * 3
+    assert [
+        "Last" in decode(one.expected) for one in _questions(data.eval, data.stop_token_ids, 3)
+    ] == [True] * 3

@@ -253,7 +253,8 @@ def test_damaged_adapter_is_not_served_and_a_failed_hook_is_owed(series):
     assert "on_promote exited with 1" in series.tick(code=1)["errors"][0]
     assert "on_promote exited with 1" in series.tick(code=1)["errors"][0]
     (series.folder / "ready").touch()
-    assert (series.tick()["action"], series.current()) == ("continued", "run-0001")
+    assert series.tick()["outcome"] == "promoted"
+    assert (series.output / "current/adapter/adapter_model.safetensors").stat().st_size
     assert series.events() == ["failed", "failed", "failed", "failed", "promoted"]
 
 
