@@ -72,6 +72,8 @@ class Evaluation(Comparison):
     trained_on: int = 0
     seen_by_current: int = 0
     earlier: Comparison | None = None
+    earlier_still_held_out: bool = False
+    """Whether all of those rows are among today's."""
     earlier_problem: str | None = None
     samples: list[Sample]
     gpu_seconds: float

@@ -59,6 +59,7 @@ def evaluate(
         trained_on=own.trained_on,
         seen_by_current=own.seen_by_current,
         earlier=_compared(earlier) if earlier else None,
+        earlier_still_held_out=bool(earlier) and not earlier["candidate"].has_other_rows,
         earlier_problem=problem,
         samples=_samples(scores),
         gpu_seconds=(time.monotonic() - started) * layout.planned(config).gpus,

@@ -141,10 +141,14 @@ def _on_earlier_rows(gate: Gate, evaluation: Evaluation, today: _Contest) -> Ite
         then = _Contest.of(gate.metric if is_measured else "loss", gate, earlier)
         if is_measured and (then.gain != 0 or gate.metric == "loss"):
             allowed = max(gate.margin, 0)
-            outweighs = then.gain + max(today.gain, 0) < -allowed and earlier.rows >= gate.min_rows
-            passed = then.gains[1] >= -allowed and not outweighs
-        elif is_measured or today.gain == 0:  # A tie goes to the loss here too.
-            then = _Contest.of("loss", gate, earlier)
+            clearly = then.gains[1] < -allowed
+            outweighs = then.gain + max(today.gain, 0) < -allowed
+            if evaluation.earlier_still_held_out:  # Today's figure has them in it.
+                passed = not (clearly and outweighs)
+            else:
+                passed = not (clearly or (outweighs and earlier.rows >= gate.min_rows))
+        elif not evaluation.earlier_still_held_out and (is_measured or today.gain == 0):
+            then = _Contest.of("loss", gate, earlier)  # A tie goes to the loss here too.
             passed = then.gains[1] >= 0
         else:
             return

@@ -86,7 +86,13 @@ def test_gain_that_may_be_chance_does_not_pay_for_a_clear_loss():
 
 @pytest.mark.parametrize(
     ("rise", "reach", "passed"),
-    [(-0.1, 0.1, True), (0.05, 0.1, True), (0.05, 0.01, False), (0.3, 0.5, False)],
+    [
+        (-0.1, 0.1, True),
+        (0.05, 0.1, True),
+        (0.05, 0.01, False),
+        (0.3, 0.5, False),
+        (0.3, 0.1, False),
+    ],
 )
 def test_on_the_current_models_rows_a_loss_must_be_unclear_and_below_todays_gain(
     rise, reach, passed
@@ -96,6 +102,8 @@ def test_on_the_current_models_rows_a_loss_must_be_unclear_and_below_todays_gain
     evaluation = scored(earlier=earlier, current={"loss": 1}, candidate={"loss": 0.8})
     assert judge(Gate(), evaluation).passed == passed
     assert judge(Gate(), evaluation, excused=True).passed
+    evaluation.earlier_still_held_out = True
+    assert judge(Gate(), evaluation).passed == (rise < 0.2 or reach > rise)
 
 
 @pytest.mark.parametrize("count", [2, 3, 5, 6, 20, 300])
