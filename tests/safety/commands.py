@@ -35,7 +35,8 @@ def launch(folder, command, kill_when=None):
         process.start()
         while kill_when and process.is_alive():
             if kill_when():
-                _kill(psutil.Process(process.pid))
+                _kill(process.pid)
+                break
             process.join(0.005)
         process.join(240)
         process.kill()
@@ -44,11 +45,11 @@ def launch(folder, command, kill_when=None):
     return Done(command, process.exitcode, out, err)
 
 
-def _kill(process):
+def _kill(pid):
     with contextlib.suppress(psutil.NoSuchProcess):
-        process.suspend()
+        (process := psutil.Process(pid)).suspend()
         for child in process.children():
-            _kill(child)
+            _kill(child.pid)
         process.kill()
 
 

@@ -126,9 +126,10 @@ class Year:
 
     def job_killed(self):
         stage = self.draw.choice(["train", "merge", "evaluate"])
+        earlier = set(self.series.output.glob(f"run-*/state/{stage}.json"))
 
         def is_running():
-            records = self.series.output.glob(f"run-*/state/{stage}.json")
+            records = set(self.series.output.glob(f"run-*/state/{stage}.json")) - earlier
             return any('"running"' in record.read_text() for record in records)
 
         self.truth["food"] += rows("food", [100 + len(self.truth["food"])])
