@@ -100,7 +100,8 @@ def expected(tokenizer, style, messages, tools):
 
 
 def assert_matches(examples, tokenizer, style, rows):
-    by_row = [list(own) for _, own in groupby(range(len(examples)), examples.origin)]
+    origins = examples.rows[["line", "hash"]].tolist()  # A JSON array may be one line.
+    by_row = [list(own) for _, own in groupby(range(len(examples)), origins.__getitem__)]
     for row, own in zip(rows, by_row, strict=True):
         messages, tools = adapted(style, row)
         found = [(examples[i][0].tolist(), examples[i][1].tolist()) for i in own]

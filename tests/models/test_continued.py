@@ -211,7 +211,9 @@ def test_a_continued_run_is_scored_after_its_first_adapter_is_gone(tmp_path):
     shutil.rmtree(first)
     config = run.config().model_copy(update={"evaluate": Evaluate(generate=2)})
     loss = reference.loss(*loaded(base, run.adapter, EXACT), ROWS[:4])
-    assert evaluate(run, config, None).metrics["candidate"]["loss"] == pytest.approx(loss, abs=1e-5)
+    assert evaluate(run, config, None)[0].metrics["candidate"]["loss"] == pytest.approx(
+        loss, abs=1e-5
+    )
 
 
 @slow

@@ -32,7 +32,7 @@ def rows(numbers, things=tuple(COLOURS)):
 class Team(Run):
     """Its first rows teach only half of what the held-out rows ask."""
 
-    def __init__(self, folder, model, cluster=None, output=None, **sections):
+    def __init__(self, folder, base, cluster=None, output=None, **sections):
         folder.mkdir(parents=True, exist_ok=True)
         self.cluster, self.config = cluster, folder / "run.yaml"
         self.environment = ONE_THREAD
@@ -42,7 +42,7 @@ class Team(Run):
         tiny.write_jsonl(folder / "held_out.jsonl", self.held_out)
         settings = {
             "output": str(self.output),
-            "model": {"name": str(model)},
+            "model": {"name": str(base)},
             "data": {"train": "rows.jsonl", "eval": "held_out.jsonl"},
             "adapter": {"r": 4, "modules_to_save": ["lm_head"]},
             "train": {"batch_size": 8, "steps": 60, "learning_rate": 1e-2, "eval_steps": 15},

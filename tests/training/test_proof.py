@@ -284,7 +284,7 @@ def without_gradients(world, all_runs):
     backward = Passes.backward
 
     def in_vain(self, work, examples, count, scale, seed):
-        return backward(self, work, examples, count, 0.0, seed)
+        return backward(self, work, examples, float("inf"), scale, seed)
 
     with patch.object(Passes, "backward", in_vain):
         for run in all_runs:
