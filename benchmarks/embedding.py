@@ -25,13 +25,13 @@ import torch
 import torch.distributed as dist
 
 from launcher.checks.plan import check
-from launcher.cluster import connect
 from launcher.config.schema import Config
 from launcher.data.cache import Prepared
+from launcher.distributed import connect
+from launcher.distributed.control import Control
 from launcher.runs.folder import RunFolder
 from launcher.training.assembly import build
-from launcher.training.checkpoints import Progress
-from launcher.training.control import Control
+from launcher.training.checkpoints import TrainState
 
 Pairs = list[tuple[str, str]]
 Step = Callable[[], float]
@@ -66,7 +66,7 @@ def ours(model: str, pairs: Pairs, batch: int, folder: Path) -> Step:
     run.store(config, report.plan)
     world = connect.join(0, report.layout, torch.device("cpu"), dist.HashStore(), 600)
     loop = build(run, config, report.plan, Prepared(report.plan.data.cache), world, Control())
-    progress = Progress()
+    progress = TrainState()
 
     def step() -> float:
         loop._step(progress)

@@ -37,7 +37,7 @@ def build(folder: Path, layers: int, vocabulary: int) -> None:
     from peft import LoraConfig, get_peft_model
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    from launcher.config.merge import Merge
+    from launcher.config.merge import MergeConfig
     from launcher.merging.tensors import Spec, blocks, create_weights
 
     config = LlamaConfig(
@@ -58,7 +58,7 @@ def build(folder: Path, layers: int, vocabulary: int) -> None:
     torch.manual_seed(0)
     # Drawing every value would take longer than the merge.
     pool = torch.randn(2**24).mul_(0.02).bfloat16()
-    for target in create_weights(folder / "base", layout, Merge()).values():
+    for target in create_weights(folder / "base", layout, MergeConfig()).values():
         for rows in blocks(target.shape):
             shape = torch.Size([rows.stop - rows.start, *target.shape[1:]])
             values = pool[torch.randint(len(pool) - shape.numel(), ()) :][: shape.numel()]

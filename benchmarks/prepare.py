@@ -30,9 +30,9 @@ Work = Callable[[], tuple[int, int]]
 def ours(rows: Path, model: Path, scratch: Path, _: int) -> Work:
     from transformers import AutoTokenizer
 
+    from launcher.artifacts.pinned import PinnedModel
     from launcher.config.schema import Config
     from launcher.data import cache_key, prepare
-    from launcher.runs.plan import PinnedModel
 
     AutoTokenizer.from_pretrained(
         model

@@ -7,11 +7,13 @@ import math
 from pathlib import Path
 
 from benchmarks.turns import print_table
-from launcher.checks import memory, sizing
-from launcher.checks.memory import GIB
+from launcher.artifacts.pinned import PinnedModel
+from launcher.config.engine_request import EngineRequest
 from launcher.config.schema import Config
 from launcher.errors import InputError
-from launcher.runs.plan import EngineRequest, Layout, ModelSize, PinnedData, PinnedModel, Plan
+from launcher.runs.plan import ModelSize, PinnedData, Plan, Topology
+from launcher.sizing import memory, strategy
+from launcher.sizing.memory import GIB
 
 ROWS_PER_GPU, ROW_TOKENS = 8, 2048
 NODES = (1, 2, 4, 16, 64)
@@ -43,7 +45,7 @@ MODELS = {
 }
 
 
-def cells(size: ModelSize, layout: Layout, gpu: int) -> list[str]:
+def cells(size: ModelSize, layout: Topology, gpu: int) -> list[str]:
     train = {"batch_size": ROWS_PER_GPU * layout.ranks}
     settings = {"output": "run", "model": {"name": "a/b"}, "data": {"train": "rows"}}
     config = Config.model_validate(settings | {"train": train})
@@ -54,9 +56,9 @@ def cells(size: ModelSize, layout: Layout, gpu: int) -> list[str]:
         engine=EngineRequest(),
         size=size,
     )
-    choice = sizing.choose(config, plan, layout, gpu, ROW_TOKENS)
+    choice = strategy.choose(config, plan, layout, gpu, ROW_TOKENS)
     try:
-        sizing.require_possible(config, plan, layout, choice, gpu)
+        strategy.require_possible(config, plan, layout, choice, gpu)
     except InputError:
         return ["refused", "", "", "", ""]
     needed = memory.estimate(config, size, layout, choice, ROW_TOKENS).total
@@ -65,10 +67,10 @@ def cells(size: ModelSize, layout: Layout, gpu: int) -> list[str]:
         micro_batches = math.ceil(ROWS_PER_GPU * ROW_TOKENS / choice.token_budget)
         moved += 2 * micro_batches * 2 * size.parameters
     return [
-        sizing.engine_name(choice.engine),
+        strategy.engine_name(choice.engine),
         f"{choice.token_budget:,}",
         str((choice.recomputed_layers or size.layers) * choice.activation_checkpointing),
-        f"{needed / GIB:.0f}" + " (warned)" * (needed > sizing.USABLE * gpu),
+        f"{needed / GIB:.0f}" + " (warned)" * (needed > strategy.USABLE * gpu),
         f"{moved * (1 - 1 / layout.nodes) / GIB:,.1f}",
     ]
 
@@ -83,7 +85,7 @@ def main() -> None:
                 [
                     name,
                     str(nodes),
-                    *cells(size, Layout(nodes=nodes, ranks_per_node=gpus, gpus=True), gib * GIB),
+                    *cells(size, Topology(nodes=nodes, ranks_per_node=gpus, gpus=True), gib * GIB),
                 ]
                 for name, size in MODELS.items()
                 for nodes in NODES

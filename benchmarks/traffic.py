@@ -11,8 +11,8 @@ from pathlib import Path
 
 from benchmarks import turns
 from benchmarks.turns import MIB
-from launcher.checks.sizing import USABLE, engine_name
 from launcher.runs.folder import RunFolder, Setup
+from launcher.sizing.strategy import USABLE, engine_name
 from tests import testbed
 
 CASES = {

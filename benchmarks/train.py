@@ -27,9 +27,9 @@ import torch
 from benchmarks import turns
 from benchmarks.turns import MIB, Trainer, spread
 from launcher.cluster.allocator import CPU_ALLOCATOR
-from launcher.data.batches import deal
+from launcher.data.batches import assign
 from launcher.data.cache import Prepared
-from launcher.tasks.causal import Batch, Row
+from launcher.tasks.causal import MicroBatch, Row
 
 OURS = "launcher"
 _KEEPS = {"gradient_checkpointing": False}
@@ -154,8 +154,8 @@ class Benchmark:
         head = self.model["vocab_size"] * hidden
         frozen = self.plan["parameters"] - head * (2 - self.model["tie_word_embeddings"])
         total = 0
-        for (members,) in deal([len(ids) for ids, _ in rows], 1, self.token_budget):
-            batch = Batch.of([rows[n] for n in members], 0, torch.device("cpu"), lean=True)
+        for (members,) in assign([len(ids) for ids, _ in rows], 1, self.token_budget):
+            batch = MicroBatch.of([rows[n] for n in members], 0, torch.device("cpu"), lean=True)
             sizes = zip(batch.packing.lengths, batch.packing.contexts, strict=True)
             total += 6 * layers * hidden * sum(own * (2 * whole - own) for own, whole in sizes)
             total += batch.ids.numel() * (4 * frozen + 6 * self.plan["trainable_parameters"])

@@ -20,7 +20,7 @@ ALWAYS_HASHED = 16 * 2**20
 """A larger file is read again only if the file system says that it was touched."""
 
 
-class Entry(BaseModel):
+class FileEntry(BaseModel):
     size: int
     xxh128: str
     stamp: tuple[int, int] | None = None
@@ -33,12 +33,12 @@ class Manifest(BaseModel):
     """What the folder is, such as `adapter` or `tokens`."""
     about: dict[str, str] = {}
     """Fingerprints of what it was made from."""
-    files: dict[str, Entry]
+    files: dict[str, FileEntry]
     """By path within the folder."""
 
     @field_validator("files")
     @classmethod
-    def _inside(cls, files: dict[str, Entry]) -> dict[str, Entry]:
+    def _inside(cls, files: dict[str, FileEntry]) -> dict[str, FileEntry]:
         if not are_inside(files):
             raise ValueError("lists a file outside its folder")
         return files
@@ -84,10 +84,10 @@ def names(folder: Path) -> Iterator[str]:
 def write(folder: Path, kind: str, only: Iterable[str] | None = None, **about: str) -> Manifest:
     """List all that the folder holds, or `only` these files."""
 
-    def entry(name: str) -> tuple[str, Entry]:
+    def entry(name: str) -> tuple[str, FileEntry]:
         size = (path := folder / name).stat().st_size
         stamp = _stamp(path) if size > ALWAYS_HASHED else None
-        return name, Entry(size=size, stamp=stamp, xxh128=digest(path))
+        return name, FileEntry(size=size, stamp=stamp, xxh128=digest(path))
 
     with ThreadPoolExecutor(4) as pool:
         files = dict(pool.map(entry, names(folder) if only is None else only))

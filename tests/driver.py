@@ -124,7 +124,7 @@ class Run:
     def pid(self, rank):
         """Of that rank in the newest attempt, once it has started."""
         return self.wait(
-            lambda: self._json(f"attempts/{len(self.attempts())}/pulse-{rank}").get("pid"),
+            lambda: self._json(f"attempts/{len(self.attempts())}/heartbeat-{rank}").get("pid"),
             f"rank {rank} to start",
         )
 

@@ -6,7 +6,7 @@ import os
 
 os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1")
 for module in [
-    "launcher.training.stage",
+    "launcher.stages.worker",
     "launcher.engines.ddp",
     "launcher.engines.fsdp",
     "launcher.engines.zero",

@@ -10,7 +10,7 @@ import traceback
 from multiprocessing.connection import wait
 from pathlib import Path
 
-from launcher.runs.plan import Layout
+from launcher.runs.plan import Topology
 
 PATIENCE = 200
 """Seconds for which a rank waits for the others."""
@@ -28,7 +28,7 @@ def context(gpus=False):
 
 def on_ranks(ranks, function, *args, nodes=1, gpus=False, timeout=240):
     """Each rank's `function(world, *args)`, or the first exception. Their output is printed."""
-    layout = Layout(nodes=nodes, ranks_per_node=ranks // nodes, gpus=gpus)
+    layout = Topology(nodes=nodes, ranks_per_node=ranks // nodes, gpus=gpus)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         processes = [
@@ -65,7 +65,7 @@ def _results(processes, folder, deadline):
 def _rank(rank, layout, folder, function, args):
     import torch.distributed as dist
 
-    from launcher.cluster import connect
+    from launcher.distributed import connect
 
     log = os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)

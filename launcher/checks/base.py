@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from importlib.util import find_spec
 
-from launcher.checks.sizing import engine_name
+from launcher.artifacts import kinds
+from launcher.artifacts.files import read_settings
+from launcher.artifacts.pinned import PinnedModel
+from launcher.artifacts.settings import of_text
+from launcher.config.engine_request import EngineRequest
 from launcher.config.schema import Config
 from launcher.config.task import RETRIEVAL
-from launcher.models import kinds
-from launcher.models.files import read_settings
-from launcher.models.settings import of_text
-from launcher.runs.plan import EngineRequest, PinnedModel
+from launcher.sizing.strategy import engine_name
 
 
 def quantization_problems(config: Config, engine: EngineRequest) -> Iterator[str]:

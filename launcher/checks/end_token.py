@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
+from launcher.artifacts.pinned import PinnedModel
+from launcher.artifacts.settings import token_ids
 from launcher.config.schema import Config
 from launcher.models import stored
-from launcher.models.settings import token_ids
-from launcher.runs.plan import PinnedModel
 
 _ALIKE = 0.05
 """A distance between rows, relative to their length. SmolLM2-135M's `<|im_end|>` is 0.014 from its

@@ -5,10 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from launcher import manifest
+from launcher.artifacts.files import config_name, read_settings
+from launcher.artifacts.pinned import PinnedModel
 from launcher.errors import InputError
 from launcher.models import stored
-from launcher.models.files import config_name, read_settings
-from launcher.runs.plan import PinnedModel
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 

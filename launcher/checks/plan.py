@@ -4,12 +4,16 @@ from collections.abc import Callable
 from pathlib import Path
 
 from launcher import __version__, imports
-from launcher.checks import base, disk, memory, services, sizing
+from launcher.artifacts import hub, kinds
+from launcher.artifacts.files import read_settings
+from launcher.artifacts.pinned import PinnedModel
+from launcher.checks import base, disk, services
 from launcher.checks.problems import Problems
-from launcher.checks.report import Report, doubts
+from launcher.checks.report import CheckReport, doubts
 from launcher.cluster.admission import check_request
 from launcher.cluster.layout import planned
 from launcher.config.engine_file import engine_request
+from launcher.config.engine_request import EngineRequest
 from launcher.config.schema import Config
 from launcher.data import cache_key, rows, sources
 from launcher.data.batches import total_steps
@@ -17,10 +21,9 @@ from launcher.data.cache import FORMAT, Prepared
 from launcher.data.prepare import Summary, summarize
 from launcher.evaluation.needs import require_something_to_measure
 from launcher.federated import checks as federation
-from launcher.models import hub, kinds
-from launcher.models.files import read_settings
 from launcher.runs.folder import RunFolder
-from launcher.runs.plan import EngineRequest, Layout, PinnedData, PinnedModel, Plan
+from launcher.runs.plan import PinnedData, Plan, Topology
+from launcher.sizing import memory, strategy
 
 _OLD_TOKENS = (
     "This run keeps the tokens that it began with. An earlier launcher made them, which read some "
@@ -35,10 +38,10 @@ _END_TOKEN = (
 def check(
     config: Config,
     *,
-    layout: Layout | None = None,
+    layout: Topology | None = None,
     place: Callable[[str], str] | None = None,
     earlier: Plan | None = None,
-) -> Report:
+) -> CheckReport:
     """`layout` is given inside an allocation, and `earlier` for a run that is being continued."""
     problems, warnings = Problems(place), []
     with problems.gathered():
@@ -112,13 +115,13 @@ def check(
     begun = earlier if earlier and _has_begun(config) else None
     warnings += summary.warnings
 
-    def sized() -> Report:
+    def sized() -> CheckReport:
         report = _report(config, plan, layout, summary.model_copy(deep=True), list(warnings))
         if config.federated:
             with problems.gathered():
                 _add_rounds(config, report, adapted.active_peft_config)
         with problems.gathered():
-            sizing.require_possible(config, plan, layout, report.choice, report.device_memory)
+            strategy.require_possible(config, plan, layout, report.choice, report.device_memory)
         with problems.gathered():
             disk.require_room(config.output, _output_size(config, plan, layout))
         problems.stop_if_any()
@@ -185,21 +188,21 @@ def _pin_adapter(config: Config, earlier: Plan | None) -> PinnedModel | None:
 
 
 def _report(
-    config: Config, plan: Plan, layout: Layout, data: Summary, warnings: list[str]
-) -> Report:
+    config: Config, plan: Plan, layout: Topology, data: Summary, warnings: list[str]
+) -> CheckReport:
     device_memory = memory.gpu_memory(config) if layout.gpus else None
     longest = plan.longest
-    choice = sizing.choose(config, plan, layout, device_memory, longest)
+    choice = strategy.choose(config, plan, layout, device_memory, longest)
     engines = [EngineRequest(kind="ddp")]
     if not config.model.quantize:
         engines += [EngineRequest(kind="fsdp"), EngineRequest(kind="deepspeed")]
     estimates = {
-        sizing.engine_name(engine): memory.estimate(
+        strategy.engine_name(engine): memory.estimate(
             config, plan.size, layout, choice.model_copy(update={"engine": engine}), longest
         ).total
         for engine in [*engines, choice.engine]
     }
-    return Report(
+    return CheckReport(
         plan=plan,
         layout=layout,
         data=data,
@@ -213,7 +216,7 @@ def _report(
     )
 
 
-def _add_rounds(config: Config, report: Report, adapter: object) -> None:
+def _add_rounds(config: Config, report: CheckReport, adapter: object) -> None:
     clients = federation.expected_clients(config, report.plan.data, report.data.examples)
     federation.require_suitable(config, adapter, clients)
     report.steps, line = federation.summary(config, clients)
@@ -222,7 +225,7 @@ def _add_rounds(config: Config, report: Report, adapter: object) -> None:
     report.warnings += federation.doubts(config, report.plan, clients, at_once)
 
 
-def _output_size(config: Config, plan: Plan, layout: Layout) -> int:
+def _output_size(config: Config, plan: Plan, layout: Topology) -> int:
     # The kept ones, the best one and the one being written; each holds Adam's two moments too.
     checkpoints = (config.train.keep_checkpoints + 2) * 12 * plan.size.trainable
     checkpoints += federation.stored_size(config, plan) if config.federated else 0

@@ -4,20 +4,20 @@ from collections.abc import Iterator
 
 from pydantic import BaseModel
 
-from launcher.checks import memory, sizing
 from launcher.config.fields import format_size
 from launcher.config.schema import Config
 from launcher.data.prepare import Summary
-from launcher.runs.plan import Choice, Layout, Plan
+from launcher.runs.plan import Plan, Strategy, Topology
+from launcher.sizing import memory, strategy
 
 
-class Report(BaseModel):
+class CheckReport(BaseModel):
     plan: Plan
-    layout: Layout
+    layout: Topology
     data: Summary
     steps: int
     learning_rate: float
-    choice: Choice
+    choice: Strategy
     device_memory: int | None
     """One GPU's, where the config tells it."""
     estimates: dict[str, int]
@@ -27,7 +27,7 @@ class Report(BaseModel):
     warnings: list[str]
 
 
-def doubts(config: Config, report: Report) -> Iterator[str]:
+def doubts(config: Config, report: CheckReport) -> Iterator[str]:
     """What is allowed, but seldom meant."""
     train, layout = config.train, report.layout
     if train.warmup_steps >= report.steps:
@@ -53,11 +53,11 @@ def doubts(config: Config, report: Report) -> Iterator[str]:
             f"train.batch_size: {train.batch_size} examples per step leave some of the "
             f"{layout.ranks} ranks idle. It counts over all ranks."
         )
-    needed = report.estimates[sizing.engine_name(report.choice.engine)]
-    if report.device_memory and needed > sizing.USABLE * report.device_memory:
+    needed = report.estimates[strategy.engine_name(report.choice.engine)]
+    if report.device_memory and needed > strategy.USABLE * report.device_memory:
         yield (
             f"engine: needs about {format_size(needed)} of a GPU's "
-            f"{format_size(report.device_memory)}, and may run out. {sizing.advice(config)}"
+            f"{format_size(report.device_memory)}, and may run out. {strategy.advice(config)}"
         )
     asked = config.slurm and config.slurm.memory
     if asked and asked < report.host_memory / memory.MARGIN:

@@ -9,14 +9,16 @@ import torch
 from torch import nn
 from transformers import AutoConfig, AutoTokenizer
 
+from launcher.artifacts import kinds
+from launcher.artifacts.files import read_settings
+from launcher.artifacts.pinned import PinnedModel
 from launcher.config.schema import Config
 from launcher.errors import InputError, did_you_mean
-from launcher.models import kinds, purpose
+from launcher.models import purpose
 from launcher.models.adapters import peft_config
-from launcher.models.files import read_settings
-from launcher.models.lean import is_lean_mlp
+from launcher.models.fused import is_fused_mlp
 from launcher.models.loading import skeleton
-from launcher.runs.plan import ModelSize, PinnedModel
+from launcher.runs.plan import ModelSize
 
 _FUSED_EXPERTS = {"gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"}
 """PEFT finds these in the fused tensors that transformers makes of a checkpoint's experts."""
@@ -144,5 +146,5 @@ def _size(base: Any, adapted: nn.Module) -> ModelSize:
         intermediate=(intermediate or 4 * hidden) * (experts or 1),
         embedding=outside,
         # A shared expert may be lean, but the routed ones are not.
-        lean=not experts and sum(map(is_lean_mlp, adapted.modules())) >= len(by_layer) > 0,
+        lean=not experts and sum(map(is_fused_mlp, adapted.modules())) >= len(by_layer) > 0,
     )

@@ -3,7 +3,6 @@
 import numpy as np
 import psutil
 
-from launcher.checks import memory, sizing
 from launcher.config.fields import format_size
 from launcher.config.schema import Config
 from launcher.config.task import RETRIEVAL
@@ -12,12 +11,13 @@ from launcher.data.cache import Examples, Prepared
 from launcher.data.queries import Row, has_negative
 from launcher.errors import InputError
 from launcher.federated.clients import clients
-from launcher.runs.plan import Layout, Plan
+from launcher.runs.plan import Plan, Topology
+from launcher.sizing import memory, strategy
 
 _STEPS_TRIED = 64
 
 
-def require_trainable(config: Config, plan: Plan, layout: Layout) -> None:
+def require_trainable(config: Config, plan: Plan, layout: Topology) -> None:
     data = Prepared(plan.data.cache)
     if not config.data.max_length:
         _require_fit(config, plan, layout, data)
@@ -25,32 +25,32 @@ def require_trainable(config: Config, plan: Plan, layout: Layout) -> None:
         _require_negatives(config, plan, data.train)
 
 
-def _require_fit(config: Config, plan: Plan, layout: Layout, data: Prepared) -> None:
+def _require_fit(config: Config, plan: Plan, layout: Topology, data: Prepared) -> None:
     """Nothing is cut to suit the hardware, since the result would then depend on that."""
     device = memory.gpu_memory(config) if layout.gpus else None
-    limit = sizing.memory_limit(config, layout, device)
+    limit = strategy.memory_limit(config, layout, device)
     if not (limit or layout.gpus or config.slurm):
         limit = psutil.virtual_memory().total // layout.ranks_per_node
     if not limit:
         return
 
     def needed(tokens: int) -> int:
-        choice = sizing.within(config, plan, layout, limit, tokens)
+        choice = strategy.within(config, plan, layout, limit, tokens)
         return memory.estimate(config, plan.size, layout, choice, tokens).total
 
     longest, together = data.longest, config.task.sequences_together
     if needed(longest) <= limit:
         return
     shorter = (2**power for power in range(longest.bit_length(), 5, -1))
-    fitting = next((n for n in shorter if needed(n * together) <= sizing.USABLE * limit), None)
+    fitting = next((n for n in shorter if needed(n * together) <= strategy.USABLE * limit), None)
     if fitting:  # Otherwise the model is too large, and the rows are not to blame.
         side = max(filter(None, (data.train, data.eval)), key=lambda one: one.lengths.max())
         raise InputError(
             f"data.max_length: {side.origin(int(side.lengths.argmax()))} has {longest:,} tokens, "
             f"for which a rank needs about {format_size(needed(longest))} of its "
-            f"{format_size(limit)}. {sizing.advice(config)} With data.max_length: {fitting} longer "
-            "rows are cut, or with data.long_rows: drop as well left out. To try them whole all "
-            f"the same, set data.max_length: {longest}."
+            f"{format_size(limit)}. {strategy.advice(config)} With data.max_length: {fitting} "
+            "longer rows are cut, or with data.long_rows: drop as well left out. To try them whole "
+            f"all the same, set data.max_length: {longest}."
         )
 
 

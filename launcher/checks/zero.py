@@ -6,9 +6,9 @@ from contextlib import redirect_stdout
 
 from pydantic import ValidationError
 
+from launcher.config.engine_request import EngineRequest
 from launcher.config.hints import for_spelling
 from launcher.errors import InputError
-from launcher.runs.plan import EngineRequest
 
 
 def require_valid_tuning(request: EngineRequest) -> None:

@@ -3,14 +3,14 @@ from typing import TYPE_CHECKING, Any
 
 from rich.text import Text
 
-from launcher.checks.sizing import engine_name
 from launcher.cli.console import out, print_json, printable, warn
 from launcher.cli.options import ConfigFile, Json, Overrides, Restart
 from launcher.config.fields import format_size
+from launcher.sizing.strategy import engine_name
 from launcher.stages.settings import load_run
 
 if TYPE_CHECKING:
-    from launcher.checks.report import Report
+    from launcher.checks.report import CheckReport
 
 _SHOWN = 1200
 """The most characters of one piece of the example."""
@@ -29,7 +29,7 @@ def check(
         show(report, brief=False)
 
 
-def show(report: "Report", brief: bool) -> None:
+def show(report: "CheckReport", brief: bool) -> None:
     for label, text in _lines(report, brief):
         out.print(Text.assemble((f"{label:<10}", "bold"), text))
     if not brief:
@@ -39,7 +39,7 @@ def show(report: "Report", brief: bool) -> None:
         warn(warning)
 
 
-def _lines(report: "Report", brief: bool) -> Iterator[tuple[str, str]]:
+def _lines(report: "CheckReport", brief: bool) -> Iterator[tuple[str, str]]:
     model, size, data = report.plan.model, report.plan.size, report.data
     layout, choice = report.layout, report.choice
     about = "" if data.exact else "about "
@@ -85,7 +85,7 @@ def _piece(text: str, trained: bool) -> tuple[str, str]:
     return (f"[[{text}]]", "green") if trained else (text, "")
 
 
-def _as_json(report: "Report") -> dict[str, Any]:
+def _as_json(report: "CheckReport") -> dict[str, Any]:
     model, choice, data = report.plan.model, report.choice, report.data
     pinned = report.plan.data
     return {

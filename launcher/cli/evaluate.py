@@ -18,9 +18,9 @@ from launcher.errors import InputError, RunError
 from launcher.evaluation import needs, results, stage
 from launcher.evaluation.results import OF_COMMAND, Evaluation
 from launcher.evaluation.subjects import model_files
-from launcher.migrations.defaults import as_begun
 from launcher.runs.folder import RunFolder
 from launcher.series.folder import Series
+from launcher.stages.settings import as_begun
 
 _MAY_HOLD_SECRETS = re.compile(r"\s*(retrain|merge|slurm\s*=|slurm\.env)")
 

@@ -7,7 +7,7 @@ from rich.table import Table
 from launcher.cli.console import out, warn
 from launcher.errors import InputError
 from launcher.series.folder import Series
-from launcher.series.history import Entry, History
+from launcher.series.history import History, RunEntry
 
 
 def as_json(series: Series) -> dict[str, object]:
@@ -34,7 +34,7 @@ def show(series: Series) -> None:
     out.print()
 
 
-def _entries(series: Series) -> list[Entry]:
+def _entries(series: Series) -> list[RunEntry]:
     try:
         if damage := series.damage:
             warn(f"{damage}.")

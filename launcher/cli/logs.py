@@ -9,8 +9,8 @@ import typer
 from launcher.cli.console import err
 from launcher.cli.options import RunPath
 from launcher.runs import logs as stored
-from launcher.runs.status import status
 from launcher.series.folder import run_at
+from launcher.stages.status import status
 
 
 def logs(

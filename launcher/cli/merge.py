@@ -10,15 +10,17 @@ from pydantic import ValidationError
 
 from launcher.cli.console import out, print_json, warn
 from launcher.cli.options import Json
-from launcher.config.merge import Merge
+from launcher.config.merge import MergeConfig
 from launcher.errors import InputError, RunError
 from launcher.merging import inputs, stage
-from launcher.merging.inputs import AdapterFiles, Job
+from launcher.merging.inputs import AdapterFiles, MergeJob
 from launcher.merging.report import read_complete
 
 
 def _option(field: str) -> Any:
-    return typer.Option(f"--{field.replace('_', '-')}", help=Merge.model_fields[field].description)
+    return typer.Option(
+        f"--{field.replace('_', '-')}", help=MergeConfig.model_fields[field].description
+    )
 
 
 def merge(
@@ -76,7 +78,7 @@ def merge(
         "device": device,
         "compare": compare,
     }
-    job = Job(
+    job = MergeJob(
         adapters=found,
         options=_options(stage.options_of(home, run) if home and run else None, given),
         output=(output or _default_output(adapters, found[0])).expanduser().resolve(),
@@ -117,11 +119,11 @@ def merge(
         out.print(stage.summary(job, report, skipped))
 
 
-def _options(of_run: Merge | None, given: dict[str, Any]) -> Merge:
+def _options(of_run: MergeConfig | None, given: dict[str, Any]) -> MergeConfig:
     """A run's own `merge:` section holds for what the command line leaves out."""
     defaults = of_run.model_dump(mode="json", exclude={"slurm", "device"}) if of_run else {}
     try:
-        return Merge.model_validate(
+        return MergeConfig.model_validate(
             defaults | {key: value for key, value in given.items() if value}
         )
     except ValidationError as error:

@@ -9,7 +9,7 @@ from launcher.cli.console import err, out, print_json, printable
 from launcher.cli.options import Json
 from launcher.config.data import Source
 from launcher.data import sources
-from launcher.federated.partition import Options
+from launcher.federated.partition import PartitionOptions
 from launcher.federated.partition import partition as divide
 
 _SHOWN = 8
@@ -36,7 +36,7 @@ def partition(
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Decides every draw.")] = 0,
     json: Json = False,
 ) -> None:
-    options = Options(clients, by, column, shards, alpha, min_rows, test_size, seed)
+    options = PartitionOptions(clients, by, column, shards, alpha, min_rows, test_size, seed)
     chosen = sources.select(Source(path=data, split=split, subset=subset))
     for note in chosen.notes:
         err.print(printable(note.removeprefix("data.train: ")))

@@ -5,10 +5,10 @@ from launcher.stages.settings import load_run
 
 def prepare(config: ConfigFile, overrides: Overrides = None, json: Json = False) -> None:
     loaded = load_run(config, overrides or ())
+    from launcher.artifacts import hub
     from launcher.checks.problems import Problems
     from launcher.data import cache_key, rows, sources
     from launcher.data.prepare import summarize_all
-    from launcher.models import hub
 
     settings, problems = loaded.config, Problems(loaded.place)
     with problems.gathered():

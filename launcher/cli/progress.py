@@ -11,7 +11,7 @@ from launcher.cli.console import err
 from launcher.config.fields import format_duration
 from launcher.runs import metrics
 from launcher.runs.folder import RunFolder, Setup
-from launcher.runs.status import Status, status
+from launcher.stages.status import Status, status
 
 
 class Display:

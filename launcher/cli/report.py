@@ -6,7 +6,7 @@ import typer
 from launcher.cli.console import out, print_json, warn
 from launcher.cli.options import Json, RunPath
 from launcher.evaluation.results import quoted_files
-from launcher.report import seal
+from launcher.runs import seal
 from launcher.series.folder import run_at
 
 

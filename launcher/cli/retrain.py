@@ -10,16 +10,16 @@ from launcher.cli.console import err, out, print_json, warn
 from launcher.cli.options import ConfigFile, Json, Overrides
 from launcher.cluster import layout
 from launcher.config.loading import Loaded, load_messengers
-from launcher.config.series import Retrain
+from launcher.config.series import RetrainConfig
 from launcher.errors import InputError, RunError
-from launcher.runs.status import Status, status
-from launcher.series import outcomes
+from launcher.retrain import outcomes
+from launcher.retrain.tick import Tick, tick
 from launcher.series.folder import Series
 from launcher.series.history import Event
 from launcher.series.settings import for_series
-from launcher.series.tick import Tick, tick
 from launcher.stages import cancelling, execute
 from launcher.stages.settings import load_run
+from launcher.stages.status import Status, status
 from launcher.stages.train import train
 
 
@@ -119,7 +119,7 @@ def _tell_of(error: Exception, config: Path, overrides: list[str], quiet: bool, 
 
 
 def _announce(
-    series: Series, settings: Retrain, quiet: bool, json: bool, *more: outcomes.Outcome
+    series: Series, settings: RetrainConfig, quiet: bool, json: bool, *more: outcomes.Outcome
 ) -> list[outcomes.Outcome]:
     news = outcomes.untold(series)
     for outcome in news:

@@ -12,9 +12,9 @@ from launcher.cluster import layout
 from launcher.config.loading import Loaded
 from launcher.errors import InputError, RunError
 from launcher.runs.folder import RunFolder
-from launcher.runs.status import status
 from launcher.stages import claim, execute, launched, own_job, submission
 from launcher.stages.settings import load_run
+from launcher.stages.status import status
 from launcher.stages.train import train
 
 

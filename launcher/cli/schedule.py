@@ -5,10 +5,10 @@ import typer
 from launcher.cli.console import err, print_json, warn
 from launcher.cli.options import ConfigFile, Json, Overrides
 from launcher.cluster.admission import check_request
-from launcher.cluster.cron import Table, checked_times
 from launcher.config.loading import load
 from launcher.errors import InputError
-from launcher.series import scheduling
+from launcher.retrain import scheduling
+from launcher.retrain.cron import Table, checked_times
 from launcher.series.settings import for_series
 
 

@@ -10,9 +10,9 @@ from launcher.cli.console import err, out, print_json, warn
 from launcher.cli.options import Json
 from launcher.config.fields import format_duration
 from launcher.errors import InputError
-from launcher.runs import status as runs
 from launcher.runs.folder import RunFolder
 from launcher.series.folder import Series
+from launcher.stages import status as runs
 
 _SHORTEST_NOTE = 30
 

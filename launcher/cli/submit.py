@@ -12,13 +12,13 @@ from launcher.cluster import layout
 from launcher.cluster.scripts import script
 from launcher.config.loading import Loaded
 from launcher.runs.folder import RunFolder
-from launcher.runs.status import status
 from launcher.stages import cancelling, claim, execute, requests, submission
 from launcher.stages.settings import load_run
+from launcher.stages.status import status
 from launcher.stages.train import train
 
 if TYPE_CHECKING:
-    from launcher.checks.report import Report
+    from launcher.checks.report import CheckReport
 
 
 def submit(
@@ -68,7 +68,7 @@ def submit(
     conclude(now, json)
 
 
-def show_plan(report: "Report", json: bool) -> None:
+def show_plan(report: "CheckReport", json: bool) -> None:
     if json:
         for warning in report.warnings:
             warn(warning)
@@ -76,7 +76,7 @@ def show_plan(report: "Report", json: bool) -> None:
         check.show(report, brief=True)
 
 
-def _run_here(loaded: Loaded, report: "Report", restart: bool) -> bool:
+def _run_here(loaded: Loaded, report: "CheckReport", restart: bool) -> bool:
     run, ranks = RunFolder(loaded.config.output), layout.planned(loaded.config)
     with submission.taken_on(loaded, report, restart, None, {}) as left:
         if left:

@@ -11,7 +11,7 @@ from pathlib import Path
 from launcher import shell
 from launcher.cluster import environment, slurm
 from launcher.cluster.layout import planned
-from launcher.cluster.scripts import Request, option_name, script, srun_options
+from launcher.cluster.scripts import JobRequest, option_name, script, srun_options
 from launcher.config.schema import Config
 from launcher.config.slurm import Resources, side_job
 from launcher.errors import InputError
@@ -37,7 +37,7 @@ _OURS = {
 }
 
 
-def fitted(request: Request) -> tuple[Request, list[str]]:
+def fitted(request: JobRequest) -> tuple[JobRequest, list[str]]:
     """The request without our own estimates if the cluster cannot meet them, and a warning."""
     refusal = _refusal(request)
     if refusal is None:
@@ -60,11 +60,13 @@ def check_request(config: Config) -> None:
     assert config.slurm
     layout = planned(config)
     log = config.output / "logs" / "check.log"
-    requests = {"slurm": Request("train", config.slurm, log, layout.nodes, layout.ranks_per_node)}
+    requests = {
+        "slurm": JobRequest("train", config.slurm, log, layout.nodes, layout.ranks_per_node)
+    }
     problems = _mistakes("slurm", config.slurm)
     if config.merge:
         resources = side_job(config.slurm, config.merge.slurm)
-        requests["merge.slurm" if config.merge.slurm else "merge"] = Request(
+        requests["merge.slurm" if config.merge.slurm else "merge"] = JobRequest(
             "merge", resources, log
         )
         problems += _mistakes("merge.slurm", config.merge.slurm or Resources())
@@ -154,7 +156,7 @@ def _mistakes(section: str, resources: Resources) -> list[str]:
     return problems
 
 
-def _refusal(request: Request) -> str | None:
+def _refusal(request: JobRequest) -> str | None:
     try:
         with environment.replaced(environment.for_sbatch(request.resources)):
             slurm.command("sbatch", "--test-only", stdin=script(replace(request, after=None)))

@@ -10,13 +10,13 @@ from typing import Any
 
 from launcher.cluster import environment, scripts, slurm
 from launcher.cluster.admission import check_resources, fitted
-from launcher.cluster.scripts import Request
+from launcher.cluster.scripts import JobRequest
 from launcher.config.slurm import Resources
 from launcher.errors import InputError, RunError
 from launcher.runs.logs import last_lines
 
 
-def queue(request: Request, function: Callable[..., None], *arguments: Any) -> str:
+def queue(request: JobRequest, function: Callable[..., None], *arguments: Any) -> str:
     """Queue a job that calls the function, and return the job's id."""
     import submitit
     from submitit.core.utils import FailedJobError, FailedSubmissionError
@@ -41,7 +41,7 @@ def queue_command(
     if re.search(r"[%\\]", str(logs)):
         raise InputError(f"{logs}: Slurm cannot write logs to a path with % or a backslash.")
     log = logs / f"{arguments[0]}.log"
-    request, warnings = fitted(Request(arguments[0], resources, log, cpus=2, memory=memory))
+    request, warnings = fitted(JobRequest(arguments[0], resources, log, cpus=2, memory=memory))
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
     earlier = log.stat().st_size if log.exists() else 0

@@ -9,17 +9,17 @@ from launcher.cluster import slurm
 from launcher.config.fields import format_size
 from launcher.config.schema import Config
 from launcher.errors import InputError
-from launcher.runs.plan import Layout
+from launcher.runs.plan import Topology
 
 
-def planned(config: Config) -> Layout:
+def planned(config: Config) -> Topology:
     """The layout that `submit` gives this config."""
     if config.slurm:
         return _layout(config, config.slurm.nodes, config.slurm.gpus_per_node)
     return _layout(config, 1, _local_gpus())
 
 
-def allocated(config: Config) -> Layout:
+def allocated(config: Config) -> Topology:
     """The layout in the Slurm allocation that this process runs in."""
     job = slurm.job(os.environ["SLURM_JOB_ID"])
     if job is None or job.state != "RUNNING":
@@ -33,13 +33,13 @@ def allocated(config: Config) -> Layout:
     return _layout(config, nodes, gpus, int(os.environ.get("SLURM_NTASKS_PER_NODE", 1)))
 
 
-def launched(config: Config) -> Layout:
+def launched(config: Config) -> Topology:
     """The layout that torchrun or `accelerate launch` has started."""
     ranks = int(os.environ["WORLD_SIZE"])
     per_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     gpus = bool(_local_gpus() or os.environ.get("SLURM_GPUS_ON_NODE"))
     gpus = gpus or bool(config.slurm and config.slurm.gpus_per_node)
-    return Layout(nodes=ranks // per_node, ranks_per_node=per_node, gpus=gpus)
+    return Topology(nodes=ranks // per_node, ranks_per_node=per_node, gpus=gpus)
 
 
 def allocated_cpus() -> int:
@@ -47,7 +47,7 @@ def allocated_cpus() -> int:
     return min(map(int, re.findall(r"(?:^|,)(\d+)", os.environ["SLURM_JOB_CPUS_PER_NODE"])))
 
 
-def shortages(ranks: Layout, memory: int) -> list[str]:
+def shortages(ranks: Topology, memory: int) -> list[str]:
     """Warnings about an allocation that is too small, as Slurm's defaults often are."""
     warnings = []
     if (cpus := allocated_cpus()) < ranks.ranks_per_node:
@@ -64,11 +64,11 @@ def shortages(ranks: Layout, memory: int) -> list[str]:
     return warnings
 
 
-def _layout(config: Config, nodes: int, gpus: int, cpu_ranks: int = 1) -> Layout:
+def _layout(config: Config, nodes: int, gpus: int, cpu_ranks: int = 1) -> Topology:
     ranks = config.engine.ranks_per_node or gpus or cpu_ranks
     if 0 < gpus < ranks:
         raise InputError(f"engine.ranks_per_node: {ranks} ranks cannot share {gpus} GPUs.")
-    return Layout(nodes=nodes, ranks_per_node=ranks, gpus=gpus > 0)
+    return Topology(nodes=nodes, ranks_per_node=ranks, gpus=gpus > 0)
 
 
 def _local_gpus() -> int:

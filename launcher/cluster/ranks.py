@@ -16,7 +16,7 @@ from launcher.cluster import environment, slurm
 from launcher.cluster.layout import allocated_cpus
 from launcher.cluster.scripts import srun_options
 from launcher.config.slurm import Resources
-from launcher.runs.plan import Layout
+from launcher.runs.plan import Topology
 
 LogPath = Callable[[int | str], Path]
 
@@ -47,7 +47,7 @@ class Ranks(Protocol):
 
 
 class LocalRanks:
-    def __init__(self, arguments: Sequence[str], layout: Layout, log: LogPath) -> None:
+    def __init__(self, arguments: Sequence[str], layout: Topology, log: LogPath) -> None:
         self._death: Death | None = None
         command, variables = (
             [sys.executable, *arguments],
@@ -88,7 +88,7 @@ class LocalRanks:
 
 class SrunRanks:
     def __init__(
-        self, arguments: Sequence[str], layout: Layout, log: LogPath, resources: Resources
+        self, arguments: Sequence[str], layout: Topology, log: LogPath, resources: Resources
     ) -> None:
         cpus = allocated_cpus() // layout.ranks_per_node
         command = [

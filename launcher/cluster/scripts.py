@@ -13,7 +13,7 @@ from launcher.config.slurm import Resources
 
 
 @dataclass(frozen=True)
-class Request:
+class JobRequest:
     """One job. `cpus` and `memory` are estimates, for where the resources name none."""
 
     name: str
@@ -29,7 +29,7 @@ class Request:
     """The job's function runs as the batch script, and starts the ranks itself."""
 
 
-def script(request: Request) -> str:
+def script(request: JobRequest) -> str:
     from submitit.slurm.slurm import _make_sbatch_string
 
     folder = submitit_folder(request)
@@ -48,18 +48,18 @@ def option_name(key: str) -> str:
     return key.lstrip("-").replace("_", "-")
 
 
-def submitit_folder(request: Request) -> Path:
+def submitit_folder(request: JobRequest) -> Path:
     return request.log.parent / "submitit"
 
 
-def python(request: Request) -> str:
+def python(request: JobRequest) -> str:
     if request.supervises:
         # Signals that are meant for the batch script must reach the supervisor, not a shell.
         return f"exec {shlex.quote(sys.executable)}"
     return shlex.quote(request.resources.python or sys.executable)
 
 
-def parameters(request: Request) -> dict[str, Any]:
+def parameters(request: JobRequest) -> dict[str, Any]:
     asked = request.resources
     extra = {option_name(key): value for key, value in asked.sbatch.items() if value is not False}
     cpus = asked.cpus_per_task or (None if "cpus-per-gpu" in extra else request.cpus)

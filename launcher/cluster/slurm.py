@@ -64,7 +64,7 @@ def patiently(request: Callable[[], Answer], seconds: float = 600) -> Answer:
 
 
 @dataclass(frozen=True)
-class Job:
+class SlurmJob:
     """A job as the controller knows it."""
 
     fields: dict[str, str]
@@ -107,7 +107,7 @@ def _seconds(clock: str) -> int | None:
     return sum(int(n or 0) * u for n, u in zip(match.groups(), (86400, 3600, 60, 1), strict=True))
 
 
-def job(job_id: str) -> Job | None:
+def job(job_id: str) -> SlurmJob | None:
     """The job, or None once Slurm has forgotten it."""
     try:
         text = command("scontrol", "--oneliner", "show", "job", job_id)
@@ -119,7 +119,7 @@ def job(job_id: str) -> Job | None:
     # comments, which come late, may look like keys.
     lines = text.splitlines()
     line = next((line for line in lines if line.startswith(f"JobId={job_id} ")), lines[0])
-    return Job(dict(reversed(re.findall(r"(?:^| )(\w+)=(\S*)", line))))
+    return SlurmJob(dict(reversed(re.findall(r"(?:^| )(\w+)=(\S*)", line))))
 
 
 def cancel(job_ids: Iterable[str]) -> None:

@@ -9,7 +9,7 @@ from launcher.runs.attempts import Mailbox
 from launcher.runs.records import Attempt, Fault
 
 
-def pulse_interval(hang_timeout: int) -> float:
+def heartbeat_interval(hang_timeout: int) -> float:
     return min(hang_timeout / 10, 60)
 
 
@@ -27,14 +27,17 @@ class HangWatch:
 
     def fault(self) -> Fault | None:
         now = time.monotonic()
-        if now - self._looked < pulse_interval(self._timeout):
+        if now - self._looked < heartbeat_interval(self._timeout):
             return None
         if now - self._looked > self._timeout / 2:
             # This process stood still too: Slurm had suspended the job.
             self._progress, self._ticks, self._started = {}, {}, now
         self._looked = now
-        for rank, pulse in self._mailbox.pulses().items():
-            for seen, value in ((self._progress, pulse.progress), (self._ticks, pulse.ticks)):
+        for rank, heartbeat in self._mailbox.heartbeats().items():
+            for seen, value in (
+                (self._progress, heartbeat.progress),
+                (self._ticks, heartbeat.counter),
+            ):
                 if rank not in seen or seen[rank][0] != value:
                     seen[rank] = (value, now)
         absent = [r for r in range(self._attempt.layout.ranks) if r not in self._progress]

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field, JsonValue, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from launcher.config.fields import LocalPath, PathOrName, Section
+from launcher.config.fields import LocalPath, PathOrName, Reference, Section
 from launcher.errors import did_you_mean
 
 COLUMNS = {
@@ -60,7 +60,7 @@ class Source(Section):
         return columns and _by_part(columns)
 
 
-class Data(Section):
+class DataConfig(Section):
     """The rows to train and evaluate on."""
 
     train: PathOrName | Source | list[PathOrName | Source]
@@ -75,6 +75,8 @@ class Data(Section):
     """Keep the training rows that `eval` has too, by the rule of `split_by`."""
     columns: dict[str, str] = Field(default_factory=dict)
     """The rows' own names, where they are unusual: `{prompt: query, completion: reply}`."""
+    transform: Reference | None = None
+    """Your function from a row to a row, a list of rows, or None to drop it."""
     ignore_columns: list[str] = Field(default_factory=list)
     """Columns and turn fields to leave out, whatever they mean: `[label, messages.loss]`."""
     template: Literal["alpaca"] | PathOrName | None = None
@@ -118,7 +120,7 @@ class Data(Section):
         return value
 
     @model_validator(mode="after")
-    def _one_way_to_evaluate(self) -> "Data":
+    def _one_way_to_evaluate(self) -> "DataConfig":
         if self.eval is not None and self.eval_size is not None:
             raise ValueError("give eval or eval_size, not both")
         return self

@@ -12,10 +12,10 @@ from typing import Any
 import hjson
 
 from launcher.config import tree
+from launcher.config.engine_request import EngineRequest
 from launcher.config.hints import for_spelling
 from launcher.config.schema import Config
 from launcher.errors import InputError
-from launcher.runs.plan import EngineRequest
 
 _KINDS = {"auto": "auto", "zero3": "deepspeed", "fsdp": "fsdp", "ddp": "ddp"}
 

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_
 from launcher.config.fields import Section
 
 
-class Federated(Section):
+class FederatedConfig(Section):
     """Simulated federation: each file of `data.train` is a client. It gives no privacy."""
 
     rounds: PositiveInt = 10

@@ -21,10 +21,12 @@ class Location(Enum):
 
     PATH = "always a path"
     PATH_OR_NAME = "a path if it exists or is written as one, else a name (of a hub repository)"
+    CODE = "file.py:name, whose file is a path, or package.module:name"
 
 
 LocalPath = Annotated[Path, Location.PATH]
 PathOrName = Annotated[str, Location.PATH_OR_NAME]
+Reference = Annotated[str, Location.CODE]
 
 Conflict = tuple[tuple[str, ...], str]
 """Keys whose values do not go together, and what is wrong with the first."""

@@ -10,14 +10,15 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from launcher import plugins
 from launcher.config import hints, rules, variables
 from launcher.config.fields import Conflict, LocalPath, Location, Section
 from launcher.config.layers import Layers, shown, within
 from launcher.config.locations import locate, map_locations
 from launcher.config.schema import Config
-from launcher.config.series import Retrain
+from launcher.config.series import RetrainConfig
 from launcher.config.shapes import Shape
-from launcher.config.slurm import Resources, Slurm, side_job
+from launcher.config.slurm import Resources, SlurmConfig, side_job
 from launcher.errors import InputError
 
 Root = TypeVar("Root", bound=BaseModel)
@@ -55,15 +56,24 @@ def load(path: Path, overrides: Sequence[str] = ()) -> Loaded:
     layers = Layers.read(path, overrides)
     variables.trace(layers)
     config = _build(Config, layers.values, layers, rules.conflicts)
+    pinned, problems = {}, []
+    for key, reference in config.references.items():
+        try:
+            pinned[key] = plugins.pin(reference)
+        except ValueError as error:
+            problems.append(f"{layers.origin(key).place}: {key}: {error}")
+    if problems:
+        raise InputError(*problems)
+    config = config.with_plugins(pinned)
     return Loaded(config, lambda key: layers.origin(key).place, frozenset(layers.origins))
 
 
 class _Site(Section):
-    class Merge(Section):
+    class SiteMerge(Section):
         slurm: Resources | None = None
 
-    slurm: Slurm | None = None
-    merge: Merge = Merge()
+    slurm: SlurmConfig | None = None
+    merge: SiteMerge = SiteMerge()
 
 
 def load_resources(path: Path) -> Resources:
@@ -80,15 +90,15 @@ def load_resources(path: Path) -> Resources:
     )
     if not (site.slurm or site.merge.slurm):
         raise InputError(f"{path}: has no `slurm:` section to queue the merge with.")
-    return side_job(site.slurm or Slurm(), site.merge.slurm)
+    return side_job(site.slurm or SlurmConfig(), site.merge.slurm)
 
 
 class _Messengers(Section):
     output: LocalPath | None = None
-    retrain: Retrain = Retrain()
+    retrain: RetrainConfig = RetrainConfig()
 
 
-def load_messengers(path: Path, overrides: Sequence[str]) -> tuple[Path | None, Retrain]:
+def load_messengers(path: Path, overrides: Sequence[str]) -> tuple[Path | None, RetrainConfig]:
     """The series, and whom to tell of it, from a config whose other keys may be wrong."""
     layers = Layers.read(path, overrides)
     section = variables.mapping_at(layers.values, "retrain")

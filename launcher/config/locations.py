@@ -42,6 +42,9 @@ def default_cache() -> Path:
 
 
 def locate(text: str, kind: Location, folder: Path) -> str:
+    if kind is Location.CODE:
+        file, _, name = text.rpartition(":")
+        return f"{absolute(file, folder)}:{name}" if file.endswith(".py") else text
     path = absolute(text, folder)
     could_be_name = kind is Location.PATH_OR_NAME and _NAME.fullmatch(text)
     # One that exists only in the working directory was meant as a path, and is reported missing.

@@ -8,7 +8,7 @@ from launcher.config.fields import Section, Size
 from launcher.config.slurm import Resources
 
 
-class Merge(Section):
+class MergeConfig(Section):
     """How the adapter is folded into its base."""
 
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"

@@ -9,18 +9,20 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
     ValidationInfo,
     field_validator,
 )
 
-from launcher.config.data import Data, LongRows
-from launcher.config.federated import Federated
-from launcher.config.fields import Duration, LocalPath, PathOrName, Section, switched
-from launcher.config.merge import Merge
-from launcher.config.series import EvaluateOrSwitch, Retrain
-from launcher.config.slurm import Slurm
-from launcher.config.task import RETRIEVAL, Task
-from launcher.config.trackers import Trackers
+from launcher.config.data import DataConfig, LongRows
+from launcher.config.federated import FederatedConfig
+from launcher.config.fields import Duration, LocalPath, PathOrName, Reference, Section, switched
+from launcher.config.merge import MergeConfig
+from launcher.config.series import EvaluateOrSwitch, RetrainConfig
+from launcher.config.slurm import SlurmConfig
+from launcher.config.task import RETRIEVAL, TaskConfig
+from launcher.config.trackers import TrackersConfig
+from launcher.plugins import Plugin, pin
 
 _RATES = {
     "sft": (2e-4, 2e-5),
@@ -31,7 +33,7 @@ _RATES = {
 """For an adapter, and for all weights."""
 
 
-class Model(Section):
+class ModelConfig(Section):
     """The base model."""
 
     name: PathOrName
@@ -50,7 +52,7 @@ class Model(Section):
     """Train the end-of-turn token's rows too, if the base never learnt that token."""
 
 
-class Adapter(Section):
+class AdapterConfig(Section):
     """The adapter. Other keys are PEFT's own (`r`, `lora_alpha`, `target_modules`, ...)."""
 
     model_config = ConfigDict(extra="allow")
@@ -69,7 +71,7 @@ class Adapter(Section):
         return dict(self.model_extra or {})
 
 
-class Train(Section):
+class TrainConfig(Section):
     """The optimizer, its schedule and the checkpoints."""
 
     batch_size: PositiveInt = 16
@@ -106,7 +108,7 @@ class Train(Section):
     """A rank that makes no progress for this long counts as hung."""
 
 
-class Engine(Section):
+class EngineConfig(Section):
     """How the work is spread. Nothing here changes the result."""
 
     type: Literal["auto", "zero3", "fsdp", "ddp"] = "auto"
@@ -132,20 +134,41 @@ class Config(Section):
     """The version of this format."""
     output: LocalPath
     """The run folder."""
-    model: Model
-    task: Task = Task()
-    data: Data
-    adapter: Adapter = Adapter()
-    train: Train = Field(default=Train(), validate_default=True)
-    federated: Federated | None = None
-    engine: Engine = Engine()
-    slurm: Slurm | None = None
-    merge: Merge | None = None
+    model: ModelConfig
+    task: TaskConfig = TaskConfig()
+    data: DataConfig
+    adapter: AdapterConfig = AdapterConfig()
+    train: TrainConfig = Field(default=TrainConfig(), validate_default=True)
+    federated: FederatedConfig | None = None
+    engine: EngineConfig = EngineConfig()
+    slurm: SlurmConfig | None = None
+    merge: MergeConfig | None = None
     """`true`, or a mapping of options, merges the adapter into its base after training."""
     evaluate: EvaluateOrSwitch = None
     """`true`, or a mapping of options, compares the result with its base. `retrain` always does."""
-    retrain: Retrain = Retrain()
-    trackers: Trackers = Trackers()
+    retrain: RetrainConfig = RetrainConfig()
+    trackers: TrackersConfig = TrackersConfig()
+    callbacks: list[Reference] = Field(default_factory=list)
+    """Your functions, each called with every event of training."""
+    _plugins: dict[str, Plugin] = PrivateAttr(default_factory=dict)
+
+    @property
+    def references(self) -> dict[str, str]:
+        """The user's code that it names, by key."""
+        named = {"data.transform": self.data.transform, "task.loss": self.task.loss}
+        named |= {f"callbacks.{number}": one for number, one in enumerate(self.callbacks)}
+        return {key: reference for key, reference in named.items() if reference}
+
+    @property
+    def plugins(self) -> dict[str, Plugin]:
+        """That code as it was when the config was loaded, or when its run was submitted."""
+        known = self._plugins
+        return {key: known.get(key) or pin(one) for key, one in self.references.items()}
+
+    def with_plugins(self, plugins: dict[str, Plugin]) -> "Config":
+        config = self.model_copy()
+        config._plugins = self._plugins | plugins
+        return config
 
     @property
     def full(self) -> bool:
@@ -164,7 +187,7 @@ class Config(Section):
 
     @field_validator("train")
     @classmethod
-    def _rate_of_the_task(cls, train: Train, info: ValidationInfo) -> Train:
+    def _rate_of_the_task(cls, train: TrainConfig, info: ValidationInfo) -> TrainConfig:
         task, adapter = info.data.get("task"), info.data.get("adapter")
         if "learning_rate" in train.model_fields_set or not (task and adapter):
             return train

@@ -39,7 +39,7 @@ UserCommand = Annotated[
 ]
 
 
-class Evaluate(Section):
+class EvaluateConfig(Section):
     """How the base, the current model and the run's own are compared."""
 
     generate: NonNegativeInt = 100
@@ -66,11 +66,12 @@ class Evaluate(Section):
 
 
 EvaluateOrSwitch = Annotated[
-    Evaluate | None, BeforeValidator(switched, json_schema_input_type=Evaluate | bool | None)
+    EvaluateConfig | None,
+    BeforeValidator(switched, json_schema_input_type=EvaluateConfig | bool | None),
 ]
 
 
-class Gate(Section):
+class GateConfig(Section):
     """What a new model must reach to be promoted."""
 
     metric: str = "loss"
@@ -92,7 +93,7 @@ class Gate(Section):
         return HIGHER_IS_BETTER.get(self.metric) if given is None else given
 
 
-class Retrain(Section):
+class RetrainConfig(Section):
     """How `retrain` keeps a series of runs."""
 
     min_new_rows: NonNegativeInt = 0
@@ -101,7 +102,7 @@ class Retrain(Section):
     """Data that lacks more of the current model's rows is held until `retrain --accept`."""
     warm_start: bool = False
     """Start from the current adapter, as long as `model` and `adapter` stay the same."""
-    gate: Gate = Gate()
+    gate: GateConfig = GateConfig()
     keep: PositiveInt = 5
     """How many of the newest runs stay, besides the current one and the one before it."""
     retries: NonNegativeInt = 2

@@ -7,12 +7,12 @@ from launcher import secrets, shell
 from launcher.config.fields import Conflict
 from launcher.config.hints import for_spelling
 from launcher.config.schema import Config
-from launcher.config.series import HIGHER_IS_BETTER, Evaluate
+from launcher.config.series import HIGHER_IS_BETTER, EvaluateConfig
 from launcher.config.task import METRICS
 
 
 def conflicts(config: Config) -> Iterator[Conflict]:
-    evaluate = config.evaluate or Evaluate()
+    evaluate = config.evaluate or EvaluateConfig()
     held_out = config.data.eval or config.data.eval_size or config.federated
     if config.evaluate and not (held_out or evaluate.command):
         yield (
@@ -48,7 +48,7 @@ def conflicts(config: Config) -> Iterator[Conflict]:
             yield ("trackers.use",), f"needs {name}. Install it, or this package's `{name}` extra."
 
 
-def _commands(config: Config, evaluate: Evaluate) -> Iterator[Conflict]:
+def _commands(config: Config, evaluate: EvaluateConfig) -> Iterator[Conflict]:
     commands = {
         "evaluate.command": evaluate.command,
         "retrain.on_promote": config.retrain.on_promote,

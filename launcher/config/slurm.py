@@ -48,7 +48,7 @@ class Resources(Section):
         return [value] if isinstance(value, str) else value
 
 
-class Slurm(Resources):
+class SlurmConfig(Resources):
     """Leave this section out to run on this machine."""
 
     nodes: PositiveInt = 1

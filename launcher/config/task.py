@@ -5,8 +5,8 @@ from typing import Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from launcher.config.data import Data
-from launcher.config.fields import Conflict, Section
+from launcher.config.data import DataConfig
+from launcher.config.fields import Conflict, Reference, Section
 
 TaskType = Literal["sft", "dpo", "embedding", "reranker"]
 Pooling = Literal["cls", "mean", "last"]
@@ -21,17 +21,20 @@ METRICS = {
 """What an evaluation gives besides the loss."""
 
 _ONLY_FOR = {
+    "loss": ("sft",),
     "beta": ("dpo",),
     "question": ("reranker",),
     **dict.fromkeys(["pooling", "normalize", "temperature", "matryoshka"], ("embedding",)),
 }
 
 
-class Task(Section):
+class TaskConfig(Section):
     """What the model learns."""
 
     type: TaskType = "sft"
     """Supervised fine-tuning, preference tuning, a bi-encoder or a reranker."""
+    loss: Reference | None = None
+    """`sft`: your function from each token's values to its loss."""
     beta: PositiveFloat = 0.1
     """`dpo`: how strongly the model is held to the one that the run started with."""
     group_size: PositiveInt = 8
@@ -69,7 +72,7 @@ class Task(Section):
         return 1 if self.type == "embedding" else self.sequences_per_example
 
 
-def conflicts(task: Task, data: Data, batch_size: int) -> Iterator[Conflict]:
+def conflicts(task: TaskConfig, data: DataConfig, batch_size: int) -> Iterator[Conflict]:
     for name, value in task.model_dump(exclude_defaults=True, exclude={"type"}).items():
         if task.type not in (types := _ONLY_FOR.get(name, RETRIEVAL)):
             yield (

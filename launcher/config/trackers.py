@@ -9,7 +9,7 @@ from launcher.config.fields import Section
 Tracker = Literal["tensorboard", "wandb", "mlflow"]
 
 
-class Trackers(Section):
+class TrackersConfig(Section):
     """Where metrics are sent, besides `metrics.jsonl`. None of these can fail the training."""
 
     use: list[Tracker] | Tracker = Field(default_factory=list)

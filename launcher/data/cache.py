@@ -56,7 +56,7 @@ class Part(NamedTuple):
     """One of a row's sequences."""
 
     ids: NDArray[Any]
-    marks: NDArray[np.bool_]
+    mask: NDArray[np.bool_]
     """The labels for a language model, and the second segment for a classifier."""
     role: int = Role.WHOLE
     score: float = 0.0
@@ -67,14 +67,14 @@ class Part(NamedTuple):
     """Likewise of the query that it belongs to."""
 
 
-def cut(ids: NDArray[Any], marks: NDArray[np.bool_], table: NDArray[np.void]) -> list[Part]:
+def cut(ids: NDArray[Any], mask: NDArray[np.bool_], table: NDArray[np.void]) -> list[Part]:
     """A row's tokens as the sequences that `table` starts with, or without any as one."""
     parts, start = [], 0
     for length, *about in table.tolist():
         if start < len(ids):
             own = slice(start, start := start + length)
-            parts.append(Part(ids[own], marks[own], *about))
-    return parts or [Part(ids, marks)]
+            parts.append(Part(ids[own], mask[own], *about))
+    return parts or [Part(ids, mask)]
 
 
 def row_ends(table: NDArray[np.void]) -> NDArray[np.bool_]:
@@ -114,8 +114,8 @@ class Examples:
         """The example cut into its sequences, whose tokens are read only when they are used."""
         parts, ends = self._parts
         span = self._ends[i] - self.lengths[i], self._ends[i]
-        ids, marks = np.asarray(self._ids[slice(*span)]), np.asarray(self._trained[slice(*span)])
-        return cut(ids, marks, parts[slice(*ends.searchsorted(span, "right"))])
+        ids, mask = np.asarray(self._ids[slice(*span)]), np.asarray(self._trained[slice(*span)])
+        return cut(ids, mask, parts[slice(*ends.searchsorted(span, "right"))])
 
     def positives_of(self, query: int) -> set[int]:
         """The texts that these examples give as that query's positives, if there are several."""

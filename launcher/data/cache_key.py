@@ -8,12 +8,13 @@ from pathlib import Path
 import xxhash
 
 from launcher import manifest
+from launcher.artifacts.files import SETTINGS, config_name, file_names, matching
+from launcher.artifacts.pinned import PinnedModel
 from launcher.config.schema import Config
 from launcher.config.task import RETRIEVAL
 from launcher.data import formats, retrieval, sources, tokenizer
 from launcher.data.cache import FORMAT
-from launcher.models.files import SETTINGS, config_name, file_names, matching
-from launcher.runs.plan import PinnedData, PinnedModel
+from launcher.runs.plan import PinnedData
 
 _TOKENIZER_FILES = re.compile(
     r"token|vocab|merges|chat_template|^config\.json$|\.(model|py|jinja)$"

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from launcher.config.data import Data, Source
+from launcher.config.data import DataConfig, Source
 from launcher.data import formats
 from launcher.errors import InputError
 
@@ -34,7 +34,7 @@ def of_clients(source: str, names: list[str]) -> list[str]:
     return chosen
 
 
-def default_eval(data: Data) -> list[Source]:
+def default_eval(data: DataConfig) -> list[Source]:
     """FedIT's held-out rows, in the folder of the clients, unless the config has others."""
     paths = ((one, Path(one.path, f"{GLOBAL_TEST}.json")) for one in data.sources("train"))
     found = [Source(path=str(path), columns=one.columns) for one, path in paths if path.is_file()]

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from huggingface_hub import HfApi, RepoFile, errors
 
+from launcher.artifacts.repository import FAILURES, MovedError, Repository, from_one_commit, status
 from launcher.data.listing import Listing
-from launcher.repository import FAILURES, MovedError, Repository, from_one_commit, status
 
 T = TypeVar("T")
 

@@ -20,7 +20,7 @@ _CHOOSE_ROWS = ("filters", "nrows", "skiprows", "skipfooter", "comment")
 _HARMLESS = ("data_files", "data_dir", "default", "description", "version", "sep", "delimiter")
 
 
-class Layout(TypedDict):
+class DatasetLayout(TypedDict):
     splits: dict[str, list[str]]
     """Each one's files, in the order in which `datasets` reads them."""
     other_format: list[str]
@@ -30,7 +30,7 @@ class Layout(TypedDict):
     unused_options: list[str]
 
 
-def resolve(names: list[str], cards: dict[str, str], subset: str | None) -> Layout:
+def resolve(names: list[str], cards: dict[str, str], subset: str | None) -> DatasetLayout:
     """Raises ValueError, with a sentence that has the source as its subject."""
     with imports.quickly():
         from datasets.data_files import get_data_patterns, resolve_pattern, sanitize_patterns
@@ -65,7 +65,7 @@ def resolve(names: list[str], cards: dict[str, str], subset: str | None) -> Layo
             # `datasets` would read a file once for each pattern that it matches.
             splits[str(split)] = list(dict.fromkeys(str(Path(p).relative_to(root)) for p in found))
     kept = {split: one_format(files) for split, files in splits.items()}
-    return Layout(
+    return DatasetLayout(
         splits=kept,
         other_format=sorted(set().union(*splits.values()) - set().union(*kept.values())),
         declared=declared,

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from launcher.data.cells import BadRow
 from launcher.data.markers import BREAK, any_of
-from launcher.data.spans import Sample, Span
+from launcher.data.spans import RenderedText, Span
 
 Masked = tuple[list[int], NDArray[np.bool_]]
 
@@ -34,8 +34,10 @@ def cuts(tokenizer: Any, turn_tokens: set[str]) -> re.Pattern[str]:
     )
 
 
-class Batch:
-    def __init__(self, tokenizer: Any, cuts: re.Pattern[str], samples: Iterable[Sample]) -> None:
+class TokenizedBatch:
+    def __init__(
+        self, tokenizer: Any, cuts: re.Pattern[str], samples: Iterable[RenderedText]
+    ) -> None:
         self._tokenizer = tokenizer
         self._pieces = {sample.text: _pieces(sample.text, cuts) for sample in samples}
         distinct = list({piece: None for pieces in self._pieces.values() for piece in pieces})
@@ -46,7 +48,7 @@ class Batch:
         self._ids: dict[str, list[int]] = dict(zip(distinct, batch["input_ids"], strict=False))
         self._encodings = dict(zip(distinct, batch.encodings or [], strict=False))
 
-    def masked(self, sample: Sample) -> Masked:
+    def masked(self, sample: RenderedText) -> Masked:
         """A sample without spans is plain text, and trained whole."""
         pieces = self._pieces[sample.text]
         ids: list[int] = []

@@ -7,8 +7,8 @@ from launcher.data.cache import Part, Role
 from launcher.data.cells import BadRow
 from launcher.data.formats import Record
 from launcher.data.reader import Reader
-from launcher.data.spans import Sample
-from launcher.data.tokens import Encoded, Encoder, Report, Sequences, Tally
+from launcher.data.spans import RenderedText
+from launcher.data.tokens import Encoded, Encoder, RowStats, Sequences, Tally
 
 _SIDES = (Role.CHOSEN, Role.REJECTED)
 
@@ -16,10 +16,10 @@ _SIDES = (Role.CHOSEN, Role.REJECTED)
 class PreferenceEncoder(Encoder):
     def encode(self, file: int, records: list[Record]) -> Encoded:
         reader = Reader(self._config, self._files[file])
-        report, parsed, rows, problems = Report(unused=reader.ledger.unused), [], [], []
+        report, parsed, rows, problems = RowStats(unused=reader.ledger.unused), [], [], []
         for record in records:
             try:
-                row, own = reader.parse(record), Report()
+                row, own = reader.parse(record), RowStats()
                 sides = self._sides(row, record, own, (file, record.line))
             except BadRow as error:
                 problems.append((record.line, error))
@@ -34,14 +34,14 @@ class PreferenceEncoder(Encoder):
                 continue
             report.add(own)
             if parts:
-                labels = sum(int(np.count_nonzero(part.marks)) for part in parts)
+                labels = sum(int(np.count_nonzero(part.mask)) for part in parts)
                 rows.append(Sequences(line, hashes, labels, parts))
         problems.sort(key=lambda problem: problem[0])
         return Encoded.of(file, rows, report, problems)
 
     def _sides(
-        self, row: preferences.Preference, record: Record, own: Report, place: tuple[int, int]
-    ) -> list[list[Sample]]:
+        self, row: preferences.Preference, record: Record, own: RowStats, place: tuple[int, int]
+    ) -> list[list[RenderedText]]:
         sides = [self._render(side, record, own, place) for side in row]
         for role, samples in zip(_SIDES, sides, strict=True):
             if len(samples) > 1:
@@ -53,7 +53,11 @@ class PreferenceEncoder(Encoder):
         return sides
 
     def _parts(
-        self, sides: list[list[Sample]], batch: masks.Batch, own: Report, place: tuple[int, int]
+        self,
+        sides: list[list[RenderedText]],
+        batch: masks.TokenizedBatch,
+        own: RowStats,
+        place: tuple[int, int],
     ) -> list[Part]:
         """Both sequences, or none if either is left out. `own` is the report of this row alone."""
         parts: list[Part] = []
@@ -68,5 +72,5 @@ class PreferenceEncoder(Encoder):
             own.made_equal.add(place)
         for tally in (own.truncated, own.quoted, own.forgotten):
             tally.count = min(tally.count, 1)
-        own.largest_piece = sum(len(part.ids) for part in parts)
+        own.largest_sample = sum(len(part.ids) for part in parts)
         return parts

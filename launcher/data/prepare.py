@@ -16,7 +16,9 @@ from rich.console import Console
 from rich.progress import Progress
 
 from launcher import atomic, manifest
-from launcher.config.data import Data
+from launcher.artifacts.pinned import PinnedModel
+from launcher.artifacts.settings import token_ids
+from launcher.config.data import DataConfig
 from launcher.config.schema import Config
 from launcher.data import mixing, rows, sources, summary, workers
 from launcher.data.cache import FORMAT, PART, ROW, Examples, Prepared, row_ends
@@ -25,11 +27,10 @@ from launcher.data.formats import Record
 from launcher.data.sources import is_large
 from launcher.data.summary import Summary
 from launcher.data.tokenizer import adapter_stop_ids
-from launcher.data.tokens import Encoded, Report
+from launcher.data.tokens import Encoded, RowStats
 from launcher.errors import InputError
-from launcher.models.settings import token_ids
 from launcher.privacy import Readers
-from launcher.runs.plan import PinnedData, PinnedModel
+from launcher.runs.plan import PinnedData
 
 _BATCH = 2**17
 _SAMPLE = 2**21
@@ -139,7 +140,7 @@ def _encode(
                     batch, size = [], 0
             yield number, batch
 
-    problems = rows.Problems()
+    problems = rows.BadRows()
     size = _SAMPLE if any(limits.values()) else sources.text_size(data.files)
     for encoded in workers.encode(encoder, batches(), workers.count(size)):
         for line, error in encoded.problems:
@@ -180,7 +181,7 @@ def _write(folder: Path, config: Config, encoder: AnyEncoder, data: PinnedData, 
     counts = [len(train), len(sides["eval"]), train.lengths.sum(), train.label_counts.sum()]
     result = summary.describe(data, encoder, report, counts, summary.first_row(train))
     used = np.concatenate(list(sides.values()))
-    result.longest = report.largest_piece or int(table["length"][used].max())
+    result.longest = report.largest_sample or int(table["length"][used].max())
     result.eval_rows = len(np.unique(table["prompt"][sides["eval"]]))
     result.also_held_out = shared
     result.warnings += doubts
@@ -189,8 +190,8 @@ def _write(folder: Path, config: Config, encoder: AnyEncoder, data: PinnedData, 
 
 def _write_tokens(
     folder: Path, encoder: AnyEncoder, data: PinnedData, log: Log
-) -> tuple[NDArray[np.void], Report]:
-    report, tables, parts = Report(), [np.zeros(0, ROW)], [np.zeros(0, PART)]
+) -> tuple[NDArray[np.void], RowStats]:
+    report, tables, parts = RowStats(), [np.zeros(0, ROW)], [np.zeros(0, PART)]
     read: dict[int, float] = {}
     before = np.cumsum([0] + [file.used for file in data.files])
     # Drawn by this thread, since a second one must not be running when the workers are forked.
@@ -226,10 +227,10 @@ def _write_tokens(
 def _require_rows(
     table: NDArray[np.void],
     sides: dict[str, mixing.Index],
-    settings: Data,
+    settings: DataConfig,
     encoder: AnyEncoder,
     data: PinnedData,
-    report: Report,
+    report: RowStats,
 ) -> None:
     train, held_out = (row_ends(table[sides[side]]).sum() for side in ("train", "eval"))
     if settings.eval_size and bool(train) != bool(held_out):
@@ -253,7 +254,7 @@ def _few_prompts(table: NDArray[np.void]) -> str:
 
 
 def _keep_apart(
-    table: NDArray[np.void], sides: dict[str, mixing.Index], settings: Data, data: PinnedData
+    table: NDArray[np.void], sides: dict[str, mixing.Index], settings: DataConfig, data: PinnedData
 ) -> tuple[int, list[str]]:
     """Take what is held out from the training side. Returns how many rows that is, and warnings."""
     train, held_out = table[sides["train"]], table[sides["eval"]]

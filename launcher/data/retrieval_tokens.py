@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from launcher.artifacts import usage
+from launcher.artifacts.kinds import max_length
+from launcher.artifacts.pinned import PinnedModel
 from launcher.config.schema import Config
 from launcher.data import retrieval
 from launcher.data.cache import Part, Role
@@ -13,11 +16,9 @@ from launcher.data.cells import BadRow
 from launcher.data.formats import Record
 from launcher.data.reader import Reader
 from launcher.data.tokenizer import load_tokenizer, new_token_ids
-from launcher.data.tokens import Encoded, Report, Sequences
+from launcher.data.tokens import Encoded, RowStats, Sequences
 from launcher.errors import InputError
-from launcher.models import usage
-from launcher.models.kinds import max_length
-from launcher.runs.plan import PinnedData, PinnedModel
+from launcher.runs.plan import PinnedData
 
 _SIMILARITIES = {True: "cosine", False: "dot product"}
 _LEAST_TEXT = 4
@@ -35,12 +36,12 @@ class RetrievalEncoder:
         self.new_token_ids = new_token_ids(self.tokenizer, config, model, data)
         self.warnings: list[str] = []
         self.max_length = max_length(config, model)
-        self._usage: usage.BiEncoder | usage.Reranker
-        kind = usage.BiEncoder if config.task.type == "embedding" else usage.Reranker
+        self._usage: usage.BiEncoderUsage | usage.RerankerUsage
+        kind = usage.BiEncoderUsage if config.task.type == "embedding" else usage.RerankerUsage
         self._usage = own = kind.of(config, model, data.tokenizer)
         if own.lower_case:
             _lower_case(self.tokenizer)
-        if isinstance(own, usage.BiEncoder):
+        if isinstance(own, usage.BiEncoderUsage):
             if own.changes_similarity and own.own.model.similarity_fn_name:
                 self.warnings.append(
                     f"task.normalize: is {str(own.normalize).lower()}, so the result will compare "
@@ -62,7 +63,7 @@ class RetrievalEncoder:
         return []
 
     def notes(self, kinds: set[str]) -> list[str]:
-        if isinstance(own := self._usage, usage.BiEncoder):
+        if isinstance(own := self._usage, usage.BiEncoderUsage):
             similarity = _SIMILARITIES[own.normalize]
             return [f"Embeddings are made by {own.pooling} pooling, and compared by {similarity}."]
         if own.question is None:
@@ -74,14 +75,14 @@ class RetrievalEncoder:
         # Whoever uses the model pads, and positions in training count from the first token.
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
         self.tokenizer.padding_side = self.tokenizer.init_kwargs["padding_side"] = "right"
-        if isinstance(self._usage, usage.BiEncoder):
+        if isinstance(self._usage, usage.BiEncoderUsage):
             self.tokenizer.chat_template = None  # sentence-transformers would wrap each text in it.
         self.tokenizer.save_pretrained(folder)
         self._usage.save(folder)
 
     def encode(self, file: int, records: list[Record]) -> Encoded:
         reader = Reader(self._config, self._files[file])
-        report, rows, problems = Report(unused=reader.ledger.unused), [], []
+        report, rows, problems = RowStats(unused=reader.ledger.unused), [], []
         path = self._files[file].path
         asking = Role.LONE_QUERY if retrieval.stands_alone(path) else Role.QUERY
         for record in records:
@@ -101,7 +102,7 @@ class RetrievalEncoder:
         return Encoded.of(file, rows, report, problems)
 
     def _parts(
-        self, row: retrieval.Query, asking: Role, report: Report, place: tuple[int, int]
+        self, row: retrieval.Query, asking: Role, report: RowStats, place: tuple[int, int]
     ) -> list[Part]:
         own, passages = self._usage, row.positives + row.negatives
         query = (own.query_instruction if row.instruction is None else row.instruction) + row.text
@@ -109,7 +110,7 @@ class RetrievalEncoder:
         roles = [Role.POSITIVE] * len(row.positives) + [Role.NEGATIVE] * len(row.negatives)
         scores = [passage.score or 0.0 for passage in passages]
         asked, *hashes = (xxhash.xxh3_64_intdigest(text.encode()) for text in [query, *texts])
-        if isinstance(own, usage.BiEncoder):
+        if isinstance(own, usage.BiEncoderUsage):
             roles, scores, hashes = [asking, *roles], [0.0, *scores], [asked, *hashes]
             sequences, uncut = self._apart(own, query, texts)
         elif own.question is None:
@@ -130,11 +131,9 @@ class RetrievalEncoder:
                 return []
         return [
             Part(
-                np.array(ids), np.array(marks or [0] * len(ids), np.bool_), role, score, text, asked
+                np.array(ids), np.array(mask or [0] * len(ids), np.bool_), role, score, text, asked
             )
-            for (ids, marks), role, score, text in zip(
-                sequences, roles, scores, hashes, strict=True
-            )
+            for (ids, mask), role, score, text in zip(sequences, roles, scores, hashes, strict=True)
         ]
 
     def _is_unreadable(self, row: retrieval.Query, parts: list[Part]) -> bool:
@@ -150,7 +149,7 @@ class RetrievalEncoder:
         )
 
     def _apart(
-        self, own: usage.BiEncoder, query: str, passages: list[str]
+        self, own: usage.BiEncoderUsage, query: str, passages: list[str]
     ) -> tuple[list[_Sequence], list[int]]:
         """The sequences, and the lengths that they would have without truncation."""
         texts = [query, *passages]
@@ -166,7 +165,7 @@ class RetrievalEncoder:
         return [(ids, None) for ids in kept], [len(ids) for ids in whole]
 
     def _paired(
-        self, own: usage.Reranker, query: str, passages: list[str]
+        self, own: usage.RerankerUsage, query: str, passages: list[str]
     ) -> tuple[list[_Sequence], list[int]]:
         pairs = self.tokenizer([query] * len(passages), passages, verbose=False)
         uncut = [len(ids) for ids in pairs["input_ids"]]
@@ -181,7 +180,7 @@ class RetrievalEncoder:
         return list(zip(pairs["input_ids"], segments, strict=True)), uncut
 
     def _asked(
-        self, own: usage.Reranker, query: str, passages: list[str]
+        self, own: usage.RerankerUsage, query: str, passages: list[str]
     ) -> tuple[list[_Sequence], list[int]]:
         start, between, end = self._frame
         fixed = len(start + between + end)
@@ -214,7 +213,7 @@ class RetrievalEncoder:
         (ids,) = self._ids([text])
         return self.tokenizer.decode(ids[:most]) if most and len(ids) > most else text
 
-    def _drawn(self, parts: list[Part], report: Report) -> int:
+    def _drawn(self, parts: list[Part], report: RowStats) -> int:
         """The tokens that a step takes of this row on average."""
         most: dict[int, int] = {Role.NEGATIVE: self._task.group_size - 1}
         average = largest = 0.0
@@ -225,7 +224,7 @@ class RetrievalEncoder:
             largest += sum(taken)
         longest = max(len(part.ids) for part in parts)
         together = longest if self._task.type == "embedding" else round(largest)
-        report.largest_piece = max(report.largest_piece, together, longest)
+        report.largest_sample = max(report.largest_sample, together, longest)
         return round(average)
 
 

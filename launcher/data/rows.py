@@ -24,7 +24,7 @@ _NO_NEGATIVE = (
 )
 
 
-class Problems:
+class BadRows:
     """Bad rows, gathered so that one attempt shows many, until there are enough to stop."""
 
     def __init__(self) -> None:
@@ -76,7 +76,7 @@ def check_rows(config: Config, data: PinnedData) -> list[str]:
     limits = sample(data, _CHECKED) if large else dict.fromkeys(range(len(data.files)))
     if large and config.federated:  # No client goes unseen.
         limits = dict.fromkeys(range(len(data.files)), _CHECKED / len(data.files))
-    problems = Problems()
+    problems = BadRows()
     unused: dict[str, None] = {}
     seen: dict[str, None] = {}
     ignored: set[str] = set()

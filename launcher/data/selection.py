@@ -10,7 +10,7 @@ from launcher.config.data import Source
 from launcher.data import client_files, formats, slices, splits
 from launcher.data.listing import Listing, data_files, is_data, is_description, some
 from launcher.data.memo import Memo
-from launcher.data.splits import Choice
+from launcher.data.splits import SplitChoice
 from launcher.errors import InputError, did_you_mean
 from launcher.runs.plan import PinnedFile
 
@@ -59,8 +59,8 @@ class Selector:
             raise InputError(f"data.{self.side}: {cause}") from None
 
     def _from_hub(self, kept: str | None) -> Selection:
+        from launcher.artifacts.repository import Repository
         from launcher.data import hub
-        from launcher.repository import Repository
 
         source = Repository(self.source.path, "dataset", self.source.revision or "main", kept)
         selection, commit = hub.read(source, self._from_listing)
@@ -78,7 +78,7 @@ class Selector:
             raise ValueError("is not a folder or hub data set, so it has no subset.")
         root, names = _files(path, self.source.path)
         found = Listing(names, {}, lambda chosen: [root / name for name in chosen])
-        choice = Choice.of_files(names, self.source.split)
+        choice = SplitChoice.of_files(names, self.source.split)
         if self.side == "train" and not self.source.split:
             clients = client_files.of_clients(self.source.path, names) if self.federated else names
             splits.require_no_test_file(clients)
@@ -98,7 +98,7 @@ class Selector:
             found = replace(found, names=rest) if data_files(rest) else found
         return self._take(found, splits.choose(found, source, self.side, self.memo))
 
-    def _take(self, found: Listing, choice: Choice) -> Selection:
+    def _take(self, found: Listing, choice: SplitChoice) -> Selection:
         if self.federated and self.side == "train":
             for split, names in choice.splits.items():
                 choice.splits[split] = client_files.of_clients(self.source.path, names)

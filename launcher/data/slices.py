@@ -7,7 +7,7 @@ from pathlib import Path
 
 from launcher.data import formats, layout
 from launcher.data.memo import Memo
-from launcher.data.splits import Choice
+from launcher.data.splits import SplitChoice
 from launcher.errors import InputError
 from launcher.runs.plan import PinnedFile
 
@@ -15,7 +15,7 @@ _ENDLESS = 10**15
 
 
 def take(
-    choice: Choice,
+    choice: SplitChoice,
     fetch: Callable[[list[str]], list[Path]],
     pin: Callable[[Path], PinnedFile],
     memo: Memo,
@@ -61,7 +61,7 @@ def take(
     return files
 
 
-def _bounds(part: str, choice: Choice, length: int, memo: Memo) -> tuple[str, int, int]:
+def _bounds(part: str, choice: SplitChoice, length: int, memo: Memo) -> tuple[str, int, int]:
     lengths = dict.fromkeys(choice.splits, length)
     try:
         split, start, stop = memo.get(

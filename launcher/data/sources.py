@@ -14,11 +14,12 @@ from launcher.config.locations import default_cache
 from launcher.config.schema import Config
 from launcher.config.task import TaskType
 from launcher.data import client_files, formats
-from launcher.data.listing import some
+from launcher.data.listing import data_files, some
 from launcher.data.memo import Memo
 from launcher.data.selection import Selection, Selector, is_hub_name
 from launcher.errors import InputError
-from launcher.migrations.sources import pinned_paths
+from launcher.migrations import sources as released
+from launcher.runs.folder import RunFolder
 from launcher.runs.plan import PinnedData, PinnedFile
 
 LARGE = 16 * 2**20
@@ -52,7 +53,7 @@ def locate(config: Config, earlier: PinnedData | None = None, *, often: bool = F
         clients = {file.path for file in data.files if file.side == "train"}
         ours = (config.output, root)
         try:
-            if paths := pinned_paths(config, earlier, number, source):
+            if paths := _begun_on(config, earlier, number, source):
                 names = some(path.name for path in paths)
                 note = (
                     f"data.{side}: {source.path}: reads the files that the run began on: {names}."
@@ -82,6 +83,20 @@ def locate(config: Config, earlier: PinnedData | None = None, *, often: bool = F
     data.strays = [name for name in dict.fromkeys(data.strays) if name not in used]
     data.fingerprints = {f"{file.side}:{file.path}": file.fingerprint for file in data.files}
     return data
+
+
+def _begun_on(
+    config: Config, earlier: PinnedData | None, number: int, source: Source
+) -> list[Path]:
+    """The files that an earlier release chose, if the source is as it was."""
+    run = RunFolder(config.output)
+    if not (
+        earlier and earlier.rules == 1 and released.is_unchanged(run.config().data, number, source)
+    ):
+        return []
+    paths = [file.path for file in earlier.files if file.source == number]
+    added = data_files(released.newer_files(source, run.record_file("plan"), paths))
+    return paths if all(path.is_file() for path in paths) and not added else []
 
 
 def select(source: Source) -> Selection:

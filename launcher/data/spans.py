@@ -36,7 +36,7 @@ NOTES = {
 }
 
 
-class Sample(NamedTuple):
+class RenderedText(NamedTuple):
     text: str
     spans: list[Span]
     """The characters of each trained turn."""
@@ -52,11 +52,11 @@ class Renderer:
 
     def samples(
         self, row: Conversation, cells: Container[Any], kinds: set[str], unused: set[str]
-    ) -> list[Sample]:
+    ) -> list[RenderedText]:
         """`cells` are the values of the row's columns. The two sets get what the plan says."""
         if pair := self.rendered.pair(row, cells):
             kinds.add("rendered")
-            return [Sample("".join(pair), [(len(pair[0]), sum(map(len, pair)))])]
+            return [RenderedText("".join(pair), [(len(pair[0]), sum(map(len, pair)))])]
         stops = tuple(self.template.stops)
         for i in row.trained:
             if (content := row.messages[i]["content"].rstrip()).endswith(stops):
@@ -115,10 +115,10 @@ class _Row:
         self._marked = Marked(self._messages, template.knows_think)
         self._seen: set[int] = set()
 
-    def samples(self) -> list[Sample]:
+    def samples(self) -> list[RenderedText]:
         whole = self._render_marked(self._marked.messages)
         shared: list[tuple[Rendering, list[Span]]] = [(whole, [])]
-        apart: dict[int, Sample] = {}
+        apart: dict[int, RenderedText] = {}
         for turn in reversed(self._trained):
             prompt = self._prompt(turn, whole)
             if turn == self._trained[-1] and not whole.text.startswith(prompt):
@@ -140,11 +140,11 @@ class _Row:
         for rendering, spans in shared:
             if spans:
                 self._seen |= rendering.texts(0, spans[-1][1]).keys()
-                samples.append(Sample(rendering.text, spans))
+                samples.append(RenderedText(rendering.text, spans))
         self._check_context(list(apart))
         if len(samples) > 1:
             self._kinds.add("split")
-            samples = [Sample(text[: spans[-1][1]], spans) for text, spans in samples]
+            samples = [RenderedText(text[: spans[-1][1]], spans) for text, spans in samples]
         return sorted(map(self._close_at_once, samples), key=lambda sample: sample.spans[-1][0])
 
     def _with_plain_system(self, whole: Rendering) -> Rendering:
@@ -159,7 +159,7 @@ class _Row:
         self._marked.messages[0] = self._messages[0]
         return self._render_marked(self._marked.messages)
 
-    def _close_at_once(self, sample: Sample) -> Sample:
+    def _close_at_once(self, sample: RenderedText) -> RenderedText:
         """Notes a last turn that has no reasoning, though its prompt has opened some."""
         text, (start, end) = sample.text, sample.spans[-1]
         style = self._template.style(self._options)
@@ -170,7 +170,9 @@ class _Row:
         if text[start - 1 : start + 1] != "\n\n" or not self._template.has_offsets:
             return sample
         # The two line breaks would be one token, which the prompt in use does not end with.
-        return Sample(text[:start] + BREAK + text[start:], [*sample.spans[:-1], (start, end + 1)])
+        return RenderedText(
+            text[:start] + BREAK + text[start:], [*sample.spans[:-1], (start, end + 1)]
+        )
 
     def _fit(self, message: Message) -> Message:
         if "input" in message and not self._template.alpaca:
@@ -261,7 +263,7 @@ class _Row:
                 lost.append(number)
         return lost
 
-    def _complete(self, turn: int, prompt: str, own: Rendering) -> Sample:
+    def _complete(self, turn: int, prompt: str, own: Rendering) -> RenderedText:
         """The prompt, and after it the turn, which the template does not write there itself."""
         style, texts = self._template.style(self._options), self._marked.texts
         numbers = self._marked.of_turn[turn]
@@ -288,7 +290,7 @@ class _Row:
         if thoughts and not style.native:
             self._kinds.add("think block")
         text = prompt + style.completion(prompt, "\n\n".join(thoughts), own.text[start:end])
-        return Sample(text, [(len(prompt), len(text))])
+        return RenderedText(text, [(len(prompt), len(text))])
 
     def _alone(self, turn: int) -> tuple[Rendering, str]:
         """The turn without reasoning as the answer to a first question, and the text before it."""

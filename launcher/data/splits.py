@@ -20,7 +20,7 @@ _GLOB = "Name the files that you mean, with a glob or a list."
 
 
 @dataclass
-class Choice:
+class SplitChoice:
     instruction: str
     """As `datasets` takes it: `train`, or `train[:50]+test`."""
     splits: dict[str, list[str]]
@@ -32,7 +32,7 @@ class Choice:
     doubts: list[str] = field(default_factory=list)
 
     @classmethod
-    def of_files(cls, names: list[str], instruction: str | None = None) -> "Choice":
+    def of_files(cls, names: list[str], instruction: str | None = None) -> "SplitChoice":
         """Files that have no splits are `train`, as in `datasets`."""
         instruction = _completed(instruction or "", "train")
         if set(named_in(instruction)) != {"train"}:
@@ -47,7 +47,7 @@ def named_in(instruction: str) -> list[str]:
     return [re.split(r"[\[(]", part)[0].strip() for part in instruction.split("+")]
 
 
-def choose(found: Listing, source: Source, side: str, memo: Memo) -> Choice:
+def choose(found: Listing, source: Source, side: str, memo: Memo) -> SplitChoice:
     """Raises ValueError, with a sentence that has the source as its subject."""
     names = [name for name in found.names if is_data(name)]
     if not names:
@@ -62,7 +62,7 @@ def choose(found: Listing, source: Source, side: str, memo: Memo) -> Choice:
     usual = _USUAL[side] + ("train",) * (guessed or _is_one_saved(found))
     instruction = _completed(source.split or "", next((s for s in usual if s in splits), side))
     instruction = "+".join(splits) if instruction == "all" else instruction
-    choice = Choice(instruction, {}, resolved["subset"], resolved["other_format"])
+    choice = SplitChoice(instruction, {}, resolved["subset"], resolved["other_format"])
     if guessed and not choice.subset:
         choice.strays = sorted(set(names).difference(*splits.values()), key=natural)
     for split in named_in(instruction):
@@ -85,7 +85,7 @@ def choose(found: Listing, source: Source, side: str, memo: Memo) -> Choice:
     return choice
 
 
-def clients(found: Listing) -> Choice:
+def clients(found: Listing) -> SplitChoice:
     """Each file is a client, whatever its name or format, unless it is evidently held out."""
     names = [name for name in found.names if is_data(name)]
     if unread := [
@@ -96,7 +96,7 @@ def clients(found: Listing) -> Choice:
             f"read, or behind a link. {_GLOB}"
         )
     others = set(held_out.evident(names))
-    choice = Choice.of_files([name for name in names if name not in others])
+    choice = SplitChoice.of_files([name for name in names if name not in others])
     if not choice.splits["train"]:
         raise ValueError(f"holds no JSON, CSV, Parquet or Arrow file of a client. {_GLOB}")
     return choice
@@ -126,14 +126,14 @@ def doubts_of_glob(names: list[str], side: str, *, federated: bool = False) -> l
     return []
 
 
-def _saved(names: list[str]) -> layout.Layout | None:
+def _saved(names: list[str]) -> layout.DatasetLayout | None:
     """What `save_to_disk` wrote. Beside it may lie cache-*.arrow from `Dataset.map`."""
     inner = r"(?P<split>[^/]+)/" if "dataset_dict.json" in names else "(?P<split>)"
     splits: dict[str, list[str]] = {}
     for match in filter(None, (re.fullmatch(inner + r"data-[^/]*\.arrow", one) for one in names)):
         if str(PurePath(match[0]).with_name("state.json")) in names:
             splits.setdefault(match["split"] or "train", []).append(match[0])
-    saved = layout.Layout(
+    saved = layout.DatasetLayout(
         splits=splits, other_format=[], declared=True, subset=None, unused_options=[]
     )
     return saved if splits else None
@@ -197,7 +197,7 @@ def _require_every_shard(files: list[str]) -> None:
 
 
 def _subsets_together(
-    choice: Choice, splits: dict[str, list[str]], revision: str | None
+    choice: SplitChoice, splits: dict[str, list[str]], revision: str | None
 ) -> list[str]:
     """Folders side by side that have the same splits inside, as GSM8K's `main` and `socratic`."""
     files = [name for own in choice.splits.values() for name in own if "/" in name]

@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
-from launcher.config.data import Data
+from launcher.config.data import DataConfig
 from launcher.data import ledger
 from launcher.data.cache import Examples, Part, Role, cut
 from launcher.data.encoders import AnyEncoder
-from launcher.data.tokens import Encoded, Report
+from launcher.data.tokens import Encoded, RowStats
 from launcher.errors import InputError
 from launcher.runs.plan import PinnedData
 
@@ -67,7 +67,7 @@ class Summary(BaseModel):
 def describe(
     data: PinnedData,
     encoder: AnyEncoder,
-    report: Report,
+    report: RowStats,
     counts: Iterable[float],
     example: list[Part],
 ) -> Summary:
@@ -78,7 +78,7 @@ def describe(
         eval_examples=eval_examples,
         tokens=tokens,
         trained_tokens=trained_tokens,
-        longest=report.largest_piece or min(report.longest, encoder.max_length),
+        longest=report.largest_sample or min(report.longest, encoder.max_length),
         truncated=report.truncated.count,
         dropped=report.dropped.count + report.cut_off.count + report.made_equal.count,
         unlabelled=report.unanswered.count,
@@ -93,7 +93,7 @@ def describe(
 
 
 def estimate(
-    settings: Data,
+    settings: DataConfig,
     data: PinnedData,
     encoder: AnyEncoder,
     sample: list[Encoded],
@@ -105,7 +105,7 @@ def estimate(
     for number, file in enumerate(data.files):
         whole[file.source] += file.used
         sampled[file.source] += file.used * read.get(number, 0)
-    report, unweighted = Report(), {"train": 0.0, "eval": 0.0}
+    report, unweighted = RowStats(), {"train": 0.0, "eval": 0.0}
     totals = {"train": np.zeros(3), "eval": np.zeros(3)}
     for batch in sample:
         file, rows = data.files[batch.file], batch.rows
@@ -157,11 +157,11 @@ def _shown(tokenizer: Any, parts: list[Part]) -> list[tuple[str, bool]]:
     if parts[0].role == Role.WHOLE:
         for number, part in enumerate(parts, 1):
             shown += [(f"\n\nexample {number} of the same row: ", False)] * (number > 1)
-            shown += _pieces(tokenizer, part.ids, part.marks)
+            shown += _pieces(tokenizer, part.ids, part.mask)
         return shown
     for role, own in groupby(parts, lambda part: part.role):
         part, name = next(own), Role(role).name.lower().removeprefix("lone_")
-        trained = part.marks & (role in (Role.CHOSEN, Role.REJECTED))
+        trained = part.mask & (role in (Role.CHOSEN, Role.REJECTED))
         shown += [(f"\n{name}: ", False), *_pieces(tokenizer, part.ids, trained)]
     return shown
 
@@ -179,7 +179,7 @@ def _pieces(
     return result
 
 
-def _losses(encoder: AnyEncoder, data: PinnedData, report: Report) -> list[str]:
+def _losses(encoder: AnyEncoder, data: PinnedData, report: RowStats) -> list[str]:
     """What was cut or left out."""
     limit = f"{encoder.limit}; the longest has {report.longest:,} tokens)"
     sentences = [
@@ -208,7 +208,7 @@ def _losses(encoder: AnyEncoder, data: PinnedData, report: Report) -> list[str]:
     ]
 
 
-def refuse_empty(side: str, encoder: AnyEncoder, data: PinnedData, report: Report) -> InputError:
+def refuse_empty(side: str, encoder: AnyEncoder, data: PinnedData, report: RowStats) -> InputError:
     reasons = _losses(encoder, data, report)
     too_long = report.cut_off.count or report.dropped.count or report.made_equal.count
     advice = " Raise data.max_length." if too_long else ""
@@ -217,7 +217,7 @@ def refuse_empty(side: str, encoder: AnyEncoder, data: PinnedData, report: Repor
     )
 
 
-def require_readable(data: PinnedData, report: Report, rows: Mapping[str, float]) -> None:
+def require_readable(data: PinnedData, report: RowStats, rows: Mapping[str, float]) -> None:
     """`rows` counts those of each side's files."""
     for side, tally in (("train", report.unreadable), ("eval", report.unreadable_held_out)):
         if 2 * tally.count > rows[side]:

@@ -14,7 +14,7 @@ def is_switch(value: Any) -> bool:
     return len(value.split()) < 2 if isinstance(value, str) else isinstance(value, int | float)
 
 
-class Options:
+class TemplateOptions:
     def __init__(self, tokenizer: Any, source: str, template_name: str) -> None:
         self._source, self._name = source, template_name
         arguments = inspect.signature(tokenizer.apply_chat_template).parameters

@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache, partial
 from importlib import resources
 from typing import Any
 
-from launcher.config.data import Data
+from launcher.config.data import DataConfig
 from launcher.data import calls, reasoning
 from launcher.data.cells import BadRow
 from launcher.data.markers import any_of
@@ -26,7 +26,7 @@ from launcher.data.probes import (
     call,
     shared,
 )
-from launcher.data.template_options import Options, is_switch
+from launcher.data.template_options import TemplateOptions, is_switch
 from launcher.data.tokenizer import template_name
 from launcher.data.turns import Message
 from launcher.errors import InputError
@@ -56,7 +56,7 @@ def _ending(token: str) -> str:
 
 
 class Template:
-    def __init__(self, tokenizer: Any, settings: Data, data: PinnedData, bos: str) -> None:
+    def __init__(self, tokenizer: Any, settings: DataConfig, data: PinnedData, bos: str) -> None:
         """`bos` is what the tokenizer puts before a text."""
         self._tokenizer, text = tokenizer, data.template
         if settings.template == "alpaca" or not (text or tokenizer.chat_template):
@@ -72,7 +72,7 @@ class Template:
         self.has_offsets: bool = tokenizer.is_fast
         self.knows_think = "</think>" in self._source or "<think>" in self._source
         self.wraps_results = "<tool_response>" in self._source
-        self.options = Options(tokenizer, self._source, self.name)
+        self.options = TemplateOptions(tokenizer, self._source, self.name)
         self._added = any_of(tokenizer.added_tokens_encoder)
         self._check_usable(settings.template_options)
         if bos and text and not self._probe([QUESTION, ANSWER]).startswith(bos):

@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from launcher import imports
+from launcher.artifacts.files import file_names, matching, read_settings
+from launcher.artifacts.pinned import PinnedModel
+from launcher.artifacts.settings import token_ids
 from launcher.config.schema import Config
 from launcher.errors import InputError
-from launcher.models.files import file_names, matching, read_settings
-from launcher.models.settings import token_ids
 from launcher.runs.folder import RunFolder
-from launcher.runs.plan import PinnedData, PinnedModel
+from launcher.runs.plan import PinnedData
 
 _VOCABULARY = ("tokenizer.json", "vocab*", "*.model", "*.tiktoken")
 _TEMPLATE = "chat_template.jinja"

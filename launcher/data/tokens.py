@@ -8,17 +8,18 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from launcher.artifacts.kinds import max_length
+from launcher.artifacts.pinned import PinnedModel
 from launcher.config.schema import Config
 from launcher.data import masks, shapes
 from launcher.data.cache import ID, PART, ROW, Part
 from launcher.data.cells import BadRow, as_text
 from launcher.data.formats import Record
 from launcher.data.reader import Reader
-from launcher.data.spans import NOTES, Renderer, Sample
+from launcher.data.spans import NOTES, RenderedText, Renderer
 from launcher.data.templates import Template
 from launcher.data.tokenizer import load_tokenizer, new_token_ids
-from launcher.models.kinds import max_length
-from launcher.runs.plan import PinnedData, PinnedModel
+from launcher.runs.plan import PinnedData
 
 
 @dataclass
@@ -34,7 +35,7 @@ class Tally:
 
 
 @dataclass
-class Report:
+class RowStats:
     """What happened to some rows, apart from their tokens."""
 
     truncated: Tally = field(default_factory=Tally)
@@ -53,19 +54,19 @@ class Report:
     forgotten: Tally = field(default_factory=Tally)
     """The template leaves reasoning, or words beside a call, out of a turn that is only context."""
     longest: int = 0
-    largest_piece: int = 0
+    largest_sample: int = 0
     """Of rows with several sequences: the most tokens that must share a micro-batch."""
     kinds: set[str] = field(default_factory=set)
     """Which kinds of row occur, such as `text`, `chat` and `tools`, and what was done to some."""
     unused: set[str] = field(default_factory=set)
     """The columns and turn fields that are left out."""
 
-    def add(self, other: "Report", scale: float = 1) -> None:
+    def add(self, other: "RowStats", scale: float = 1) -> None:
         for name, tally in vars(other).items():
             if isinstance(tally, Tally):
                 getattr(self, name).add(tally.first, round(tally.count * scale))
         self.longest = max(self.longest, other.longest)
-        self.largest_piece = max(self.largest_piece, other.largest_piece)
+        self.largest_sample = max(self.largest_sample, other.largest_sample)
         self.kinds |= other.kinds
         self.unused |= other.unused
 
@@ -85,13 +86,13 @@ class Encoded:
     rows: NDArray[np.void]
     ids: NDArray[np.int32]
     trained: NDArray[np.bool_]
-    report: Report
+    report: RowStats
     problems: list[tuple[int, BadRow]]
     parts: NDArray[np.void] = field(default_factory=lambda: np.zeros(0, PART))
 
     @classmethod
     def of(
-        cls, file: int, rows: list[Sequences], report: Report, problems: list[tuple[int, BadRow]]
+        cls, file: int, rows: list[Sequences], report: RowStats, problems: list[tuple[int, BadRow]]
     ) -> "Encoded":
         parts = [part for row in rows for part in row.parts]
         table = [
@@ -108,7 +109,7 @@ class Encoded:
             file,
             np.array(table, ROW),
             np.concatenate([[], *(part.ids for part in parts)]).astype(ID),
-            np.concatenate([[], *(part.marks for part in parts)]).astype(np.bool_),
+            np.concatenate([[], *(part.mask for part in parts)]).astype(np.bool_),
             report,
             problems,
             np.array([(len(part.ids), *part[2:]) for part in parts], PART),
@@ -159,7 +160,7 @@ class Encoder:
 
     def encode(self, file: int, records: list[Record]) -> Encoded:
         reader = Reader(self._config, self._files[file])
-        report, problems, parsed = Report(unused=reader.ledger.unused), [], []
+        report, problems, parsed = RowStats(unused=reader.ledger.unused), [], []
         for record in records:
             try:
                 row = reader.parse(record)
@@ -191,14 +192,14 @@ class Encoder:
         )
 
     def _render(
-        self, row: shapes.Row, record: Record, report: Report, place: tuple[int, int]
-    ) -> list[Sample]:
+        self, row: shapes.Row, record: Record, report: RowStats, place: tuple[int, int]
+    ) -> list[RenderedText]:
         """Nothing, if the row has nothing to learn."""
         if isinstance(row, str):
             report.kinds.add("text")
             eos = self.tokenizer.eos_token or ""
             text = self._bos + row.removeprefix(self._bos).removesuffix(eos) + eos
-            return [Sample(text, [])] if row.strip() else []
+            return [RenderedText(text, [])] if row.strip() else []
         report.kinds.add("chat")
         if not row.trained:
             return []
@@ -213,11 +214,15 @@ class Encoder:
         report.kinds |= kinds
         return samples
 
-    def _batch(self, samples: Iterable[Sample]) -> masks.Batch:
-        return masks.Batch(self.tokenizer, self._cuts, samples)
+    def _batch(self, samples: Iterable[RenderedText]) -> masks.TokenizedBatch:
+        return masks.TokenizedBatch(self.tokenizer, self._cuts, samples)
 
     def _keep(
-        self, samples: list[Sample], batch: masks.Batch, report: Report, place: tuple[int, int]
+        self,
+        samples: list[RenderedText],
+        batch: masks.TokenizedBatch,
+        report: RowStats,
+        place: tuple[int, int],
     ) -> list[masks.Masked]:
         """The tokens that stay of each of a row's samples."""
         limit, policy = self.max_length, self._config.long_rows

@@ -11,16 +11,26 @@ from torch import Tensor, nn
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from launcher.config.schema import Train
-from launcher.engines.engine import MOMENTS, Anchor, Part, Shard, Source, move_buffers, zero_term
+from launcher.config.schema import TrainConfig
+from launcher.distributed.world import World
+from launcher.engines.engine import (
+    MOMENTS,
+    Part,
+    ProximalTerm,
+    Shard,
+    Source,
+    move_buffers,
+    zero_term,
+)
 from launcher.engines.optimizer import Optimizer
 from launcher.errors import RunError
 from launcher.models.weights import Weights
-from launcher.training.world import World
 
 
 class Ddp:
-    def __init__(self, module: nn.Module, weights: Weights, train: Train, world: World) -> None:
+    def __init__(
+        self, module: nn.Module, weights: Weights, train: TrainConfig, world: World
+    ) -> None:
         for parameter in module.parameters():
             weights.place(parameter, world.device)
         move_buffers(module, world.device)
@@ -42,9 +52,9 @@ class Ddp:
             loss = loss + zero_term(self.optimizer.parameters.values())  # DDP waits for them all.
         (loss * (scale * self.ranks)).backward()  # DDP averages.
 
-    def pull(self, anchor: Anchor, scale: float) -> None:
-        for name, weight in anchor.weights.items():
-            self.optimizer.pull(name, weight, anchor.strength * scale)
+    def add_proximal_gradient(self, proximal: ProximalTerm, scale: float) -> None:
+        for name, weight in proximal.weights.items():
+            self.optimizer.add_proximal_gradient(name, weight, proximal.strength * scale)
 
     def step(self, learning_rate: float, scale: float) -> float:
         return self.optimizer.step(learning_rate, scale)

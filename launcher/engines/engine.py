@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from launcher.config.schema import Train
+from launcher.config.schema import TrainConfig
 from launcher.models.full import is_full
 from launcher.models.tensors import trainable
 
@@ -18,7 +18,7 @@ Source = Callable[[str, Part], Tensor]
 """Gives a whole tensor for the name of a trainable parameter."""
 
 
-class Anchor(NamedTuple):
+class ProximalTerm(NamedTuple):
     """A term of the loss: `strength / 2` times the squared distance from these weights."""
 
     weights: dict[str, Tensor]
@@ -44,8 +44,8 @@ class Engine(Protocol):
     def backward(self, loss: Tensor, scale: float) -> None:
         """Add this loss's gradients to the step's, which are summed over the ranks."""
 
-    def pull(self, anchor: Anchor, scale: float) -> None:
-        """After a step's last backward, add the gradient of the anchor's term."""
+    def add_proximal_gradient(self, proximal: ProximalTerm, scale: float) -> None:
+        """After a step's last backward, add the gradient of the proximal term."""
 
     def step(self, learning_rate: float, scale: float) -> float:
         """Clip, update and return the gradients' norm. If that is not finite, change nothing."""
@@ -63,7 +63,7 @@ class Engine(Protocol):
         """Set all trainable weights, and the optimizer's state after so many steps."""
 
 
-def adamw(module: nn.Module, train: Train) -> torch.optim.AdamW:
+def adamw(module: nn.Module, train: TrainConfig) -> torch.optim.AdamW:
     """A model's own norms and biases do not decay, as in transformers' Trainer."""
     by_decay: dict[float, list[nn.Parameter]] = {}
     full = is_full(module)

@@ -16,11 +16,13 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import DTensor
 
 from launcher.cluster.allocator import handing_back_weights
-from launcher.config.schema import Train
+from launcher.config.engine_request import EngineRequest
+from launcher.config.schema import TrainConfig
+from launcher.distributed.world import World
 from launcher.engines.engine import (
     MOMENTS,
-    Anchor,
     Part,
+    ProximalTerm,
     Shard,
     Source,
     blocks,
@@ -31,8 +33,6 @@ from launcher.engines.engine import (
 from launcher.engines.optimizer import Optimizer, local
 from launcher.models.full import is_full
 from launcher.models.weights import Weights
-from launcher.runs.plan import EngineRequest
-from launcher.training.world import World
 
 
 class Fsdp:
@@ -42,7 +42,7 @@ class Fsdp:
         module: nn.Module,
         weights: Weights,
         request: EngineRequest,
-        train: Train,
+        train: TrainConfig,
         world: World,
     ) -> None:
         self.world = world
@@ -92,9 +92,9 @@ class Fsdp:
     def backward(self, loss: Tensor, scale: float) -> None:
         (loss * (scale * self.world.size)).backward()  # FSDP averages.
 
-    def pull(self, anchor: Anchor, scale: float) -> None:
-        for name, weight in anchor.weights.items():
-            self.optimizer.pull(name, self._own(weight), anchor.strength * scale)
+    def add_proximal_gradient(self, proximal: ProximalTerm, scale: float) -> None:
+        for name, weight in proximal.weights.items():
+            self.optimizer.add_proximal_gradient(name, self._own(weight), proximal.strength * scale)
 
     def step(self, learning_rate: float, scale: float) -> float:
         return self.optimizer.step(learning_rate, scale)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from launcher.config.schema import Train
+from launcher.config.schema import TrainConfig
+from launcher.distributed.world import World
 from launcher.engines.engine import MOMENTS, Part, adamw
 from launcher.models.tensors import trainable
-from launcher.training.world import World
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -17,7 +17,7 @@ def local(tensor: Tensor) -> Tensor:
 
 
 class Optimizer:
-    def __init__(self, module: nn.Module, train: Train, world: World, replicas: int) -> None:
+    def __init__(self, module: nn.Module, train: TrainConfig, world: World, replicas: int) -> None:
         """`replicas` is the number of ranks that hold each value."""
         self.parameters = trainable(module)
         self.adamw = adamw(module, train)
@@ -25,7 +25,7 @@ class Optimizer:
         self.world, self.replicas = world, replicas
 
     @torch.no_grad()
-    def pull(self, name: str, towards: Tensor, strength: float) -> None:
+    def add_proximal_gradient(self, name: str, towards: Tensor, strength: float) -> None:
         """`towards` is cut as this rank's part of the parameter is."""
         parameter = self.parameters[name]
         if parameter.grad is None:

@@ -16,11 +16,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from launcher.cluster.allocator import handing_back_weights
-from launcher.config.schema import Train
+from launcher.config.engine_request import EngineRequest
+from launcher.config.schema import TrainConfig
+from launcher.distributed.world import World
 from launcher.engines.engine import (
     MOMENTS,
-    Anchor,
     Part,
+    ProximalTerm,
     Shard,
     Source,
     adamw,
@@ -35,8 +37,6 @@ from launcher.errors import RunError
 from launcher.models.full import is_full
 from launcher.models.tensors import trainable
 from launcher.models.weights import Weights
-from launcher.runs.plan import EngineRequest
-from launcher.training.world import World
 
 
 class Zero:
@@ -45,7 +45,7 @@ class Zero:
         module: nn.Module,
         weights: Weights,
         request: EngineRequest,
-        train: Train,
+        train: TrainConfig,
         world: World,
         hidden: int,
     ) -> None:
@@ -101,16 +101,16 @@ class Zero:
         self.optimizer.override_loss_scale(scale)
         self.engine.backward(loss * self.world.size)  # DeepSpeed averages.
 
-    def pull(self, anchor: Anchor, scale: float) -> None:
-        pairs = [(parameter, anchor.weights[name]) for name, parameter in self.parameters.items()]
+    def add_proximal_gradient(self, proximal: ProximalTerm, scale: float) -> None:
+        pairs = [(parameter, proximal.weights[name]) for name, parameter in self.parameters.items()]
         if not self.partitioned:
             squares = torch.stack([(own - towards).square().sum() for own, towards in pairs])
-            self.backward(anchor.strength / 2 * squares.sum() / self.world.size, scale)
+            self.backward(proximal.strength / 2 * squares.sum() / self.world.size, scale)
             return
         for own, towards in pairs:
             distance = fragments.safe_get_local_fp32_param(own).detach() - self._slice(towards)
             gradient = _summed_gradient(self.optimizer, own)
-            gradient.add_(distance.to(gradient), alpha=anchor.strength * scale)
+            gradient.add_(distance.to(gradient), alpha=proximal.strength * scale)
 
     def step(self, learning_rate: float, scale: float) -> float:
         for group in self.optimizer.param_groups:

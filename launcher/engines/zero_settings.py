@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from launcher.config.schema import Train
-from launcher.runs.plan import EngineRequest
+from launcher.config.engine_request import EngineRequest
+from launcher.config.schema import TrainConfig
 
 _ALSO_WITHOUT_PREFIX = ("prefetch_bucket_size", "max_reuse_distance", "max_live_parameters")
 """DeepSpeed takes either spelling, but not a user's beside our default in the other."""
 
 
 def deepspeed_config(
-    request: EngineRequest, train: Train, hidden: int, gpus: bool
+    request: EngineRequest, train: TrainConfig, hidden: int, gpus: bool
 ) -> dict[str, Any]:
     """The user's tuning, with "auto" resolved as transformers does, under the run's settings."""
     automatic = {

@@ -7,13 +7,13 @@ import torch
 from torch import nn
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel
 
+from launcher.artifacts.settings import token_ids
 from launcher.config.schema import Config
-from launcher.config.series import Evaluate
+from launcher.config.series import EvaluateConfig
 from launcher.data.cache import Examples, Prepared, row_ends
 from launcher.engines.engine import language_model
 from launcher.evaluation.matching import matches
 from launcher.evaluation.results import Answer
-from launcher.models.settings import token_ids
 
 _TOKENS_AT_ONCE = 8192
 
@@ -29,7 +29,7 @@ def answer(
     module: nn.Module, data: Prepared, examples: Examples, config: Config, device: torch.device
 ) -> list[Answer]:
     """Greedily, to the last turn of rows from all over the held-out data."""
-    model, settings = language_model(module), config.evaluate or Evaluate()
+    model, settings = language_model(module), config.evaluate or EvaluateConfig()
     assert model is not None
     # Training's packed attention knows neither padding nor a cache.
     model.set_attn_implementation("eager")

@@ -1,13 +1,14 @@
 """What an evaluation runs on: one rank, with one model at a time."""
 
-from launcher.checks.memory import gpu_memory, host_memory
 from launcher.cluster import layout
-from launcher.config.schema import Adapter, Config
-from launcher.config.series import Evaluate
+from launcher.config.engine_request import EngineRequest
+from launcher.config.schema import AdapterConfig, Config
+from launcher.config.series import EvaluateConfig
 from launcher.config.slurm import Resources, side_job
 from launcher.data import client_files
 from launcher.errors import InputError
-from launcher.runs.plan import Choice, EngineRequest, Plan
+from launcher.runs.plan import Plan, Strategy
+from launcher.sizing.memory import gpu_memory, host_memory
 
 _ROOM_FOR_WEIGHTS = 0.75
 """The share of a GPU that the base may fill. A larger one stays in the host's memory."""
@@ -24,7 +25,7 @@ def require_something_to_measure(config: Config) -> None:
 
 
 def on_one_rank(config: Config) -> Config:
-    settings, slurm = config.evaluate or Evaluate(), config.slurm
+    settings, slurm = config.evaluate or EvaluateConfig(), config.slurm
     if slurm:
         gpus = min(slurm.gpus_per_node, 1) if settings.gpus is None else settings.gpus
         sizes = {"nodes": 1, "gpus_per_node": gpus, "time": settings.time or slurm.time}
@@ -55,7 +56,9 @@ def frozen(config: Config, plan: Plan) -> tuple[Config, Plan]:
     if not config.full:
         return config, plan
     size = plan.size.model_copy(update={"trainable": 0})
-    return config.model_copy(update={"adapter": Adapter()}), plan.model_copy(update={"size": size})
+    return config.model_copy(update={"adapter": AdapterConfig()}), plan.model_copy(
+        update={"size": size}
+    )
 
 
 def engine(config: Config, plan: Plan, device_memory: int | None) -> EngineRequest:
@@ -76,5 +79,7 @@ def memory(config: Config, plan: Plan) -> int:
     rank = layout.planned(config)
     request = engine(config, plan, (gpu_memory(config) or 24 * 2**30) if rank.gpus else None)
     longest = max(plan.longest, (config.data.max_length or 1024) * config.task.sequences_together)
-    choice = Choice(engine=request, token_budget=longest, activation_checkpointing=True, reason="")
+    choice = Strategy(
+        engine=request, token_budget=longest, activation_checkpointing=True, reason=""
+    )
     return host_memory(config, plan.size, rank, choice, longest)

@@ -49,7 +49,7 @@ class Scores(BaseModel):
     """Of those scores: whether any of their rows is not among today's."""
 
 
-class Sample(BaseModel):
+class AnswerSample(BaseModel):
     prompt: str
     expected: str
     answers: dict[Role, str]
@@ -75,7 +75,7 @@ class Evaluation(Comparison):
     earlier_still_held_out: bool = False
     """Whether all of those rows are among today's."""
     earlier_problem: str | None = None
-    samples: list[Sample]
+    samples: list[AnswerSample]
     gpu_seconds: float
     time: float = Field(default_factory=time.time)
 

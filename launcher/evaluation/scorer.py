@@ -9,25 +9,26 @@ import numpy as np
 import torch
 import xxhash
 
+from launcher.artifacts.files import read_settings
+from launcher.artifacts.kinds import max_length
+from launcher.artifacts.pinned import PinnedModel
 from launcher.config.schema import Config
-from launcher.config.series import Evaluate
+from launcher.config.series import EvaluateConfig
 from launcher.data import cache_key
 from launcher.data.cache import Examples, Prepared, row_ends
 from launcher.data.prepare import prepare
+from launcher.distributed.control import Control
+from launcher.distributed.world import World
 from launcher.errors import InputError
 from launcher.evaluation import needs
 from launcher.evaluation.answers import answer
 from launcher.evaluation.paired import by_prompt
 from launcher.evaluation.results import Scores
-from launcher.evaluation.subjects import Request, Rows
-from launcher.models.files import read_settings
-from launcher.models.kinds import max_length
+from launcher.evaluation.subjects import RunRows, ScoringRequest
 from launcher.runs.folder import RunFolder
-from launcher.runs.plan import PinnedData, PinnedModel
+from launcher.runs.plan import PinnedData
 from launcher.training.assembly import build
-from launcher.training.control import Control
 from launcher.training.loop import Loop
-from launcher.training.world import World
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class _HeldOut:
 
 def score(folder: RunFolder, world: World) -> Scores:
     config, plan = folder.config(), folder.plan()
-    request = folder.read("request", Request) or Request()
+    request = folder.read("request", ScoringRequest) or ScoringRequest()
     today = _HeldOut.of(config, plan.model, plan.data)
     today, seen = _unseen(today, request.seen)
     plan.model = request.served or plan.model
@@ -79,7 +80,7 @@ def score(folder: RunFolder, world: World) -> Scores:
         scores.earlier = _judged(loop, then, folder.path.with_name("earlier"))
         scores.earlier.has_other_rows = not then.contents <= today.contents
     # Last, since generating changes the model's attention.
-    if config.task.type == "sft" and (config.evaluate or Evaluate()).generate:
+    if config.task.type == "sft" and (config.evaluate or EvaluateConfig()).generate:
         if plan.engine.offload_parameters:
             print("warning: the model does not fit one GPU, so no answers are generated")
             return scores
@@ -105,7 +106,7 @@ def _unseen(today: _HeldOut, file: Path | None) -> tuple[_HeldOut, int]:
     return today, int(is_seen[row_ends(table)].sum())
 
 
-def _earlier(rows: Rows, today: _HeldOut) -> _HeldOut | None:
+def _earlier(rows: RunRows, today: _HeldOut) -> _HeldOut | None:
     """Without those that the candidate was trained on. Nothing if they are just today's."""
     config = today.config.model_copy(update={"data": rows.settings})
     then = _HeldOut.of(config, today.model, rows.data)

@@ -20,13 +20,13 @@ from launcher.runs import faults
 from launcher.runs.folder import RunFolder
 
 if TYPE_CHECKING:
-    from launcher.training.world import World
+    from launcher.distributed.world import World
 
 
 def _alone(config: Config) -> "World":
     import torch.distributed as dist
 
-    from launcher.cluster import connect
+    from launcher.distributed import connect
 
     one = layout.planned(config).model_copy(update={"nodes": 1, "ranks_per_node": 1})
     device = connect.working_device(0, one)

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from launcher.cluster import environment, layout
 from launcher.config.schema import Config
-from launcher.config.series import Command, Evaluate
+from launcher.config.series import Command, EvaluateConfig
 from launcher.errors import InputError, RunError
 from launcher.evaluation import command, needs, results
 from launcher.evaluation.paired import difference
-from launcher.evaluation.results import OF_STAGE, Comparison, Evaluation, Role, Sample, Scores
-from launcher.evaluation.subjects import Request, Subject, subjects
+from launcher.evaluation.results import OF_STAGE, AnswerSample, Comparison, Evaluation, Role, Scores
+from launcher.evaluation.subjects import ScoringRequest, Subject, subjects
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import PinnedData
 from launcher.runs.records import Fault
@@ -34,7 +34,7 @@ def evaluate(
     run: RunFolder, config: Config, current: RunFolder | None, for_gate: bool = False
 ) -> tuple[Evaluation, list[Path]]:
     """With the data's files. The gate needs the rows that `current` was promoted on too."""
-    started, settings = time.monotonic(), config.evaluate or Evaluate()
+    started, settings = time.monotonic(), config.evaluate or EvaluateConfig()
     needs.require_something_to_measure(config)
     config = needs.on_one_rank(config)
     models = subjects(run, config, current)
@@ -121,7 +121,9 @@ def _scored(
         # The base is no rival there, but DPO's reference.
         is_needed = role != "base" or subject.config.task.type == "dpo"
         earlier = subject.rows_of(former) if former and is_needed else None
-        folders[role].write("request", Request(served=subject.served, earlier=earlier, seen=known))
+        folders[role].write(
+            "request", ScoringRequest(served=subject.served, earlier=earlier, seen=known)
+        )
     sys.stdout.flush()
     done = subprocess.run(
         [sys.executable, "-um", "launcher.evaluation.scoring", *(f.path for f in folders.values())],
@@ -154,11 +156,11 @@ def make_comparable(scores: dict[Role, Scores]) -> None:
         theirs.metrics["loss"] *= theirs.count / own.count
 
 
-def _samples(scores: dict[Role, Scores]) -> list[Sample]:
+def _samples(scores: dict[Role, Scores]) -> list[AnswerSample]:
     given = {role: {one.row: one.given for one in own.answers} for role, own in scores.items()}
     answers = scores["candidate"].answers
     return [
-        Sample(
+        AnswerSample(
             prompt=one.prompt,
             expected=one.expected,
             answers={role: theirs[one.row] for role, theirs in given.items() if one.row in theirs},

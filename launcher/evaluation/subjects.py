@@ -5,36 +5,37 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from launcher.config.data import Data
-from launcher.config.schema import Adapter, Config
+from launcher.artifacts import hub
+from launcher.artifacts.pinned import PinnedModel
+from launcher.config.data import DataConfig
+from launcher.config.schema import AdapterConfig, Config
 from launcher.data import sources
 from launcher.errors import InputError
 from launcher.evaluation.needs import frozen, unquantized
 from launcher.evaluation.results import Role
 from launcher.merging import report
-from launcher.models import hub
 from launcher.runs import result
 from launcher.runs.folder import RunFolder
-from launcher.runs.plan import PinnedData, PinnedModel, Plan
+from launcher.runs.plan import PinnedData, Plan
 
 _HOW_IT_IS_USED = {"pooling", "normalize", "question", "query_instruction", "passage_instruction"}
 """The task's settings that belong to a model. The others define the loss, so all share them."""
 _HOW_IT_IS_ASKED = {"template", "template_options"}
 
 
-class Rows(BaseModel):
+class RunRows(BaseModel):
     """Those of another run."""
 
-    settings: Data
+    settings: DataConfig
     data: PinnedData
 
 
-class Request(BaseModel):
+class ScoringRequest(BaseModel):
     """What the scoring process is told besides a config and a plan."""
 
     served: PinnedModel | None = None
     """A merged model to score in the place of the plan's base and adapter, whose tokens it has."""
-    earlier: Rows | None = None
+    earlier: RunRows | None = None
     seen: Path | None = None
     """A file of the hashes that the current model was trained on."""
 
@@ -49,13 +50,13 @@ class Subject:
     """The same model as one transformers folder, if there is one."""
     served: PinnedModel | None = None
 
-    def rows_of(self, run: RunFolder) -> Rows:
+    def rows_of(self, run: RunFolder) -> RunRows:
         """That run's data, as this model is asked."""
         asked = self.config.data.model_dump(include=_HOW_IT_IS_ASKED)
         data, own = run.plan().data, self.plan.data
         mine = {"template": own.template, "tokenizer": own.tokenizer, "cache": data.cache.parent}
         settings = run.config().data.model_copy(update=asked)
-        return Rows(settings=settings, data=data.model_copy(update=mine))
+        return RunRows(settings=settings, data=data.model_copy(update=mine))
 
 
 def subjects(run: RunFolder, config: Config, current: RunFolder | None) -> dict[Role, Subject]:
@@ -72,7 +73,7 @@ def subjects(run: RunFolder, config: Config, current: RunFolder | None) -> dict[
     fresh = {k: v for k, v in config.adapter.model_dump().items() if not k.startswith("init_")}
     candidate, plain = (
         _trained(run, config, data, plan.model),
-        config.model_copy(update={"adapter": Adapter(**fresh)}),
+        config.model_copy(update={"adapter": AdapterConfig(**fresh)}),
     )
     base = Subject(
         plan.model.name,
@@ -97,7 +98,7 @@ def _trained(run: RunFolder, asked: Config, data: PinnedData, base: PinnedModel)
     settings = {
         "model": own.model.model_copy(update=asked.model.model_dump(include={"trust_remote_code"})),
         "task": asked.task.model_copy(update=own.task.model_dump(include=_HOW_IT_IS_USED)),
-        "adapter": Adapter() if whole else Adapter(type=own.adapter.type),
+        "adapter": AdapterConfig() if whole else AdapterConfig(type=own.adapter.type),
         "data": asked.data.model_copy(update=own.data.model_dump(include=_HOW_IT_IS_ASKED)),
     }
     tokenizer = _tokenizer(run) if has_adapter else None

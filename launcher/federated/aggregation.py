@@ -30,13 +30,13 @@ class Aggregate(NamedTuple):
 class _Files:
     shares: Mapping[Path, float]
     device: torch.device
-    beat: Callable[[], None]
+    heartbeat: Callable[[], None]
 
     def read(self, *keys: str) -> Iterator[tuple[float, list[Tensor]]]:
         """Each client's share, and these of its tensors."""
         for number, (path, share) in enumerate(self.shares.items()):
             if number % 10 == 0:
-                self.beat()
+                self.heartbeat()
             # Opened for each layer: the pages of a hundred open files would all stay in memory.
             with safe_open(path, "pt") as file:
                 tensors = [file.get_tensor(key).to(self.device, torch.float64) for key in keys]
@@ -53,10 +53,10 @@ def aggregate(
     layers: list[Factors],
     by_svd: bool,
     device: torch.device,
-    beat: Callable[[], None],
+    heartbeat: Callable[[], None],
 ) -> Aggregate:
     """`shares` has the weight of each client's file, and `before` the adapter they started from."""
-    files = _Files(shares, device, beat)
+    files = _Files(shares, device, heartbeat)
     tensors, missed, whole = {}, 0.0, 0.0
 
     def keep(key: str, value: Tensor) -> None:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from launcher.config.federated import Federated
-from launcher.config.schema import Config, Train
+from launcher.config.federated import FederatedConfig
+from launcher.config.schema import Config, TrainConfig
 from launcher.data.batches import steps_per_epoch, total_steps
 from launcher.data.cache import Examples, row_ends
 from launcher.data.client_files import names
@@ -25,18 +25,18 @@ class Client:
 
 
 @dataclass(frozen=True)
-class Turn:
+class LocalRound:
     """One client in one round."""
 
     round: int
     client: Client
-    train: Train
+    train: TrainConfig
     steps: int
     steps_before: int
     """Of all earlier turns, in the order in which a single process takes them."""
 
 
-def settings(config: Config) -> Federated:
+def settings(config: Config) -> FederatedConfig:
     assert config.federated
     return config.federated
 
@@ -73,12 +73,14 @@ def _held_out(rows: NDArray[np.void], size: float) -> NDArray[np.bool_]:
     return up_to(rows, int(size) if size >= 1 else max(1, round(size * row_ends(rows).sum())))
 
 
-def per_round(federated: Federated, count: int) -> int:
+def per_round(federated: FederatedConfig, count: int) -> int:
     # Rounded first, or 0.29 of 100 clients would be 28.
     return max(math.floor(round(federated.client_fraction * count, 6)), 1)
 
 
-def turns(config: Config, everyone: list[Client], number: int, steps_before: int) -> list[Turn]:
+def turns(
+    config: Config, everyone: list[Client], number: int, steps_before: int
+) -> list[LocalRound]:
     """A round's turns, which depend on nothing but the config, the data and its number."""
     draw = np.random.RandomState([*divmod(config.train.seed, 2**32), number, len(everyone)])
     drawn = draw.permutation(len(everyone))[: per_round(settings(config), len(everyone))]
@@ -86,12 +88,12 @@ def turns(config: Config, everyone: list[Client], number: int, steps_before: int
     for client in (everyone[index] for index in sorted(drawn)):
         train = local_training(config, client, number)
         steps = total_steps(train, len(client.train))
-        planned.append(Turn(number, client, train, steps, steps_before))
+        planned.append(LocalRound(number, client, train, steps, steps_before))
         steps_before += steps
     return planned
 
 
-def local_training(config: Config, client: Client, number: int) -> Train:
+def local_training(config: Config, client: Client, number: int) -> TrainConfig:
     train = config.train
     return train.model_copy(
         update={

@@ -2,11 +2,8 @@
 
 from dataclasses import dataclass
 
-import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
-
-from launcher.models.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -46,15 +43,6 @@ def factors_of(module: nn.Module, keys: dict[str, str]) -> list[Factors]:
             (scale,) = layer.scaling.values()
             found[a] = Factors(a, b, scale, getattr(layer, "num_experts", 1))
     return list(found.values())
-
-
-def freeze_random_factor(model: nn.Module, weights: Weights) -> None:
-    """That is A, except on an embedding, where PEFT starts A at zero and draws B."""
-    for layer in model.modules():
-        if isinstance(layer, LoraLayer):
-            for parameter in [*layer.lora_A.parameters(), *layer.lora_embedding_B.values()]:
-                parameter.requires_grad_(False)
-                weights.dtypes[parameter] = torch.float32  # Or it would be rounded like the base.
 
 
 def cut(tensors: dict[str, Tensor], layers: list[Factors], rank: int) -> dict[str, Tensor]:

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from launcher import atomic
-from launcher.federated.clients import Turn
+from launcher.distributed.main_rank import room_needed
+from launcher.federated.clients import LocalRound
 from launcher.federated.store import Store
 from launcher.runs.folder import RunFolder
 from launcher.runs.metrics import read
 from launcher.runs.rounds import RoundRecord
-from launcher.training.main_rank import room_needed
 from launcher.training.metrics import parsed
 
 
@@ -21,12 +21,12 @@ class Journal:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._turns: deque[Turn] = deque()
+        self._turns: deque[LocalRound] = deque()
         self._parent = ""
         self._copied = 0
         self._earlier: list[dict[str, Any]] | None = []
 
-    def begin_round(self, turns: list[Turn], parent: str) -> None:
+    def begin_round(self, turns: list[LocalRound], parent: str) -> None:
         self._turns, self._parent, self._copied = deque(turns), parent, 0
         self.catch_up()
 

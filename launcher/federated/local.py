@@ -12,19 +12,19 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from launcher import atomic, manifest
-from launcher.config.federated import Federated
-from launcher.engines.engine import Anchor, Part
+from launcher.config.federated import FederatedConfig
+from launcher.distributed.main_rank import on_main
+from launcher.engines.engine import Part, ProximalTerm
 from launcher.errors import RunError
-from launcher.federated.clients import Turn
+from launcher.federated.clients import LocalRound
 from launcher.federated.factors import Factors, cut, silence
 from launcher.federated.store import Store, digest
 from launcher.runs.folder import RunFolder
 from launcher.runs.rounds import CLIENT_RECORD, ClientRecord, RoundRecord
 from launcher.training.adapter import WEIGHTS, save_weights
-from launcher.training.checkpoints import Checkpoints, Progress
+from launcher.training.checkpoints import Checkpoints, TrainState
 from launcher.training.failures import NotFinite
 from launcher.training.loop import Loop
-from launcher.training.main_rank import on_main
 from launcher.training.metrics import Metrics
 from launcher.training.schedule import learning_rate
 
@@ -57,7 +57,7 @@ def begin_from(loop: Loop, tensors: dict[str, Tensor]) -> None:
     keys = loop.checkpoints.layout.keys
 
     def source(name: str, part: Part) -> Tensor:
-        loop.control.beat()
+        loop.control.heartbeat()
         weight = tensors[keys[name]]
         return weight if part == "weight" else torch.zeros_like(weight)
 
@@ -68,12 +68,12 @@ def begin_from(loop: Loop, tensors: dict[str, Tensor]) -> None:
 class LocalTraining:
     loop: Loop
     """Over the rows of all clients, on the ranks that train one client together."""
-    settings: Federated
+    settings: FederatedConfig
     layers: list[Factors]
     store: Store
     after_step: Callable[[], object]
 
-    def train(self, turn: Turn, last: RoundRecord) -> bool:
+    def train(self, turn: LocalRound, last: RoundRecord) -> bool:
         """Store the client's result. False if a signal came; what was done by then is saved."""
         scratch = self.store.scratch(turn, last.lineage)
         loop = self._own_loop(turn, scratch)
@@ -100,7 +100,7 @@ class LocalTraining:
             raise ClientFailed.of(record.client, record.round, reason)
         record.left_out = reason
 
-    def _own_loop(self, turn: Turn, scratch: RunFolder) -> Loop:
+    def _own_loop(self, turn: LocalRound, scratch: RunFolder) -> Loop:
         loop, client = self.loop, turn.client
         label = f"round {turn.round}, client {client.name}"
         return replace(
@@ -114,7 +114,9 @@ class LocalTraining:
             ),
         )
 
-    def _prepare(self, loop: Loop, turn: Turn, tensors: dict[str, Tensor], fresh: bool) -> None:
+    def _prepare(
+        self, loop: Loop, turn: LocalRound, tensors: dict[str, Tensor], fresh: bool
+    ) -> None:
         if rank := self.settings.client_ranks.get(turn.client.name):
             silence(tensors, self.layers, rank)
         if fresh:
@@ -122,10 +124,10 @@ class LocalTraining:
         if self.settings.proximal_mu:
             keys, device = loop.checkpoints.layout.keys, loop.world.device
             weights = {name: tensors[key].to(device) for name, key in keys.items()}
-            loop.anchor = Anchor(weights, self.settings.proximal_mu)
+            loop.proximal = ProximalTerm(weights, self.settings.proximal_mu)
 
     def _keep(
-        self, turn: Turn, record: ClientRecord, checkpoints: Checkpoints, progress: Progress
+        self, turn: LocalRound, record: ClientRecord, checkpoints: Checkpoints, progress: TrainState
     ) -> None:
         scratch = checkpoints.run
         with atomic.new_folder(self.store.client_folder(turn)) as folder:

@@ -25,7 +25,7 @@ _DRAWS = 1000
 
 
 @dataclass(frozen=True)
-class Options:
+class PartitionOptions:
     clients: int
     by: Literal["even", "shards", "dirichlet"]
     column: str
@@ -44,7 +44,7 @@ class Rows:
 
 
 def partition(
-    data: list[PinnedFile], output: Path, options: Options
+    data: list[PinnedFile], output: Path, options: PartitionOptions
 ) -> dict[str, Counter[str | None]]:
     """Write the folder, and count the categories in each of its files but the pooled one."""
     _require_sensible(output, options)
@@ -79,7 +79,7 @@ def partition(
     return {f"{name}.json": Counter(rows.categories[i] for i in own) for name, own in files.items()}
 
 
-def _require_sensible(output: Path, options: Options) -> None:
+def _require_sensible(output: Path, options: PartitionOptions) -> None:
     # Among new files, one of an earlier partition would pass for a client.
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise InputError(f"{output} exists, and is not an empty folder. Name a new one.")
@@ -89,7 +89,7 @@ def _require_sensible(output: Path, options: Options) -> None:
         raise InputError("--test-size: must be a share between 0 and 1, or a whole number of rows.")
 
 
-def _read(data: list[PinnedFile], options: Options) -> Rows:
+def _read(data: list[PinnedFile], options: PartitionOptions) -> Rows:
     column = cells.fold(options.column)
 
     def is_header(names: list[str]) -> bool:
@@ -140,7 +140,9 @@ def _hold_out(rows: Rows, size: float, draw: np.random.RandomState) -> tuple[Ind
     return order[~held], order[held]
 
 
-def _shards(by_category: Index, options: Options, draw: np.random.RandomState) -> list[Index]:
+def _shards(
+    by_category: Index, options: PartitionOptions, draw: np.random.RandomState
+) -> list[Index]:
     shards = np.array_split(by_category, options.clients * options.shards)
     hands = draw.permutation(len(shards)).reshape(options.clients, options.shards)
     parts = [np.concatenate([shards[number] for number in hand]) for hand in hands]
@@ -149,7 +151,9 @@ def _shards(by_category: Index, options: Options, draw: np.random.RandomState) -
     return parts
 
 
-def _dirichlet(groups: list[Index], options: Options, draw: np.random.RandomState) -> list[Index]:
+def _dirichlet(
+    groups: list[Index], options: PartitionOptions, draw: np.random.RandomState
+) -> list[Index]:
     """Each category is shared out by a draw of its own, until no client has too few rows."""
     sizes = np.array([len(group) for group in groups])[:, None]
     for _ in range(_DRAWS):

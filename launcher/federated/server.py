@@ -7,10 +7,12 @@ from torch import Tensor
 
 from launcher import atomic, manifest
 from launcher.config.schema import Config
+from launcher.distributed.main_rank import on_main, room_needed, warn
+from launcher.distributed.world import World
 from launcher.errors import RunError
 from launcher.federated import clients, fedit
 from launcher.federated.aggregation import aggregate
-from launcher.federated.clients import Client, Turn
+from launcher.federated.clients import Client, LocalRound
 from launcher.federated.factors import factors_of
 from launcher.federated.journal import Journal
 from launcher.federated.local import ClientFailed, LocalTraining, Relayed, begin_from
@@ -19,11 +21,9 @@ from launcher.federated.team import Team
 from launcher.runs.folder import RunFolder, Setup
 from launcher.runs.rounds import RoundRecord
 from launcher.training.adapter import WEIGHTS
-from launcher.training.checkpoints import Progress
+from launcher.training.checkpoints import TrainState
 from launcher.training.failures import no_gradient
 from launcher.training.loop import Loop
-from launcher.training.main_rank import on_main, room_needed, warn
-from launcher.training.world import World
 
 
 class Server:
@@ -81,7 +81,7 @@ class Server:
             client, reason = next(iter(left_out.items()))
             raise ClientFailed.of(client, number, reason)
 
-    def _turns(self, last: RoundRecord) -> list[Turn]:
+    def _turns(self, last: RoundRecord) -> list[LocalRound]:
         return clients.turns(self.config, self.everyone, last.round + 1, last.step)
 
     def _first_round(self) -> RoundRecord | None:
@@ -129,14 +129,14 @@ class Server:
         return self._close(on_main(self.world, lambda: record))
 
     def _after_step(self) -> None:
-        self.team.beat()
+        self.team.heartbeat()
         self._copy_metrics()
 
     def _copy_metrics(self) -> None:
         if self.world.main:
             self.journal.catch_up()
 
-    def _aggregate(self, last: RoundRecord, turns: list[Turn]) -> RoundRecord:
+    def _aggregate(self, last: RoundRecord, turns: list[LocalRound]) -> RoundRecord:
         self.journal.catch_up()
         sizes, left_out, trained = {}, {}, False
         for turn in turns:
@@ -152,7 +152,7 @@ class Server:
                 sizes[own.client], trained = own.examples, trained or own.trained
                 if not own.trained:
                     warn(self.world, f"no gradient moved client {own.client} in round {own.round}")
-            self.team.beat()
+            self.team.heartbeat()
         number, total = last.round + 1, sum(sizes.values())
         shares = {name: size / total for name, size in sizes.items()}
         tensors, error = self.store.weights(last), None
@@ -164,7 +164,7 @@ class Server:
                 self.layers,
                 self.settings.aggregation == "svd",
                 self.world.device,
-                self.team.beat,
+                self.team.heartbeat,
             )
         weights = {name: tensors[key] for name, key in self.layout.keys.items()}
         step = last.step + sum(turn.steps for turn in turns)
@@ -190,7 +190,7 @@ class Server:
         if self.loop.held_out is not None:
             begin_from(self.loop, self.store.weights(record))
             metrics = Relayed(self.run.metrics, 0, False, "", record.evaluation.update)
-            replace(self.loop, world=self.world, metrics=metrics).evaluate(Progress(record.step))
+            replace(self.loop, world=self.world, metrics=metrics).evaluate(TrainState(record.step))
             if record.evaluation.pop("step", None) is None:
                 return None
 

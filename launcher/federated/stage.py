@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from launcher.data.cache import Prepared
+from launcher.distributed.main_rank import on_main
+from launcher.distributed.world import World
 from launcher.federated.clients import clients
 from launcher.federated.server import Server
 from launcher.federated.store import Store
 from launcher.runs.folder import RunFolder
 from launcher.training.loop import Loop
-from launcher.training.main_rank import on_main
-from launcher.training.world import World
 
 
 def federate(run: RunFolder, data: Prepared, loop: Loop, world: World) -> bool:

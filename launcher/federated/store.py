@@ -13,7 +13,7 @@ from torch import Tensor
 
 from launcher import atomic, manifest
 from launcher.errors import RunError
-from launcher.federated.clients import Turn
+from launcher.federated.clients import LocalRound
 from launcher.runs.folder import RunFolder
 from launcher.runs.rounds import CLIENT_RECORD, ROUND_RECORD, ClientRecord, RoundRecord, read
 from launcher.training import checkpoint_files
@@ -21,7 +21,7 @@ from launcher.training.adapter import WEIGHTS
 from launcher.training.leftovers import clear_partials, set_aside
 
 
-class Origin(BaseModel):
+class FederationOrigin(BaseModel):
     """Tells a run from another of the same seed, whose first adapter is the same."""
 
     lineage: str
@@ -52,25 +52,25 @@ class Store:
     run: RunFolder
 
     def origin(self) -> str:
-        if (origin := self.run.read("federation", Origin)) is None:
-            self.run.write("federation", origin := Origin(lineage=uuid.uuid4().hex))
+        if (origin := self.run.read("federation", FederationOrigin)) is None:
+            self.run.write("federation", origin := FederationOrigin(lineage=uuid.uuid4().hex))
         return origin.lineage
 
     def client_names(self, of_files: list[str]) -> list[str]:
         """Files may be renamed before a resume, even to each other's names. Clients are not."""
-        origin = self.run.read("federation", Origin)
+        origin = self.run.read("federation", FederationOrigin)
         if origin and origin.clients and self.run.saved_step():
             return origin.clients
-        self.run.write("federation", Origin(lineage=self.origin(), clients=of_files))
+        self.run.write("federation", FederationOrigin(lineage=self.origin(), clients=of_files))
         return of_files
 
-    def client_folder(self, turn: Turn) -> Path:
+    def client_folder(self, turn: LocalRound) -> Path:
         return self.run.rounds.clients(turn.round) / turn.client.name
 
-    def client(self, turn: Turn) -> ClientRecord | None:
+    def client(self, turn: LocalRound) -> ClientRecord | None:
         return read(self.client_folder(turn) / CLIENT_RECORD, ClientRecord)
 
-    def scratch(self, turn: Turn, parent: str) -> RunFolder:
+    def scratch(self, turn: LocalRound, parent: str) -> RunFolder:
         """While a client trains, it is a small run with checkpoints and metrics of its own."""
         return RunFolder(self._scratch(turn.round, parent) / turn.client.name)
 
@@ -107,7 +107,7 @@ class Store:
             parent = record.lineage
         return records
 
-    def open_round(self, number: int, parent: str, turns: list[Turn]) -> list[ClientRecord]:
+    def open_round(self, number: int, parent: str, turns: list[LocalRound]) -> list[ClientRecord]:
         """Clear away what a round must not use, and return the clients that have finished it."""
         rounds, scratch = self.run.rounds, self._scratch(number, parent)
         (rounds.folder(number) / ROUND_RECORD).unlink(missing_ok=True)

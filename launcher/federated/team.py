@@ -11,10 +11,10 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
+from launcher.distributed.control import Control
+from launcher.distributed.main_rank import on_main
+from launcher.distributed.world import World
 from launcher.errors import RunError
-from launcher.training.control import Control
-from launcher.training.main_rank import on_main
-from launcher.training.world import World
 
 
 class Team:
@@ -29,9 +29,9 @@ class Team:
         """The next number, from 0, that no rank has had."""
         return self._store.add(f"queue {queue}", 1) - 1
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         """Say that this rank is at work, and pass on a stop signal."""
-        self._control.beat()
+        self._control.heartbeat()
         self._store.add("beats", 1)
         self.told_to_stop()
 
@@ -60,7 +60,7 @@ class Team:
         beats, in_vain, pause = -1, 0.0, 0.001
         while arrived < self._world.size:
             time.sleep(pause := min(2 * pause, 0.2))
-            self._control.beat()
+            self._control.heartbeat()
             self.told_to_stop()
             meanwhile()
             # Not by the clock, which goes on while Slurm has the job suspended.

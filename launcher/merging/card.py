@@ -5,11 +5,11 @@ from typing import Any
 
 import yaml
 
-from launcher.merging.inputs import AdapterFiles, Job
-from launcher.merging.report import Report
+from launcher.merging.inputs import AdapterFiles, MergeJob
+from launcher.merging.report import MergeReport
 
 
-def model_card(job: Job, report: Report) -> str:
+def model_card(job: MergeJob, report: MergeReport) -> str:
     metadata: dict[str, Any] = {"library_name": "transformers"}
     # The hub refuses a card whose base is a path.
     if job.base.revision:

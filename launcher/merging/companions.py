@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from launcher.merging import configs, copies, vocabulary
-from launcher.merging.inputs import Job
+from launcher.merging.inputs import MergeJob
 from launcher.merging.placement import Placement
 
 
-def write(job: Job, placement: Placement, folder: Path) -> None:
+def write(job: MergeJob, placement: Placement, folder: Path) -> None:
     """Refuses a tokenizer that cannot work with the model. config.json is still the base's."""
     origins = copies.origins(job.adapters)
     # AutoTokenizer chooses its class by config.json.

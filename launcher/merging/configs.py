@@ -5,15 +5,15 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from launcher.artifacts.settings import set_dtype, set_vocabulary, token_ids
 from launcher.merging.headers import read_json
-from launcher.merging.inputs import Job
+from launcher.merging.inputs import MergeJob
 from launcher.merging.placement import Placement
 from launcher.merging.writing import Merged
-from launcher.models.settings import set_dtype, set_vocabulary, token_ids
 
 
 def model_config(
-    job: Job, placement: Placement, merged: Merged, dtype: str | None
+    job: MergeJob, placement: Placement, merged: Merged, dtype: str | None
 ) -> dict[str, Any]:
     """The base's file with the least changes, so that whatever read the base reads the merge."""
     config = read_json(job.base.path / "config.json") | merged.config_changes
@@ -48,7 +48,7 @@ def stop_tokens(tokenizer: Any) -> list[int]:
 
 
 def generation_config(
-    job: Job, placement: Placement, origins: list[Path], stops: list[int]
+    job: MergeJob, placement: Placement, origins: list[Path], stops: list[int]
 ) -> dict[str, Any]:
     model = placement.base.model
     files = (folder / "generation_config.json" for folder in [job.base.path, *reversed(origins)])

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from launcher.artifacts import header
+from launcher.artifacts.files import file_names, read_settings, weight_names
 from launcher.errors import InputError
-from launcher.models import header
-from launcher.models.files import file_names, read_settings, weight_names
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -23,7 +23,7 @@ def weight_files(folder: Path) -> list[Path]:
         raise InputError(str(error)) from None
 
 
-def read_header(path: Path) -> dict[str, header.Entry]:
+def read_header(path: Path) -> dict[str, header.TensorEntry]:
     try:
         return header.entries(path)
     except ValueError as error:

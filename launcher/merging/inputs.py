@@ -9,15 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from launcher import manifest
-from launcher.config.merge import Merge
+from launcher.artifacts import hub
+from launcher.artifacts.files import ADAPTER_FILES
+from launcher.artifacts.pinned import PinnedModel
+from launcher.config.merge import MergeConfig
 from launcher.errors import InputError
 from launcher.merging import copies
 from launcher.merging.headers import read_header, read_json
-from launcher.models import hub
-from launcher.models.files import ADAPTER_FILES
 from launcher.runs import result
 from launcher.runs.folder import RunFolder
-from launcher.runs.plan import PinnedModel, Plan
+from launcher.runs.plan import Plan
 
 _STREAMING_TYPES = {"LORA", "OFT", "BOFT", "HRA", "ROAD", "IA3", "LOHA", "LOKR", "TRAINABLE_TOKENS"}
 _UNUSUAL_LORA = (
@@ -62,11 +63,11 @@ class AdapterFiles:
 
 
 @dataclass(frozen=True)
-class Job:
+class MergeJob:
     adapters: list[AdapterFiles]
     base: PinnedModel
     output: Path
-    options: Merge
+    options: MergeConfig
     replace: bool = False
     stage_of: RunFolder | None = None
     """The run whose merge stage this is. That replaces the run's earlier merge unasked."""
@@ -234,7 +235,7 @@ def pinned_base(run: RunFolder) -> PinnedModel:
     return base
 
 
-def check(job: Job) -> None:
+def check(job: MergeJob) -> None:
     problems = []
     config = read_json(job.base.path / "config.json")
     if any(

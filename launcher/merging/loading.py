@@ -9,7 +9,7 @@ import torch
 from transformers import core_model_loading
 
 from launcher.errors import InputError
-from launcher.merging.inputs import Job, some
+from launcher.merging.inputs import MergeJob, some
 from launcher.merging.placement import Placement
 from launcher.merging.writing import Merged
 
@@ -17,7 +17,7 @@ _SELDOM_STORED = {"pooler", "mask_token", "masked_spec_embed"}
 """Parts that only pre-training uses, and which released encoders therefore often lack."""
 
 
-def load(job: Job, placement: Placement, folder: Path, **options: Any) -> tuple[Any, Any]:
+def load(job: MergeJob, placement: Placement, folder: Path, **options: Any) -> tuple[Any, Any]:
     """The model in float32, and transformers' account of its keys."""
     if hasattr(placement.kind, "from_config"):
         options["trust_remote_code"] = job.trust_remote_code
@@ -31,7 +31,7 @@ def load(job: Job, placement: Placement, folder: Path, **options: Any) -> tuple[
     return model, info
 
 
-def check(job: Job, placement: Placement, merged: Merged, folder: Path) -> None:
+def check(job: MergeJob, placement: Placement, merged: Merged, folder: Path) -> None:
     """No value is read, so the files need only their headers yet, and memory does not matter."""
 
     def shape_only(stored: Any, device: Any = None, dtype: Any = None) -> Any:
@@ -59,7 +59,7 @@ def check(job: Job, placement: Placement, merged: Merged, folder: Path) -> None:
     refuse_missing(job, placement, info["missing_keys"])
 
 
-def refuse_missing(job: Job, placement: Placement, missing: Iterable[str]) -> None:
+def refuse_missing(job: MergeJob, placement: Placement, missing: Iterable[str]) -> None:
     """transformers only warns of a missing tensor, and fills it at random."""
     unused = set() if placement.new_head else _SELDOM_STORED
     base = placement.base

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from launcher.config.merge import Merge
+from launcher.config.merge import MergeConfig
 from launcher.merging.headers import read_header, read_json, weight_files
 
 ALWAYS_COMPARED = 10**9
@@ -14,7 +14,7 @@ _WORKING_COPIES = 6
 """Float32 copies of one tensor, where PEFT needs it whole: DoRA, rotations and experts."""
 
 
-def memory_needed(base: Path, options: Merge, *, whole: bool = False) -> int:
+def memory_needed(base: Path, options: MergeConfig, *, whole: bool = False) -> int:
     """Bytes. `whole` is for adapters that cannot stream."""
     parameters, largest = _sizes(base)
     needed = _LIBRARIES + 4 * _WORKING_COPIES * largest

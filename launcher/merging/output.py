@@ -10,10 +10,10 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from launcher import atomic, manifest
-from launcher.damage import is_weights
+from launcher.artifacts.damage import is_weights
 from launcher.errors import InputError, RunError, is_out_of_room
 from launcher.merging import replacing
-from launcher.merging.inputs import Job
+from launcher.merging.inputs import MergeJob
 from launcher.merging.report import KIND, REPORT_FILE, survey
 from launcher.migrations import merges
 
@@ -50,7 +50,7 @@ def tidy(output: Path) -> None:
 
 
 @contextmanager
-def staged(job: Job) -> Iterator[Path]:
+def staged(job: MergeJob) -> Iterator[Path]:
     """Yield a hidden folder, which takes the place of the output if the block succeeds."""
     output, partial = job.output, atomic.partial_path(job.output)
     # Taken first, so that an input which is edited during the merge leaves it out of date.

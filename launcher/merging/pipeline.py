@@ -28,14 +28,14 @@ from launcher.merging import (
 )
 from launcher.merging.card import model_card
 from launcher.merging.headers import weight_files
-from launcher.merging.inputs import Job
+from launcher.merging.inputs import MergeJob
 from launcher.merging.placement import Placement, place
 from launcher.merging.progress import progress
-from launcher.merging.report import REPORT_FILE, Report, Source, Widened
+from launcher.merging.report import REPORT_FILE, MergedAdapter, MergeReport, Widened
 from launcher.merging.tensors import Spec, create_weights
 
 
-def run(job: Job) -> Report:
+def run(job: MergeJob) -> MergeReport:
     if (
         job.options.device != "cpu"
         and (torch.device(job.options.device).index or 0) >= torch.cuda.device_count()
@@ -56,7 +56,7 @@ def run(job: Job) -> Report:
     return report
 
 
-def _merge(job: Job, folder: Path) -> Report:
+def _merge(job: MergeJob, folder: Path) -> MergeReport:
     seconds: dict[str, float] = {}
     notes = []
     with _timed(seconds, "merge"):
@@ -110,14 +110,14 @@ def _merge(job: Job, folder: Path) -> Report:
     }
     if not_compared and job.weighted:
         reasons["weighted_sum"] = "the probes see each adapter alone, and only logits see the sum"
-    return Report.model_validate(
+    return MergeReport.model_validate(
         {
             "launcher_version": __version__,
             "fingerprint": job.fingerprint,
             "base": job.base.name,
             "revision": job.base.revision,
             "adapters": [
-                Source(name=a.name, type=a.config["peft_type"], weight=a.weight)
+                MergedAdapter(name=a.name, type=a.config["peft_type"], weight=a.weight)
                 for a in job.adapters
             ],
             "options": job.options.model_dump(mode="json", exclude={"slurm"}),
@@ -138,7 +138,7 @@ def _merge(job: Job, folder: Path) -> Report:
 
 
 def _write_keeping_the_update(
-    job: Job, placement: Placement, merged: writing.Merged, dtype: str, folder: Path
+    job: MergeJob, placement: Placement, merged: writing.Merged, dtype: str, folder: Path
 ) -> tuple[dict[str, writing.Written], Widened | None]:
     """`auto` leaves the base's dtype for float32 if rounding would lose the update."""
     if job.options.dtype != "auto":
@@ -172,7 +172,7 @@ def _write_keeping_the_update(
 
 
 def _write(
-    job: Job, placement: Placement, merged: writing.Merged, dtype: str | None, folder: Path
+    job: MergeJob, placement: Placement, merged: writing.Merged, dtype: str | None, folder: Path
 ) -> dict[str, writing.Written]:
     """config.json and the weights. Without a `dtype`, the config keeps the base's."""
     config = configs.model_config(job, placement, merged, dtype)
@@ -187,7 +187,7 @@ def _changed(written: dict[str, writing.Written]) -> list[rounding.Sums]:
     return [one.sums for one in written.values() if one.sums.uu]
 
 
-def _dtypes(job: Job, placement: Placement) -> tuple[str, writing.DtypeOf]:
+def _dtypes(job: MergeJob, placement: Placement) -> tuple[str, writing.DtypeOf]:
     """The output's main dtype, and that of each tensor."""
     sizes: Counter[torch.dtype] = Counter()
     for tensor in placement.base.stored.values():

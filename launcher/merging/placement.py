@@ -16,7 +16,7 @@ from launcher.errors import InputError
 from launcher.merging import skeleton
 from launcher.merging.checkpoint import Checkpoint
 from launcher.merging.headers import weight_files
-from launcher.merging.inputs import UNGATHERED, AdapterFiles, Job, check_sizes, some
+from launcher.merging.inputs import UNGATHERED, AdapterFiles, MergeJob, check_sizes, some
 from launcher.merging.skeleton import plain_name
 from launcher.merging.tensors import Stored, open_weights
 
@@ -68,7 +68,7 @@ class Placement:
         return other and any(adapter.touches(name) for adapter in self.adapters for name in new)
 
 
-def place(job: Job) -> Placement:
+def place(job: MergeJob) -> Placement:
     """Tries each model class that the adapter may have been made for."""
     imports.bitsandbytes()
     skeleton.import_tuners(job.imports)
@@ -192,7 +192,7 @@ def _layers(module: torch.nn.Module, path: str = "") -> dict[str, BaseTunerLayer
     }
 
 
-def _require_weights(job: Job, placement: Placement) -> None:
+def _require_weights(job: MergeJob, placement: Placement) -> None:
     base = placement.base
     vocabulary = placement.sizes.get("vocab_size")
     lacking = []

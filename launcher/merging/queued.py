@@ -5,16 +5,16 @@ from pathlib import Path
 from launcher.cluster.jobs import queue_command
 from launcher.config.loading import load_resources
 from launcher.merging.headers import read_json
-from launcher.merging.inputs import Job
+from launcher.merging.inputs import MergeJob
 from launcher.merging.needs import memory_needed
 
 
-def logs(job: Job) -> Path:
+def logs(job: MergeJob) -> Path:
     run = job.adapters[0].run
     return run.logs / "merge" if run else job.output.with_name(f"{job.output.name}-logs")
 
 
-def queue(job: Job, config: Path, wait: bool) -> str:
+def queue(job: MergeJob, config: Path, wait: bool) -> str:
     resources = load_resources(config)
     if "auto_map" in read_json(job.base.path / "config.json") and not job.trust_remote_code:
         # Only transformers knows whether it can do without that code. Ask it before the wait.

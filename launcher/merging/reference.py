@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from launcher.errors import InputError, RunError
 from launcher.merging import loading, skeleton
-from launcher.merging.inputs import Job
+from launcher.merging.inputs import MergeJob
 from launcher.merging.needs import ALWAYS_COMPARED
 from launcher.merging.placement import Placement
 from launcher.merging.report import Logits
@@ -19,7 +19,7 @@ TOLERANCE = 1e-4
 """Relative to the largest logit, if that is above 1."""
 
 
-def why_not_compared(job: Job, placement: Placement) -> str | None:
+def why_not_compared(job: MergeJob, placement: Placement) -> str | None:
     model = placement.base.model
     if model.main_input_name != "input_ids":
         return "the model does not take text"
@@ -35,7 +35,7 @@ def why_not_compared(job: Job, placement: Placement) -> str | None:
     return None
 
 
-def with_adapters(job: Job, placement: Placement) -> PeftModel:
+def with_adapters(job: MergeJob, placement: Placement) -> PeftModel:
     sizes = dict(placement.sizes)
     vocabulary = sizes.pop("vocab_size", None)
     config = skeleton.resized(placement.config, sizes)
@@ -80,7 +80,7 @@ def with_adapters(job: Job, placement: Placement) -> PeftModel:
     return model.eval()
 
 
-def sample(job: Job, placement: Placement) -> dict[str, torch.Tensor]:
+def sample(job: MergeJob, placement: Placement) -> dict[str, torch.Tensor]:
     """Random tokens, with the last rows of the embedding and those that were trained."""
     model = placement.base.model
     rows = len(model.get_input_embeddings().weight)
@@ -106,7 +106,7 @@ def logits(model: PreTrainedModel | PeftModel, inputs: dict[str, torch.Tensor]) 
 
 
 def compare(
-    job: Job, placement: Placement, folder: Path, merged: Merged, expected: torch.Tensor
+    job: MergeJob, placement: Placement, folder: Path, merged: Merged, expected: torch.Tensor
 ) -> Logits:
     """Load the output as a user would. Taking rounding back keeps the bound tight."""
     model, _ = loading.load(job, placement, folder)

@@ -7,12 +7,12 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from launcher.damage import CARD, is_cut_short, is_weights
+from launcher.artifacts.damage import CARD, is_cut_short, is_weights
 from launcher.errors import InputError
 from launcher.manifest import Survey
 from launcher.merging.headers import weight_files
-from launcher.merging.inputs import Job, some
-from launcher.merging.report import REPORT_FILE, Report, read, survey
+from launcher.merging.inputs import MergeJob, some
+from launcher.merging.report import REPORT_FILE, MergeReport, read, survey
 from launcher.migrations import merges
 from launcher.runs.folder import RunFolder
 
@@ -22,14 +22,14 @@ class Decision:
     """With neither `done` nor `restore`, the whole output is written."""
 
     found: Survey
-    done: Report | None = None
+    done: MergeReport | None = None
     restore: list[str] = field(default_factory=list)
     """The files that this very merge has lost. All others in the folder stay as they are."""
     cut: list[str] = field(default_factory=list)
     """Those of them that are still there in part."""
 
 
-def decide(job: Job) -> Decision:
+def decide(job: MergeJob) -> Decision:
     """Refuses an output that must not be written."""
     _protect_inputs(job)
     found, report = _survey(job.output, job.stage_of), read(job.output)
@@ -52,7 +52,7 @@ def decide_untrained(run: RunFolder) -> None:
     _require_writable(output, run)
 
 
-def removable(job: Job, found: Survey | None = None) -> list[str]:
+def removable(job: MergeJob, found: Survey | None = None) -> list[str]:
     """The files that go if the whole output is replaced. Refuses if it holds anything else."""
     found, run = found or survey(job.output), job.stage_of
     given_up = _given_up(job, found)
@@ -75,7 +75,7 @@ def removable(job: Job, found: Survey | None = None) -> list[str]:
     return [*found.untouched, *given_up]
 
 
-def _is_the_same(job: Job, found: Survey, report: Report | None) -> bool:
+def _is_the_same(job: MergeJob, found: Survey, report: MergeReport | None) -> bool:
     # Without checksums nothing proves that the weights are sound, so --replace writes them anew.
     if not found.sizes or (job.replace and not found.hashed):
         return False
@@ -84,15 +84,15 @@ def _is_the_same(job: Job, found: Survey, report: Report | None) -> bool:
     if report and _lost_the_update(job, report):
         return False
     same = found.about.get("fingerprint") == job.fingerprint
-    return same or (not found.hashed and merges.is_of(job, found))
+    return same or (not found.hashed and _is_earlier_merge_of(job, found))
 
 
-def _lost_the_update(job: Job, report: Report) -> bool:
+def _lost_the_update(job: MergeJob, report: MergeReport) -> bool:
     """Under earlier releases, `auto` kept the base's dtype whatever that cost."""
     return job.options.dtype == report.options.get("dtype") == "auto" and report.survival.is_poor
 
 
-def _of_the_same(job: Job, found: Survey) -> Decision:
+def _of_the_same(job: MergeJob, found: Survey) -> Decision:
     folder = found.folder
     weights = filter(is_weights, _plain_files(found, found.changed)) if job.stage_of else ()
     cut = [name for name in weights if is_cut_short(folder / name, found.sizes[name])]
@@ -105,7 +105,7 @@ def _of_the_same(job: Job, found: Survey) -> Decision:
     return Decision(found, None if lost else read(folder), lost, cut)
 
 
-def _given_up(job: Job, found: Survey) -> list[str]:
+def _given_up(job: MergeJob, found: Survey) -> list[str]:
     """The changed files that --replace takes for damaged, as nobody edits them by hand."""
     changed = _plain_files(found, found.changed) if job.replace else []
     return [name for name in changed if _is_never_edited(name)]
@@ -174,7 +174,7 @@ def _elsewhere(run: RunFolder | None) -> str:
     return f"Move {run.merged} away, or set merge=false." if run else "Choose another --output."
 
 
-def _protect_inputs(job: Job) -> None:
+def _protect_inputs(job: MergeJob) -> None:
     inputs = {job.base.path: "the base"} | {a.folder: "the adapter" for a in job.adapters}
     # A folder of links is only as safe as what they point to.
     inputs |= dict.fromkeys(weight_files(job.base.path), "the base")
@@ -186,3 +186,13 @@ def _protect_inputs(job: Job) -> None:
                 f"The output {job.output} would write over or into {what}, {path}. "
                 f"{_elsewhere(job.stage_of)}"
             )
+
+
+def earlier_fingerprint(job: MergeJob) -> str:
+    adapters = ((one.weight, one.config_file, one.weights) for one in job.adapters)
+    return merges.fingerprint(job.base.fingerprint, job.options, adapters)
+
+
+def _is_earlier_merge_of(job: MergeJob, found: Survey) -> bool:
+    same = found.about.get("fingerprint") == earlier_fingerprint(job)
+    return same and merges.has_copies(found, job.copies, job.left_behind)

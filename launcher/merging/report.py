@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError
 
 from launcher import manifest
-from launcher.damage import first_damage
+from launcher.artifacts.damage import first_damage
 from launcher.manifest import Survey
 from launcher.migrations import merges
 
@@ -16,7 +16,7 @@ LEAST_KEPT = 0.9
 MOST_ERROR = 0.5
 
 
-class Source(BaseModel):
+class MergedAdapter(BaseModel):
     name: str
     type: str
     weight: float
@@ -75,13 +75,13 @@ class Logits(BaseModel):
         return f"{stored} as stored, and within {self.difference:.1e} before rounding"
 
 
-class Report(BaseModel):
+class MergeReport(BaseModel):
     format: Literal[1] = 1
     launcher_version: str
     fingerprint: str
     base: str
     revision: str | None
-    adapters: list[Source]
+    adapters: list[MergedAdapter]
     options: dict[str, Any]
     streamed: bool
     dtype: str
@@ -117,9 +117,9 @@ class Report(BaseModel):
         ]
 
 
-def read(folder: Path) -> Report | None:
+def read(folder: Path) -> MergeReport | None:
     try:
-        return Report.model_validate_json((folder / REPORT_FILE).read_bytes())
+        return MergeReport.model_validate_json((folder / REPORT_FILE).read_bytes())
     except (OSError, ValidationError):
         return None
 
@@ -141,5 +141,5 @@ def problem(folder: Path) -> str | None:
     return first_damage(found) if found.sizes else f"{folder} is not a finished merge"
 
 
-def read_complete(folder: Path) -> Report | None:
+def read_complete(folder: Path) -> MergeReport | None:
     return None if problem(folder) else read(folder)

@@ -14,10 +14,10 @@ from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PeftConfig
 from peft.utils.integrations import init_empty_weights
 from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
 
+from launcher.artifacts.settings import token_ids
 from launcher.errors import InputError
-from launcher.merging.inputs import AdapterFiles, Job, some
+from launcher.merging.inputs import AdapterFiles, MergeJob, some
 from launcher.merging.tensors import Stored
-from launcher.models.settings import token_ids
 
 PREFIX = "base_model.model."
 _OBSOLETE = {"merge_weights"}
@@ -75,7 +75,7 @@ def peft_config(adapter: AdapterFiles) -> PeftConfig:
     return config
 
 
-def base_config(job: Job) -> PretrainedConfig:
+def base_config(job: MergeJob) -> PretrainedConfig:
     settings, _ = PretrainedConfig.get_config_dict(job.base.path)
     known = settings.get("model_type") in transformers.CONFIG_MAPPING
     if settings.get("auto_map") and not known and not job.trust_remote_code:
@@ -88,7 +88,7 @@ def base_config(job: Job) -> PretrainedConfig:
         raise InputError(f"transformers cannot read {job.base.path}/config.json: {error}") from None
 
 
-def candidates(job: Job, config: PretrainedConfig) -> list[Any]:
+def candidates(job: MergeJob, config: PretrainedConfig) -> list[Any]:
     """The classes that the adapter may have been trained on, the likeliest first."""
     settings = job.adapters[0].config
     named = [(settings.get("auto_mapping") or {}).get("base_model_class")]

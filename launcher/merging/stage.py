@@ -3,16 +3,16 @@
 from dataclasses import replace
 
 from launcher import imports
-from launcher.config.merge import Merge
+from launcher.config.merge import MergeConfig
 from launcher.config.schema import Config
 from launcher.errors import InputError, RunError
 from launcher.merging import copies, inputs, output, replacing
-from launcher.merging.inputs import Job, some
-from launcher.merging.report import Report
+from launcher.merging.inputs import MergeJob, some
+from launcher.merging.report import MergeReport
 from launcher.runs.folder import RunFolder, Setup
 
 
-def check(job: Job) -> Report | None:
+def check(job: MergeJob) -> MergeReport | None:
     """All that can be refused without torch. Returns the report if the merge is done already."""
     inputs.check(job)
     if not (done := replacing.decide(job).done):
@@ -20,7 +20,7 @@ def check(job: Job) -> Report | None:
     return done
 
 
-def merge(job: Job) -> tuple[Report, bool]:
+def merge(job: MergeJob) -> tuple[MergeReport, bool]:
     """The report, and whether the merge had been done before."""
     if report := check(job):
         output.tidy(job.output)
@@ -35,7 +35,7 @@ def merge(job: Job) -> tuple[Report, bool]:
         return pipeline.run(job), False
 
 
-def summary(job: Job, report: Report, skipped: bool) -> str:
+def summary(job: MergeJob, report: MergeReport, skipped: bool) -> str:
     done = "Already merged, nothing to do:" if skipped else "Merged into"
     lines = [f"{done} {job.output}", *report.summary()]
     # Not in the report or the card, which are handed on: a name may be private too.
@@ -44,11 +44,11 @@ def summary(job: Job, report: Report, skipped: bool) -> str:
     return "\n".join(lines)
 
 
-def left_behind(job: Job, report: Report) -> list[str]:
+def left_behind(job: MergeJob, report: MergeReport) -> list[str]:
     return [name for name in job.left_behind if name not in report.files]
 
 
-def warnings(job: Job, report: Report) -> list[str]:
+def warnings(job: MergeJob, report: MergeReport) -> list[str]:
     if not (strays := [name for name in job.left_behind if name in report.files]):
         return report.warnings
     return [
@@ -58,8 +58,8 @@ def warnings(job: Job, report: Report) -> list[str]:
     ]
 
 
-def options_of(run: RunFolder, config: Config) -> Merge:
-    options = config.merge or Merge()
+def options_of(run: RunFolder, config: Config) -> MergeConfig:
+    options = config.merge or MergeConfig()
     setup = run.read("setup", Setup)
     # Rounding to the base's 16 bits would give another model than the one that was trained.
     if options.dtype == "auto" and setup and setup.dtype == "float32":
@@ -91,8 +91,8 @@ def refuse_obstacles(run: RunFolder, config: Config) -> None:
         replacing.decide_untrained(run)
 
 
-def _job(run: RunFolder, config: Config) -> Job:
-    return Job(
+def _job(run: RunFolder, config: Config) -> MergeJob:
+    return MergeJob(
         adapters=[inputs.find_adapter(str(run.path))],
         base=run.plan().model,
         output=run.merged.resolve(),

@@ -16,11 +16,11 @@ from typing import NamedTuple
 
 import torch
 
+from launcher.artifacts.files import MODEL_FILES
 from launcher.config.fields import format_size
-from launcher.config.merge import Merge
+from launcher.config.merge import MergeConfig
 from launcher.errors import InputError, RunError
 from launcher.merging.headers import read_header
-from launcher.models.files import MODEL_FILES
 
 BLOCK = 2**19
 """Elements worked on at once: with more they leave the cache, with fewer Python's share grows."""
@@ -147,7 +147,9 @@ def _open_bin(path: Path) -> dict[str, Stored]:
     return {key: Stored(t.dtype, tuple(t.shape), place(t)) for key, t in state.items()}
 
 
-def create_weights(folder: Path, layout: dict[str, Spec], options: Merge) -> dict[str, Stored]:
+def create_weights(
+    folder: Path, layout: dict[str, Spec], options: MergeConfig
+) -> dict[str, Stored]:
     """Lay out the files with room for every tensor, to be filled in any order."""
     total = sum(spec.bytes for spec in layout.values())
     if total > (free := shutil.disk_usage(folder).free):

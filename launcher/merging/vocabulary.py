@@ -9,14 +9,14 @@ from transformers import AutoTokenizer
 
 from launcher.errors import InputError
 from launcher.merging import known
-from launcher.merging.inputs import Job, some
+from launcher.merging.inputs import MergeJob, some
 from launcher.merging.placement import Placement
 from launcher.merging.skeleton import trained_tokens
 
 _SAVE_AGAIN = "Save the adapter again from the trained model, with save_embedding_layers=True"
 
 
-def checked_tokenizer(job: Job, placement: Placement, folder: Path) -> Any:
+def checked_tokenizer(job: MergeJob, placement: Placement, folder: Path) -> Any:
     """Nothing if neither the base nor an adapter has one."""
     tokenizer = _load(job, folder)
     rows = _rows(placement)
@@ -47,7 +47,7 @@ def checked_tokenizer(job: Job, placement: Placement, folder: Path) -> Any:
     return tokenizer
 
 
-def _load(job: Job, folder: Path) -> Any:
+def _load(job: MergeJob, folder: Path) -> Any:
     files = job.copies
     own = next(
         (name for name in ("tokenizer_config.json", *sorted(known.VOCABULARIES)) if name in files),
@@ -78,7 +78,7 @@ def _load(job: Job, folder: Path) -> Any:
     return tokenizer
 
 
-def _vocabulary_of_base(job: Job) -> dict[str, int]:
+def _vocabulary_of_base(job: MergeJob) -> dict[str, int]:
     try:
         base = AutoTokenizer.from_pretrained(job.base.path, trust_remote_code=job.trust_remote_code)
     except Exception:  # Then it excuses nothing.
@@ -95,7 +95,7 @@ def _rows(placement: Placement) -> int:
     return stated
 
 
-def _unsaved_rows(job: Job, placement: Placement) -> Iterator[tuple[str, set[int]]]:
+def _unsaved_rows(job: MergeJob, placement: Placement) -> Iterator[tuple[str, set[int]]]:
     """Of each matrix that has grown. A head's bias gets the mean, as it does in training."""
     base = placement.base
     for name, shape in base.shapes.items():
@@ -104,7 +104,7 @@ def _unsaved_rows(job: Job, placement: Placement) -> Iterator[tuple[str, set[int
             yield name, set(range(source.shape[0], shape[0])) - _trained_rows(job, placement, name)
 
 
-def _trained_rows(job: Job, placement: Placement, name: str) -> set[int]:
+def _trained_rows(job: MergeJob, placement: Placement, name: str) -> set[int]:
     if not placement.adapters:
         modules = (twin.rpartition(".")[0] for twin in placement.base.ties[name])
         saved = any(f"{module}.trainable_tokens_delta" in placement.unplaced for module in modules)

@@ -5,15 +5,13 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from launcher.damage import CARD
+from launcher.artifacts.damage import CARD
+from launcher.config.merge import MergeConfig
 from launcher.manifest import Survey
 from launcher.migrations import unlisted
-
-if TYPE_CHECKING:
-    from launcher.merging.inputs import Job
 
 _CARD = re.compile(
     r"---\nlibrary_name: transformers\n(base_model: .*\n)?---\n\n# Merged model\n\n"
@@ -33,16 +31,14 @@ def survey(report: Path, sizes: dict[str, int], fingerprint: str) -> Survey:
     return found
 
 
-def is_of(job: "Job", found: Survey) -> bool:
+def has_copies(found: Survey, copies: dict[str, Path], left_behind: Iterable[str]) -> bool:
     """Its fingerprint left out most of the files that are copied, so those are compared."""
-    if found.about.get("fingerprint") != _fingerprint(job):
-        return False
     # A stray file that it copied is not restored, so the folder cannot become whole again.
-    if set(found.missing) & set(job.left_behind):
+    if set(found.missing) & set(left_behind):
         return False
-    untouched = (name for name in job.copies if name not in (*found.missing, *found.changed))
+    untouched = (name for name in copies if name not in (*found.missing, *found.changed))
     return all(
-        name in found.sizes and filecmp.cmp(job.copies[name], found.folder / name, shallow=False)
+        name in found.sizes and filecmp.cmp(copies[name], found.folder / name, shallow=False)
         for name in untouched
     )
 
@@ -53,17 +49,17 @@ def backdate(restored: list[Path], report: Path) -> None:
         os.utime(path, ns=(report.stat().st_mtime_ns,) * 2)
 
 
-def _fingerprint(job: "Job") -> str:
-    settings = job.options.model_dump(include={"dtype", "format", "max_shard_size"})
-    digest = hashlib.sha256(json.dumps([job.base.fingerprint, settings]).encode())
-    for adapter in job.adapters:
-        digest.update(repr(adapter.weight).encode())
-        others = (
-            path
-            for path in adapter.folder.iterdir()
-            if path.suffix in (".json", ".jinja") and path.is_file()
-        )
-        for path in [adapter.config_file, adapter.weights, *sorted(others)]:
+def fingerprint(
+    base: str, options: MergeConfig, adapters: Iterable[tuple[float, Path, Path]]
+) -> str:
+    """Each adapter is its weight, its config file and its weights file."""
+    settings = options.model_dump(include={"dtype", "format", "max_shard_size"})
+    digest = hashlib.sha256(json.dumps([base, settings]).encode())
+    for weight, config, weights in adapters:
+        digest.update(repr(weight).encode())
+        beside = weights.parent.iterdir()
+        others = (path for path in beside if path.suffix in (".json", ".jinja") and path.is_file())
+        for path in [config, weights, *sorted(others)]:
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()

@@ -7,10 +7,6 @@ from typing import Any
 import yaml
 
 from launcher import secrets
-from launcher.runs.records import Stage, StageRecord, Submission
-
-FIRST_MAX_LENGTH = 1024
-"""The first default. It bounds what a bi-encoder is trained on, and not what it reads in use."""
 
 
 def config(path: Path) -> dict[str, Any] | None:
@@ -38,20 +34,20 @@ def completed(settings: dict[str, Any]) -> dict[str, Any]:
     return settings | {name: added[name] | settings[name] for name in stored}
 
 
-def submission(records: dict[Stage, StageRecord], logs: Path) -> Submission:
+def submission(records: dict[str, dict[str, Any]], logs: Path) -> dict[str, Any]:
     """For one that is lost: from the batch scripts and the attempts, which name the jobs too."""
     scripts = {path.name.partition("_")[0]: path for path in logs.glob("submitit/*_submission.sh")}
-    jobs: dict[Stage, str] = {}
+    jobs: dict[str, str] = {}
     for job in sorted(filter(str.isdigit, scripts), key=int):
         lines = scripts[job].read_text(errors="replace").splitlines()
         for stage in records:
             if f"#SBATCH --output={shlex.quote(str(logs / stage) + '.log')}" in lines:
                 jobs[stage] = job
-    train, borrowed = records.get("train", StageRecord()), None
-    for attempt in train.attempts[train.earlier_attempts :][-1:]:
-        if attempt.job is None:
+    train, borrowed = records["train"], None
+    for attempt in train["attempts"][train["earlier_attempts"] :][-1:]:
+        if attempt["job"] is None:
             jobs = {}
-        elif attempt.job not in scripts:
-            borrowed = attempt.job
+        elif attempt["job"] not in scripts:
+            borrowed = attempt["job"]
             jobs = dict.fromkeys(records, borrowed)
-    return Submission(stages=list(records), jobs=jobs, borrowed=borrowed)
+    return {"stages": list(records), "jobs": jobs, "borrowed": borrowed}

@@ -1,37 +1,35 @@
 """Runs of a series that hold no copy of their entry in its history."""
 
+import json
 import re
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from launcher.errors import InputError
-from launcher.evaluation.results import OF_STAGE, read
-from launcher.runs.folder import RunFolder
-from launcher.series.history import Entry, Inputs
 
 
-def entry(run: RunFolder, current: str | None) -> Entry:
+def entry(run: Path, current: str | None) -> dict[str, Any]:
     """From its logs. What it was made from is not known, so the next tick trains."""
-    log, evaluation = run.stage_log("promote"), read(run, OF_STAGE)
+    log, rival = run / "logs/promote.log", None
     text = log.read_text(errors="replace") if log.is_file() else ""
-    outcome = ["", *re.findall(r"^(promoted|rejected): ", text, re.MULTILINE)][-1] or None
-    rival = evaluation and evaluation.models.get("current")
-    found = Entry(
-        name=run.path.name,
-        started=run.state.stat().st_mtime,
-        why="not known",
-        inputs=Inputs(data="", base="", settings="", judging=""),
-        against=Path(rival).name if rival else None,
-        submissions=1,
-    )
+    outcome = [None, *re.findall(r"^(promoted|rejected): ", text, re.MULTILINE)][-1]
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        rival = json.loads((run / "state/evaluation.json").read_bytes())["models"]["current"]
     if outcome == "promoted" and not current:
         raise InputError(
-            f"{run.path.parent} has lost both its history and `current`, so it is not known which "
-            f"model was served. Link that run again, such as with: ln -s {run.path.name} current"
+            f"{run.parent} has lost both its history and `current`, so it is not known which "
+            f"model was served. Link that run again, such as with: ln -s {run.name} current"
         )
-    if outcome == "promoted":
-        is_later = (len(found.name), found.name) > (len(str(current)), str(current))
-        found.outcome = "rolled back" if is_later else "promoted"
-    elif outcome:
-        found.outcome = "rejected"
-    found.told = found.outcome
-    return found
+    if outcome == "promoted" and (len(run.name), run.name) > (len(str(current)), str(current)):
+        outcome = "rolled back"
+    return {
+        "name": run.name,
+        "started": (run / "state").stat().st_mtime,
+        "why": "not known",
+        "inputs": dict.fromkeys(("data", "base", "settings", "judging"), ""),
+        "against": rival and Path(rival).name,
+        "submissions": 1,
+        "outcome": outcome,
+        "told": outcome,
+    }

@@ -5,13 +5,17 @@ from collections.abc import Iterator
 from typing import Any, get_type_hints
 
 import peft
+import torch
+from peft.tuners.lora import LoraLayer
 from pydantic import TypeAdapter, ValidationError
+from torch import nn
 
+from launcher.artifacts import kinds
+from launcher.artifacts.pinned import PinnedModel
 from launcher.config import hints
-from launcher.config.schema import Adapter, Config
+from launcher.config.schema import AdapterConfig, Config
 from launcher.errors import InputError
-from launcher.models import kinds
-from launcher.runs.plan import PinnedModel
+from launcher.models.weights import Weights
 
 _CLASSES = {
     "lora": peft.LoraConfig,
@@ -76,7 +80,7 @@ def _checked(kind: str, options: dict[str, Any]) -> dict[str, Any]:
         if key in _BOOKKEEPING:
             problems.append(f"adapter.{key}: the launcher sets this itself. Leave it out.")
         elif key not in known:
-            _, hint = hints.for_key(key, "adapter", [*known, *Adapter.model_fields])
+            _, hint = hints.for_key(key, "adapter", [*known, *AdapterConfig.model_fields])
             problems.append(f"adapter.{key}: unknown key for a {kind} adapter.{hint}")
         elif reason := _refusal(key, value):
             problems.append(f"adapter.{key}: {value!r} is refused: {reason}. Leave it out.")
@@ -158,3 +162,12 @@ def _changes(options: dict[str, Any], stored: peft.PeftConfig, name: str) -> Ite
                 f"adapter.{key}: {value!r} differs from the {theirs!r} of {name}. "
                 "Leave the key out: an adapter keeps its settings."
             )
+
+
+def freeze_random_factor(model: nn.Module, weights: Weights) -> None:
+    """That is A, except on an embedding, where PEFT starts A at zero and draws B."""
+    for layer in model.modules():
+        if isinstance(layer, LoraLayer):
+            for parameter in [*layer.lora_A.parameters(), *layer.lora_embedding_B.values()]:
+                parameter.requires_grad_(False)
+                weights.dtypes[parameter] = torch.float32  # Or it would be rounded like the base.

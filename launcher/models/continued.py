@@ -11,10 +11,10 @@ from safetensors import SafetensorError
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from launcher.artifacts.pinned import PinnedModel
 from launcher.errors import InputError
 from launcher.models.tensors import also_save, saved_tensors, trainable
 from launcher.models.tokens import resize, vocabulary_layers
-from launcher.runs.plan import PinnedModel
 
 _PREFIX = "base_model.model."
 _WRAPPED = ("original_module.", "base_layer.", "token_adapter.base_layer.")

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from torch import nn
 from transformers import PreTrainedModel
 
+from launcher.artifacts.kinds import Kind
 from launcher.models import purpose
-from launcher.models.kinds import Kind
 from launcher.models.tokens import make_room
 
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from launcher.models.chunks import rows_in_a_chunk
+from launcher.sizing.chunks import rows_in_a_chunk
 
 
 @dataclass(frozen=True)
@@ -72,15 +72,15 @@ class _FrozenHeadLoss(torch.autograd.Function):
             targets = labels[chunk, None]
             logits = torch.mm(hidden[chunk].to(weight.dtype), weight.T, out=raw[: len(targets)])
             logits = head.finish(logits if bias is None else logits.add_(bias))
-            slope = None if head.cap is None else 1 - (logits / head.cap).square_()
+            grad = None if head.cap is None else 1 - (logits / head.cap).square_()
             logits -= logits.amax(1, keepdim=True)
             chosen = logits.gather(1, targets)
-            odds = logits.exp_()
-            total = odds.sum(1, keepdim=True)
+            exp_logits = logits.exp_()
+            total = exp_logits.sum(1, keepdim=True)
             losses[chunk] = (total.log() - chosen).squeeze(1)
             if gradient is not None:
-                error = odds.div_(total).scatter_add_(1, targets, -torch.ones_like(total))
-                error = error if slope is None else error.mul_(slope)
+                error = exp_logits.div_(total).scatter_add_(1, targets, -torch.ones_like(total))
+                error = error if grad is None else error.mul_(grad)
                 gradient[chunk] = error.to(weight.dtype) @ weight * head.scale
         ctx.save_for_backward(gradient)
         return losses

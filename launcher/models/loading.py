@@ -12,16 +12,17 @@ from torch import nn
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from launcher import imports
+from launcher.artifacts import kinds
+from launcher.artifacts.pinned import PinnedModel
 from launcher.config.schema import Config
 from launcher.errors import InputError
-from launcher.models import kinds, purpose
+from launcher.models import purpose
 from launcher.models.adapters import peft_config
 from launcher.models.continued import Continued
 from launcher.models.full import Full
 from launcher.models.quantized import load_quantized
 from launcher.models.tokens import add_tokens
 from launcher.models.weights import Weights, load_lazily, placeholder, unmap
-from launcher.runs.plan import PinnedModel
 
 _RANDOM = re.compile(r"dropout|pdrop|layerdrop|drop_path")
 

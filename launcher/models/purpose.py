@@ -7,8 +7,8 @@ import transformers
 from torch import nn
 from transformers import PreTrainedModel
 
-from launcher.models import kinds
-from launcher.models.kinds import Kind
+from launcher.artifacts import kinds
+from launcher.artifacts.kinds import Kind
 
 
 def auto_class(kind: Kind) -> Any:

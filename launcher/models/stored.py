@@ -10,7 +10,7 @@ import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 
-from launcher.models.files import whole_weights
+from launcher.artifacts.files import whole_weights
 
 _MOST_TENSORS, _VALUES = 1024, 256
 

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from launcher.artifacts.settings import token_ids
 from launcher.errors import InputError
-from launcher.models.settings import token_ids
 
 
 def add_tokens(

@@ -15,10 +15,10 @@ from launcher.report import charts
 from launcher.runs import metrics
 from launcher.runs.folder import RunFolder
 from launcher.runs.metrics import Line
-from launcher.runs.status import status
 from launcher.series import usage
 from launcher.series.folder import Series
-from launcher.series.history import Entry
+from launcher.series.history import RunEntry
+from launcher.stages.status import status
 
 
 def render(run: RunFolder) -> str:
@@ -82,7 +82,7 @@ def _finite(value: Any) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
 
 
-def _history(entries: list[Entry]) -> charts.Chart | None:
+def _history(entries: list[RunEntry]) -> charts.Chart | None:
     judged = [(entry, entry.verdict) for entry in entries if entry.verdict]
     if not judged:
         return None

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from launcher import atomic
 from launcher.runs.folder import RunFolder
-from launcher.runs.records import Attempt, Fault, Pulse
+from launcher.runs.records import Attempt, Fault, Heartbeat
 
 Note = TypeVar("Note", bound=BaseModel)
 
@@ -29,7 +29,7 @@ class Mailbox:
         return cls(run.state / "attempts" / str(attempt))
 
     def open(self, attempt: Attempt) -> None:
-        """Only this makes the folder, or a pulse would bring back a run that was moved away."""
+        """Only this makes the folder, or a heartbeat would bring back a run that was moved away."""
         self.path.mkdir(parents=True, exist_ok=True)
         self.post("attempt", 0, attempt)
 
@@ -45,8 +45,8 @@ class Mailbox:
     def address(self) -> Address | None:
         return self._notes("address", Address).get(0)
 
-    def pulses(self) -> dict[int, Pulse]:
-        return self._notes("pulse", Pulse)
+    def heartbeats(self) -> dict[int, Heartbeat]:
+        return self._notes("heartbeat", Heartbeat)
 
     def faults(self) -> list[Fault]:
         """The ranks' own accounts, the likeliest cause first."""

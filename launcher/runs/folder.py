@@ -16,9 +16,10 @@ from launcher import atomic, secrets
 from launcher.config.schema import Config
 from launcher.errors import InputError
 from launcher.migrations import runs as released
+from launcher.plugins import Plugins
 from launcher.privacy import EVERYONE, Readers
 from launcher.runs import moves, stored
-from launcher.runs.plan import Choice, Plan
+from launcher.runs.plan import Plan, Strategy
 from launcher.runs.records import Stage, StageRecord, Submission
 from launcher.runs.rounds import Rounds
 
@@ -32,7 +33,7 @@ class Setup(BaseModel):
     ranks: int
     dtype: str
     longest_example: int
-    choice: Choice
+    choice: Strategy
     rounds: int | None = None
     at_once: int = 1
     """How many steps run side by side, on different clients."""
@@ -152,9 +153,14 @@ class RunFolder:
     def config(self) -> Config:
         try:
             settings = released.completed(self.settings().root) | {"output": self.path}
-            return self.relocated(Config.model_validate(settings))
+            config = self.relocated(Config.model_validate(settings))
         except ValidationError:
             raise _lost(self.submitted_file) from None
+        if not config.references:
+            return config
+        if not (code := self.read("plugins", Plugins)):
+            raise _lost(self.record_file("plugins"))
+        return config.with_plugins(code.by_key)
 
     @property
     def submitted_file(self) -> Path:
@@ -190,13 +196,18 @@ class RunFolder:
         if submission := self.read("submission", Submission):
             return submission
         begun = (s for s in get_args(Stage) if s == "train" or self.record_file(s).exists())
-        return released.submission({stage: self.record(stage) for stage in begun}, self.logs)
+        records = {str(stage): self.record(stage).model_dump() for stage in begun}
+        return Submission.model_validate(released.submission(records, self.logs))
 
     def record(self, stage: Stage) -> StageRecord:
         return self.read(stage, StageRecord) or StageRecord()
 
     def store(self, config: Config, plan: Plan) -> None:
         settings = Settings(_storable(config))
+        if plugins := config.plugins:
+            files = (file.path for one in plugins.values() for file in one.modules.values())
+            readers = Readers.of(filter(Path.exists, files), self.record_file("plugins"))
+            self.write("plugins", Plugins(by_key=plugins), readers)
         self.write("plan", plan)
         self.write("config", settings)
         atomic.write_text(self.config_file, settings.text)

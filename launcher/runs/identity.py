@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from launcher.artifacts import hub
 from launcher.config.schema import Config
-from launcher.models import hub
 from launcher.runs.plan import PinnedFile, Plan
 
 _DECISIVE = {"model", "task", "data", "adapter", "train", "federated"}
@@ -30,10 +30,15 @@ _FREE = {
 
 def changed_settings(before: Config, after: Config) -> list[str]:
     old, new = _settings(before), _settings(after)
-    return [
+    code = [{key: one.digest for key, one in c.plugins.items()} for c in (before, after)]
+    both = code[0].keys() & code[1].keys()
+    edited = [
+        f"{key}: its source has changed." for key in sorted(both) if code[0][key] != code[1][key]
+    ]
+    return edited + [
         f"{key}: was {_shown(old.get(key))} and is now {_shown(new.get(key))}."
         for key in dict.fromkeys([*old, *new])
-        if old.get(key) != new.get(key)
+        if old.get(key) != new.get(key) and key not in both
     ]
 
 
@@ -71,7 +76,7 @@ def _settings(config: Config) -> dict[str, Any]:
     free = _FREE - ({"train.eval_steps"} if picks_best else set())
     dump = config.model_dump(mode="json", include=_DECISIVE)
     dump["data"]["long_rows"] = config.long_rows
-    return {key: value for key, value in _flat(dump) if key not in free}
+    return {key: value for key, value in _flat(dump) if key not in free} | config.references
 
 
 def _flat(dump: dict[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -1,33 +1,13 @@
 """What the checks found out and pinned, stored so that a queued job decides nothing twice."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from launcher.artifacts.pinned import PinnedModel
+from launcher.config.engine_request import EngineRequest
 from launcher.config.task import TaskType
-
-
-class PinnedModel(BaseModel):
-    """A model or adapter whose files are on disk, so that jobs need no network."""
-
-    name: str
-    revision: str | None
-    """The hub commit; none for a folder of the user's."""
-    asked: str | None = None
-    """The branch, tag or commit that the config named."""
-    path: Path
-    fingerprint: str
-    """Quick to take, since it only samples large files."""
-    stamp: str | None = None
-    """Of the sizes and times of those files, if it has any."""
-    digest: str | None = None
-    """Of all their content. If that is slow to take, the first job does it."""
-
-    def at(self, other: Path | None) -> "PinnedModel":
-        """To be looked for there, if it is no longer where it was."""
-        is_moved = other and not self.path.exists()
-        return self.model_copy(update={"path": other}) if is_moved else self
 
 
 class PinnedFile(BaseModel):
@@ -80,20 +60,6 @@ class PinnedData(BaseModel):
     """By which its files were chosen: the launcher's first, or (2) those of `datasets`."""
 
 
-class EngineRequest(BaseModel):
-    """The `engine:` section joined with the user's own DeepSpeed or accelerate file."""
-
-    kind: Literal["auto", "deepspeed", "fsdp", "ddp"] = "auto"
-    zero_stage: Literal[1, 2, 3] = 3
-    offload_parameters: bool = False
-    offload_optimizer: bool = False
-    reshard_after_forward: bool = True
-    shard_within_node: bool = False
-    activation_checkpointing: bool | None = None
-    deepspeed: dict[str, Any] = Field(default_factory=dict)
-    """The tuning that is left of a DeepSpeed JSON. It may hold `"auto"` values."""
-
-
 class ModelSize(BaseModel):
     """What memory estimates need to know of the model with its adapter."""
 
@@ -112,7 +78,7 @@ class ModelSize(BaseModel):
     """Whether its MLPs keep two wide tensors for the backward pass, and not four."""
 
 
-class Layout(BaseModel):
+class Topology(BaseModel):
     """The ranks of one attempt."""
 
     nodes: int
@@ -124,7 +90,7 @@ class Layout(BaseModel):
         return self.nodes * self.ranks_per_node
 
 
-class Choice(BaseModel):
+class Strategy(BaseModel):
     """How one attempt trains: the request with everything automatic decided."""
 
     engine: EngineRequest
@@ -144,7 +110,7 @@ class Plan(BaseModel):
     data: PinnedData
     engine: EngineRequest
     size: ModelSize
-    layout: Layout | None = None
+    layout: Topology | None = None
     """The ranks that it was checked for."""
     longest: int = 0
     """The most tokens that must share a micro-batch, or for large data a guess at that."""

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from launcher.runs.plan import Layout
+from launcher.runs.plan import Topology
 
 Stage = Literal["prepare", "train", "merge", "evaluate", "promote"]
 State = Literal["pending", "running", "completed", "failed", "stopped"]
@@ -43,7 +43,7 @@ class Attempt(BaseModel):
 
     number: int
     job: str | None
-    layout: Layout
+    layout: Topology
     nodes: list[str]
     from_step: int
     token_budget: int | None = None
@@ -79,12 +79,12 @@ class Submission(BaseModel):
     """The job that is the user's own allocation, if any."""
 
 
-class Pulse(BaseModel):
+class Heartbeat(BaseModel):
     """A rank's sign of life."""
 
     pid: int
     phase: Literal["starting", "connecting", "connected"]
     progress: int
     """Rises when the rank gets work done."""
-    ticks: int
+    counter: int
     """Rises unless the process is frozen."""

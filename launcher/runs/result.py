@@ -1,13 +1,14 @@
 """Whether the adapters and the model in a run's folder are still as training wrote them."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from launcher import manifest
-from launcher.damage import first_damage
+from launcher.artifacts.damage import first_damage
 from launcher.errors import InputError
 from launcher.manifest import Survey
 from launcher.migrations import results as earlier
-from launcher.runs import checksums
+from launcher.runs import checksums, metrics
 from launcher.runs.folder import RunFolder
 
 
@@ -15,7 +16,11 @@ def survey(run: RunFolder) -> Survey:
     written = manifest.read(run.result)
     if written and written.kind == run.result.name:
         return manifest.survey(run.result, written)
-    return earlier.survey(run)
+    plan = run.stored_plan()
+    found = earlier.survey(run.result, plan.data.cache if plan else None)
+    if run.result == run.adapter and _is_from_no_checkpoint(run):
+        found.changed.append(checksums.WEIGHTS)
+    return found
 
 
 def damage(run: RunFolder) -> str | None:
@@ -40,3 +45,22 @@ def require_whole_part(run: RunFolder, folder: Path) -> None:
         )
     if run.adapter.is_dir():
         require_whole(run, weights=False)
+
+
+def _is_from_no_checkpoint(run: RunFolder) -> bool:
+    """The adapter's weights are a copy of the last round's, or the last or best checkpoint's."""
+    weights = run.adapter / checksums.WEIGHTS
+    with suppress(InputError, OSError, ValueError, KeyError, TypeError):
+        config = run.config()
+        if config.federated:
+            return checksums.agree(run.rounds.adapter(config.federated.rounds), weights) is False
+        lines = metrics.read(run.metrics)
+        step = max(line["step"] for line in lines)
+        losses = [(one["eval_loss"], one["step"]) for one in lines if "eval_loss" in one]
+        if config.train.keep_best:
+            step = min((one for one in losses if one[1]), default=(0, step))[1]
+        # Had that checkpoint been damaged, another would have taken its place.
+        steps = [step, *(other for other in run.checkpoint_steps() if other != step)]
+        verdicts = (checksums.agree(run.checkpoints / f"step-{one}", weights) for one in steps)
+        return next(verdicts) is False and not any(verdicts)
+    return False

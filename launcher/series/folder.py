@@ -20,7 +20,7 @@ from launcher.migrations import series as released
 from launcher.runs import stored
 from launcher.runs.folder import RunFolder
 from launcher.runs.moves import is_numbered
-from launcher.series.history import History, Notice
+from launcher.series.history import History, Notice, RunEntry
 
 COPY = "series"
 """The record in which a run holds its own entry, so that the history can be put together again."""
@@ -151,7 +151,9 @@ class Series:
         for run in reversed(list(self._folders())):
             copy = run.read(COPY, History)
             own = copy and copy.get(run.path.name)
-            history.runs.append(own or released.entry(run, self.current()))
+            history.runs.append(
+                own or RunEntry.model_validate(released.entry(run.path, self.current()))
+            )
             history.shares |= copy.shares if copy else {}
         return history
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from launcher.config.series import HIGHER_IS_BETTER, Gate
+from launcher.config.series import HIGHER_IS_BETTER, GateConfig
 from launcher.errors import InputError, did_you_mean
 from launcher.evaluation.paired import Difference
 from launcher.evaluation.results import Comparison, Evaluation, Role
@@ -27,7 +27,7 @@ class _Contest:
     rival: Role
 
     @classmethod
-    def of(cls, name: str, gate: Gate, scores: Comparison) -> "_Contest":
+    def of(cls, name: str, gate: GateConfig, scores: Comparison) -> "_Contest":
         rival: Role = "current" if "current" in scores.metrics else "base"
         new, old = (_figure(scores, role, name) for role in ("candidate", rival))
         higher = gate.direction if name == gate.metric else HIGHER_IS_BETTER[name]
@@ -60,7 +60,7 @@ class _Contest:
         return text + (f" ({self.interval})" if self.difference else "")
 
 
-def judge(gate: Gate, evaluation: Evaluation, excused: bool = False) -> Verdict:
+def judge(gate: GateConfig, evaluation: Evaluation, excused: bool = False) -> Verdict:
     """An `excused` candidate may do worse on the current model's own rows."""
     main = _Contest.of(gate.metric, gate, evaluation)
     measured = (name for name in evaluation.metrics[main.rival] if name in HIGHER_IS_BETTER)
@@ -114,7 +114,7 @@ def _uneven(
     return [one.model_copy(update={"on_earlier_rows": True}) for one in [*checks, advice]]
 
 
-def _tie(gate: Gate, loss: _Contest | None) -> Check:
+def _tie(gate: GateConfig, loss: _Contest | None) -> Check:
     if loss and loss.gain != 0:
         return Check(passed=loss.gain > 0, text=f"a tie goes to the held-out loss: {loss}")
     if gate.margin > 0:
@@ -122,7 +122,7 @@ def _tie(gate: Gate, loss: _Contest | None) -> Check:
     return Check(passed=False, text="a tie keeps the current model")
 
 
-def _thresholds(gate: Gate, evaluation: Evaluation) -> Iterator[Check]:
+def _thresholds(gate: GateConfig, evaluation: Evaluation) -> Iterator[Check]:
     for words, thresholds, sign in (("at least", gate.at_least, 1), ("at most", gate.at_most, -1)):
         for name, bound in thresholds.items():
             value = _figure(evaluation, "candidate", name)
@@ -130,7 +130,7 @@ def _thresholds(gate: Gate, evaluation: Evaluation) -> Iterator[Check]:
             yield Check(passed=sign * value >= sign * bound, text=text)
 
 
-def _on_earlier_rows(gate: Gate, evaluation: Evaluation, today: _Contest) -> Iterator[Check]:
+def _on_earlier_rows(gate: GateConfig, evaluation: Evaluation, today: _Contest) -> Iterator[Check]:
     """The current model was chosen for doing well on these, so it need not be matched exactly."""
     which = "rows that the current model was promoted on"
     if problem := evaluation.earlier_problem:

@@ -59,7 +59,7 @@ class Failure(BaseModel):
     told: bool = False
 
 
-class Entry(BaseModel):
+class RunEntry(BaseModel):
     name: str = Field(pattern=f"^{RUN}$")
     started: float = Field(default_factory=time.time)
     why: str
@@ -108,7 +108,7 @@ class Notice(BaseModel):
 
 class History(BaseModel):
     format: Literal[1, 2] = 2
-    runs: list[Entry] = Field(default_factory=list)
+    runs: list[RunEntry] = Field(default_factory=list)
     shares: dict[int, float] = Field(default_factory=dict)
     """For a `data.eval_size` that is a number of rows, the share which it stood for at first."""
     base: Path | None = None
@@ -120,14 +120,14 @@ class History(BaseModel):
     hook_owed: bool = False
     """A tick has switched the link, and `on_promote` has not yet succeeded."""
 
-    def __getitem__(self, name: str) -> Entry:
+    def __getitem__(self, name: str) -> RunEntry:
         return next(entry for entry in self.runs if entry.name == name)
 
-    def get(self, name: str | None) -> Entry | None:
+    def get(self, name: str | None) -> RunEntry | None:
         return next((entry for entry in self.runs if entry.name == name), None)
 
     @property
-    def holding(self) -> Entry | None:
+    def holding(self) -> RunEntry | None:
         """The run whose rollback holds promotions."""
         for entry in reversed(self.runs):
             if entry.outcome == "promoted":

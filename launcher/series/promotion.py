@@ -4,15 +4,15 @@ import os
 import subprocess
 
 from launcher import shell
+from launcher.artifacts import hub
 from launcher.config.series import Command
 from launcher.errors import InputError, RunError
 from launcher.evaluation.results import OF_STAGE, Evaluation
-from launcher.models import hub
 from launcher.runs import logs
 from launcher.runs.folder import RunFolder
 from launcher.series import gate, pruning, recovery, results
 from launcher.series.folder import Series
-from launcher.series.history import Check, Entry
+from launcher.series.history import Check, RunEntry
 from launcher.series.usage import gpu_hours
 
 HOOK_SECONDS = 1800
@@ -46,7 +46,7 @@ def promote(run: RunFolder) -> None:
     pruning.prune(series, settings.keep)
 
 
-def roll_back(series: Series) -> tuple[Entry, Entry | None]:
+def roll_back(series: Series) -> tuple[RunEntry, RunEntry | None]:
     """The run that was current, and the one that is now, unless that is the base."""
     recovery.restore_link(series)
     with series.editing() as history:

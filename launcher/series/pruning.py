@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 
 from launcher import manifest
-from launcher.damage import first_damage
+from launcher.artifacts.damage import first_damage
 from launcher.errors import InputError
 from launcher.merging import report
 from launcher.runs import result

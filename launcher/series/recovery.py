@@ -5,7 +5,7 @@ from pathlib import Path
 
 from launcher.series import results
 from launcher.series.folder import Series
-from launcher.series.history import Entry, Failure, History, Notice
+from launcher.series.history import Failure, History, Notice, RunEntry
 
 
 def restore_link(series: Series) -> None:
@@ -61,7 +61,7 @@ def _has_served(history: History) -> bool:
     return any(entry.outcome in ("promoted", "rolled back", "lost") for entry in history.runs)
 
 
-def _is_whole(series: Series, entry: Entry) -> bool:
+def _is_whole(series: Series, entry: RunEntry) -> bool:
     return not (entry.pruned or results.served_damage(series.run(entry.name)))
 
 
@@ -78,7 +78,7 @@ def _serve(series: Series, history: History, name: str | None) -> str:
     return "nothing"
 
 
-def _note_deleted_merge(series: Series, served: Entry) -> None:
+def _note_deleted_merge(series: Series, served: RunEntry) -> None:
     """Whoever serves the adapter may have deleted it on purpose, so it is only told."""
     run = series.run(served.name)
     text = "is served, but its merged/ was deleted. `retrain --force` makes a new model"

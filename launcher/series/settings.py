@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 from launcher.checks.disk import require_writable
 from launcher.config.loading import Loaded
-from launcher.config.merge import Merge
-from launcher.config.series import Evaluate
+from launcher.config.merge import MergeConfig
+from launcher.config.series import EvaluateConfig
 from launcher.errors import InputError
 from launcher.evaluation import needs
 from launcher.runs.folder import RunFolder
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def for_series(loaded: Loaded) -> Loaded:
     """The config with all stages switched on, or why it cannot make a series."""
     config, series = loaded.config, Series(loaded.config.output)
-    evaluate = config.evaluate or Evaluate()
+    evaluate = config.evaluate or EvaluateConfig()
     problems = {}
     if RunFolder(config.output).exists():
         problems["output"] = "holds a single run. A series needs a folder of its own."
@@ -36,7 +36,7 @@ def for_series(loaded: Loaded) -> Loaded:
     if problems:
         raise InputError(*(f"{loaded.place(key)}: {key}: {text}" for key, text in problems.items()))
     require_writable(config.output)
-    merge = config.merge if "merge" in config.model_fields_set or config.full else Merge()
+    merge = config.merge if "merge" in config.model_fields_set or config.full else MergeConfig()
     return replace(loaded, config=config.model_copy(update={"evaluate": evaluate, "merge": merge}))
 
 

@@ -11,8 +11,7 @@ from launcher import atomic, manifest
 from launcher.config.trackers import Tracker
 from launcher.evaluation.results import OF_COMMAND, OF_STAGE
 from launcher.migrations import rounds
-from launcher.report import seal
-from launcher.runs import checksums
+from launcher.runs import checksums, seal
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Plan
 from launcher.runs.records import Stage
@@ -20,7 +19,8 @@ from launcher.series.folder import COPY
 
 _LOGGERS = "|".join((*get_args(Stage), *get_args(Tracker)))
 _RECORDS = (
-    f"{_LOGGERS}|{OF_STAGE}|{OF_COMMAND}|config|plan|submission|setup|federation|stock|{COPY}"
+    f"{_LOGGERS}|{OF_STAGE}|{OF_COMMAND}|{COPY}"
+    "|config|plan|plugins|submission|setup|federation|stock"
 )
 _LISTED = ("rounds/", "fedit/", "data/tokens/")
 """Where the folders with a manifest of their own lie."""

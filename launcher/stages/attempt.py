@@ -94,7 +94,7 @@ def _cause(
         return stop
     # Slurm sends SIGTERM to the survivors, and their collectives fail: both are only echoes.
     if death and death.rank not in {account.rank for account in accounts}:
-        return _silent_death(run, attempt, death, started=bool(mailbox.pulses()))
+        return _silent_death(run, attempt, death, started=bool(mailbox.heartbeats()))
     if accounts:
         return accounts[0]
     return Fault(kind="error", message="the ranks ended without saving a result")

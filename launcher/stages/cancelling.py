@@ -8,7 +8,7 @@ from launcher.cluster import slurm
 from launcher.runs import locks
 from launcher.runs.folder import RunFolder
 from launcher.runs.records import Stage
-from launcher.runs.status import Status, status
+from launcher.stages.status import Status, status
 
 
 def cancel(run: RunFolder, patience: float = 120) -> Status:

@@ -14,27 +14,27 @@ from launcher import forked
 from launcher.config.loading import Loaded
 from launcher.config.schema import Config
 from launcher.errors import InputError
-from launcher.migrations.defaults import note_kept
 from launcher.runs import identity, locks
 from launcher.runs.folder import RunFolder
-from launcher.runs.plan import Layout, Plan
+from launcher.runs.plan import Plan, Topology
 from launcher.runs.records import Stage, Submission
-from launcher.runs.status import Status, status
 from launcher.series.folder import Series
 from launcher.stages import repairs
 from launcher.stages.cancelling import withdraw_waiting_jobs
 from launcher.stages.ownership import entries, in_the_way, source_around
+from launcher.stages.settings import note_kept
+from launcher.stages.status import Status, status
 from launcher.training import tracker_clients
 
 if TYPE_CHECKING:
-    from launcher.checks.report import Report
+    from launcher.checks.report import CheckReport
 
 
 class AlreadyUnderWay(Exception):
     """Another submission has the run."""
 
 
-def checked(loaded: Loaded, restart: bool, layout: Layout | None = None) -> "Report":
+def checked(loaded: Loaded, restart: bool, layout: Topology | None = None) -> "CheckReport":
     """Run the checks, those against the folder's earlier run among them. Nothing is written."""
     from launcher.checks.plan import check
 
@@ -57,7 +57,7 @@ def earlier_plan(run: RunFolder, restart: bool) -> Plan | None:
 
 @contextlib.contextmanager
 def claimed(
-    loaded: Loaded, report: "Report", stages: list[Stage], restart: bool
+    loaded: Loaded, report: "CheckReport", stages: list[Stage], restart: bool
 ) -> Iterator[list[Stage]]:
     """Store the run, and yield the stages that are left. The block writes the submission."""
     run = RunFolder(loaded.config.output)

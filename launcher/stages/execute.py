@@ -12,15 +12,15 @@ from functools import partial
 from pathlib import Path
 
 from launcher import __version__
+from launcher.artifacts import hub
 from launcher.cluster import environment, layout, slurm
 from launcher.errors import InputError, RunError
-from launcher.models import hub
 from launcher.runs import faults, reserve
 from launcher.runs.folder import RunFolder
 from launcher.runs.records import Fault, Stage, State
 from launcher.stages.cancelling import withdraw_waiting_jobs
 from launcher.stages.own_job import requeued_at_the_limit
-from launcher.stages.train import CONTINUE, Outcome, train
+from launcher.stages.train import CONTINUE, StageOutcome, train
 from launcher.training import trackers
 
 
@@ -46,7 +46,7 @@ def job(folder: str, stage: Stage) -> None:
         sys.exit(1)
 
 
-def foreground(run: RunFolder, training: Callable[[], Outcome], job_id: str | None) -> None:
+def foreground(run: RunFolder, training: Callable[[], StageOutcome], job_id: str | None) -> None:
     """Carry out the stages that no job was queued for. The caller holds the folder's lock."""
     submission = run.submission()
     run.logs.mkdir(exist_ok=True)
@@ -63,7 +63,7 @@ def foreground(run: RunFolder, training: Callable[[], Outcome], job_id: str | No
                 return
 
 
-def _recorded(run: RunFolder, stage: Stage, work: Callable[[], Outcome]) -> State:
+def _recorded(run: RunFolder, stage: Stage, work: Callable[[], StageOutcome]) -> State:
     with _staying_in_place(run, stage):
         outcome = _outcome(run, stage, work)
     if outcome.fault and outcome.state == "failed":
@@ -75,12 +75,12 @@ def _recorded(run: RunFolder, stage: Stage, work: Callable[[], Outcome]) -> Stat
     return outcome.state
 
 
-def _outcome(run: RunFolder, stage: Stage, work: Callable[[], Outcome]) -> Outcome:
+def _outcome(run: RunFolder, stage: Stage, work: Callable[[], StageOutcome]) -> StageOutcome:
     try:
         if run.cancel_marker.exists():
-            return Outcome("stopped", Fault(kind="stop", message="cancelled", advice=CONTINUE))
+            return StageOutcome("stopped", Fault(kind="stop", message="cancelled", advice=CONTINUE))
         with reserve.held(run):
-            _note(run, stage, Outcome("running"))
+            _note(run, stage, StageOutcome("running"))
             _check_unchanged(run)
             if stage != "train":
                 return work()
@@ -90,11 +90,13 @@ def _outcome(run: RunFolder, stage: Stage, work: Callable[[], Outcome]) -> Outco
                 ending.state = outcome.state
             return outcome
     except KeyboardInterrupt:
-        return Outcome("stopped", Fault(kind="stop", message="received SIGINT", advice=CONTINUE))
+        return StageOutcome(
+            "stopped", Fault(kind="stop", message="received SIGINT", advice=CONTINUE)
+        )
     except Exception as error:
         if run.exists() and not isinstance(error, InputError | RunError):
             _log(traceback.format_exc().rstrip())
-        return Outcome("failed", faults.from_exception(error))
+        return StageOutcome("failed", faults.from_exception(error))
 
 
 @contextlib.contextmanager
@@ -113,7 +115,7 @@ def _staying_in_place(run: RunFolder, stage: Stage) -> Iterator[None]:
     message = f"the run was moved from {run.path} while it was under way"
     advice = f"Submit it with {shlex.quote(f'output={moved.path}')} to continue."
     reserve.release(moved)
-    _note(moved, stage, Outcome("stopped", Fault(kind="stop", message=message, advice=advice)))
+    _note(moved, stage, StageOutcome("stopped", Fault(kind="stop", message=message, advice=advice)))
     withdraw_waiting_jobs(moved, after=stage)
     raise RunError(f"{message}, so it has stopped. {advice}")
 
@@ -137,7 +139,7 @@ def _check_data(run: RunFolder) -> None:
         print(f"warning: {error} This run trains on the data as it was submitted.", flush=True)
 
 
-def _side_stage(run: RunFolder, stage: Stage) -> Outcome:
+def _side_stage(run: RunFolder, stage: Stage) -> StageOutcome:
     if stage == "prepare":
         from launcher.checks.tokenized import require_trainable
         from launcher.data.prepare import summarize_all
@@ -164,7 +166,7 @@ def _side_stage(run: RunFolder, stage: Stage) -> Outcome:
         from launcher.merging.stage import merge_run
 
         merge_run(run)
-    return Outcome("completed")
+    return StageOutcome("completed")
 
 
 def _check_unchanged(run: RunFolder) -> None:
@@ -181,7 +183,7 @@ def _check_unchanged(run: RunFolder) -> None:
             run.write("plan", plan)
 
 
-def _note(run: RunFolder, stage: Stage, outcome: Outcome) -> None:
+def _note(run: RunFolder, stage: Stage, outcome: StageOutcome) -> None:
     record = run.record(stage)
     record.state, record.fault = outcome.state, outcome.fault
     run.write(stage, record)

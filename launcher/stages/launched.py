@@ -21,24 +21,24 @@ from launcher.runs.records import Attempt, Fault
 from launcher.stages import claim, execute, own_job, submission
 from launcher.stages.rank import Rank
 from launcher.stages.signals import Received, on_stop_signals
-from launcher.stages.train import Outcome, begin_attempt, end_attempt
+from launcher.stages.train import StageOutcome, begin_attempt, end_attempt
 
 if TYPE_CHECKING:
-    from launcher.checks.report import Report
-    from launcher.training.world import World
+    from launcher.checks.report import CheckReport
+    from launcher.distributed.world import World
 
 
 def is_launched() -> bool:
     return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
 
 
-def serve(loaded: Loaded, restart: bool, show: Callable[["Report"], None]) -> bool:
+def serve(loaded: Loaded, restart: bool, show: Callable[["CheckReport"], None]) -> bool:
     """Do this rank's part. True on rank 0, which is to report the result."""
     layout, rank = launched(loaded.config), int(os.environ["RANK"])
     environment.settle_in(layout.ranks_per_node, offline=rank > 0)
     import torch.distributed as dist
 
-    from launcher.cluster import connect
+    from launcher.distributed import connect
 
     device = connect.working_device(rank, layout)
     world = connect.join(rank, layout, device, None, loaded.config.train.hang_timeout)
@@ -57,12 +57,12 @@ def serve(loaded: Loaded, restart: bool, show: Callable[["Report"], None]) -> bo
             show(report := claim.checked(loaded, restart, layout))
             held.enter_context(submission.taken_on(loaded, report, restart, job, {}))
 
-        def train() -> Outcome:
+        def train() -> StageOutcome:
             attempt = begin_attempt(run, layout, hosts[:: layout.ranks_per_node], job)
             _announced(attempt.number)
             _train(run, attempt.number, world)
             fault = _fault(run, attempt)
-            return end_attempt(run, fault, Received([])) or Outcome("failed", fault)
+            return end_attempt(run, fault, Received([])) or StageOutcome("failed", fault)
 
         if run.record("train").state == "completed":
             _announced(0)
@@ -82,7 +82,7 @@ def _train(run: RunFolder, attempt: int, world: "World") -> None:
     import torch.distributed as dist
 
     rank = Rank(run, attempt, world.rank)
-    rank.pulse.phase = "connected"
+    rank.heartbeat.phase = "connected"
     on_stop_signals(rank.told_to_stop)
     if world.main:
         threading.Thread(target=_await_cancel, args=[run, rank], daemon=True).start()

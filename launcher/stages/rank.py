@@ -21,17 +21,17 @@ from typing import TYPE_CHECKING, NoReturn
 from launcher import imports
 from launcher.cluster import environment
 from launcher.cluster.ranks import DUMP_STACKS
-from launcher.cluster.watch import pulse_interval
+from launcher.cluster.watch import heartbeat_interval
+from launcher.distributed.control import Control
 from launcher.errors import InputError, RunError
 from launcher.runs import faults, reserve
 from launcher.runs.attempts import Mailbox
 from launcher.runs.folder import RunFolder
-from launcher.runs.records import Fault, Pulse
+from launcher.runs.records import Fault, Heartbeat
 from launcher.stages.signals import on_stop_signals
-from launcher.training.control import Control
 
 if TYPE_CHECKING:
-    from launcher.training.world import World
+    from launcher.distributed.world import World
 
 STOPPED_WHILE_LOADING = 75
 
@@ -40,8 +40,8 @@ class _Control(Control):
     on_resumed: Callable[[], None] | None = None
     """Called once, after the checkpoint is loaded and before another is saved."""
 
-    def beat(self) -> None:
-        super().beat()
+    def heartbeat(self) -> None:
+        super().heartbeat()
         if self.training and (call := self.on_resumed):
             self.on_resumed = None
             call()
@@ -55,13 +55,13 @@ class Rank:
         self.attempt = self.mailbox.attempt()
         self.control = _Control(self.attempt.token_budget, self.attempt.activation_checkpointing)
         self.control.on_resumed = self._correct_start if rank == 0 else None
-        self.pulse = Pulse(pid=os.getpid(), phase="starting", progress=0, ticks=0)
+        self.heartbeat = Heartbeat(pid=os.getpid(), phase="starting", progress=0, counter=0)
 
     def main(self) -> NoReturn:
         on_stop_signals(self.told_to_stop)
         faulthandler.enable()
         faulthandler.register(DUMP_STACKS)
-        threading.Thread(target=self._keep_pulse, daemon=True).start()
+        threading.Thread(target=self._keep_heartbeat, daemon=True).start()
         with self.reporting():
             environment.settle_in(self.attempt.layout.ranks_per_node)
             self.train(self._connect())
@@ -69,7 +69,7 @@ class Rank:
 
     def train(self, world: "World") -> None:
         with imports.quickly():
-            from launcher.training.stage import train
+            from launcher.stages.worker import train
 
         if not train(self.run, world, self.control) and self.control.stop_signal:
             self._report_stop()
@@ -80,7 +80,7 @@ class Rank:
             yield
         except Exception as error:
             fault = faults.from_exception(error)
-            if fault.kind == "memory" and self.pulse.phase != "connected":
+            if fault.kind == "memory" and self.heartbeat.phase != "connected":
                 fault.kind = "node"  # nothing is loaded yet, so something else fills the device
             self._report(fault)
             try:
@@ -105,7 +105,7 @@ class Rank:
 
     def _connect(self) -> "World":
         with imports.quickly():
-            from launcher.cluster import connect
+            from launcher.distributed import connect
 
         layout, nodes = self.attempt.layout, self.attempt.nodes
         alarm = threading.Timer(self.config.engine.connect_timeout, self._give_up_connecting)
@@ -114,18 +114,22 @@ class Rank:
         # The alarm and the supervisor name the node at fault, so they must ring before torch does.
         patience = 2 * max(self.config.engine.connect_timeout, self.config.train.hang_timeout, 1800)
         device = connect.working_device(self.rank, layout)
-        self.pulse.phase = "connecting"
-        self._post_pulse()
+        self.heartbeat.phase = "connecting"
+        self._post_heartbeat()
         store = connect.meet(self.rank, layout, self.mailbox, nodes[0], patience)
         others = (node for node in nodes if node != self.attempt.node_of(self.rank))
         connect.use_interface_towards(next(others, None))
         world = connect.join(self.rank, layout, device, store, patience)
         alarm.cancel()
-        self.pulse.phase = "connected"
+        self.heartbeat.phase = "connected"
         return world
 
     def _give_up_connecting(self) -> NoReturn:
-        ready = {rank for rank, pulse in self.mailbox.pulses().items() if pulse.phase != "starting"}
+        ready = {
+            rank
+            for rank, heartbeat in self.mailbox.heartbeats().items()
+            if heartbeat.phase != "starting"
+        }
         late = [rank for rank in range(self.attempt.layout.ranks) if rank not in ready]
         limit = f"{self.config.engine.connect_timeout} s (engine.connect_timeout)"
         if late:
@@ -154,24 +158,24 @@ class Rank:
         with contextlib.suppress(OSError):  # the disk may be what failed
             self.mailbox.post("fault", self.rank, fault)
 
-    def _keep_pulse(self) -> None:
+    def _keep_heartbeat(self) -> None:
         pages = 0
         while True:
-            self.pulse.ticks += 1
+            self.heartbeat.counter += 1
             usage = resource.getrusage(resource.RUSAGE_SELF)
             before, pages = pages, usage.ru_minflt + usage.ru_majflt
             # Connecting has a limit of its own. The libraries report no progress while they load,
             # but loading touches new memory all the time, which a stuck collective does not.
             loading = not self.control.training and pages - before > 32
-            if loading or self.pulse.phase != "connected":
-                self.control.beat()
-            self._post_pulse()
-            time.sleep(pulse_interval(self.config.train.hang_timeout))
+            if loading or self.heartbeat.phase != "connected":
+                self.control.heartbeat()
+            self._post_heartbeat()
+            time.sleep(heartbeat_interval(self.config.train.hang_timeout))
 
-    def _post_pulse(self) -> None:
-        self.pulse.progress = self.control.progress
+    def _post_heartbeat(self) -> None:
+        self.heartbeat.progress = self.control.progress
         with contextlib.suppress(OSError):
-            self.mailbox.post("pulse", self.rank, self.pulse)
+            self.mailbox.post("heartbeat", self.rank, self.heartbeat)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from launcher.cluster import layout
-from launcher.cluster.scripts import Request
+from launcher.cluster.scripts import JobRequest
 from launcher.config.schema import Config
 from launcher.config.slurm import side_job
 from launcher.runs.folder import RunFolder
@@ -12,7 +12,7 @@ from launcher.runs.records import Stage
 from launcher.series.folder import Series
 
 if TYPE_CHECKING:
-    from launcher.checks.report import Report
+    from launcher.checks.report import CheckReport
 
 
 def stages(config: Config, plan: Plan) -> list[Stage]:
@@ -28,7 +28,7 @@ def stages(config: Config, plan: Plan) -> list[Stage]:
     return [stage for stage, needed in wanted.items() if needed]
 
 
-def request(stage: Stage, config: Config, report: "Report") -> Request:
+def request(stage: Stage, config: Config, report: "CheckReport") -> JobRequest:
     run = RunFolder(config.output)
     name, log = f"{run.path.name}-{stage}", run.stage_log(stage)
     requeue = config.slurm.requeue if config.slurm else True
@@ -36,22 +36,22 @@ def request(stage: Stage, config: Config, report: "Report") -> Request:
         resources = side_job(config.slurm, config.merge.slurm if config.merge else None)
         resources = resources.model_copy(update={"gpus_per_node": 0, "memory": None})
         cpus = 8 if stage == "prepare" else 1
-        return Request(name, resources, log, cpus=cpus, memory=cpus * 2**30, requeue=requeue)
+        return JobRequest(name, resources, log, cpus=cpus, memory=cpus * 2**30, requeue=requeue)
     if stage == "evaluate":
         from launcher.evaluation import needs
 
         resources, memory = needs.resources(config), needs.memory(config, report.plan)
-        return Request(name, resources, log, cpus=2, memory=memory, requeue=requeue)
+        return JobRequest(name, resources, log, cpus=2, memory=memory, requeue=requeue)
     if stage == "merge":
         from launcher.merging.needs import memory_needed
 
         assert config.merge
         memory = memory_needed(report.plan.model.path, config.merge)
         resources = side_job(config.slurm, config.merge.slurm)
-        return Request(name, resources, log, cpus=2, memory=memory, requeue=requeue)
+        return JobRequest(name, resources, log, cpus=2, memory=memory, requeue=requeue)
     assert config.slurm
     ranks = layout.planned(config)
-    return Request(
+    return JobRequest(
         name,
         config.slurm,
         log,

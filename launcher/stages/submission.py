@@ -6,13 +6,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from launcher.cluster import admission, jobs, slurm
-from launcher.cluster.scripts import Request
+from launcher.cluster.scripts import JobRequest
 from launcher.config.loading import Loaded
 from launcher.config.schema import Config
-from launcher.config.series import Retrain
-from launcher.config.slurm import Slurm
+from launcher.config.series import RetrainConfig
+from launcher.config.slurm import SlurmConfig
 from launcher.errors import InputError
-from launcher.migrations.defaults import note_kept
 from launcher.runs import locks
 from launcher.runs.folder import RunFolder
 from launcher.runs.records import Stage, Submission
@@ -26,14 +25,15 @@ from launcher.stages.claim import (
     refuse_conflicts,
     submission_of,
 )
+from launcher.stages.settings import note_kept
 
 if TYPE_CHECKING:
-    from launcher.checks.report import Report
+    from launcher.checks.report import CheckReport
 
-Requests = dict[Stage, Request]
+Requests = dict[Stage, JobRequest]
 
 
-def job_requests(config: Config, report: "Report", stages: list[Stage]) -> Requests:
+def job_requests(config: Config, report: "CheckReport", stages: list[Stage]) -> Requests:
     """What to queue for these stages. Warnings are added to the report."""
     wanted = {}
     for stage in stages:
@@ -43,7 +43,7 @@ def job_requests(config: Config, report: "Report", stages: list[Stage]) -> Reque
     return wanted
 
 
-def rehearsed(loaded: Loaded, restart: bool) -> "Report":
+def rehearsed(loaded: Loaded, restart: bool) -> "CheckReport":
     """All that `submit` finds out before it starts anything, or `retrain` for a series."""
     from launcher.checks.plan import check
 
@@ -57,7 +57,7 @@ def rehearsed(loaded: Loaded, restart: bool) -> "Report":
     report = check(config, place=loaded.place, earlier=earlier_plan(run, restart))
     refuse_conflicts(run, loaded, report.plan, restart)
     note_kept(loaded, report)
-    if config.retrain != Retrain():
+    if config.retrain != RetrainConfig():
         try:
             require_enough_rows(loaded, report.data)
         except InputError as error:
@@ -67,7 +67,7 @@ def rehearsed(loaded: Loaded, restart: bool) -> "Report":
     return report
 
 
-def chained_merge(config: Config, report: "Report", job_id: str) -> Requests:
+def chained_merge(config: Config, report: "CheckReport", job_id: str) -> Requests:
     """A merge job to follow the user's own job, charged like that unless the config says how."""
     if not config.merges:
         return {}
@@ -75,11 +75,13 @@ def chained_merge(config: Config, report: "Report", job_id: str) -> Requests:
         fields = {"partition": "Partition", "account": "Account", "qos": "QOS"}
         site = {key: job.fields[name] for key, name in fields.items()}
         known = {key: value for key, value in site.items() if value != "(null)"}
-        config = config.model_copy(update={"slurm": Slurm.model_validate({**known, "time": "2h"})})
+        config = config.model_copy(
+            update={"slurm": SlurmConfig.model_validate({**known, "time": "2h"})}
+        )
     return job_requests(config, report, ["merge"])
 
 
-def queue(loaded: Loaded, report: "Report", wanted: Requests, restart: bool) -> list[Stage]:
+def queue(loaded: Loaded, report: "CheckReport", wanted: Requests, restart: bool) -> list[Stage]:
     """Queue a job for each stage that is left, each after the one before. Returns the stages."""
     run = RunFolder(loaded.config.output)
     for request in wanted.values():
@@ -92,7 +94,7 @@ def queue(loaded: Loaded, report: "Report", wanted: Requests, restart: bool) -> 
 
 @contextlib.contextmanager
 def taken_on(
-    loaded: Loaded, report: "Report", restart: bool, job_id: str | None, chained: Requests
+    loaded: Loaded, report: "CheckReport", restart: bool, job_id: str | None, chained: Requests
 ) -> Iterator[list[Stage]]:
     """Hold the run for this process, which is to carry out all stages but the chained ones."""
     run = RunFolder(loaded.config.output)

@@ -12,11 +12,11 @@ from functools import partial
 from launcher.cluster import slurm
 from launcher.cluster.ranks import LocalRanks, Ranks, SrunRanks
 from launcher.cluster.watch import TimeLimit
-from launcher.config.slurm import Resources, Slurm
+from launcher.config.slurm import Resources, SlurmConfig
 from launcher.runs import reserve
 from launcher.runs.attempts import Mailbox
 from launcher.runs.folder import RunFolder, Setup
-from launcher.runs.plan import Layout
+from launcher.runs.plan import Topology
 from launcher.runs.records import Attempt, Fault, StageRecord, State
 from launcher.stages.attempt import supervise
 from launcher.stages.signals import Received, noting_stop_signals
@@ -28,32 +28,32 @@ _RETRIED = ("killed", "hang", "communication")
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StageOutcome:
     """`pending` means that Slurm has the job back, or has ended it."""
 
     state: State
     fault: Fault | None = None
 
 
-def train(run: RunFolder, layout: Layout, job: str | None) -> Outcome:
+def train(run: RunFolder, layout: Topology, job: str | None) -> StageOutcome:
     """Train in the Slurm job `job`, or without one on this machine."""
     config = run.config()
-    resources = config.slurm or Slurm()
+    resources = config.slurm or SlurmConfig()
     nodes = slurm.node_names() if job else [socket.gethostname()]
     limit = TimeLimit(job, resources.stop_margin) if job else None
     with noting_stop_signals() as received:
         while not run.result.exists():
             if stuck := _no_progress(run, config.train.retries):
-                return Outcome("failed", stuck)
+                return StageOutcome("failed", stuck)
             attempt = begin_attempt(run, layout, nodes, job)
             ranks = _start(run, attempt, resources)
             fault = supervise(run, config, attempt, ranks, received, limit)
             if outcome := end_attempt(run, fault, received):
                 return outcome
-    return Outcome("completed")
+    return StageOutcome("completed")
 
 
-def begin_attempt(run: RunFolder, layout: Layout, nodes: list[str], job: str | None) -> Attempt:
+def begin_attempt(run: RunFolder, layout: Topology, nodes: list[str], job: str | None) -> Attempt:
     record = run.record("train")
     attempt = Attempt(
         number=next(n for n in itertools.count(len(record.attempts) + 1) if _is_free(run, n)),
@@ -79,11 +79,11 @@ def begin_attempt(run: RunFolder, layout: Layout, nodes: list[str], job: str | N
     return attempt
 
 
-def end_attempt(run: RunFolder, fault: Fault | None, received: Received) -> Outcome | None:
+def end_attempt(run: RunFolder, fault: Fault | None, received: Received) -> StageOutcome | None:
     """Record how the attempt ended. None asks for another attempt in the same job."""
     reserve.release(run)
     if not run.exists():  # It was moved, and a record would bring its old folder back.
-        return Outcome("stopped")
+        return StageOutcome("stopped")
     record = run.record("train")
     attempt = record.attempts[-1]
     job = _ask_slurm(attempt.job) if attempt.job and fault else None
@@ -93,29 +93,29 @@ def end_attempt(run: RunFolder, fault: Fault | None, received: Received) -> Outc
     attempt.ended, attempt.fault = time.time(), fault
     run.write("train", record)
     if fault is None:
-        return Outcome("completed")
+        return StageOutcome("completed")
     _say(f"attempt {attempt.number} ended at step {run.saved_step()}: {fault}")
 
     if run.cancel_marker.exists():
-        return Outcome("stopped", Fault(kind="stop", message="cancelled", advice=CONTINUE))
+        return StageOutcome("stopped", Fault(kind="stop", message="cancelled", advice=CONTINUE))
     if fault.kind in ("input", "error") or (fault.kind == "memory" and not _leaner(run)):
-        return Outcome("failed", fault)
+        return StageOutcome("failed", fault)
     if job and job.state != "RUNNING":
-        return Outcome("pending", fault)  # requeueing now would undo a scancel
+        return StageOutcome("pending", fault)  # requeueing now would undo a scancel
     if received.by_user or (fault.kind == "stop" and not attempt.job):
-        return Outcome("stopped", fault.model_copy(update={"advice": CONTINUE}))
+        return StageOutcome("stopped", fault.model_copy(update={"advice": CONTINUE}))
     if stuck := _no_progress(run, run.config().train.retries):
-        return Outcome("failed", stuck)
+        return StageOutcome("failed", stuck)
     # Starting again in place saves the wait in the queue, but twice in vain points to the nodes.
     in_vain = [a.fault for a in _counted(record) if a.fault and a.from_step >= run.saved_step()]
     twice = [earlier.kind in _RETRIED for earlier in in_vain[-2:]] == [True, True]
     if attempt.job and (taken or twice or fault.kind in ("stop", "node")):
         # Exiting instead would be recorded as a failure, and would cancel the merge.
         if (refusal := _requeue(attempt.job)) is None:
-            return Outcome("pending", fault)
+            return StageOutcome("pending", fault)
         if taken or fault.kind == "stop":
             message = f"{fault}, and Slurm would not requeue the job ({refusal})"
-            return Outcome("stopped", Fault(kind="stop", message=message, advice=CONTINUE))
+            return StageOutcome("stopped", Fault(kind="stop", message=message, advice=CONTINUE))
     return None
 
 
@@ -173,7 +173,7 @@ def _leaner(run: RunFolder) -> tuple[int, bool] | None:
     return None
 
 
-def _ask_slurm(job: str) -> slurm.Job | None:
+def _ask_slurm(job: str) -> slurm.SlurmJob | None:
     return slurm.patiently(lambda: slurm.job(job))
 
 

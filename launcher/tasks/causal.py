@@ -22,7 +22,7 @@ Row = tuple[np.ndarray, np.ndarray]
 
 
 @dataclass
-class Batch:
+class MicroBatch:
     """Examples end to end, without padding."""
 
     ids: Tensor
@@ -36,13 +36,17 @@ class Batch:
 
     @classmethod
     def of(
-        cls, rows: Sequence[Row], most_labels: int, device: torch.device, lean: bool = False
-    ) -> "Batch":
-        """`lean` leaves out the tokens that no label follows, and repeats no common beginning."""
+        cls,
+        rows: Sequence[Row],
+        most_labels: int,
+        device: torch.device,
+        share_prefixes: bool = False,
+    ) -> "MicroBatch":
+        """`share_prefixes` computes a shared prefix once, and no token after the last label."""
         inputs = [np.asarray(ids, np.int64) for ids, _ in rows]
         wanted = [np.flatnonzero(trained) for _, trained in rows]
         labels = np.concatenate([ids[where] for ids, where in zip(inputs, wanted, strict=True)])
-        if lean:
+        if share_prefixes:
             inputs = [ids[: at.max(initial=1)] for ids, at in zip(inputs, wanted, strict=True)]
             packing, kept, places = Packing.sharing(inputs, device)
         else:
@@ -75,7 +79,7 @@ class CausalLoss(nn.Module):
         self.dtype = dtype
         self.head: Head | None = Head.of(model.get_base_model())
 
-    def forward(self, batch: Batch, logits: bool = False) -> Tensor:
+    def forward(self, batch: MicroBatch, logits: bool = False) -> Tensor:
         base = self.model.get_base_model()
         inputs = {"input_ids": batch.ids, "use_cache": False}
         where: tuple[int | Tensor, Tensor] = 0, batch.predictors

@@ -3,17 +3,17 @@
 import torch
 from torch import nn
 
+from launcher.artifacts import kinds, usage
+from launcher.artifacts.pinned import PinnedModel
 from launcher.config.schema import Config
 from launcher.data.cache import Prepared
-from launcher.models import kinds, usage
-from launcher.runs.plan import PinnedModel
+from launcher.distributed.world import World
 from launcher.tasks.dpo import Dpo
 from launcher.tasks.embedding import Embedding
 from launcher.tasks.pooling import Pooled
 from launcher.tasks.reranker import Classifier, Reranker
 from launcher.tasks.sft import Sft
 from launcher.tasks.task import Task
-from launcher.training.world import World
 
 
 def task_for(
@@ -26,7 +26,7 @@ def task_for(
 ) -> Task:
     if config.task.type == "embedding":
         # As the result will be used, whose files lie ready with the tokens.
-        used = usage.BiEncoder.of(config, base, data.tokenizer_folder)
+        used = usage.BiEncoderUsage.of(config, base, data.tokenizer_folder)
         pooled = Pooled(model, used.pooling, dtype, world)
         return Embedding(pooled, config, used.own.model.truncate_dim)
     if kinds.kind(config, base) == "SEQ_CLS":

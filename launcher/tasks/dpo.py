@@ -17,12 +17,12 @@ from torch.nn import functional
 
 from launcher import atomic
 from launcher.data.cache import Examples
+from launcher.distributed.main_rank import on_main
+from launcher.distributed.world import World
 from launcher.errors import RunError
 from launcher.models.transfer import on_device
 from launcher.tasks.sft import Sft
-from launcher.tasks.task import Evaluation, Forward, Pieces, Task, Work
-from launcher.training.main_rank import on_main
-from launcher.training.world import World
+from launcher.tasks.task import EvaluationWork, Forward, Samples, Task, Work
 
 PAIRS_PER_RANK = 64
 SAVE_SECONDS = 60
@@ -44,7 +44,7 @@ class Dpo(Task):
 
     def start(
         self,
-        outputs: Callable[[Pieces], Tensor],
+        outputs: Callable[[Samples], Tensor],
         needed: Callable[[], list[tuple[Examples, list[int]]]],
         file: Path,
         world: World,
@@ -70,9 +70,9 @@ class Dpo(Task):
             margins = self._margins(summed, examples, [indices[place] for place in places])
             return -functional.logsigmoid(margins)
 
-        return Work(self.language.pieces_of([examples.parts(i) for i in indices]), losses)
+        return Work(self.language.samples_of([examples.parts(i) for i in indices]), losses)
 
-    def evaluation(self, examples: Examples) -> Evaluation:
+    def evaluation(self, examples: Examples) -> EvaluationWork:
         everything = range(len(examples))
 
         def judge(summed: Tensor) -> dict[str, Tensor]:
@@ -82,10 +82,10 @@ class Dpo(Task):
             right = (margins > 0).double().masked_fill(tied, 0.5)
             return {"loss": -functional.logsigmoid(margins), "accuracy": right, "margin": margins}
 
-        return Evaluation(self._apart(examples, everything), judge, [1] * len(examples))
+        return EvaluationWork(self._apart(examples, everything), judge, [1] * len(examples))
 
-    def _apart(self, examples: Examples, indices: Sequence[int]) -> Pieces:
-        return self.language.pieces_of([[part] for i in indices for part in examples.parts(i)])
+    def _apart(self, examples: Examples, indices: Sequence[int]) -> Samples:
+        return self.language.samples_of([[part] for i in indices for part in examples.parts(i)])
 
     def _margins(self, summed: Tensor, examples: Examples, indices: Sequence[int]) -> Tensor:
         reference = torch.from_numpy(self.reference[examples.numbers(indices)])

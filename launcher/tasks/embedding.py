@@ -15,7 +15,7 @@ from launcher.data.queries import Joined, Row
 from launcher.models.transfer import on_device
 from launcher.tasks import ranking
 from launcher.tasks.pooling import Pooled
-from launcher.tasks.task import Evaluation, Forward, Pieces, Task, Turn, Work
+from launcher.tasks.task import EvaluationWork, Forward, MicroStep, Samples, Task, Work
 
 _SCORES_AT_ONCE = 2**22
 
@@ -80,9 +80,9 @@ class Embedding(Task):
         rows, size = [Row.of(examples, i) for i in indices], self.settings.group_size
         groups = [row.drawn(size, self.seed, step, i) for row, i in zip(rows, indices, strict=True)]
         table = _Table(rows, groups, pool=False)
-        return Work(self._pieces(table), lambda *given: self._losses(table, *given), joint=True)
+        return Work(self._samples(table), lambda *given: self._losses(table, *given), joint=True)
 
-    def evaluation(self, examples: Examples) -> Evaluation:
+    def evaluation(self, examples: Examples) -> EvaluationWork:
         """Each query searches the passages of all held-out rows."""
         joined = Joined.of(examples)
         rows = joined.rows
@@ -98,14 +98,14 @@ class Embedding(Task):
                     ranks.append(ranking.ranks(own[table.relevant[place]], own[counts]))
             return ranking.judged(joined, torch.cat(losses), ranks, METRICS["embedding"])
 
-        return Evaluation(self._pieces(table), judge, joined.weights)
+        return EvaluationWork(self._samples(table), judge, joined.weights)
 
-    def _pieces(self, table: _Table) -> Pieces:
-        def run(forward: Forward, turn: Turn, rank: int) -> Tensor:
-            return forward([table.texts[number] for number in turn[rank]])
+    def _samples(self, table: _Table) -> Samples:
+        def run(forward: Forward, micro_step: MicroStep, rank: int) -> Tensor:
+            return forward([table.texts[number] for number in micro_step[rank]])
 
         lengths = [[len(text.ids)] for text in table.texts]
-        return Pieces(lengths, run, "packed" if self.pooled.packs else "padded")
+        return Samples(lengths, run, "packed" if self.pooled.packs else "padded")
 
     def _scores(self, table: _Table, vectors: Tensor, places: list[int]) -> Tensor:
         if self.settings.normalize:

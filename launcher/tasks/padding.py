@@ -32,7 +32,7 @@ def padded(parts: Sequence[Part], model: nn.Module, device: torch.device) -> dic
     mask = np.arange(lengths.max()) < lengths[:, None]
     ids, segments = np.full(mask.shape, pad_token(model)), np.zeros(mask.shape)
     ids[mask] = np.concatenate([part.ids for part in parts])
-    segments[mask] = np.concatenate([part.marks for part in parts])
+    segments[mask] = np.concatenate([part.mask for part in parts])
     inputs = {"input_ids": ids, "attention_mask": mask}
     if has_segments(model):
         inputs["token_type_ids"] = segments

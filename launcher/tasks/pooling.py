@@ -9,9 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from launcher.artifacts import kinds
 from launcher.config.task import Pooling
 from launcher.data.cache import Part
-from launcher.models import kinds
+from launcher.distributed.world import World
 from launcher.models.attention import PACKED
 from launcher.models.packable import start_packing
 from launcher.models.packing import Packing
@@ -19,7 +20,6 @@ from launcher.models.precision import autocast, rounding
 from launcher.models.transfer import on_device
 from launcher.tasks import padding
 from launcher.tasks.task import Forward
-from launcher.training.world import World
 
 
 class Pooled(nn.Module):

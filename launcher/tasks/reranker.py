@@ -13,7 +13,7 @@ from launcher.data.queries import Joined, Row
 from launcher.models.precision import autocast
 from launcher.tasks import padding, ranking
 from launcher.tasks.sft import Sft
-from launcher.tasks.task import Evaluation, Forward, Pieces, Task, Turn, Work
+from launcher.tasks.task import EvaluationWork, Forward, MicroStep, Samples, Task, Work
 
 
 class Classifier(nn.Module):
@@ -30,11 +30,11 @@ class Classifier(nn.Module):
             ).logits
         return logits[:, 0].float()
 
-    def pieces_of(self, pieces: Sequence[Sequence[Part]]) -> Pieces:
-        def run(forward: Forward, turn: Turn, rank: int) -> Tensor:
-            return forward([part for number in turn[rank] for part in pieces[number]])
+    def samples_of(self, samples: Sequence[Sequence[Part]]) -> Samples:
+        def run(forward: Forward, micro_step: MicroStep, rank: int) -> Tensor:
+            return forward([part for number in micro_step[rank] for part in samples[number]])
 
-        return Pieces([[len(part.ids) for part in piece] for piece in pieces], run, "padded")
+        return Samples([[len(part.ids) for part in sample] for sample in samples], run, "padded")
 
 
 class Reranker(Task):
@@ -53,9 +53,9 @@ class Reranker(Task):
             own = [groups[place] for place in places]
             return self._losses(scores.split([len(group) for group in own]), own)
 
-        return Work(self._pieces(groups), losses)
+        return Work(self._samples(groups), losses)
 
-    def evaluation(self, examples: Examples) -> Evaluation:
+    def evaluation(self, examples: Examples) -> EvaluationWork:
         """Each query ranks all of its own passages."""
         joined = Joined.of(examples)
         rows = joined.rows
@@ -71,13 +71,13 @@ class Reranker(Task):
             ranks = [ranking.ranks(*pair) for pair in pairs]
             return ranking.judged(joined, losses, ranks, METRICS["reranker"])
 
-        pieces = self._pieces([[part] for side in sides for part in side])
-        return Evaluation(pieces, judge, joined.weights)
+        samples = self._samples([[part] for side in sides for part in side])
+        return EvaluationWork(samples, judge, joined.weights)
 
-    def _pieces(self, groups: Sequence[Sequence[Part]]) -> Pieces:
+    def _samples(self, groups: Sequence[Sequence[Part]]) -> Samples:
         if isinstance(self.scorer, Sft):
-            return self.scorer.pieces_of(groups, logits=True)
-        return self.scorer.pieces_of(groups)
+            return self.scorer.samples_of(groups, logits=True)
+        return self.scorer.samples_of(groups)
 
     def _losses(self, by_group: Sequence[Tensor], groups: Sequence[Sequence[Part]]) -> Tensor:
         scores = ranking.in_groups(by_group)

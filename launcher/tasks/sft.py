@@ -13,8 +13,8 @@ from launcher.models.full import Full
 from launcher.models.packable import start_packing
 from launcher.models.packing import Packing
 from launcher.models.precision import rounding
-from launcher.tasks.causal import Batch, CausalLoss, Row, all_labelled
-from launcher.tasks.task import Evaluation, Forward, Pieces, Task, Turn, Work
+from launcher.tasks.causal import CausalLoss, MicroBatch, Row, all_labelled
+from launcher.tasks.task import EvaluationWork, Forward, MicroStep, Samples, Task, Work
 
 
 class Sft(Task):
@@ -30,41 +30,47 @@ class Sft(Task):
     def count(self, examples: Examples, indices: Sequence[int]) -> int:
         return int(examples.label_counts[list(indices)].sum())
 
-    def micro_batch(self, examples: Examples, turn: Sequence[Sequence[int]], rank: int) -> Batch:
-        rows = [examples[index] for index in turn[rank]]
-        return self._batch(rows, max(self.count(examples, part) for part in turn))
+    def micro_batch(
+        self, examples: Examples, micro_step: Sequence[Sequence[int]], rank: int
+    ) -> MicroBatch:
+        rows = [examples[index] for index in micro_step[rank]]
+        return self._batch(rows, max(self.count(examples, part) for part in micro_step))
 
-    def _batch(self, rows: Sequence[Row], most_labels: int) -> Batch:
-        return Batch.of(rows or [all_labelled([0, 0])], most_labels, self.device, self.shares)
+    def _batch(self, rows: Sequence[Row], most_labels: int) -> MicroBatch:
+        return MicroBatch.of(rows or [all_labelled([0, 0])], most_labels, self.device, self.shares)
 
     def work(self, examples: Examples, indices: Sequence[int], step: int) -> Work:
-        return Work(self._pieces(examples, indices), lambda summed, places: summed)
+        return Work(self._samples(examples, indices), lambda summed, places: summed)
 
-    def evaluation(self, examples: Examples) -> Evaluation:
-        pieces = self._pieces(examples, range(len(examples)))
-        return Evaluation(pieces, lambda summed: {"loss": summed}, examples.label_counts.tolist())
+    def evaluation(self, examples: Examples) -> EvaluationWork:
+        samples = self._samples(examples, range(len(examples)))
+        return EvaluationWork(
+            samples, lambda summed: {"loss": summed}, examples.label_counts.tolist()
+        )
 
-    def _pieces(self, examples: Examples, indices: Sequence[int]) -> Pieces:
-        def run(forward: Forward, turn: Turn, rank: int) -> Tensor:
-            members = [[indices[place] for place in part] for part in turn]
+    def _samples(self, examples: Examples, indices: Sequence[int]) -> Samples:
+        def run(forward: Forward, micro_step: MicroStep, rank: int) -> Tensor:
+            members = [[indices[place] for place in part] for part in micro_step]
             return forward(self.micro_batch(examples, members, rank))
 
         lengths = examples.lengths[list(indices), None].tolist()
-        return Pieces(lengths, run, "packed" if self.packs else "never")
+        return Samples(lengths, run, "packed" if self.packs else "never")
 
-    def pieces_of(self, pieces: Sequence[Sequence[Part]], logits: bool = False) -> Pieces:
+    def samples_of(self, samples: Sequence[Sequence[Part]], logits: bool = False) -> Samples:
         """For other tasks. Each sequence gives its summed loss, or the logit of its one label."""
 
-        def run(forward: Forward, turn: Turn, rank: int) -> Tensor:
-            rows = [[(one.ids, one.marks) for n in part for one in pieces[n]] for part in turn]
-            most = max(sum(int(marks.sum()) for _, marks in part) for part in rows)
+        def run(forward: Forward, micro_step: MicroStep, rank: int) -> Tensor:
+            rows = [
+                [(one.ids, one.mask) for n in part for one in samples[n]] for part in micro_step
+            ]
+            most = max(sum(int(mask.sum()) for _, mask in part) for part in rows)
             batch = self._batch(rows[rank], most)
             if logits:
                 return forward(batch, logits=True).gather(1, batch.labels[:, None])[:, 0]
             return forward(batch)
 
-        lengths = [[len(one.ids) for one in piece] for piece in pieces]
-        return Pieces(lengths, run, "packed" if self.packs else "never")
+        lengths = [[len(one.ids) for one in sample] for sample in samples]
+        return Samples(lengths, run, "packed" if self.packs else "never")
 
     @torch.no_grad()
     def verify(self, forward: Forward) -> list[str]:
@@ -73,7 +79,7 @@ class Sft(Task):
         assert head is not None
         tokens = np.random.RandomState(0).randint(head.vocabulary // 2, size=24)
         first, second = all_labelled(tokens[:7]), all_labelled(tokens[7:])
-        alone = Batch.of([second], 0, self.device)
+        alone = MicroBatch.of([second], 0, self.device)
         expected = forward(alone, logits=True)
         warnings = []
 
@@ -88,7 +94,7 @@ class Sft(Task):
             )
 
         def both() -> Packing | None:
-            batch = Batch.of([first, second], 0, self.device)
+            batch = MicroBatch.of([first, second], 0, self.device)
             logits = forward(batch, logits=True)[-len(expected) :]
             return batch.packing if self._everywhere(self._alike(logits, expected)) else None
 
@@ -104,7 +110,7 @@ class Sft(Task):
         """A model that keeps examples apart by their positions may yet mix neighbouring tokens."""
         common = 3
         stem = all_labelled([*row[0][:common], 0, 0, 0, 0])  # It sorts first, so it stays whole.
-        batch = Batch.of([stem, row], 0, self.device, lean=True)
+        batch = MicroBatch.of([stem, row], 0, self.device, share_prefixes=True)
         logits, after_gap = forward(batch, logits=True)[-len(expected) :], slice(common, common + 1)
         return self._everywhere(
             self._alike(logits, expected) and self._alike(logits[after_gap], expected[after_gap])

@@ -12,42 +12,42 @@ from typing import Literal, Protocol
 from torch import Tensor, nn
 
 from launcher.data.cache import Examples
-from launcher.training.world import World
+from launcher.distributed.world import World
 
 Forward = Callable[..., Tensor]
 """Calls the task's module, as the engine has wrapped it."""
-Turn = Sequence[Sequence[int]]
-"""For each rank, the numbers of the pieces in its micro-batch."""
+MicroStep = Sequence[Sequence[int]]
+"""For each rank, the numbers of the samples in its micro-batch."""
 
 
 @dataclass(frozen=True)
-class Pieces:
-    """What goes through the model, in any order and on any rank. A piece is never divided."""
+class Samples:
+    """What goes through the model, in any order and on any rank. A sample is never divided."""
 
     lengths: Sequence[Sequence[int]]
-    """For each piece, the tokens of each of its sequences."""
-    run: Callable[[Forward, Turn, int], Tensor]
-    """One micro-batch, for that rank. A rank without a piece runs one whose output is unused."""
+    """For each sample, the tokens of each of its sequences."""
+    run: Callable[[Forward, MicroStep, int], Tensor]
+    """One micro-batch, for that rank. A rank without a sample runs one whose output is unused."""
     together: Literal["packed", "padded", "never"]
-    """How several pieces share a micro-batch."""
+    """How several samples share a micro-batch."""
 
 
 @dataclass(frozen=True)
 class Work:
-    """A step. Without `joint`, each example is one piece."""
+    """A step. Without `joint`, each example is one sample."""
 
-    pieces: Pieces
+    samples: Samples
     losses: Callable[[Tensor, list[int]], Tensor]
     """Of the examples at these places in the step, from the outputs of their micro-batch."""
     joint: bool = False
-    """An example's loss depends on other examples. `losses` then gets one row for every piece."""
+    """An example's loss depends on other examples. `losses` then gets one row for every sample."""
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    pieces: Pieces
+class EvaluationWork:
+    samples: Samples
     judge: Callable[[Tensor], dict[str, Tensor]]
-    """From one row of output for every piece: each example's part of `loss` and other metrics."""
+    """From one row of output for every sample: each example's part of `loss` and other metrics."""
     weights: Sequence[int]
     """Each example's part of what the sums of those are divided by."""
 
@@ -61,7 +61,7 @@ class Task(Protocol):
 
     def start(
         self,
-        outputs: Callable[[Pieces], Tensor],
+        outputs: Callable[[Samples], Tensor],
         needed: Callable[[], list[tuple[Examples, list[int]]]],
         file: Path,
         world: World,
@@ -75,4 +75,4 @@ class Task(Protocol):
 
     def work(self, examples: Examples, indices: Sequence[int], step: int) -> Work: ...
 
-    def evaluation(self, examples: Examples) -> Evaluation: ...
+    def evaluation(self, examples: Examples) -> EvaluationWork: ...

@@ -31,7 +31,7 @@ OPTIMIZER = "optimizer.safetensors"
 
 
 @dataclass(frozen=True)
-class AdapterLayout:
+class AdapterFormat:
     """What the adapter was before sharding hid its shapes and training changed its values."""
 
     required: ClassVar = (CONFIG, WEIGHTS, OPTIMIZER)
@@ -48,7 +48,7 @@ class AdapterLayout:
     @classmethod
     def of(
         cls, model: peft.PeftModel, module: nn.Module, save_bin: bool = False
-    ) -> "AdapterLayout":
+    ) -> "AdapterFormat":
         """`module` holds the model, and gives the parameters the names that an engine knows."""
         tensors = saved_tensors(model)
         name_of: dict[Tensor, str] = {one: name for name, one in trainable(module).items()}

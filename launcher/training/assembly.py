@@ -8,27 +8,28 @@ from torch import nn
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 from transformers.utils import logging
 
-from launcher.checks.sizing import choose
-from launcher.config.schema import Config, Train
+from launcher.config.engine_request import EngineRequest
+from launcher.config.schema import Config, TrainConfig
 from launcher.data.batches import total_steps
 from launcher.data.cache import Prepared
+from launcher.distributed.control import Control
+from launcher.distributed.main_rank import on_main, warn
+from launcher.distributed.world import World
 from launcher.engines.engine import Engine, blocks
-from launcher.federated.factors import freeze_random_factor
+from launcher.models.adapters import freeze_random_factor
 from launcher.models.full import Full
-from launcher.models.lean import make_lean
+from launcher.models.fused import fuse
 from launcher.models.loading import compute_dtype, load
 from launcher.models.weights import Weights
 from launcher.runs.folder import RunFolder, Setup
-from launcher.runs.plan import Choice, EngineRequest, Plan
+from launcher.runs.plan import Plan, Strategy
+from launcher.sizing.strategy import choose
 from launcher.tasks.choice import task_for
-from launcher.training.adapter import AdapterLayout
+from launcher.training.adapter import AdapterFormat
 from launcher.training.checkpoints import Checkpoints
-from launcher.training.control import Control
 from launcher.training.loop import Loop
-from launcher.training.main_rank import on_main, warn
 from launcher.training.metrics import Metrics
-from launcher.training.model import ModelLayout
-from launcher.training.world import World
+from launcher.training.model import ModelFormat
 
 
 def build(
@@ -55,23 +56,23 @@ def build(
     model, weights = load(
         config, plan.model, plan.init_from, data.new_token_ids, world.device, plan.end_tokens
     )
-    control.beat()
+    control.heartbeat()
     if config.federated and config.federated.aggregation == "ffa":
         freeze_random_factor(model, weights)
     if choice.activation_checkpointing:
         _recompute(model.get_base_model(), choice.recomputed_layers)
     for layer in blocks(model):
-        make_lean(layer)
+        fuse(layer)
     task = task_for(config, plan.model, data, model, dtype, world)
     layout = (
-        ModelLayout.of(model, task.module, weights, plan.model.path)
+        ModelFormat.of(model, task.module, weights, plan.model.path)
         if isinstance(model, Full)
-        else AdapterLayout.of(model, task.module, config.adapter.save_bin)
+        else AdapterFormat.of(model, task.module, config.adapter.save_bin)
     )
     engine = start_engine(
         task.module, weights, choice.engine, config.train, plan.size.hidden, world
     )
-    control.beat()
+    control.heartbeat()
     task.module.eval()
     for warning in task.verify(engine.forward):
         warn(world, warning)
@@ -91,7 +92,7 @@ def build(
     )
 
 
-def _choose(config: Config, plan: Plan, longest: int, world: World, control: Control) -> Choice:
+def _choose(config: Config, plan: Plan, longest: int, world: World, control: Control) -> Strategy:
     memory = None
     if world.device.type == "cuda":
         total = torch.cuda.get_device_properties(world.device).total_memory
@@ -117,7 +118,7 @@ def start_engine(
     module: nn.Module,
     weights: Weights,
     request: EngineRequest,
-    train: Train,
+    train: TrainConfig,
     hidden: int,
     world: World,
 ) -> Engine:

@@ -18,7 +18,7 @@ FORMAT = 1
 RECORD = "checkpoint.json"
 
 
-class Record(BaseModel):
+class CheckpointRecord(BaseModel):
     format: int = FORMAT
     step: int
     loss_scale: float
@@ -36,17 +36,19 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def checksums(folder: Path, names: Iterable[str], beat: Callable[[], None]) -> dict[str, str]:
+def checksums(folder: Path, names: Iterable[str], heartbeat: Callable[[], None]) -> dict[str, str]:
     def checksum(name: str) -> tuple[str, str]:
         digest = sha256(folder / name)
-        beat()
+        heartbeat()
         return name, digest
 
     with ThreadPoolExecutor(4) as pool:
         return dict(pool.map(checksum, sorted(names)))
 
 
-def checked(folder: Path, step: int, required: Iterable[str], beat: Callable[[], None]) -> Record:
+def checked(
+    folder: Path, step: int, required: Iterable[str], heartbeat: Callable[[], None]
+) -> CheckpointRecord:
     """Raises ValueError with the damage."""
     record = _read(folder)
     if record.step != step:
@@ -54,7 +56,7 @@ def checked(folder: Path, step: int, required: Iterable[str], beat: Callable[[],
     names = {*required, *record.sha256}
     if missing := [name for name in names if not (folder / name).is_file()]:
         raise ValueError(f"{min(missing)} is missing")
-    for name, checksum in checksums(folder, names, beat).items():
+    for name, checksum in checksums(folder, names, heartbeat).items():
         if checksum != record.sha256.get(name):
             raise ValueError(f"{name} does not match its checksum")
     return record
@@ -83,13 +85,13 @@ def delete_all(run: RunFolder) -> None:
         run.checkpoints.rmdir()
 
 
-def _read(folder: Path) -> Record:
+def _read(folder: Path) -> CheckpointRecord:
     if not (folder / RECORD).is_file():
         raise ValueError(f"{RECORD} is missing")
     try:
         stored = json.loads((folder / RECORD).read_bytes())
         if stored["format"] > FORMAT:
             raise RunError(f"{folder} was written by a newer launcher. Continue the run with that.")
-        return Record.model_validate(stored)
+        return CheckpointRecord.model_validate(stored)
     except (KeyError, TypeError, ValueError):
         raise ValueError(f"{RECORD} is unreadable") from None

@@ -9,18 +9,19 @@ import torch
 from torch import Tensor
 
 from launcher import atomic, manifest
+from launcher.distributed.control import Control
+from launcher.distributed.main_rank import on_main
+from launcher.distributed.world import World
 from launcher.engines.engine import MOMENTS, Engine, Part
 from launcher.migrations.checkpoints import eval_losses_from_metrics
 from launcher.runs.folder import RunFolder
+from launcher.runs.metrics import read as read_metrics
 from launcher.training import checkpoint_files, metrics
-from launcher.training.adapter import AdapterLayout
-from launcher.training.checkpoint_files import RECORD, Record
-from launcher.training.control import Control
+from launcher.training.adapter import AdapterFormat
+from launcher.training.checkpoint_files import RECORD, CheckpointRecord
 from launcher.training.leftovers import clear_partials, set_aside
-from launcher.training.main_rank import on_main
-from launcher.training.model import ModelLayout
+from launcher.training.model import ModelFormat
 from launcher.training.proof import Key, Live, Mismatch, reading_back
-from launcher.training.world import World
 
 _PARTS: tuple[Part, ...] = ("weight", *MOMENTS)
 
@@ -28,7 +29,7 @@ Gathered = Iterator[tuple[str, Part, Tensor]]
 
 
 @dataclass
-class Progress:
+class TrainState:
     """How far a run is. With the tensors, that is all of its state."""
 
     step: int = 0
@@ -50,7 +51,7 @@ class Progress:
 @dataclass
 class Checkpoints:
     run: RunFolder
-    contents: AdapterLayout | ModelLayout
+    contents: AdapterFormat | ModelFormat
     engine: Engine
     keep: int
     world: World
@@ -58,15 +59,15 @@ class Checkpoints:
     saved_step: int = 0
 
     @property
-    def layout(self) -> AdapterLayout:
+    def layout(self) -> AdapterFormat:
         """For what works with adapters only."""
-        assert isinstance(self.contents, AdapterLayout)
+        assert isinstance(self.contents, AdapterFormat)
         return self.contents
 
     def folder(self, step: int) -> Path:
         return checkpoint_files.folder_of(self.run, step)
 
-    def resume(self, keep_best: bool = False) -> Progress:
+    def resume(self, keep_best: bool = False) -> TrainState:
         """Load the newest intact checkpoint, if any, and cut the metrics back to it."""
         progress = on_main(self.world, lambda: self._find_progress(keep_best))
         self.saved_step = progress.step
@@ -74,15 +75,15 @@ class Checkpoints:
             with self.contents.opened(self.folder(progress.step)) as read:
 
                 def source(name: str, part: Part) -> Tensor:
-                    self.control.beat()
+                    self.control.heartbeat()
                     return read(name, part)
 
                 self.engine.restore(source, progress.step)
                 live = self._live(_PARTS, 0)
-                on_main(self.world, lambda: live.prove(read, self.control.beat))
+                on_main(self.world, lambda: live.prove(read, self.control.heartbeat))
         return progress
 
-    def save(self, progress: Progress) -> None:
+    def save(self, progress: TrainState) -> None:
         """No rank returns before the checkpoint is on disk, and proven to hold what it does."""
         if progress.step == self.saved_step:
             return
@@ -104,14 +105,14 @@ class Checkpoints:
         """Those of the untrained model, gathered on rank 0 and proven."""
         live = self._live(["weight"], 0)
         whole = {name: tensor for name, _, tensor in self._gathered(live.keys)}
-        on_main(self.world, lambda: live.prove(lambda name, _: whole[name], self.control.beat))
+        on_main(self.world, lambda: live.prove(lambda name, _: whole[name], self.control.heartbeat))
         return whole
 
-    def intact(self, step: int) -> Record | None:
+    def intact(self, step: int) -> CheckpointRecord | None:
         """On rank 0. A damaged checkpoint is moved aside, so that its step can be saved again."""
         try:
             return checkpoint_files.checked(
-                self.folder(step), step, self.contents.required, self.control.beat
+                self.folder(step), step, self.contents.required, self.control.heartbeat
             )
         except ValueError as damage:
             self._set_aside(step, f"it is damaged: {damage}")
@@ -121,14 +122,14 @@ class Checkpoints:
         """AdamW's second moment sums the squares of all gradients, and knows nothing of decay."""
         with self.contents.opened(self.folder(step)) as read:
             for name in self.contents.keys:
-                self.control.beat()
+                self.control.heartbeat()
                 if read(name, "exp_avg_sq").any():
                     return True
         return False
 
     def _live(self, parts: Sequence[Part], steps: int) -> Live:
         keys = [(name, part) for name in self.contents.keys for part in parts]
-        return Live.of(self.engine, keys, steps, self.world, self.control.beat)
+        return Live.of(self.engine, keys, steps, self.world, self.control.heartbeat)
 
     def _gathered(self, keys: Sequence[Key]) -> Gathered:
         """One tensor at a time. Every rank must go through all of them; rank 0 gets them."""
@@ -136,7 +137,7 @@ class Checkpoints:
             whole = self.engine.read(name, part)
             if self.world.main:
                 yield name, part, whole.detach().to("cpu", copy=True).contiguous()
-            self.control.beat()
+            self.control.heartbeat()
 
     def _whole(self, gathered: Gathered) -> Gathered:
         for name, part, tensor in gathered:
@@ -148,39 +149,40 @@ class Checkpoints:
                 )
             yield name, part, tensor
 
-    def _find_progress(self, keep_best: bool) -> Progress:
+    def _find_progress(self, keep_best: bool) -> TrainState:
         clear_partials(self.run.checkpoints)
         record = next(filter(None, map(self.intact, self.run.checkpoint_steps()[::-1])), None)
-        progress = Progress()
+        progress = TrainState()
         if record:
             losses = record.eval_losses
             if losses is None:
-                losses = eval_losses_from_metrics(self.run, record.step, keep_best)
+                file = self.run.metrics
+                losses = eval_losses_from_metrics(file, read_metrics(file), record.step, keep_best)
             had_gradient = self.had_gradient(record.step)
-            progress = Progress(record.step, record.loss_scale, losses, had_gradient)
+            progress = TrainState(record.step, record.loss_scale, losses, had_gradient)
         progress.eval_losses = metrics.cut_back(
             self.run.metrics, progress.step, progress.eval_losses
         )
         return progress
 
-    def _write(self, progress: Progress, gathered: Gathered, live: Live) -> None:
+    def _write(self, progress: TrainState, gathered: Gathered, live: Live) -> None:
         atomic.sync(self.run.metrics)  # Or a power cut could leave steps without their line.
         self._set_aside(progress.step, "this run did not write it")
         with atomic.new_folder(self.folder(progress.step)) as folder:
             self.contents.save(folder, gathered)
-            record = Record(
+            record = CheckpointRecord(
                 step=progress.step,
                 loss_scale=progress.loss_scale,
                 sha256=checkpoint_files.checksums(
-                    folder, manifest.names(folder), self.control.beat
+                    folder, manifest.names(folder), self.control.heartbeat
                 ),
                 eval_losses=progress.eval_losses,
             )
             # After the checksums, so that what they vouch for later is what was proven.
             with reading_back(), self.contents.opened(folder) as read:
-                live.prove(read, self.control.beat)
+                live.prove(read, self.control.heartbeat)
             (folder / RECORD).write_text(record.model_dump_json(), encoding="utf-8")
-        self.control.beat()
+        self.control.heartbeat()
         saved = [step for step in checkpoint_files.steps(self.run) if step <= progress.step]
         for step in saved[: -self.keep]:
             if step not in progress.best_first[:1]:

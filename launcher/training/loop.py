@@ -9,18 +9,18 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from launcher.config.schema import Train
+from launcher.config.schema import TrainConfig
 from launcher.data.batches import step_examples, steps_per_epoch, total_steps
 from launcher.data.cache import Examples
-from launcher.engines.engine import Anchor, Engine
+from launcher.distributed.control import Control
+from launcher.distributed.world import World
+from launcher.engines.engine import Engine, ProximalTerm
 from launcher.tasks.task import Task
-from launcher.training.checkpoints import Checkpoints, Progress
-from launcher.training.control import Control
+from launcher.training.checkpoints import Checkpoints, TrainState
 from launcher.training.failures import not_finite
 from launcher.training.metrics import Metrics
 from launcher.training.passes import Passes, Stopped
 from launcher.training.schedule import learning_rate
-from launcher.training.world import World
 
 LOSS_SCALE_STEPS = 500
 """The loss scale doubles this often."""
@@ -34,13 +34,13 @@ class Loop:
     metrics: Metrics
     examples: Examples
     held_out: Examples | None
-    train: Train
+    train: TrainConfig
     shuffle: bool
     token_budget: int
     scales_loss: bool
     world: World
     control: Control
-    anchor: Anchor | None = None
+    proximal: ProximalTerm | None = None
     stopping: bool = False
     """Whether the ranks have agreed to stop."""
     save_due: bool = False
@@ -71,7 +71,7 @@ class Loop:
         self.task.module.eval()
         self.task.start(self.passes.outputs, needed, file, self.world)
 
-    def run(self, progress: Progress) -> bool:
+    def run(self, progress: TrainState) -> bool:
         """Train from `progress` on. False if a signal stopped that, after saving."""
         self.saved_at = time.monotonic()
         while True:
@@ -85,7 +85,7 @@ class Loop:
                 return last and not self._evaluation_due(progress)
             self._step(progress)
 
-    def _step(self, progress: Progress) -> None:
+    def _step(self, progress: TrainState) -> None:
         started, step = time.perf_counter(), progress.step + 1
         indices = step_examples(self.train, len(self.examples), step, self.shuffle)
         work = self.task.work(self.examples, indices, step)
@@ -96,9 +96,9 @@ class Loop:
             scale = progress.loss_scale if self.scales_loss else 1.0
             seed = hash((self.train.seed, step))
             losses = self.passes.backward(work, len(indices), count, scale, seed)
-            # Against weight decay alone, the anchor's pull would pass for something learned.
-            if self.anchor and progress.had_gradient:
-                self.engine.pull(self.anchor, scale)
+            # Against weight decay alone, the proximal term would pass for something learned.
+            if self.proximal and progress.had_gradient:
+                self.engine.add_proximal_gradient(self.proximal, scale)
             norm = self.engine.step(rate, scale)
             loss = self._total(self._agree(losses), self.examples, indices, "step", step) / count
             if math.isfinite(norm):
@@ -110,10 +110,10 @@ class Loop:
         if self.scales_loss and step % LOSS_SCALE_STEPS == 0:
             progress.loss_scale *= 2
         progress.step, progress.had_gradient = step, progress.had_gradient or norm > 0
-        tokens = sum(map(sum, work.pieces.lengths))
+        tokens = sum(map(sum, work.samples.lengths))
         self.metrics.step(step, loss, norm, rate, tokens, time.perf_counter() - started)
 
-    def evaluate(self, progress: Progress) -> None:
+    def evaluate(self, progress: TrainState) -> None:
         """If it is interrupted, it leaves no trace, and is done again on resume."""
         try:
             parts, weights = self.judge(progress.step)
@@ -130,7 +130,7 @@ class Loop:
         assert examples is not None
         self.task.module.eval()
         evaluation = self.task.evaluation(examples)
-        outputs = self.passes.outputs(evaluation.pieces, self._told_to_stop)
+        outputs = self.passes.outputs(evaluation.samples, self._told_to_stop)
         parts = {name: values.tolist() for name, values in evaluation.judge(outputs).items()}
         self._total(parts["loss"], examples, list(range(len(examples))), "evaluation", step)
         return parts, list(evaluation.weights)
@@ -150,12 +150,12 @@ class Loop:
         self.stopping, self.save_due = stop > 0, save_due > 0
         return values
 
-    def _evaluation_due(self, progress: Progress) -> bool:
+    def _evaluation_due(self, progress: TrainState) -> bool:
         step, every = progress.step, self.train.eval_steps or self.steps
         wanted = self.held_out is not None and (step % every == 0 or step == self.steps)
         return wanted and step not in progress.eval_losses
 
-    def _checkpoint_due(self, progress: Progress) -> bool:
+    def _checkpoint_due(self, progress: TrainState) -> bool:
         every = self.train.checkpoint_steps
         regular = progress.step % every == 0 if every else self.save_due
         return regular or [progress.step] == progress.best_first[:1]

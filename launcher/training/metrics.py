@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from launcher import atomic
+from launcher.distributed.main_rank import room_needed
 from launcher.runs.metrics import read
-from launcher.training.main_rank import room_needed
 
 
 @dataclass(frozen=True)

@@ -21,15 +21,15 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from launcher.config.merge import Merge
+from launcher.artifacts.files import read_settings
+from launcher.artifacts.settings import set_dtype, set_vocabulary
+from launcher.config.merge import MergeConfig
 from launcher.engines.engine import MOMENTS, Part, Source
 from launcher.errors import RunError
 from launcher.merging.headers import weight_files
 from launcher.merging.known import untrained_files
 from launcher.merging.tensors import Spec, Stored, create_weights, open_weights
-from launcher.models.files import read_settings
 from launcher.models.full import Full
-from launcher.models.settings import set_dtype, set_vocabulary
 from launcher.models.tensors import trainable
 from launcher.models.weights import Weights, load_lazily, unmap
 from launcher.training.proof import written
@@ -42,7 +42,7 @@ _SAMPLE = 4096
 
 
 @dataclass(frozen=True)
-class ModelLayout:
+class ModelFormat:
     """What the model was before sharding hid its shapes and training changed its values."""
 
     required: ClassVar = (CONFIG,)
@@ -62,7 +62,7 @@ class ModelLayout:
     samples: dict[str, Tensor]
 
     @classmethod
-    def of(cls, model: Full, module: nn.Module, weights: Weights, files: Path) -> "ModelLayout":
+    def of(cls, model: Full, module: nn.Module, weights: Weights, files: Path) -> "ModelFormat":
         """`module` holds the model, and gives the parameters the names that an engine knows."""
         base = model.get_base_model()
         key_of: dict[Tensor, str] = {}
@@ -119,13 +119,13 @@ class ModelLayout:
         tokenizer: Path,
         base: Path,
         stop_token_ids: Sequence[int],
-        beat: Callable[[], None],
+        heartbeat: Callable[[], None],
     ) -> None:
         """Make a checkpoint the run's result, once it has been read back and checked."""
         stored = _open(checkpoint)
 
         def rounded(key: str) -> Tensor:
-            beat()
+            heartbeat()
             return stored[key].read().to(self.specs[key].dtype)
 
         with new_result(target, tokenizer) as folder:
@@ -217,7 +217,7 @@ def _settings(base: PreTrainedModel, files: Path) -> dict[str, Any]:
 
 def _create(folder: Path, specs: dict[str, Spec]) -> dict[str, Stored]:
     folder.mkdir(exist_ok=True)
-    return create_weights(folder, specs, Merge.model_construct(max_shard_size=SHARD_BYTES))
+    return create_weights(folder, specs, MergeConfig.model_construct(max_shard_size=SHARD_BYTES))
 
 
 def _open(folder: Path) -> dict[str, Stored]:

@@ -1,4 +1,4 @@
-"""Takes a task's pieces through the model, in micro-batches spread over the ranks."""
+"""Takes a task's samples through the model, in micro-batches spread over the ranks."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,19 +6,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from launcher.data.batches import deal, deal_padded
+from launcher.data.batches import assign, assign_padded
+from launcher.distributed.control import Control
+from launcher.distributed.world import World
 from launcher.engines.engine import Engine
 from launcher.models.transfer import on_device
-from launcher.tasks.task import Pieces, Work
-from launcher.training.control import Control
-from launcher.training.world import World
+from launcher.tasks.task import Samples, Work
 
-DEALT_PER_RANK = 256
-"""Without gradients, this many pieces are dealt at a time, because dealing is slow for many."""
+ASSIGNED_PER_RANK = 256
+"""Without gradients, this many samples are assigned at a time, because that is slow for many."""
 SCORES_AT_ONCE = 2**22
-"""A joint loss may relate each example to every piece, so it is taken for some at a time."""
+"""A joint loss may relate each example to every sample, so it is taken for some at a time."""
 
-_Turn = list[list[int]]
+_MicroStep = list[list[int]]
 
 
 class Stopped(Exception):
@@ -35,22 +35,26 @@ class Passes:
     def backward(self, work: Work, examples: int, count: int, scale: float, seed: int) -> Tensor:
         """Add the gradient of the summed loss over `count`. Each example's loss is on one rank."""
         losses = torch.zeros(examples, device=self.world.device)
-        turns = self._turns(work.pieces, range(len(work.pieces.lengths)))
-        slopes = None
+        micro_steps = self._micro_steps(work.samples, range(len(work.samples.lengths)))
+        grads = None
         # A joint loss needs all outputs before any gradient (Gao et al. 2021, gradient caching).
-        # Those of the first turn come from its real pass, so a step of one turn has only that.
+        # Those of the first micro-step come from its real pass, which may be the only one.
         with torch.no_grad():
-            ahead = [self._run(work.pieces, turn, seed) for turn in turns[1:] if work.joint]
-        for turn in turns:
-            own = turn[self.world.rank]
+            ahead = [
+                self._run(work.samples, micro_step, seed)
+                for micro_step in micro_steps[1:]
+                if work.joint
+            ]
+        for micro_step in micro_steps:
+            own = micro_step[self.world.rank]
             places = on_device(own, self.world.device)
-            with self.engine.accumulating(turn is turns[-1]):
-                outputs = self._run(work.pieces, turn, seed)
+            with self.engine.accumulating(micro_step is micro_steps[-1]):
+                outputs = self._run(work.samples, micro_step, seed)
                 if work.joint:
-                    if slopes is None:
-                        everything = self._gathered(turns, [outputs.detach(), *ahead])
-                        slopes = self._slopes(work, everything, losses)
-                    summed = (outputs[: len(own)] * slopes[places]).sum()
+                    if grads is None:
+                        everything = self._gathered(micro_steps, [outputs.detach(), *ahead])
+                        grads = self._grads(work, everything, losses)
+                    summed = (outputs[: len(own)] * grads[places]).sum()
                 elif own:
                     own_losses = work.losses(outputs, own)
                     losses[places], summed = own_losses.detach(), own_losses.sum()
@@ -60,52 +64,57 @@ class Passes:
         return losses
 
     @torch.no_grad()
-    def outputs(self, pieces: Pieces, stopping: Callable[[], bool] = lambda: False) -> Tensor:
-        """Of all pieces, on every rank. `stopping` is asked between two micro-batches."""
-        everything, size = range(len(pieces.lengths)), DEALT_PER_RANK * self.world.size
+    def outputs(self, samples: Samples, stopping: Callable[[], bool] = lambda: False) -> Tensor:
+        """Of all samples, on every rank. `stopping` is asked between two micro-batches."""
+        everything, size = range(len(samples.lengths)), ASSIGNED_PER_RANK * self.world.size
         shares = (everything[start : start + size] for start in everything[::size])
-        turns = [turn for share in shares for turn in self._turns(pieces, share)]
+        micro_steps = [
+            micro_step for share in shares for micro_step in self._micro_steps(samples, share)
+        ]
         outputs = []
-        for turn in turns:
-            outputs.append(pieces.run(self.engine.forward, turn, self.world.rank))
-            self.control.beat()
-            if stopping() and turn is not turns[-1]:
+        for micro_step in micro_steps:
+            outputs.append(samples.run(self.engine.forward, micro_step, self.world.rank))
+            self.control.heartbeat()
+            if stopping() and micro_step is not micro_steps[-1]:
                 raise Stopped
-        return self._gathered(turns, outputs)
+        return self._gathered(micro_steps, outputs)
 
-    def _turns(self, pieces: Pieces, numbers: Sequence[int]) -> list[_Turn]:
-        lengths = [pieces.lengths[number] for number in numbers]
-        if pieces.together == "padded":
-            turns = deal_padded(lengths, self.world.size, self.token_budget)
+    def _micro_steps(self, samples: Samples, numbers: Sequence[int]) -> list[_MicroStep]:
+        lengths = [samples.lengths[number] for number in numbers]
+        if samples.together == "padded":
+            micro_steps = assign_padded(lengths, self.world.size, self.token_budget)
         else:
-            budget = self.token_budget if pieces.together == "packed" else 1
-            turns = deal([sum(piece) for piece in lengths], self.world.size, budget)
-        return [[[numbers[place] for place in part] for part in turn] for turn in turns]
+            budget = self.token_budget if samples.together == "packed" else 1
+            micro_steps = assign([sum(sample) for sample in lengths], self.world.size, budget)
+        return [
+            [[numbers[place] for place in part] for part in micro_step]
+            for micro_step in micro_steps
+        ]
 
-    def _run(self, pieces: Pieces, turn: _Turn, seed: int) -> Tensor:
+    def _run(self, samples: Samples, micro_step: _MicroStep, seed: int) -> Tensor:
         # Both passes of a micro-batch need the same dropout.
-        torch.manual_seed(hash((seed, *turn[self.world.rank][:1])))
-        outputs = pieces.run(self.engine.forward, turn, self.world.rank)
-        self.control.beat()
+        torch.manual_seed(hash((seed, *micro_step[self.world.rank][:1])))
+        outputs = samples.run(self.engine.forward, micro_step, self.world.rank)
+        self.control.heartbeat()
         return outputs
 
-    def _gathered(self, turns: list[_Turn], outputs: list[Tensor]) -> Tensor:
-        count = sum(len(part) for turn in turns for part in turn)
+    def _gathered(self, micro_steps: list[_MicroStep], outputs: list[Tensor]) -> Tensor:
+        count = sum(len(part) for micro_step in micro_steps for part in micro_step)
         everything = outputs[0].new_zeros(count, *outputs[0].shape[1:])
-        for turn, output in zip(turns, outputs, strict=True):
-            own = turn[self.world.rank]
+        for micro_step, output in zip(micro_steps, outputs, strict=True):
+            own = micro_step[self.world.rank]
             everything[on_device(own, self.world.device)] = output[: len(own)]
         self.world.all_reduce(everything)
         return everything
 
-    def _slopes(self, work: Work, outputs: Tensor, losses: Tensor) -> Tensor:
+    def _grads(self, work: Work, outputs: Tensor, losses: Tensor) -> Tensor:
         """The summed loss's gradient for each output. This rank's share of `losses` is filled."""
-        slopes = torch.zeros_like(outputs.requires_grad_())
+        grads = torch.zeros_like(outputs.requires_grad_())
         share = list(range(self.world.rank, len(losses), self.world.size))
         size = max(1, SCORES_AT_ONCE // len(outputs))
         for places in (share[start : start + size] for start in range(0, len(share), size)):
             part = work.losses(outputs, places)
-            slopes += torch.autograd.grad(part.sum(), outputs)[0]
+            grads += torch.autograd.grad(part.sum(), outputs)[0]
             losses[on_device(places, self.world.device)] = part.detach()
-        self.world.all_reduce(slopes)
-        return slopes
+        self.world.all_reduce(grads)
+        return grads

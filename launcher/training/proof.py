@@ -16,9 +16,9 @@ from safetensors import SafetensorError
 from torch import Tensor
 from torch.nn import functional
 
+from launcher.distributed.world import World
 from launcher.engines.engine import Engine, Part, Source
 from launcher.errors import InputError, RunError
-from launcher.training.world import World
 
 _CHUNK = 2**18
 """Values that are hashed at a time. They stay in the cache, and no shard is copied as a whole."""
@@ -87,23 +87,28 @@ class Live:
 
     @classmethod
     def of(
-        cls, engine: Engine, keys: Sequence[Key], step: int, world: World, beat: Callable[[], None]
+        cls,
+        engine: Engine,
+        keys: Sequence[Key],
+        step: int,
+        world: World,
+        heartbeat: Callable[[], None],
     ) -> "Live":
         """On every rank. All raise if their replicas of a shard have drifted apart."""
         table = torch.zeros(len(keys), world.size, 3, dtype=torch.int64)
         for row, key in zip(table, keys, strict=True):
             start, values = engine.shard(*key)
             row[world.rank] = torch.tensor([start, start + len(values), checksum(values)])
-            beat()
+            heartbeat()
         world.all_reduce(table := table.to(world.device))
         live = cls(keys, table.cpu())
         for key, shards in live._shards():
             if len({(start, stop) for start, stop, _ in shards}) < len(shards):
                 _compare_replicas(engine, key, step, world)
-                beat()
+                heartbeat()
         return live
 
-    def prove(self, read: Source, beat: Callable[[], None]) -> None:
+    def prove(self, read: Source, heartbeat: Callable[[], None]) -> None:
         """`read` gives the files' tensors. Of replicas, the lowest rank's must be saved."""
         for key, shards in self._shards():
             values, proven = read(*key).reshape(-1), 0
@@ -117,7 +122,7 @@ class Live:
                     proven = stop
             if proven != len(values):
                 raise Mismatch(f"no rank holds value {proven:,} of {_named(key)}")
-            beat()
+            heartbeat()
 
     def _shards(self) -> Iterator[tuple[Key, dict[tuple[int, int, int], int]]]:
         """Each distinct shard, with the first rank that holds it."""

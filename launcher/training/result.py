@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from launcher import atomic, manifest
+from launcher.artifacts.files import read_settings
+from launcher.artifacts.settings import token_ids
 from launcher.errors import RunError
-from launcher.models.files import read_settings
-from launcher.models.settings import token_ids
 
 
 @contextmanager

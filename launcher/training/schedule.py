@@ -2,10 +2,10 @@
 
 import math
 
-from launcher.config.schema import Train
+from launcher.config.schema import TrainConfig
 
 
-def learning_rate(train: Train, step: int, steps: int) -> float:
+def learning_rate(train: TrainConfig, step: int, steps: int) -> float:
     """The rate of a step, counted from 1, as transformers' schedules with warm-up give it."""
     done = step - 1
     if done < train.warmup_steps:

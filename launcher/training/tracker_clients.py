@@ -35,7 +35,7 @@ class Cursor(BaseModel):
     """W&B: the file of a client that has not finished."""
 
 
-class Client(Protocol):
+class TrackerClient(Protocol):
     def send(self, lines: list[Line]) -> None: ...
 
     def finish(self, outcome: str) -> None: ...
@@ -189,7 +189,7 @@ class MLflow:
             return False
 
 
-CLIENTS: dict[str, Callable[[RunFolder], Client]] = {
+CLIENTS: dict[str, Callable[[RunFolder], TrackerClient]] = {
     "tensorboard": TensorBoard,
     "wandb": WandB,
     "mlflow": MLflow,

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from launcher.models import digests, files, hub
+from launcher.artifacts import digests, files, hub
 from tests import tiny
 from tests.safety.commands import launch
 

@@ -61,7 +61,8 @@ def test_row_past_the_models_positions_is_refused_with_the_choices(check):
 def test_row_that_no_plan_fits_into_memory_is_refused_with_a_length_that_does(check, monkeypatch):
     from types import SimpleNamespace
 
-    from launcher.checks import memory, tokenized
+    from launcher.checks import tokenized
+    from launcher.sizing import memory
 
     monkeypatch.setattr(memory, "_CPU_RUNTIME", 0)
     monkeypatch.setattr(tokenized.psutil, "virtual_memory", lambda: SimpleNamespace(total=2**23))

@@ -7,8 +7,8 @@ import pytest
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 from safetensors.numpy import save, save_file
 
+from launcher.artifacts import hub
 from launcher.errors import InputError
-from launcher.models import hub
 from launcher.runs.folder import RunFolder
 from tests import hub as loopback
 from tests.driver import Run
@@ -61,7 +61,7 @@ def mirror(server, request):
 @pytest.fixture
 def pauses(monkeypatch):
     pauses = []
-    monkeypatch.setattr("launcher.repository.sleep", pauses.append)
+    monkeypatch.setattr("launcher.artifacts.repository.sleep", pauses.append)
     return pauses
 
 
@@ -268,7 +268,7 @@ def test_a_fingerprint_follows_content_and_not_place_or_time(folder, tmp_path):
 
 
 def test_sampling_a_large_file_sees_a_change_of_any_one_tensor(folder, monkeypatch):
-    monkeypatch.setattr("launcher.models.files.HASHED_WHOLE", 1000)
+    monkeypatch.setattr("launcher.artifacts.files.HASHED_WHOLE", 1000)
     tensors = {f"t{n}": np.zeros(8 if n % 2 else 500_000, np.float32) for n in range(6)}
     fingerprints = set()
     for name in tensors:

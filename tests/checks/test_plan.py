@@ -9,7 +9,7 @@ from launcher.checks import disk
 from launcher.checks.plan import check
 from launcher.config.loading import load
 from launcher.errors import InputError
-from launcher.runs.plan import Layout
+from launcher.runs.plan import Topology
 from tests import tiny
 
 
@@ -102,7 +102,7 @@ def test_a_disk_that_other_nodes_cannot_see_is_warned_of(project, monkeypatch, k
     kinds = {"/": "lustre", f"{project}/run": kind}
     mounts = [SimpleNamespace(mountpoint=place, fstype=own) for place, own in kinds.items()]
     monkeypatch.setattr(disk.psutil, "disk_partitions", lambda all: mounts)
-    warnings = report(layout=Layout(nodes=2, ranks_per_node=1, gpus=False)).warnings
+    warnings = report(layout=Topology(nodes=2, ranks_per_node=1, gpus=False)).warnings
     assert [f"may not see the output ({project}/run)." in w for w in warnings] == [True] * warned
     assert not report().warnings
 

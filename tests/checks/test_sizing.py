@@ -6,13 +6,14 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks import sizing as tables
-from launcher.checks import memory, sizing, skeleton
-from launcher.checks.memory import GIB
+from benchmarks import strategy as tables
+from launcher.checks import skeleton
 from launcher.config.engine_file import engine_request
 from launcher.config.schema import Config
 from launcher.errors import InputError
-from launcher.runs.plan import Layout
+from launcher.runs.plan import Topology
+from launcher.sizing import memory, strategy
+from launcher.sizing.memory import GIB
 from tests import tiny
 
 B8, B70, B405 = tables.MODELS.values()
@@ -28,9 +29,9 @@ def config_of(quantize=None, **sections):
 def choose(size, nodes, gpus, gib, longest=1024, quantize=None, **engine):
     config = config_of(quantize, engine=engine)
     plan = SimpleNamespace(size=size, engine=engine_request(config)[0])
-    layout = Layout(nodes=nodes, ranks_per_node=gpus or 1, gpus=gpus > 0)
-    choice = sizing.choose(config, plan, layout, gib and gib * GIB, longest)
-    sizing.require_possible(config, plan, layout, choice, gib and gib * GIB)
+    layout = Topology(nodes=nodes, ranks_per_node=gpus or 1, gpus=gpus > 0)
+    choice = strategy.choose(config, plan, layout, gib and gib * GIB, longest)
+    strategy.require_possible(config, plan, layout, choice, gib and gib * GIB)
     return choice
 
 
@@ -46,7 +47,7 @@ def choose(size, nodes, gpus, gib, longest=1024, quantize=None, **engine):
     ],
 )
 def test_auto_keeps_the_base_off_the_network_where_memory_allows(size, nodes, gpus, gib, engine):
-    assert sizing.engine_name(choose(size, nodes, gpus, gib).engine) == engine
+    assert strategy.engine_name(choose(size, nodes, gpus, gib).engine) == engine
 
 
 def test_activations_are_recomputed_only_when_asked_for_or_needed():
@@ -62,11 +63,11 @@ def test_no_more_layers_are_recomputed_than_memory_demands():
     assert B8.layers > counts[0] > counts[1] > counts[2] > 0
     choice, layout = (
         choose(B8, 1, 1, 48, longest=8192),
-        Layout(nodes=1, ranks_per_node=1, gpus=True),
+        Topology(nodes=1, ranks_per_node=1, gpus=True),
     )
     fewer = choice.model_copy(update={"recomputed_layers": counts[1] - 1})
     needed = [memory.estimate(config_of(), B8, layout, one, 8192).total for one in (choice, fewer)]
-    assert needed[0] <= sizing.USABLE * 48 * GIB < needed[1]
+    assert needed[0] <= strategy.USABLE * 48 * GIB < needed[1]
     assert choose(B8, 1, 1, 80, activation_checkpointing=True).recomputed_layers is None
 
 
@@ -93,7 +94,7 @@ def test_each_recomputed_layer_saves_the_same_when_all_weights_are_trained():
         config_of(adapter={"type": "none"}),
         B8.model_copy(update={"trainable": B8.parameters}),
     )
-    choice, layout = choose(B8, 1, 1, 80), Layout(nodes=1, ranks_per_node=1, gpus=True)
+    choice, layout = choose(B8, 1, 1, 80), Topology(nodes=1, ranks_per_node=1, gpus=True)
 
     def needed(layers):
         update = {"activation_checkpointing": layers > 0, "recomputed_layers": layers or None}
@@ -114,8 +115,10 @@ def test_a_base_that_crosses_the_network_gets_large_micro_batches_first():
 def test_on_cpus_auto_follows_the_memory_that_was_asked_for(gib, engine):
     config = config_of(slurm={"memory": f"{gib}G"})
     plan = SimpleNamespace(size=B8, engine=engine_request(config)[0])
-    choice = sizing.choose(config, plan, Layout(nodes=8, ranks_per_node=4, gpus=False), None, 64)
-    assert sizing.engine_name(choice.engine) == engine
+    choice = strategy.choose(
+        config, plan, Topology(nodes=8, ranks_per_node=4, gpus=False), None, 64
+    )
+    assert strategy.engine_name(choice.engine) == engine
 
 
 def test_the_token_budget_follows_the_device_and_holds_the_longest_example():
@@ -136,8 +139,8 @@ def test_quantizing_or_offloading_fits_a_model_that_otherwise_is_refused():
         choose(B70, 1, 1, 80)
     assert choose(B70, 1, 1, 80, quantize="nf4").engine.kind == "ddp"
     offloaded = choose(B70, 1, 1, 80, offload=True)
-    assert sizing.engine_name(offloaded.engine) == "zero3 with offload"
-    layout = Layout(nodes=1, ranks_per_node=1, gpus=True)
+    assert strategy.engine_name(offloaded.engine) == "zero3 with offload"
+    layout = Topology(nodes=1, ranks_per_node=1, gpus=True)
     assert memory.host_memory(config_of(), B70, layout, offloaded, 1024) > 2 * B70.parameters
 
 

@@ -3,7 +3,7 @@ from importlib.machinery import ModuleSpec
 import pytest
 
 from launcher.cluster import admission
-from launcher.config.slurm import Slurm
+from launcher.config.slurm import SlurmConfig
 from launcher.errors import InputError
 
 
@@ -21,7 +21,7 @@ def test_a_job_that_torch_cannot_run_is_not_queued(tmp_path, monkeypatch, cuda, 
     (tmp_path / "version.py").write_text(f"__version__ = '2.13.0'\ncuda = {cuda!r}\nhip = None")
     torch = ModuleSpec("torch", None, origin=str(tmp_path / "a.py"))
     monkeypatch.setattr(admission, "find_spec", lambda _: torch)
-    resources = Slurm.model_validate(settings)
+    resources = SlurmConfig.model_validate(settings)
     assert bool(admission.gpu_build_doubts(resources)) == (outcome != "queued")
     if outcome == "refused":
         with pytest.raises(InputError, match=r"torch 2\.13\.0, which is built without"):

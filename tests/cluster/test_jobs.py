@@ -7,9 +7,9 @@ import pytest
 
 from launcher import secrets, shell
 from launcher.cluster import environment, scripts, slurm
-from launcher.config.slurm import Resources, Slurm, side_job
+from launcher.config.slurm import Resources, SlurmConfig, side_job
 
-SITE = Slurm.model_validate(
+SITE = SlurmConfig.model_validate(
     {
         "partition": "gpu",
         "account": "lab",
@@ -31,7 +31,7 @@ def flags(request):
 
 
 def test_every_resource_reaches_the_train_script():
-    request = scripts.Request(
+    request = scripts.JobRequest(
         "a", SITE, Path("/r/train.log"), 2, 4, cpus=4, memory=1, supervises=True
     )
     assert flags(request) == {
@@ -44,7 +44,9 @@ def test_every_resource_reaches_the_train_script():
 
 def test_merge_job_is_small_and_keeps_the_sites_settings():
     resources = side_job(SITE, Resources(partition="cpu"))
-    request = scripts.Request("m", resources, Path("/r/merge.log"), cpus=2, memory=2**30, after="7")
+    request = scripts.JobRequest(
+        "m", resources, Path("/r/merge.log"), cpus=2, memory=2**30, after="7"
+    )
     asked = flags(request)
     assert {"partition=cpu", "account=lab", "mail-type=END", "mem=1024M", "time=240"} <= asked
     assert {"dependency=afterok:7", "kill-on-invalid-dep=yes", "nodes=1"} <= asked
@@ -57,7 +59,7 @@ def test_merge_job_is_small_and_keeps_the_sites_settings():
 @pytest.mark.parametrize("text", ["a b", "$(touch x)", "`id`", 'it\'s "so"', "two\nlines", "\\ %"])
 def test_environment_values_stay_text(text, tmp_path):
     resources = Resources(env={"NOTE": text}, setup=["NOTE=overridden  # a comment"])
-    script = scripts.script(scripts.Request("a", resources, tmp_path / "log"))
+    script = scripts.script(scripts.JobRequest("a", resources, tmp_path / "log"))
     script = script.partition("# command")[0] + 'printf %s "$NOTE"'
     assert subprocess.check_output(["bash", "-c", script], cwd=tmp_path, text=True) == text
 
@@ -65,7 +67,7 @@ def test_environment_values_stay_text(text, tmp_path):
 def test_secret_goes_through_the_environment_and_not_the_script():
     env = {"HF_TOKEN": "abc123", "https_proxy": "http://me:abc123@proxy", "MAX_TOKENS": "9"}
     resources = Resources(env=env)
-    script = scripts.script(scripts.Request("a", resources, Path("/r/log")))
+    script = scripts.script(scripts.JobRequest("a", resources, Path("/r/log")))
     assert "abc123" not in script
     assert "export MAX_TOKENS=9" in script
     assert env.items() <= environment.for_sbatch(resources).items()
@@ -124,4 +126,4 @@ def test_nothing_of_the_submitting_job_reaches_the_new_one(monkeypatch):
     ],
 )
 def test_gpus_of_an_allocation_are_read_in_every_spelling(asked, gpus):
-    assert slurm.Job({"TresPerNode": asked}).gpus_per_node == gpus
+    assert slurm.SlurmJob({"TresPerNode": asked}).gpus_per_node == gpus

@@ -6,8 +6,8 @@ import pytest
 
 from launcher.checks.plan import check
 from launcher.config.engine_file import presets
-from launcher.training import stage
-from launcher.training.control import Control
+from launcher.distributed.control import Control
+from launcher.stages import worker
 from tests.ranks import on_ranks
 from tests.training import runs
 
@@ -20,7 +20,7 @@ def expected(tmp_path_factory, llama):
 
 
 def _train(world, run):
-    return stage.train(run, world, Control())
+    return worker.train(run, world, Control())
 
 
 def assert_trains(file, folder, model, expected):

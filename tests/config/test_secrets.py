@@ -105,7 +105,9 @@ def test_a_stored_config_holds_no_secret_yet_hands_all_to_the_next_job(users_fil
     for _ in range(3):
         config = load(path).config
         path = stored(config, tmp_path)
-        written = path.read_text() + scripts.script(scripts.Request("a", config.slurm, Path("/l")))
+        written = path.read_text() + scripts.script(
+            scripts.JobRequest("a", config.slurm, Path("/l"))
+        )
         assert not [value for value in ("sesame", "swordfish", "invalid", KEY) if value in written]
         assert "export NCCL_DEBUG=INFO" in written
         assert SECRETS.items() <= environment.for_sbatch(config.slurm).items()

@@ -2,9 +2,9 @@ import itertools
 
 import pytest
 
+from launcher.artifacts.pinned import PinnedModel
 from launcher.config.schema import Config
 from launcher.data import cache_key, prepare, rows, shapes
-from launcher.runs.plan import PinnedModel
 from tests import tiny
 
 

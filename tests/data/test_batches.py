@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import get_scheduler
 
-from launcher.config.schema import Train
-from launcher.data.batches import deal, step_examples, total_steps
+from launcher.config.schema import TrainConfig
+from launcher.data.batches import assign, step_examples, total_steps
 from launcher.training.schedule import learning_rate
 
 
@@ -14,12 +14,12 @@ from launcher.training.schedule import learning_rate
     [({}, 50), ({"epochs": 1.1}, 55), ({"epochs": 1e-9}, 1), ({"steps": 7}, 7)],
 )
 def test_steps_follow_from_epochs(train, steps):
-    assert total_steps(Train(batch_size=2, **train), 99) == steps
+    assert total_steps(TrainConfig(batch_size=2, **train), 99) == steps
 
 
 def test_each_epoch_has_every_example_once_in_an_order_of_its_own():
     def epoch(number, seed):
-        train = Train(batch_size=8, seed=seed)
+        train = TrainConfig(batch_size=8, seed=seed)
         return [step_examples(train, 20, 3 * number + step) for step in (1, 2, 3)]
 
     epochs = [epoch(0, 0), epoch(1, 0), epoch(0, 1), epoch(0, 2**40)]
@@ -33,7 +33,7 @@ def test_each_epoch_has_every_example_once_in_an_order_of_its_own():
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.integers(2, 300), min_size=1), st.integers(1, 5), st.integers(1, 500))
 def test_dealing_loses_nothing_and_keeps_to_the_budget(lengths, ranks, budget):
-    turns = deal(lengths, ranks, budget)
+    turns = assign(lengths, ranks, budget)
     batches = [batch for turn in turns for batch in turn]
     assert all(len(turn) == ranks and any(turn) for turn in turns)
     assert sorted(i for batch in batches for i in batch) == list(range(len(lengths)))
@@ -42,7 +42,7 @@ def test_dealing_loses_nothing_and_keeps_to_the_budget(lengths, ranks, budget):
 
 def test_ranks_are_balanced_by_tokens_not_by_examples():
     lengths = [10, 10, 10, 10, 40]
-    assert sorted(deal(lengths, 2, 100)[0]) == [[0, 1, 2, 3], [4]]
+    assert sorted(assign(lengths, 2, 100)[0]) == [[0, 1, 2, 3], [4]]
 
 
 @pytest.mark.parametrize("warmup", [0, 3, 10, 12])
@@ -51,6 +51,6 @@ def test_schedules_are_those_of_transformers(schedule, warmup):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.5)
     name = schedule.replace("constant", "constant_with_warmup")
     theirs = get_scheduler(name, optimizer, warmup, 10).lr_lambdas[0]
-    train = Train(learning_rate=0.5, schedule=schedule, warmup_steps=warmup)
+    train = TrainConfig(learning_rate=0.5, schedule=schedule, warmup_steps=warmup)
     ours = [learning_rate(train, step, 10) for step in range(1, 11)]
     assert ours == pytest.approx([0.5 * theirs(done) for done in range(10)])

@@ -15,8 +15,8 @@ from huggingface_hub import constants, snapshot_download
 from launcher.config.schema import Config
 from launcher.data import rows, sources
 from launcher.errors import InputError
+from launcher.retrain import snapshot
 from launcher.runs.folder import RunFolder
-from launcher.series import snapshot
 from tests import hub as loopback
 from tests.hub import FIRST, SECOND
 

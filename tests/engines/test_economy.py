@@ -9,12 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from launcher.data.cache import Prepared
+from launcher.distributed.control import Control
 from launcher.engines.engine import blocks
 from launcher.models.tensors import trainable
 from launcher.models.weights import Weights
 from launcher.training import assembly
-from launcher.training.checkpoints import Progress
-from launcher.training.control import Control
+from launcher.training.checkpoints import TrainState
 from tests import tiny
 from tests.engines.test_sharding import TRAIN, WIDTH, Toy
 from tests.ranks import on_ranks
@@ -61,8 +61,8 @@ def passes_of_a_step(loop):
 
 def exchanges_by_budget(world, run):
     loop, exchanges = built(world, run), []
-    loop._step(Progress())  # DDP and DeepSpeed learn the order of the layers here.
-    loop._step(Progress())
+    loop._step(TrainState())  # DDP and DeepSpeed learn the order of the layers here.
+    loop._step(TrainState())
     for loop.token_budget in (10_000, 1):
         exchanges.append(passes_of_a_step(loop).count("allreduce", "reduce_scatter"))
     return exchanges
@@ -137,7 +137,7 @@ def most_layers_gathered(world, run):
     for layer in layers:
         layer.mlp.register_forward_pre_hook(count)
     for _ in range(4):  # DeepSpeed fetches ahead once it has traced a whole step.
-        loop._step(Progress())
+        loop._step(TrainState())
     return max(counts)
 
 

@@ -8,17 +8,17 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from launcher.config.schema import Train
+from launcher.config.engine_request import EngineRequest
+from launcher.config.schema import TrainConfig
 from launcher.engines.engine import MOMENTS, blocks
 from launcher.engines.zero_settings import deepspeed_config
 from launcher.models.tensors import trainable
 from launcher.models.weights import Weights
-from launcher.runs.plan import EngineRequest
 from launcher.training.assembly import start_engine
 from tests.ranks import on_ranks
 from tests.training.runs import ENGINES
 
-TRAIN = Train(weight_decay=0.1, max_grad_norm=0)
+TRAIN = TrainConfig(weight_decay=0.1, max_grad_norm=0)
 WIDTH = 7
 
 
@@ -159,7 +159,7 @@ def test_the_backward_graph_keeps_no_gathered_weight(engine):
 def test_auto_values_of_a_deepspeed_file_are_resolved():
     tuning = {"reduce_bucket_size": "auto", "sub_group_size": "auto", "overlap_comm": True}
     request = EngineRequest(kind="deepspeed", zero_stage=2, deepspeed={"zero_optimization": tuning})
-    settings = deepspeed_config(request, Train(max_grad_norm=0.5), hidden=10, gpus=False)
+    settings = deepspeed_config(request, TrainConfig(max_grad_norm=0.5), hidden=10, gpus=False)
     expected = {"stage": 2, "reduce_bucket_size": 100, "overlap_comm": True}
     assert settings["zero_optimization"] == expected
     assert settings["gradient_clipping"] == 0.5

@@ -7,10 +7,10 @@ import torch
 
 from launcher.checks.plan import check
 from launcher.config.schema import Config
+from launcher.distributed.control import Control
 from launcher.runs.folder import RunFolder
 from launcher.runs.rounds import ClientRecord
-from launcher.training import stage
-from launcher.training.control import Control
+from launcher.stages import worker
 from tests import tiny
 from tests.ranks import on_ranks
 from tests.training.runs import adapter, metrics, use
@@ -56,7 +56,7 @@ def new_run(folder, base, clients=CLIENTS, **sections):
 
 
 def _train_all(world, runs):
-    return [stage.train(run, world, Control()) for run in runs]
+    return [worker.train(run, world, Control()) for run in runs]
 
 
 def train(*runs, engine="ddp", ranks=1, **layout):

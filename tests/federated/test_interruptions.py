@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import pytest
 import torch
 
+from launcher.distributed.control import Control
 from launcher.errors import RunError
-from launcher.federated.store import Origin, Store
+from launcher.federated.store import FederationOrigin, Store
 from launcher.federated.team import Team
 from launcher.runs.folder import RunFolder
-from launcher.training import stage
-from launcher.training.control import Control
+from launcher.stages import worker
 from tests.federated.runs import CLIENTS, assert_same, client, new_run, train
 from tests.ranks import on_ranks
 from tests.training.runs import adapter, column, use
@@ -38,7 +38,7 @@ class StopsOnce(Control):
     run: RunFolder | None = None
     pattern: str = ""
 
-    def beat(self):
+    def heartbeat(self):
         if self.training and any(self.run.path.glob(self.pattern)):
             self.stop_signal = signal.SIGTERM
 
@@ -49,7 +49,7 @@ def _until(world, run, patterns):
         # Only the last rank gets the signal.
         signalled = world.rank == world.size - 1
         control = StopsOnce(run=run, pattern=pattern) if signalled else Control()
-        assert not stage.train(run, world, control)
+        assert not worker.train(run, world, control)
         saved.append(run.saved_step())
     return saved
 
@@ -130,7 +130,7 @@ def test_renaming_the_clients_files_before_a_resume_changes_nothing(
 def test_run_that_stored_no_names_keeps_its_steps_when_files_are_renamed(tmp_path, llama, unbroken):
     run = new_run(tmp_path, llama, **SETTINGS)
     stop(run, "rounds/2/clients/0")
-    run.write("federation", Origin(lineage=Store(run).origin()))
+    run.write("federation", FederationOrigin(lineage=Store(run).origin()))
     shutil.rmtree(tmp_path / "clients")
     new_run(tmp_path, llama, dict(zip("abc", CLIENTS.values(), strict=True)), **SETTINGS)
     train(run)
@@ -144,7 +144,7 @@ def _one_is_late(world, works):
     for _ in range(10 if works else 600) if world.rank else []:
         time.sleep(0.1)
         if works:
-            team.beat()
+            team.heartbeat()
     before = control.progress
     team.meet("here")
     return control.progress - before

@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
+from launcher.distributed.control import Control
 from launcher.errors import RunError
-from launcher.training import stage
-from launcher.training.control import Control
+from launcher.stages import worker
 from tests import tiny
 from tests.federated.runs import CLIENTS, client, new_run, train
 from tests.federated.test_interruptions import WEIGHTS, stop, written
@@ -45,7 +45,7 @@ def without_it(tmp_path_factory, llama):
 
 def _failure(world, run):
     with pytest.raises(RunError) as caught:
-        stage.train(run, world, Control())
+        worker.train(run, world, Control())
     return str(caught.value)
 
 

@@ -7,10 +7,10 @@ import transformers
 from peft import PeftModel, get_peft_model
 
 from launcher import manifest
-from launcher.config.merge import Merge
+from launcher.config.merge import MergeConfig
 from launcher.merging import inputs, stage
+from launcher.merging.replacing import earlier_fingerprint
 from launcher.merging.report import REPORT_FILE
-from launcher.migrations import merges
 from tests import tiny
 
 IDS = torch.arange(tiny.VOCABULARY)[None]
@@ -84,8 +84,8 @@ def job(adapters, output, *, base=None, weights=None, **options):
     adapters = adapters if isinstance(adapters, list) else [adapters]
     found = list(map(inputs.find_adapter, map(str, adapters), weights or [1.0] * len(adapters)))
     pinned = inputs.find_base(found, base and str(base), None)
-    settings = {key: options.pop(key) for key in Merge.model_fields if key in options}
-    return inputs.Job(found, pinned, output, Merge(**settings), **options)
+    settings = {key: options.pop(key) for key in MergeConfig.model_fields if key in options}
+    return inputs.MergeJob(found, pinned, output, MergeConfig(**settings), **options)
 
 
 def merge(adapters, output, **options):
@@ -99,7 +99,7 @@ def as_of_an_earlier_release(job):
     del report["widened"]
     report["checks"].remove("load")
     report["options"]["dtype"] = job.options.dtype
-    report["fingerprint"] = merges._fingerprint(job)
+    report["fingerprint"] = earlier_fingerprint(job)
     files = (path for path in job.output.iterdir() if path.name not in ("README.md", REPORT_FILE))
     report["files"] = {path.name: path.stat().st_size for path in files}
     (job.output / REPORT_FILE).write_text(json.dumps(report))

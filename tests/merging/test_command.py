@@ -10,13 +10,13 @@ import torch
 from peft import LoraConfig, PeftModel
 from transformers import AutoTokenizer, GenerationConfig
 
+from launcher.artifacts import hub
 from launcher.cli.app import main
-from launcher.config.merge import Merge
+from launcher.config.merge import MergeConfig
 from launcher.errors import InputError
 from launcher.merging import queued
 from launcher.merging.needs import memory_needed
 from launcher.merging.stage import merge_run
-from launcher.models import hub
 from tests import tiny
 from tests.merging import cases
 from tests.training import runs
@@ -147,8 +147,10 @@ def test_the_memory_asked_for_follows_the_largest_tensor_unless_all_is_loaded(
 ):
     monkeypatch.setattr("launcher.merging.needs.ALWAYS_COMPARED", 0)
     shallow, deep = (tiny.model(tmp_path / str(n), num_hidden_layers=n) for n in (1, 10))
-    assert memory_needed(shallow, Merge()) == memory_needed(deep, Merge())
-    assert memory_needed(deep, Merge(compare=True)) > memory_needed(shallow, Merge(compare=True))
+    assert memory_needed(shallow, MergeConfig()) == memory_needed(deep, MergeConfig())
+    assert memory_needed(deep, MergeConfig(compare=True)) > memory_needed(
+        shallow, MergeConfig(compare=True)
+    )
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from peft import LoraConfig
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
-from launcher.config.merge import Merge
+from launcher.config.merge import MergeConfig
 from launcher.errors import InputError
 from launcher.merging import configs, reference, writing
 from launcher.merging.tensors import Spec, create_weights
@@ -152,7 +152,7 @@ def test_above_a_billion_parameters_the_folder_is_loaded_without_its_values(tmp_
     assert model.num_parameters() > 10**9
     # The files have only headers and holes, and take no room.
     layout = {name: Spec(torch.bfloat16, tuple(p.shape)) for name, p in model.named_parameters()}
-    create_weights(base, layout, Merge())
+    create_weights(base, layout, MergeConfig())
     model = peft.get_peft_model(model, LoraConfig(r=1))
     state = {name: torch.ones(p.shape) for name, p in model.named_parameters() if p.requires_grad}
     model.save_pretrained(tmp_path / "adapter", state_dict=state, save_embedding_layers=False)

@@ -1,10 +1,10 @@
 import peft
 import pytest
 
+from launcher.artifacts.pinned import PinnedModel
 from launcher.config.schema import Config
 from launcher.errors import InputError
 from launcher.models.adapters import peft_config
-from launcher.runs.plan import PinnedModel
 
 
 def config(**adapter):

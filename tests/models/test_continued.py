@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from launcher.checks.skeleton import adapted_skeleton
-from launcher.config.series import Evaluate
+from launcher.config.series import EvaluateConfig
 from launcher.data.cache import Prepared
 from launcher.data.prepare import summarize
 from launcher.errors import InputError
@@ -209,7 +209,7 @@ def test_a_continued_run_is_scored_after_its_first_adapter_is_gone(tmp_path):
     assert runs.train(run)
     run.write("train", run.record("train").model_copy(update={"state": "completed"}))
     shutil.rmtree(first)
-    config = run.config().model_copy(update={"evaluate": Evaluate(generate=2)})
+    config = run.config().model_copy(update={"evaluate": EvaluateConfig(generate=2)})
     loss = reference.loss(*loaded(base, run.adapter, EXACT), ROWS[:4])
     assert evaluate(run, config, None)[0].metrics["candidate"]["loss"] == pytest.approx(
         loss, abs=1e-5

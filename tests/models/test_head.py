@@ -3,8 +3,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from launcher.models import chunks
 from launcher.models.head import Head
+from launcher.sizing import chunks
 
 
 @pytest.mark.parametrize("trained", [False, True])

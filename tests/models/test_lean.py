@@ -8,7 +8,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from launcher.engines.engine import blocks
-from launcher.models.lean import is_lean_mlp, make_lean
+from launcher.models.fused import fuse, is_fused_mlp
 from launcher.models.precision import autocast
 from tests import reference, tiny
 
@@ -28,7 +28,7 @@ def adapted(folder, architecture="llama", settings=None, **options):
 def made_lean(plain):
     model = copy.deepcopy(plain)
     for layer in blocks(model):
-        make_lean(layer)
+        fuse(layer)
     return model
 
 
@@ -57,7 +57,7 @@ def loss_and_gradients(model, dtype=torch.float32):
 )
 def test_loss_and_gradients_are_the_libraries(architecture, settings, options, lean_mlp, tmp_path):
     plain = adapted(tmp_path, architecture, settings, **options)
-    assert any(map(is_lean_mlp, plain.modules())) == lean_mlp
+    assert any(map(is_fused_mlp, plain.modules())) == lean_mlp
     found = loss_and_gradients(made_lean(plain))
     for ours, exact in zip(found, loss_and_gradients(plain.double()), strict=True):
         assert (ours - exact).norm() <= 1e-5 * exact.norm()
@@ -108,7 +108,7 @@ def test_an_int8_layer_drops_its_input_and_gives_the_same_gradient(training):
         return not storage.expired(), torch.autograd.grad(loss, source)[0]
 
     kept, expected = kept_and_gradient()
-    make_lean(layer)
+    fuse(layer)
     still_kept, gradient = kept_and_gradient()
     assert (kept, still_kept) == (True, False)
     assert gradient.equal(expected)

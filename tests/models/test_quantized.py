@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import BitsAndBytesConfig
 
-from launcher.training import stage
-from launcher.training.control import Control
+from launcher.distributed.control import Control
+from launcher.stages import worker
 from tests import reference, tiny
 from tests.ranks import on_ranks
 from tests.training import runs
@@ -24,7 +24,7 @@ def _train_as_with_avx512_bf16(world, run):
     import bitsandbytes
 
     bitsandbytes.nn.modules.has_avx512bf16 = lambda: True
-    return stage.train(run, world, Control())
+    return worker.train(run, world, Control())
 
 
 def _base(folder, bias):

@@ -6,9 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from launcher.artifacts import hub
 from launcher.config.schema import Config
 from launcher.errors import InputError
-from launcher.models import hub
 from launcher.models.loading import load
 from launcher.models.weights import unmap
 from tests import reference, tiny

@@ -6,10 +6,12 @@ import shutil
 import pytest
 
 from launcher import __version__
+from launcher.artifacts.pinned import PinnedModel
 from launcher.cli.app import main
+from launcher.config.engine_request import EngineRequest
 from launcher.config.schema import Config
 from launcher.runs.folder import RunFolder
-from launcher.runs.plan import EngineRequest, ModelSize, PinnedData, PinnedModel, Plan
+from launcher.runs.plan import ModelSize, PinnedData, Plan
 from launcher.runs.records import Fault, StageRecord, Submission
 
 STEP = {"loss": 2.0, "tokens": 10, "seconds": 0.5}

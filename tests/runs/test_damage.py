@@ -9,15 +9,15 @@ import pytest
 
 from launcher.cluster import scripts, slurm
 from launcher.config.loading import Loaded, load
-from launcher.config.slurm import Slurm
+from launcher.config.slurm import SlurmConfig
 from launcher.errors import InputError
 from launcher.runs import locks, metrics
-from launcher.runs.plan import Layout
+from launcher.runs.plan import Topology
 from launcher.runs.records import Attempt, Fault, StageRecord, Submission
-from launcher.runs.status import status
 from launcher.series.folder import Series, run_at
-from launcher.series.history import Entry, Inputs
+from launcher.series.history import Inputs, RunEntry
 from launcher.stages import claim
+from launcher.stages.status import status
 from tests import damage
 from tests.runs.recorded import as_released, command, recorded
 
@@ -73,7 +73,7 @@ def test_a_released_run_with_a_damaged_file_can_be_seen_and_restarted(tmp_path, 
 
 
 def attempt(job):
-    layout = Layout(nodes=1, ranks_per_node=1, gpus=False)
+    layout = Topology(nodes=1, ranks_per_node=1, gpus=False)
     return Attempt(number=1, job=job, layout=layout, nodes=["a"], from_step=0)
 
 
@@ -89,11 +89,11 @@ def test_restart_leaves_a_live_run_alone_whatever_is_damaged(
     run.write("train", StageRecord(state="running" if began else "pending", attempts=began))
     run.write("submission", Submission(stages=["train"], jobs={"train": job} if job else {}))
     if holder == "queued job":
-        request = scripts.Request("a", Slurm(), run.stage_log("train"))
+        request = scripts.JobRequest("a", SlurmConfig(), run.stage_log("train"))
         scripts.submitit_folder(request).mkdir(parents=True)
         for number in (9, 12):
             (run.logs / f"submitit/{number}_submission.sh").write_text(scripts.script(request))
-    alive = {"12": slurm.Job({"JobState": "RUNNING", "Reason": "None"})}
+    alive = {"12": slurm.SlurmJob({"JobState": "RUNNING", "Reason": "None"})}
     monkeypatch.setattr(slurm, "job", alive.get)
     config = loaded(run)
     damage.cut_short((as_released(run) if released else run).record_file(name))
@@ -153,7 +153,7 @@ def series(tmp_path):
             name = recorded(tmp_path / f"run-{number:04}").path.name
             against = series.current()
             history.runs.append(
-                Entry(name=name, why="", inputs=inputs, against=against, outcome=outcome)
+                RunEntry(name=name, why="", inputs=inputs, against=against, outcome=outcome)
             )
             if outcome == "promoted":
                 series.switch(name)

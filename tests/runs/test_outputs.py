@@ -10,8 +10,7 @@ import yaml
 from launcher import manifest
 from launcher.errors import InputError
 from launcher.merging import inputs, stage
-from launcher.report import seal
-from launcher.runs import result
+from launcher.runs import result, seal
 from launcher.runs.folder import RunFolder
 from launcher.series import pruning
 from launcher.series.folder import Series

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 import yaml
 
 from launcher.config.loading import load
+from launcher.retrain.tick import tick
 from launcher.series.settings import for_series
-from launcher.series.tick import tick
 from tests import tiny
 from tests.driver import Run
 from tests.testbed import wait_until

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from launcher.config.loading import load
-from launcher.config.series import Gate
+from launcher.config.series import GateConfig
 from launcher.errors import InputError
 from launcher.evaluation.paired import Difference, by_prompt, difference
 from launcher.evaluation.results import Comparison, Evaluation
@@ -61,7 +61,7 @@ def test_candidate_must_match_the_current_model_and_the_thresholds(gate, loss, s
     rival, candidate = {"loss": 1.0, "score": 0.58}, {"loss": loss, "score": score}
     later = scored(base={"loss": 99.0, "score": -1.0}, current=rival, candidate=candidate)
     for evaluation in (later, scored(base=rival, candidate=candidate)):
-        assert judge(Gate(**gate), evaluation).passed == passed
+        assert judge(GateConfig(**gate), evaluation).passed == passed
 
 
 @pytest.mark.parametrize("name", ["wer", "ppl", "val_loss", "error_rate", "score"])
@@ -70,7 +70,7 @@ def test_no_direction_is_guessed_from_a_name(tmp_path, name):
     with pytest.raises(InputError, match="higher_is_better"):
         load(team.config, [f"retrain.gate.metric={name}"])
     with pytest.raises(InputError, match="higher_is_better"):
-        judge(Gate(metric=name), scored(base={name: 0.1}, candidate={name: 0.9}))
+        judge(GateConfig(metric=name), scored(base={name: 0.1}, candidate={name: 0.9}))
 
 
 def test_gain_that_may_be_chance_does_not_pay_for_a_clear_loss():
@@ -78,10 +78,10 @@ def test_gain_that_may_be_chance_does_not_pay_for_a_clear_loss():
         "base": {"loss": 2, "exact_match": 1},
         "candidate": {"loss": 1.9999, "exact_match": 0},
     }
-    assert not judge(Gate(), scored(rows=1, **figures)).passed
+    assert not judge(GateConfig(), scored(rows=1, **figures)).passed
     for reach, passed in ((0.1, False), (1e-5, True)):
         differences = {"loss": around(-1e-4, reach), "exact_match": around(-1, 0)}
-        assert judge(Gate(), scored(differences=differences, **figures)).passed == passed
+        assert judge(GateConfig(), scored(differences=differences, **figures)).passed == passed
 
 
 @pytest.mark.parametrize(
@@ -100,10 +100,10 @@ def test_on_the_current_models_rows_a_loss_must_be_unclear_and_below_todays_gain
     metrics = {"current": {"loss": 1}, "candidate": {"loss": 1 + rise}}
     earlier = Comparison(metrics=metrics, rows=30, differences={"loss": around(rise, reach)})
     evaluation = scored(earlier=earlier, current={"loss": 1}, candidate={"loss": 0.8})
-    assert judge(Gate(), evaluation).passed == passed
-    assert judge(Gate(), evaluation, excused=True).passed
+    assert judge(GateConfig(), evaluation).passed == passed
+    assert judge(GateConfig(), evaluation, excused=True).passed
     evaluation.earlier_still_held_out = True
-    assert judge(Gate(), evaluation).passed == (rise < 0.2 or reach > rise)
+    assert judge(GateConfig(), evaluation).passed == (rise < 0.2 or reach > rise)
 
 
 @pytest.mark.parametrize("count", [2, 3, 5, 6, 20, 300])
@@ -132,7 +132,7 @@ def test_copies_of_a_prompt_do_not_narrow_the_interval():
 
 def test_metric_that_was_not_measured_promotes_nothing():
     with pytest.raises(InputError, match='Did you mean "accuracy"'):
-        judge(Gate(metric="acuracy"), scored(base={"accuracy": 1}, candidate={"accuracy": 1}))
+        judge(GateConfig(metric="acuracy"), scored(base={"accuracy": 1}, candidate={"accuracy": 1}))
 
 
 @pytest.mark.parametrize(

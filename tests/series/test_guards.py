@@ -7,7 +7,7 @@ import stat
 import pytest
 
 from launcher.cli.app import main
-from launcher.series import snapshot
+from launcher.retrain import snapshot
 from tests import tiny
 from tests.series.nightly import Nightly, losses, rows
 

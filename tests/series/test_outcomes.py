@@ -8,10 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from launcher.config.series import Retrain
-from launcher.series import outcomes, webhook
+from launcher.config.series import RetrainConfig
+from launcher.retrain import outcomes, webhook
 from launcher.series.folder import Series
-from launcher.series.history import Entry, Inputs
+from launcher.series.history import Inputs, RunEntry
 from tests import damage
 
 
@@ -48,14 +48,14 @@ OUTCOME = outcomes.Outcome(event="promoted", text="$(date) <b>", series="/s", cu
 def test_webhook_is_tried_again_and_a_command_gets_the_text_as_text(server, tmp_path):
     server.answers = [503, 200]
     notify = {"run": 'echo "$LAUNCHER_TEXT" > said', "folder": tmp_path}
-    assert outcomes.tell(OUTCOME, Retrain(webhook=server.url, notify=notify)) == []
+    assert outcomes.tell(OUTCOME, RetrainConfig(webhook=server.url, notify=notify)) == []
     assert server.posts == [("/hunter2", OUTCOME.model_dump())] * 2
     assert (tmp_path / "said").read_text() == "$(date) <b>\n"
 
 
 def test_failing_messengers_only_warn_and_are_never_shown_or_stored(server):
     server.answers = [404]
-    settings = Retrain(webhook=server.url, notify="exit 3 # hunter2")
+    settings = RetrainConfig(webhook=server.url, notify="exit 3 # hunter2")
     webhook, command = outcomes.tell(OUTCOME, settings)
     assert "HTTP 404" in webhook
     assert "failed (3)" in command
@@ -84,7 +84,7 @@ def test_the_host_chooses_the_body(url, form):
 def test_each_service_gets_the_body_that_it_shows(server):
     def posted(form, text="a <!channel> & <users/all>"):
         outcome = OUTCOME.model_copy(update={"text": text})
-        assert outcomes.tell(outcome, Retrain(webhook=server.url, webhook_format=form)) == []
+        assert outcomes.tell(outcome, RetrainConfig(webhook=server.url, webhook_format=form)) == []
         return server.posts[-1][1]
 
     assert posted("slack")["text"] == "a &lt;!channel&gt; &amp; &lt;users/all&gt;"
@@ -99,14 +99,16 @@ def test_each_service_gets_the_body_that_it_shows(server):
 
 
 def test_a_login_in_the_url_is_sent_as_basic_authentication(server):
-    assert outcomes.tell(OUTCOME, Retrain(webhook=server.url.replace("//", "//me:a%40b@"))) == []
+    assert (
+        outcomes.tell(OUTCOME, RetrainConfig(webhook=server.url.replace("//", "//me:a%40b@"))) == []
+    )
     assert server.headers["Authorization"] == "Basic bWU6YUBi"
 
 
 @pytest.mark.parametrize("status", [301, 302, 303, 307, 308])
 def test_a_redirect_is_not_taken_for_delivery(server, status):
     server.answers = [status]
-    (warning,) = outcomes.tell(OUTCOME, Retrain(webhook=server.url))
+    (warning,) = outcomes.tell(OUTCOME, RetrainConfig(webhook=server.url))
     assert "redirect" in warning
     assert len(server.posts) == 1
 
@@ -114,7 +116,7 @@ def test_a_redirect_is_not_taken_for_delivery(server, status):
 def test_retry_after_is_waited_for_as_seconds_or_as_a_date(server):
     for server.retry_after in ("30", formatdate(time.time() + 30, usegmt=True)):
         server.answers = [429]
-        assert outcomes.tell(OUTCOME, Retrain(webhook=server.url)) == []
+        assert outcomes.tell(OUTCOME, RetrainConfig(webhook=server.url)) == []
     assert server.waits == [30, pytest.approx(30, abs=10)]
 
 
@@ -123,7 +125,7 @@ def series(tmp_path):
     series, inputs = Series(tmp_path / "series"), Inputs(data="", base="", settings="", judging="")
     with series.editing() as history:
         for name in ("run-0001", "run-0002"):
-            entry = Entry(name=name, why="", inputs=inputs, against=None, outcome="promoted")
+            entry = RunEntry(name=name, why="", inputs=inputs, against=None, outcome="promoted")
             history.runs.append(entry)
     return series
 
@@ -137,7 +139,7 @@ def runs_posted(server):
 
 
 def test_the_next_tick_delivers_what_failed_and_nothing_else(server, series, tmp_path):
-    settings = Retrain(webhook=server.url, notify={"run": "cat >> told", "folder": tmp_path})
+    settings = RetrainConfig(webhook=server.url, notify={"run": "cat >> told", "folder": tmp_path})
     server.answers = [404, 200]
     assert tick(series, settings) == (2, 1)
     assert b"hunter2" not in b"".join(damage.contents(series.path).values())
@@ -147,7 +149,7 @@ def test_the_next_tick_delivers_what_failed_and_nothing_else(server, series, tmp
 
 
 def test_a_long_retry_after_holds_across_ticks(server, series, monkeypatch):
-    settings = Retrain(webhook=server.url)
+    settings = RetrainConfig(webhook=server.url)
     server.answers, server.retry_after = [429], "3600"
     assert [tick(series, settings), tick(series, settings)] == [(2, 1), (0, 0)]
     assert (runs_posted(server), server.waits) == (["run-0001"], [])
@@ -158,14 +160,14 @@ def test_a_long_retry_after_holds_across_ticks(server, series, monkeypatch):
 
 def test_ticks_at_once_send_each_outcome_once(server, series):
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(tick, [series] * 8, [Retrain(webhook=server.url)] * 8))
+        list(pool.map(tick, [series] * 8, [RetrainConfig(webhook=server.url)] * 8))
     assert runs_posted(server) == ["run-0001", "run-0002"]
 
 
 def test_a_damaged_outbox_is_told_of_and_set_aside(server, series):
     outcomes.untold(series)
     damage.zero_inside(series.path / ".outbox.json")
-    assert [tick(series, Retrain(webhook=server.url)) for _ in range(2)] == [(0, 0)] * 2
+    assert [tick(series, RetrainConfig(webhook=server.url)) for _ in range(2)] == [(0, 0)] * 2
     ((_, body),) = server.posts
     assert "may not have been told" in body["text"]
     assert len(list(series.path.glob("*.damaged"))) == 1

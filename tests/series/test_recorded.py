@@ -6,17 +6,18 @@ from unittest.mock import Mock
 import pytest
 
 from launcher import __version__, manifest
+from launcher.artifacts import hub
 from launcher.cli.app import main
+from launcher.config.engine_request import EngineRequest
 from launcher.data import sources
 from launcher.errors import InputError
-from launcher.models import hub
+from launcher.retrain.starting import Starter
 from launcher.runs import logs
 from launcher.runs.folder import RunFolder
-from launcher.runs.plan import EngineRequest, ModelSize, Plan
+from launcher.runs.plan import ModelSize, Plan
 from launcher.runs.records import Fault, StageRecord, Submission
-from launcher.runs.status import status
 from launcher.series.folder import Series
-from launcher.series.starting import Starter
+from launcher.stages.status import status
 from tests.series.team import Team, decide, rows
 
 

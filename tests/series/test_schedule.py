@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from launcher.cli.app import main
-from launcher.cluster.cron import Table, checked_times
 from launcher.config.loading import load
 from launcher.errors import InputError
-from launcher.series import scheduling
+from launcher.retrain import scheduling
+from launcher.retrain.cron import Table, checked_times
 from tests.conftest import leave_out
 from tests.series.story import ODD_NAME
 from tests.series.team import SLURM, PrivateCron, Team

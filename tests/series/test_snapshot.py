@@ -9,8 +9,8 @@ from launcher.config.schema import Config
 from launcher.data import mixing, retrieval, rows, sources
 from launcher.data.cache import ROW
 from launcher.errors import InputError
+from launcher.retrain import snapshot
 from launcher.runs.folder import RunFolder
-from launcher.series import snapshot
 from tests import tiny
 
 ROWS = [{"prompt": f"Größe {n}?", "completion": f'It is "{n}",\nreally.'} for n in range(3)]

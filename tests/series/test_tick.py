@@ -9,9 +9,9 @@ import sys
 import pytest
 
 from launcher.errors import InputError
+from launcher.retrain.starting import Starter
 from launcher.runs.folder import RunFolder
 from launcher.runs.records import Fault, StageRecord
-from launcher.series.starting import Starter
 from tests.series.team import Team, decide, rows
 
 pytestmark = pytest.mark.slurm

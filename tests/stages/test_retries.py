@@ -1,7 +1,7 @@
 import pytest
 
 from launcher.runs.folder import RunFolder
-from launcher.runs.plan import Layout
+from launcher.runs.plan import Topology
 from launcher.runs.records import Attempt, Fault, StageRecord
 from launcher.stages.train import _no_progress
 
@@ -27,7 +27,7 @@ PREEMPTED = Fault(kind="stop", message="preempted")
 def test_retries_are_bounded_only_while_no_step_is_saved(tmp_path, history, gives_up):
     run = RunFolder(tmp_path)
     (run.checkpoints / "step-10").mkdir(parents=True)
-    layout = Layout(nodes=1, ranks_per_node=1, gpus=False)
+    layout = Topology(nodes=1, ranks_per_node=1, gpus=False)
     attempts = [
         Attempt(number=number, job=None, layout=layout, nodes=["a"], from_step=step, fault=fault)
         for number, (step, fault) in enumerate(history, 1)

@@ -6,9 +6,10 @@ import signal
 import pytest
 import torch
 
+from launcher.distributed.control import Control
+from launcher.stages import worker
 from launcher.tasks import dpo
-from launcher.training import assembly, stage
-from launcher.training.control import Control
+from launcher.training import assembly
 from tests import tiny
 from tests.driver import Run
 from tests.engines.test_agreement import slow_except
@@ -83,7 +84,7 @@ def test_half_precision_follows_float32(kind, dtype, engine, undisturbed, tmp_pa
 def _slope_beside_difference(world, run):
     """Along the step's gradient: its norm, and how fast the loss changes."""
     config, plan = run.config(), run.plan()
-    data = stage.Prepared(plan.data.cache)
+    data = worker.Prepared(plan.data.cache)
     loop = assembly.build(run, config, plan, data, world, Control())
     work = loop.task.work(data.train, range(7), 1)
     loop.task.module.train()
@@ -113,7 +114,7 @@ def _train_until_the_reference_is_first_saved(world, run):
 
     dpo.PAIRS_PER_RANK, dpo.SAVE_SECONDS, dpo.Dpo._save = 3, 0, save_and_die
     with pytest.raises(KeyboardInterrupt):
-        stage.train(run, world, Control())
+        worker.train(run, world, Control())
 
 
 def test_dpo_goes_on_with_a_reference_that_was_taken_in_part(undisturbed, tmp_path, capsys):

@@ -20,8 +20,8 @@ def candidates(folder, llama, rows, **sections):
     examples = Prepared(run.plan().data.cache).train
     places = list(range(len(examples)))
     work = Embedding(SimpleNamespace(packs=True), run.config()).work(examples, places, 1)
-    losses = work.losses(torch.ones(len(work.pieces.lengths), 4), places)
-    return [round(math.exp(loss), 3) for loss in losses], len(work.pieces.lengths)
+    losses = work.losses(torch.ones(len(work.samples.lengths), 4), places)
+    return [round(math.exp(loss), 3) for loss in losses], len(work.samples.lengths)
 
 
 def test_a_copy_of_a_querys_positive_is_not_its_negative(llama, tmp_path):

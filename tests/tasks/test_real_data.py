@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from launcher.models import hub
+from launcher.artifacts import hub
 from tests import tiny
 from tests.driver import Run
 

@@ -6,7 +6,7 @@ import torch
 from launcher.data.cache import Prepared
 from launcher.models import attention
 from launcher.models.loading import load
-from launcher.tasks.causal import Batch
+from launcher.tasks.causal import MicroBatch
 from launcher.tasks.sft import Sft
 from tests import reference, tiny
 from tests.training import runs
@@ -63,7 +63,7 @@ def test_an_examples_logits_do_not_change_with_its_neighbours_tokens(llama, tmp_
     task, _, examples = task_on(llama, tmp_path)
     (ids, trained), second = examples[0], examples[1]
     after_one, after_other = (
-        task.module(Batch.of([(first, trained), second], 0, CPU), logits=True)
+        task.module(MicroBatch.of([(first, trained), second], 0, CPU), logits=True)
         for first in (ids, ids[::-1])
     )
     own = int(second[1].sum())

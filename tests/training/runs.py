@@ -10,14 +10,15 @@ import torch
 from safetensors.torch import load_file
 
 from launcher import __version__
+from launcher.artifacts import hub
+from launcher.config.engine_request import EngineRequest
 from launcher.config.schema import Config
 from launcher.data import cache_key
 from launcher.data.prepare import prepare
-from launcher.models import hub
+from launcher.distributed.control import Control
 from launcher.runs.folder import RunFolder
-from launcher.runs.plan import EngineRequest, ModelSize, Plan
-from launcher.training import stage
-from launcher.training.control import Control
+from launcher.runs.plan import ModelSize, Plan
+from launcher.stages import worker
 from tests import reference, tiny
 from tests.ranks import on_ranks
 
@@ -99,7 +100,7 @@ class StopsAfter(Control):
     run: RunFolder | None = None
     lines: int = 0
 
-    def beat(self):
+    def heartbeat(self):
         if self.training and len(metrics(self.run)) >= self.lines:
             self.stop_signal = signal.SIGTERM
 
@@ -108,7 +109,7 @@ def _train(world, run, stop_after_lines):
     # Only the last rank gets the signal.
     signalled = stop_after_lines is not None and world.rank == world.size - 1
     control = StopsAfter(run=run, lines=stop_after_lines) if signalled else Control()
-    return stage.train(run, world, control)
+    return worker.train(run, world, control)
 
 
 def train(run, engine="ddp", ranks=1, stop_after_lines=None, checkpointing=None, **layout):

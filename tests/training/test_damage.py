@@ -6,11 +6,12 @@ import shutil
 import pytest
 
 from launcher import manifest
+from launcher.distributed.control import Control
 from launcher.errors import RunError
 from launcher.federated.store import Store
 from launcher.runs.folder import RunFolder
-from launcher.training import checkpoint_files, stage
-from launcher.training.control import Control
+from launcher.stages import worker
+from launcher.training import checkpoint_files
 from launcher.training.result import new_result
 from tests import damage
 from tests.federated import runs as federations
@@ -38,7 +39,7 @@ def unpublished(run, folder):
 def outcomes(world, all_runs):
     def outcome(run):
         try:
-            return stage.train(run, world, Control())
+            return worker.train(run, world, Control())
         except RunError as error:
             return str(error)
 

@@ -15,16 +15,17 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from launcher.checks import memory, plan
+from launcher.checks import plan
+from launcher.config.engine_request import EngineRequest
 from launcher.config.loading import load
+from launcher.distributed.control import Control
 from launcher.errors import InputError, RunError
 from launcher.merging.tensors import Stored
-from launcher.models import chunks
 from launcher.runs.folder import RunFolder
-from launcher.runs.plan import Choice, EngineRequest, Layout, ModelSize
-from launcher.stages import claim, requests
-from launcher.training import assembly, model, stage
-from launcher.training.control import Control
+from launcher.runs.plan import ModelSize, Strategy, Topology
+from launcher.sizing import chunks, memory
+from launcher.stages import claim, requests, worker
+from launcher.training import assembly, model
 from tests import reference, tiny
 from tests.driver import ROOT, Run
 from tests.engines.test_agreement import slow_except
@@ -233,7 +234,7 @@ def test_half_precision_trains_float32_weights_and_rounds_the_result_once(
 def most_held_at_once(world, run):
     """Whole tensors while saving, and layers with whole gradients between micro-batches."""
     config, pinned = run.config(), run.plan()
-    data = stage.Prepared(pinned.data.cache)
+    data = worker.Prepared(pinned.data.cache)
     loop = assembly.build(run, config, pinned, data, world, Control())
     with loop.engine.accumulating(last=False):
         batch = loop.task.micro_batch(data.train, [[0], [1]], world.rank)
@@ -249,7 +250,7 @@ def most_held_at_once(world, run):
 
     Stored.write = counting
     run.metrics.touch()
-    loop.checkpoints.save(stage.Progress(step=1))
+    loop.checkpoints.save(worker.Progress(step=1))
     return max(counts), exchanged
 
 
@@ -270,7 +271,7 @@ def with_a_bad_disk(world, run, trouble):
 
     Stored.write = failing
     with pytest.raises(RunError, match="no room left" if trouble == "full" else "read back"):
-        stage.train(run, world, Control())
+        worker.train(run, world, Control())
 
 
 def test_a_bad_disk_gives_no_result_and_costs_only_the_damaged_steps(undisturbed, tmp_path):
@@ -335,10 +336,12 @@ def test_memory_counts_float32_weights_gradients_and_moments(kind, per_weight, l
     size = ModelSize(
         parameters=count, trainable=count, largest_layer=1, layers=1, hidden=1, vocabulary=1
     )
-    choice = Choice(
+    choice = Strategy(
         engine=EngineRequest(kind=kind), token_budget=1, activation_checkpointing=True, reason=""
     )
-    needed = memory.estimate(config, size, Layout(nodes=1, ranks_per_node=8, gpus=True), choice, 1)
+    needed = memory.estimate(
+        config, size, Topology(nodes=1, ranks_per_node=8, gpus=True), choice, 1
+    )
     assert needed.weights + needed.training == pytest.approx(per_weight * count)
 
 

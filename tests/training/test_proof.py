@@ -8,14 +8,15 @@ import pytest
 import torch
 from torch.distributed.tensor import DTensor
 
+from launcher.config.engine_request import EngineRequest
+from launcher.distributed.control import Control
 from launcher.engines.engine import share
 from launcher.errors import RunError
 from launcher.merging.tensors import Stored
 from launcher.runs import faults
-from launcher.runs.plan import EngineRequest
-from launcher.training import adapter, assembly, stage
-from launcher.training.checkpoints import Progress
-from launcher.training.control import Control
+from launcher.stages import worker
+from launcher.training import adapter, assembly
+from launcher.training.checkpoints import TrainState
 from launcher.training.failures import not_finite
 from launcher.training.passes import Passes
 from launcher.training.proof import Mismatch, checksum
@@ -72,7 +73,7 @@ def losing_a_shard(engine):
 
 def failure(world, run, match):
     with pytest.raises(RunError, match=match) as caught:
-        stage.train(run, world, Control())
+        worker.train(run, world, Control())
     assert faults.from_exception(caught.value).kind == "error", "or it would be retried"
     assert not run.result.exists()
     return str(caught.value)
@@ -94,7 +95,7 @@ def test_a_gather_that_loses_a_shard_fails_the_run(engine, llama, tmp_path):
 
 def built(world, run):
     config, plan = run.config(), run.plan()
-    loop = assembly.build(run, config, plan, stage.Prepared(plan.data.cache), world, Control())
+    loop = assembly.build(run, config, plan, worker.Prepared(plan.data.cache), world, Control())
     return loop, loop.checkpoints.resume()
 
 
@@ -201,7 +202,7 @@ def with_drifting_replicas(world, run):
     if world.rank == world.size - 1:
         values[0] += 1e-4
     with pytest.raises(Mismatch, match=f"drifted apart, by 1.0e-04 .* 0 and {world.size - 1}"):
-        loop.checkpoints.save(Progress(2))
+        loop.checkpoints.save(TrainState(2))
     assert run.checkpoint_steps() == [1]
 
 
@@ -236,7 +237,7 @@ def spoiled_after_training(world, run):
         failure(world, run, "the copy of .* does not match")
     with spoiling_restore():
         failure(world, run, "differ between rank 0 and the file")
-    assert stage.train(run, world, Control())
+    assert worker.train(run, world, Control())
 
 
 @contextmanager
@@ -268,7 +269,7 @@ def with_spoiled_rounds(world, run, engine):
         with spoiling_files(half_of_each, place):
             failure(world, run, "not the trained ones")
         assert not run.rounds.record(1)
-    assert stage.train(run, world, Control())
+    assert worker.train(run, world, Control())
 
 
 @ranks

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from transformers import AutoTokenizer, BitsAndBytesConfig, GenerationConfig
 
 from launcher.errors import InputError, RunError
-from launcher.training.adapter import AdapterLayout
+from launcher.training.adapter import AdapterFormat
 from tests import reference, tiny
 from tests.training import runs
 
@@ -161,7 +161,7 @@ def test_a_broken_tensor_is_found_on_reading_back(value, problem, finished, llam
     model = peft.get_peft_model(
         reference.base(llama), peft.LoraConfig(r=4, target_modules="all-linear")
     )
-    layout = AdapterLayout.of(model, model)
+    layout = AdapterFormat.of(model, model)
     layout.verify(finished.adapter)
     tensors = runs.adapter(finished.adapter)
     key = "base_model.model.model.layers.1.self_attn.v_proj.lora_A.weight"

@@ -11,9 +11,10 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from launcher.distributed.control import Control
 from launcher.errors import RunError
-from launcher.training import adapter, stage
-from launcher.training.control import Control
+from launcher.stages import worker
+from launcher.training import adapter
 from tests import reference
 from tests.ranks import Killed, on_ranks
 from tests.training import runs
@@ -77,7 +78,7 @@ def killed_while_saving(world, run, step):
             os.kill(os.getpid(), signal.SIGKILL)
 
     adapter.save_tensors = save_then_die
-    stage.train(run, world, Control())
+    worker.train(run, world, Control())
 
 
 def test_a_kill_while_saving_and_damaged_checkpoints_cost_only_their_steps(run, unbroken, capsys):
@@ -108,7 +109,7 @@ def without_room(world, run):
     size = (run.checkpoints / "step-2" / "adapter_model.safetensors").stat().st_size
     resource.setrlimit(resource.RLIMIT_FSIZE, (size + 100, size + 100))
     with pytest.raises(RunError, match="no room left"):
-        stage.train(run, world, Control())
+        worker.train(run, world, Control())
 
 
 def test_a_full_disk_costs_no_earlier_checkpoint(llama, tmp_path, unbroken):
@@ -166,7 +167,7 @@ def test_dropout_resumes_exactly_in_the_same_layout(llama, tmp_path, unbroken):
 class Slow(Control):
     """Makes an hour pass on this rank's clock with each micro-batch."""
 
-    def beat(self):
+    def heartbeat(self):
         from launcher.training import loop
 
         now = loop.time.monotonic()
@@ -174,7 +175,7 @@ class Slow(Control):
 
 
 def with_slow_clock(world, run, rank):
-    return stage.train(run, world, Slow() if world.rank == rank else Control())
+    return worker.train(run, world, Slow() if world.rank == rank else Control())
 
 
 @pytest.mark.parametrize(("rank", "saved"), [(0, [1, 2, 3]), (1, [3])])

@@ -1,0 +1,77 @@
+"""As what a task needs its base, judged by the base's config.json. No torch is imported here."""
+
+from typing import Any, Literal
+
+from launcher.artifacts.files import read_settings
+from launcher.artifacts.pinned import PinnedModel
+from launcher.artifacts.settings import of_text
+from launcher.config.schema import Config
+
+Kind = Literal["CAUSAL_LM", "FEATURE_EXTRACTION", "SEQ_CLS"]
+"""PEFT's names."""
+
+CLASSES: dict[Kind, str] = {
+    "CAUSAL_LM": "AutoModelForCausalLM",
+    "FEATURE_EXTRACTION": "AutoModel",
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+}
+NAMES: dict[Kind, str] = {
+    "CAUSAL_LM": "a causal language model",
+    "FEATURE_EXTRACTION": "an embedding model",
+    "SEQ_CLS": "a classifier",
+}
+
+_POSITIONS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+_COUNT_FROM_PADDING = ("roberta", "camembert", "mpnet", "longformer")
+
+
+def kind(config: Config, model: PinnedModel) -> Kind:
+    if config.task.type == "embedding":
+        return "FEATURE_EXTRACTION"
+    if config.task.type == "reranker":
+        settings = read_settings(model.path)
+        if is_encoder(settings) or saved_as(settings, "ForSequenceClassification"):
+            return "SEQ_CLS"
+    return "CAUSAL_LM"
+
+
+def is_encoder(settings: dict[str, Any]) -> bool:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+    known = settings.get("model_type") in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    masked = known or any("MaskedLM" in name for name in settings.get("auto_map") or ())
+    return masked and not settings.get("is_decoder")
+
+
+def encoder_refusal(model: PinnedModel) -> str:
+    return (
+        f"model.name: {model.name} is an encoder, not a causal language model. It can be trained "
+        "with task.type embedding or reranker."
+    )
+
+
+def first_position(settings: dict[str, Any]) -> int:
+    """RoBERTa and its kin count on from the id of the padding token."""
+    offset = any(name in settings.get("model_type", "") for name in _COUNT_FROM_PADDING)
+    return int(settings.get("pad_token_id", 1)) + 1 if offset else 0
+
+
+def positions(settings: dict[str, Any]) -> int | None:
+    """The most tokens that the model takes, if it says so."""
+    settings = of_text(settings)
+    count = next(filter(None, map(settings.get, _POSITIONS)), 0)
+    rope = settings.get("rope_parameters") or settings.get("rope_scaling") or {}
+    if count and rope.get("factor"):
+        unscaled = rope.get("original_max_position_embeddings") or count
+        count = max(count, round(unscaled * rope["factor"]))
+    return count - first_position(settings) if count > 0 else None
+
+
+def max_length(config: Config, model: PinnedModel) -> int:
+    """The most tokens in an example. A model such as Mamba has no bound of its own."""
+    bounds = (config.data.max_length, positions(read_settings(model.path)))
+    return min(filter(None, bounds), default=2**31 - 1)
+
+
+def saved_as(settings: dict[str, Any], ending: str) -> bool:
+    return any(name.endswith(ending) for name in settings.get("architectures") or ())

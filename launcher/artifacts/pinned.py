@@ -1,0 +1,27 @@
+"""Which files a model's name stood for when it was checked."""
+
+from pathlib import Path
+
+from pydantic import BaseModel
+
+
+class PinnedModel(BaseModel):
+    """A model or adapter whose files are on disk, so that jobs need no network."""
+
+    name: str
+    revision: str | None
+    """The hub commit; none for a folder of the user's."""
+    asked: str | None = None
+    """The branch, tag or commit that the config named."""
+    path: Path
+    fingerprint: str
+    """Quick to take, since it only samples large files."""
+    stamp: str | None = None
+    """Of the sizes and times of those files, if it has any."""
+    digest: str | None = None
+    """Of all their content. If that is slow to take, the first job does it."""
+
+    def at(self, other: Path | None) -> "PinnedModel":
+        """To be looked for there, if it is no longer where it was."""
+        is_moved = other and not self.path.exists()
+        return self.model_copy(update={"path": other}) if is_moved else self

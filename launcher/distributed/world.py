@@ -1,0 +1,34 @@
+"""The ranks of an attempt, as one of them sees them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from launcher.runs.plan import Topology
+
+
+@dataclass(frozen=True)
+class World:
+    """torch.distributed is initialised whenever there is a World, even for a single rank."""
+
+    rank: int
+    layout: Topology
+    device: torch.device
+
+    @property
+    def size(self) -> int:
+        return self.layout.ranks
+
+    @property
+    def main(self) -> bool:
+        return self.rank == 0
+
+    def alone(self) -> "World":
+        """This rank working by itself. Nothing that is given this world waits for the others."""
+        return World(0, Topology(nodes=1, ranks_per_node=1, gpus=self.layout.gpus), self.device)
+
+    def all_reduce(self, tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM) -> None:
+        if self.size > 1:
+            dist.all_reduce(tensor, op)

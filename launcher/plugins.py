@@ -1,0 +1,227 @@
+"""Users' code, named as `file.py:name` or `package.module:name`.
+
+Its source is read once, when the config is loaded, and is stored with the run. Every process then
+imports that copy, so an edit does not change a run that is queued or under way.
+"""
+
+import ast
+import hashlib
+import json
+import linecache
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from importlib.util import decode_source, find_spec
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from launcher.errors import InputError, did_you_mean
+
+MAX_SOURCE = 4 * 2**20
+_PREFIX = "_launcher_plugin_"
+
+
+class SourceFile(BaseModel):
+    path: Path
+    text: str
+
+
+class Plugin(BaseModel):
+    """One reference, with its module and the modules beside it that it imports."""
+
+    module: str
+    name: str
+    modules: dict[str, SourceFile]
+
+    @property
+    def digest(self) -> str:
+        """Of the source alone, so the files may move."""
+        texts = [self.modules[self.module].text, *sorted(m.text for m in self.modules.values())]
+        return hashlib.sha256(json.dumps([self.name, texts]).encode()).hexdigest()
+
+    def load(self, key: str) -> Any:
+        """The object that it names. `key` is the config's, for errors."""
+        _importer.serve(self.modules)
+        with self.running(key):
+            module = import_module(self.module)
+        if not hasattr(module, self.name):
+            names = [name for name in vars(module) if not name.startswith("_")]
+            raise InputError(
+                f"{key}: {self.modules[self.module].path} defines no {self.name}."
+                + did_you_mean(self.name, names)
+            )
+        return getattr(module, self.name)
+
+    @contextmanager
+    def running(self, key: str, kind: type[Exception] = InputError) -> Iterator[None]:
+        """An exception that passed through the user's code becomes `kind`, with their own line."""
+        try:
+            yield
+        except (Exception, SystemExit) as error:
+            own = {str(file.path) for file in self.modules.values()}
+            frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename in own]
+            if (
+                not frames
+                or isinstance(error, MemoryError)
+                or "OutOfMemory" in type(error).__name__
+            ):
+                raise
+            where, cause = frames[-1], f"{type(error).__name__}: {error}"
+            raise kind(
+                f"{key}: {where.filename}:{where.lineno}: {cause}\n    {where.line}"
+            ) from None
+
+
+class Plugins(BaseModel):
+    format: Literal[1] = 1
+    by_key: dict[str, Plugin] = {}
+
+
+def is_reference(text: str) -> bool:
+    return ":" in text
+
+
+def pin(reference: str) -> Plugin:
+    """Nothing is executed. Raises ValueError, with a sentence for the user."""
+    place, _, name = reference.rpartition(":")
+    is_file = place.endswith(".py")
+    if not (name.isidentifier() and (is_file or all(map(str.isidentifier, place.split("."))))):
+        raise ValueError("must name code as file.py:name or package.module:name.")
+    if is_file:
+        path = Path(place)
+        if not path.is_file():
+            near = did_you_mean(path.name, (other.name for other in path.parent.glob("*.py")))
+            raise ValueError(f"there is no file {path}.{near}")
+        # Under a name of its own, since the file's may be that of an installed module.
+        module = _PREFIX + hashlib.sha256(bytes(path)).hexdigest()[:12]
+        found, root, only = {module: _read(path)}, path.parent, None
+    else:
+        module, only = place, place.partition(".")[0]
+        root = _root_of(only)
+        found = dict(_modules_in(root, [module]))
+        if module not in found:
+            raise ValueError(f"{root / only} has no module {module} that is written in Python.")
+    waiting = list(found)
+    while waiting:
+        imported = _imports(waiting[-1], found[waiting.pop()])
+        local = (
+            one for one in imported if one.partition(".")[0] == only or _is_free(one, root, only)
+        )
+        for other, file in _modules_in(root, local):
+            if other not in found:
+                found[other] = file
+                waiting.append(other)
+        if sum(len(file.text) for file in found.values()) > MAX_SOURCE:
+            raise ValueError("imports over 4 MiB of source from beside it. Install that code.")
+    return Plugin(module=module, name=name, modules=found)
+
+
+def _root_of(top: str) -> Path:
+    """The folder that holds this top-level module or package."""
+    spec = find_spec(top)
+    places = [*(spec.submodule_search_locations or ()), spec.origin] if spec else []
+    if not (places and places[0]):
+        raise ValueError(
+            f"there is no module {top} here. Install it, or name a file: {top}.py:name."
+        )
+    return Path(places[0]).parent
+
+
+def _is_free(module: str, root: Path, package: str | None) -> bool:
+    """Whether a file's import may mean a neighbour, and not a library that we use ourselves."""
+    top = module.partition(".")[0]
+    if package or top in sys.stdlib_module_names or top == __package__:
+        return False
+    if not ((root / f"{top}.py").is_file() or (root / top).is_dir()):
+        return False
+    spec = None if top in _importer.modules else find_spec(top)
+    return (
+        not (spec and spec.origin)
+        or Path(spec.origin).is_relative_to(root / top)
+        or (Path(spec.origin).parent == root)
+    )
+
+
+def _modules_in(root: Path, names: Iterable[str]) -> Iterator[tuple[str, SourceFile]]:
+    """Those of these that lie there, each after its packages."""
+    for name in names:
+        parts = name.split(".")
+        files = [_file_of(root.joinpath(*parts[:depth])) for depth in range(1, len(parts) + 1)]
+        for depth, file in enumerate(files, 1) if any(files) else ():
+            folder = root.joinpath(*parts[:depth])
+            if file:
+                yield ".".join(parts[:depth]), _read(file)
+            elif any(files[depth:]):  # A package without an __init__.py.
+                yield ".".join(parts[:depth]), SourceFile(path=folder / "__init__.py", text="")
+
+
+def _file_of(place: Path) -> Path | None:
+    return next(filter(Path.is_file, (place / "__init__.py", Path(f"{place}.py"))), None)
+
+
+def _read(path: Path) -> SourceFile:
+    try:
+        if path.stat().st_size > MAX_SOURCE:
+            raise ValueError(f"{path} is larger than 4 MiB.")
+        return SourceFile(path=path, text=decode_source(path.read_bytes()))
+    except (OSError, SyntaxError, UnicodeError) as error:
+        raise ValueError(f"{path} cannot be read: {error}.") from None
+
+
+def _imports(module: str, file: SourceFile) -> Iterator[str]:
+    try:
+        tree = ast.parse(file.text)
+    except SyntaxError as error:
+        line = (error.text or "").strip()
+        raise ValueError(f"{file.path}:{error.lineno}: {error.msg}.\n    {line}") from None
+    own = module.split(".")[: None if file.path.name == "__init__.py" else -1]
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.level <= len(own):
+            above = own[: len(own) - node.level + 1] if node.level else []
+            base = ".".join([*above, *filter(None, [node.module])])
+            yield from (f"{base}.{alias.name}" for alias in node.names)
+
+
+class _Importer:
+    """Serves the stored source, under the paths that the user knows."""
+
+    def __init__(self) -> None:
+        self.modules: dict[str, SourceFile] = {}
+
+    def serve(self, modules: dict[str, SourceFile]) -> None:
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+        if any(self.modules.get(name) != file for name, file in modules.items()):
+            for name in modules:  # One process may meet two versions, as when runs are compared.
+                sys.modules.pop(name, None)
+            self.modules |= modules
+
+    def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
+        if not (file := self.modules.get(name)):
+            return None
+        loader: Any = self
+        spec = ModuleSpec(name, loader, origin=str(file.path))
+        spec.has_location = True
+        if file.path.name == "__init__.py":
+            spec.submodule_search_locations = [str(file.path.parent)]
+        return spec
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        file = self.modules[module.__name__]
+        name = str(file.path)
+        linecache.cache[name] = (len(file.text), None, file.text.splitlines(keepends=True), name)
+        exec(compile(file.text, name, "exec"), vars(module))
+
+
+_importer = _Importer()

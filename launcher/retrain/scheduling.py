@@ -1,0 +1,129 @@
+"""The command with which cron calls `retrain`, and the environment that it must bring along."""
+
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+from launcher import secrets
+from launcher.cluster import environment
+from launcher.config.layers import parse_override
+from launcher.config.loading import load
+from launcher.config.schema import Config
+from launcher.config.slurm import side_job
+from launcher.config.variables import SECTIONS, mapping_at
+from launcher.errors import InputError
+from launcher.retrain.cron import MAX_COMMAND, Table
+
+_CARRIED = re.compile(
+    r"SLURM_(CONF(_SERVER)?|CLUSTERS|JWT)|SBATCH_(ACCOUNT|PARTITION|QOS|CONSTRAINT|RESERVATION|WCKEY)"
+    r"|(HF|HUGGINGFACE|HUGGING_FACE|TRANSFORMERS|WANDB|MLFLOW|DATABRICKS|NCCL|GLOO|TRITON)_\w+"
+    r"|(PY)?TORCH_\w+|(CUDA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_(HOME|DEVICE_ORDER)|(OMP|MKL)_NUM_THREADS"
+    r"|PYTHON(PATH|HOME|USERBASE|NOUSERSITE)|LD_(LIBRARY_PATH|PRELOAD)|XDG_(CACHE|CONFIG)_HOME"
+    r"|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE|NETRC|(?i:(https?|all|no)_proxy)"
+)
+"""What decides which cluster, devices, libraries, caches, trackers and network a run uses."""
+
+
+def key(config_file: Path, overrides: list[str]) -> str:
+    """What tells entries apart. It needs no valid config, so that one can always be removed."""
+    outputs = [override for override in overrides if override.startswith("output=")]
+    return "\n".join([str(config_file.resolve()), *outputs])
+
+
+def command(
+    table: Table, config_file: Path, overrides: list[str], config: Config
+) -> tuple[str, list[str]]:
+    """With warnings of what cron will lack."""
+    for override in overrides:
+        if _may_hold_secret(override):
+            name = override.partition("=")[0]
+            raise InputError(f"{name}: a secret could stand in the crontab. Put it in the config.")
+    variables, warnings = _variables(config_file, overrides, config)
+    # `module` and `conda` exist only once the profile has been read.
+    login = ["bash", "-lc", 'exec "$@"', "-"] if config.slurm and config.slurm.setup else []
+    retrain = [sys.executable, "-m", "launcher", "retrain", str(config_file.absolute())]
+    retrain += [*overrides, "--quiet"]
+    log = ""
+    if table.program == "scrontab":
+        log = str(config.output / "retrain.log")  # A #SCRON line could not hold every path.
+    else:
+        retrain.append("--wait")  # In a job, that would hold an allocation while the run lasts.
+    # Only overrides are relative to the working directory.
+    folder = str(Path.cwd() if overrides else config_file.absolute().parent)
+    for path in _paths():
+        text = table.command(folder, [*login, "env", f"PATH={path}", *variables, *retrain], log)
+        if len(text) < MAX_COMMAND - 100:
+            break
+    return text, warnings
+
+
+def scron_options(config: Config) -> dict[str, str]:
+    """A tick checks and submits, so it is a small job."""
+    if not config.slurm:
+        raise InputError("--scrontab: needs a `slurm:` section, or the tick itself would train.")
+    site = side_job(config.slurm, config.merge.slurm if config.merge else None)
+    return site.model_dump(include={"partition", "account", "qos"}, exclude_none=True) | {
+        "job-name": re.sub(r"[^\w.-]", "_", f"{config.output.name}-retrain"),
+        "time": "60",
+        "mem": "4G",
+        "output": os.devnull,
+    }
+
+
+def _paths() -> list[str]:
+    """The user's PATH, and for a line that gets too long the part of it that is needed."""
+    own = [entry for entry in os.get_exec_path() if entry.startswith("/") and Path(entry).is_dir()]
+    programs = filter(None, map(shutil.which, ("sbatch", "srun", "scontrol", "nvidia-smi")))
+    needed = [str(Path(program).parent) for program in programs]
+    python, system = str(Path(sys.executable).parent), ["/usr/bin", "/bin"]
+    return [":".join(dict.fromkeys([python, *some, *system])) for some in (own, needed)]
+
+
+def _may_hold_secret(override: str) -> bool:
+    given = parse_override(override, 1, []).plain()
+    retrain = mapping_at(given, "retrain")
+    env = [item for key in SECTIONS for item in mapping_at(given, f"{key}.env").items()]
+    return (
+        bool(retrain.get("webhook"))
+        or secrets.holds_secret(str(retrain))
+        or any(not (value is None or secrets.is_setting(name, str(value))) for name, value in env)
+    )
+
+
+def _variables(
+    config_file: Path, overrides: list[str], config: Config
+) -> tuple[list[str], list[str]]:
+    """`NAME=value` for what a tick needs of this environment, and warnings of what is left out."""
+    jobs = filter(None, (config.slurm, config.merge.slurm if config.merge else None))
+    inherited = {name for job in jobs for name, value in job.env.items() if value is None}
+    now = dict(os.environ)
+
+    def is_named(name: str) -> bool:
+        with environment.replaced({other: now[other] for other in now if other != name}):
+            try:
+                return load(config_file, overrides).config != config
+            except InputError:
+                return True
+
+    variables, warnings = [], []
+    for name, value in sorted(now.items()):
+        if name == "PATH":
+            continue
+        # What the config names is part of a path, which needs no proof that it is a setting.
+        if is_named(name):
+            public = not secrets.holds_secret(f"{name}={value}")
+        elif _CARRIED.fullmatch(name) or name in inherited:
+            public = secrets.is_setting(name, value)
+        else:
+            continue
+        if public:
+            variables.append(f"{name}={value}")
+        else:
+            warnings.append(
+                f"{name} is a secret, or could be one, so the entry does not hold it. If runs need "
+                "it, log in with its tool, or put it under slurm.env in a file that only you can "
+                "read."
+            )
+    return variables, warnings

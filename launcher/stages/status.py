@@ -1,0 +1,226 @@
+"""A run's state: what its stages recorded, corrected by whether anything still works on them."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from pydantic import BaseModel, Field, computed_field
+
+from launcher.cluster import slurm
+from launcher.errors import InputError, RunError
+from launcher.merging import report
+from launcher.runs import faults, locks, logs, metrics, result, stored
+from launcher.runs.attempts import Mailbox
+from launcher.runs.folder import RunFolder, Setup
+from launcher.runs.records import Attempt, Fault, Stage, StageRecord, State, Submission
+
+
+class StageStatus(BaseModel):
+    name: Stage
+    state: State
+    job: str | None = None
+    reason: str | None = None
+    """Why it waits, or why it was stopped."""
+    fault: Fault | None = None
+
+
+class RoundStatus(BaseModel):
+    round: int
+    eval_loss: float | None
+    aggregation_error: float | None
+    clients: list[str]
+    left_out: list[str]
+
+
+class Status(BaseModel):
+    """What `status --json` prints."""
+
+    run: str
+    state: State
+    stage: Stage
+    reason: str | None
+    step: int
+    steps: int | None
+    loss: float | None
+    eval_loss: float | None
+    round: int | None = None
+    """Of a federated run, the last that is finished."""
+    planned_rounds: int | None = None
+    rounds: list[RoundStatus] = []
+    tokens_per_second: float | None
+    seconds_left: float | None
+    error: str | None
+    advice: str | None
+    log: str | None
+    stages: list[StageStatus]
+    attempts: list[Attempt]
+    adapter: str | None
+    model: str | None
+    merged: str | None
+    doubts: list[str] = Field(exclude=True)
+    """Why the state may be out of date, and what it leaves unsaid."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @cached_property
+    def warnings(self) -> list[str]:
+        """Read only when they are shown: logs may be long, and waiting asks again and again."""
+        run = RunFolder(Path(self.run))
+        return [*logs.warnings(run), *_damage(run), *self.doubts]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @cached_property
+    def worse_than_start(self) -> str | None:
+        """If the result's held-out loss is above that before training, a sentence that says so."""
+        if not (self.adapter or self.model or self.merged):
+            return None
+        run = RunFolder(Path(self.run))
+        losses = [one.eval_loss for one in self.rounds if one.eval_loss is not None]
+        start, *later = losses or metrics.eval_losses(run.metrics) or [0]
+        with suppress(InputError):
+            later = [min(later)] if later and run.config().train.keep_best else later
+        if later and later[-1] > start:
+            return f"the held-out loss rose from {start:.4f} at the start to {later[-1]:.4f}"
+        return None
+
+    @property
+    def active(self) -> bool:
+        return self.state in ("pending", "running")
+
+
+def status(run: RunFolder, strict: bool = False) -> Status:
+    """With `strict`, it raises rather than guess where Slurm does not answer."""
+    submission, doubts = RunFolder.open(run.path).submission(), []
+    stages: list[StageStatus] = []
+    for name in submission.stages:
+        stage = StageStatus(name=name, state=run.record(name).state, job=submission.jobs.get(name))
+        if stage.state == "completed" or not (before := _current(stages)):
+            try:
+                stage = _looked_into(run, submission, stage)
+            except slurm.SlurmError as error:
+                if strict:
+                    raise RunError(
+                        f"Cannot tell whether job {stage.job} is alive: {error}. Try again, or "
+                        "end the run with `cancel` on its cluster."
+                    ) from None
+                doubts.append(f"Slurm does not answer ({error}), so this is the last known state.")
+        elif before.state in ("failed", "stopped"):
+            stage.state, stage.reason = "stopped", f"{before.name} did not finish"
+        else:
+            stage.state, stage.reason = "pending", f"waits for {before.name}"
+        stages.append(stage)
+
+    current = _current(stages) or stages[-1]
+    progress = metrics.progress(run.metrics)
+    setup = run.read("setup", Setup)
+    rounds = [
+        RoundStatus(
+            round=record.round,
+            eval_loss=record.evaluation.get("eval_loss"),
+            aggregation_error=record.aggregation_error,
+            clients=list(record.weights),
+            left_out=list(record.left_out),
+        )
+        for record in run.rounds.finished()
+    ]
+    training = (current.name, current.state) == ("train", "running")
+    if current.state == "completed":
+        outputs = (run.result, *[run.merged] * ("merge" in submission.stages))
+        doubts += [f"{path} was deleted." for path in outputs if not path.exists()]
+    return Status(
+        run=str(run.path),
+        state=current.state,
+        stage=current.name,
+        reason=current.reason,
+        steps=setup.steps if setup else None,
+        round=rounds[-1].round if rounds else None,
+        planned_rounds=setup.rounds if setup else None,
+        rounds=rounds,
+        eval_loss=rounds[-1].eval_loss if rounds else metrics.eval_loss(run.metrics),
+        seconds_left=progress.seconds_left(setup) if setup and training else None,
+        error=str(current.fault) if current.fault and current.state == "failed" else None,
+        advice=current.fault.advice if current.fault else None,
+        log=current.fault.log if current.fault else None,
+        stages=stages,
+        attempts=run.record("train").attempts,
+        adapter=str(run.adapter) if run.holds(run.adapter) else None,
+        model=str(run.model) if run.result == run.model and run.holds(run.model) else None,
+        merged=str(run.merged) if run.holds(run.merged) else None,
+        doubts=doubts,
+        **progress.model_dump(exclude={"seconds_per_step"}),
+    )
+
+
+def _damage(run: RunFolder) -> Iterator[str]:
+    for path in stored.damaged(run.state):
+        spare = ", so its spare copy is used" if stored.intact_copy(path) else ""
+        yield f"{path} is missing or damaged{spare}."
+    if run.config_is_edited():
+        yield f"{run.config_file} was edited or damaged. The run keeps the submitted settings."
+
+
+def _current(stages: list[StageStatus]) -> StageStatus | None:
+    return next((stage for stage in stages if stage.state != "completed"), None)
+
+
+def _looked_into(run: RunFolder, submission: Submission, stage: StageStatus) -> StageStatus:
+    job = None
+    if stage.state in ("pending", "running"):
+        # A job that asks about itself is alive, which says nothing of the run.
+        if stage.job and not stage.job == submission.borrowed == os.environ.get("SLURM_JOB_ID"):
+            job = slurm.job(stage.job)
+            alive = job is not None and job.alive
+        else:
+            alive = locks.is_worked_on(run)
+        if alive:
+            if job and job.state != "RUNNING" and job.state != "COMPLETING":
+                stage.state = "pending"
+                stage.reason = job.state.lower() if job.reason == "None" else job.reason
+            return stage
+    # Read again: the stage may have ended while Slurm was being asked.
+    record = run.record(stage.name)
+    stage.state, stage.fault = record.state, record.fault
+    if record.state in ("pending", "running"):
+        stage.state, stage.fault = _ended_without_a_word(run, stage.name, record, job)
+    if stage.state == "completed" and (problem := _broken_output(run, stage.name)):
+        advice = "Submit the run again, to have that written anew."
+        stage.state, stage.fault = "failed", Fault(kind="error", message=problem, advice=advice)
+    if stage.state == "stopped" and stage.fault:
+        stage.reason = str(stage.fault)
+    return stage
+
+
+def _broken_output(run: RunFolder, stage: Stage) -> str | None:
+    """An output that was deleted as a whole has freed disk, as long as the model is in another."""
+    with suppress(PermissionError):  # Someone else's files may be private.
+        if stage == "merge" and run.holds(run.merged) and run.merged.exists():
+            return report.problem(run.merged)
+        if stage == "train" and run.holds(run.result) and run.result.is_dir():
+            return result.damage(run)
+        if stage == "train" and report.problem(run.merged):
+            return f"{run.result} is gone"
+    return None
+
+
+def _ended_without_a_word(
+    run: RunFolder, stage: Stage, record: StageRecord, job: slurm.SlurmJob | None
+) -> tuple[State, Fault]:
+    if run.cancel_marker.exists() or (job and job.state == "CANCELLED"):
+        return "stopped", Fault(kind="stop", message="cancelled", advice=faults.AGAIN)
+    if record.state == "pending" and record.fault:
+        return "stopped", record.fault.model_copy(update={"advice": faults.AGAIN})
+    if not run.read(stage, StageRecord):
+        message = f"{run.record_file(stage)} is missing or damaged"
+        return "failed", Fault(kind="lost", message=message, advice=faults.AGAIN)
+    log = run.stage_log(stage)
+    said = logs.last_lines(log, record.log_offset)
+    if record.state == "pending" and not said and not job:
+        return "stopped", Fault(kind="stop", message="it never started", advice=faults.AGAIN)
+    if len(record.attempts) > record.earlier_attempts and not record.attempts[-1].ended:
+        accounts = Mailbox.of(run, record.attempts[-1].number).faults()
+        if accounts and accounts[0].kind != "communication":
+            return "stopped" if accounts[0].kind == "stop" else "failed", accounts[0]
+    state = job.state if job else None
+    fault = faults.of_silent_job(stage, state, said * (record.state == "pending"))
+    return "failed", fault.model_copy(update={"log": str(log)})

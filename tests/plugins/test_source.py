@@ -1,0 +1,70 @@
+"""How users' code is named, stored and imported."""
+
+import pytest
+
+from launcher.config.loading import load
+from launcher.errors import InputError
+from launcher.runs import identity
+from tests.runs.recorded import recorded
+
+CONFIG = "output: run\nmodel: {name: m}\ndata: {train: t, transform: '%s'}\n"
+MINE = "def clean(row):\n    from helpers.text import tidy\n    return tidy(row)\n"
+
+
+@pytest.fixture
+def project(tmp_path):
+    (tmp_path / "helpers").mkdir()
+    (tmp_path / "helpers/text.py").write_text("def tidy(row):\n    return row['a']\n")
+    (tmp_path / "json.py").write_text(MINE)
+    (tmp_path / "run.yaml").write_text(CONFIG % "json.py:clean")
+    return tmp_path
+
+
+def test_a_run_keeps_the_source_that_it_was_submitted_with(project):
+    config, run = load(project / "run.yaml").config, recorded(project / "run")
+    run.store(config, run.plan())
+    (project / "json.py").unlink()
+    (project / "helpers/text.py").write_text("tidy = None")
+    plugin = run.config().plugins["data.transform"]
+    clean = plugin.load("data.transform")
+    assert clean({"a": 1}) == 1
+    with pytest.raises(InputError) as error, plugin.running("data.transform"):
+        clean({})
+    assert f"{project}/helpers/text.py:2: KeyError: 'a'\n    return row['a']" in str(error.value)
+
+
+def test_an_edit_is_a_change_of_the_run_and_a_move_is_none(project):
+    before = load(project / "run.yaml").config
+    (project / "json.py").rename(project / "mine.py")
+    (project / "run.yaml").write_text(CONFIG % "mine.py:clean")
+    assert identity.changed_settings(before, load(project / "run.yaml").config) == []
+    (project / "helpers/text.py").write_text("tidy = dict")
+    (change,) = identity.changed_settings(before, load(project / "run.yaml").config)
+    assert change.startswith("data.transform: its source")
+
+
+def test_a_module_is_named_with_its_package(project, monkeypatch):
+    (project / "lab_code").mkdir()
+    (project / "lab_code/__init__.py").write_text("")
+    (project / "lab_code/rows.py").write_text("from .names import NAME\nclean = NAME")
+    (project / "lab_code/names.py").write_text("NAME = 'first'")
+    monkeypatch.syspath_prepend(project)
+    config = load(project / "run.yaml", ["data.transform=lab_code.rows:clean"]).config
+    (project / "lab_code/names.py").write_text("NAME = 'second'")
+    assert config.plugins["data.transform"].load("") == "first"
+
+
+@pytest.mark.parametrize(
+    ("reference", "said"),
+    [
+        ("json.py", "file.py:name or package.module:name"),
+        ("jsn.py:clean", 'Did you mean "json.py"'),
+        ("nowhere.rows:clean", "there is no module nowhere"),
+        ("broken.py:clean", "broken.py:2: invalid syntax"),
+    ],
+)
+def test_a_wrong_reference_is_named_with_its_place(project, reference, said):
+    (project / "broken.py").write_text("\nclean = = 1\n")
+    (project / "run.yaml").write_text(CONFIG % reference)
+    with pytest.raises(InputError, match=f"run.yaml:3: data.transform: .*{said}"):
+        load(project / "run.yaml")
