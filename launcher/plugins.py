@@ -6,11 +6,12 @@ imports that copy, so an edit does not change a run that is queued or under way.
 
 import ast
 import hashlib
+import inspect
 import json
 import linecache
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.machinery import ModuleSpec
@@ -57,6 +58,28 @@ class Plugin(BaseModel):
                 + did_you_mean(self.name, names)
             )
         return getattr(module, self.name)
+
+    def function(self, key: str, argument: str) -> Callable[[Any], Any]:
+        """What `load` gives, if that can be called with one argument."""
+        found: Callable[[Any], Any] = self.load(key)
+        try:
+            inspect.signature(found).bind(None)
+        except TypeError:
+            raise InputError(
+                f"{key}: {self.place}: {self.name} must be a function of one argument, as in "
+                f"`def {self.name}({argument}):`."
+            ) from None
+        except ValueError:  # Compiled code may not tell its signature.
+            pass
+        return found
+
+    @property
+    def place(self) -> str:
+        """Its file, with the line that defines it."""
+        file = self.modules[self.module]
+        body = ast.parse(file.text).body
+        lines = [node.lineno for node in body if getattr(node, "name", None) == self.name]
+        return f"{file.path}:{lines[-1]}" if lines else str(file.path)
 
     @contextmanager
     def running(self, key: str, kind: type[Exception] = InputError) -> Iterator[None]:

@@ -19,7 +19,7 @@ from launcher.runs.plan import PinnedData
 _TOKENIZER_FILES = re.compile(
     r"token|vocab|merges|chat_template|^config\.json$|\.(model|py|jinja)$"
 )
-_IN_THE_FILES = {"train", "eval", "columns", "template"}
+_IN_THE_FILES = {"train", "eval", "columns", "template", "transform"}
 """The settings that count by what they were resolved to."""
 
 
@@ -52,12 +52,17 @@ def _key(config: Config, model: PinnedModel, data: PinnedData) -> str:
         if _TOKENIZER_FILES.search(path.name) and path.is_file()
     }
     content = [
-        [formats.suffix(file.path), file.model_dump(exclude={"path", "size", "modified"})]
+        [
+            formats.suffix(file.path),
+            file.model_dump(exclude={"path", "size", "modified", "transformed"}),
+        ]
         for file in data.files
     ]
     settings = config.data.model_dump(mode="json", exclude={*_IN_THE_FILES, "shuffle", "cache"})
     settings["long_rows"] = config.long_rows
     parts = [FORMAT, files, config.model.new_tokens, data.template or config.data.template]
+    if config.data.transform:
+        settings["transform"] = config.plugins["data.transform"].digest
     if data.tokenizer:
         parts.append(_companions(data.tokenizer))
     if config.task.type in RETRIEVAL:

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -27,7 +28,7 @@ from launcher.data.formats import Record
 from launcher.data.sources import is_large
 from launcher.data.summary import Summary
 from launcher.data.tokenizer import adapter_stop_ids
-from launcher.data.tokens import Encoded, RowStats
+from launcher.data.tokens import Encoded, RowStats, Tally
 from launcher.errors import InputError
 from launcher.privacy import Readers
 from launcher.runs.plan import PinnedData
@@ -121,23 +122,29 @@ def _clear_abandoned(cache: Path) -> None:
 
 
 def _encode(
+    config: Config,
     encoder: AnyEncoder,
     data: PinnedData,
     limits: Mapping[int, float | None],
     read: dict[int, float],
 ) -> Iterator[Encoded]:
     """Encode these files up to their limits, noting in `read` the share of each that was read."""
+    filtered: deque[Tally] = deque()  # One for each batch that is under way.
 
     def batches() -> Iterator[tuple[int, list[Record]]]:
         for number, limit in limits.items():
             batch, size = [], 0
-            for record in rows.records(data.files[number], limit):
-                batch.append(record)
-                size += record.size + 64
+            filtered.append(Tally())
+            for record, made in rows.transformed(config, data.files[number], limit):
+                if not made:
+                    filtered[-1].add((number, record.line))
+                batch += made
+                size += sum(one.size + 64 for one in made)
                 read[number] = record.done
                 if size > _BATCH:
                     yield number, batch
                     batch, size = [], 0
+                    filtered.append(Tally())
             yield number, batch
 
     problems = rows.BadRows()
@@ -145,13 +152,14 @@ def _encode(
     for encoded in workers.encode(encoder, batches(), workers.count(size)):
         for line, error in encoded.problems:
             problems.add(data.files[encoded.file], line, error)
+        encoded.report.filtered = filtered.popleft()
         yield encoded
     problems.report()
 
 
 def _write(folder: Path, config: Config, encoder: AnyEncoder, data: PinnedData, log: Log) -> None:
     sources.verify(data)
-    table, report = _write_tokens(folder, encoder, data, log)
+    table, report = _write_tokens(folder, config, encoder, data, log)
     # A file that grew while it was read would be cached under the key of its old content.
     sources.verify(data)
     sides = mixing.split(table, data.files, config.data.eval_size)
@@ -189,7 +197,7 @@ def _write(folder: Path, config: Config, encoder: AnyEncoder, data: PinnedData, 
 
 
 def _write_tokens(
-    folder: Path, encoder: AnyEncoder, data: PinnedData, log: Log
+    folder: Path, config: Config, encoder: AnyEncoder, data: PinnedData, log: Log
 ) -> tuple[NDArray[np.void], RowStats]:
     report, tables, parts = RowStats(), [np.zeros(0, ROW)], [np.zeros(0, PART)]
     read: dict[int, float] = {}
@@ -208,7 +216,7 @@ def _write_tokens(
         (folder / "trained.bin").open("wb") as trained,
         progress,
     ):
-        for encoded in _encode(encoder, data, dict.fromkeys(range(len(data.files))), read):
+        for encoded in _encode(config, encoder, data, dict.fromkeys(range(len(data.files))), read):
             ids.write(encoded.ids.tobytes())
             trained.write(encoded.trained.tobytes())
             tables.append(encoded.rows)
@@ -283,5 +291,5 @@ def _keep_apart(
 
 def _estimate(config: Config, encoder: AnyEncoder, data: PinnedData) -> Summary:
     read: dict[int, float] = {}
-    batches = list(_encode(encoder, data, rows.sample(data, _SAMPLE), read))
+    batches = list(_encode(config, encoder, data, rows.sample(data, _SAMPLE), read))
     return summary.estimate(config.data, data, encoder, batches, read)

@@ -8,6 +8,7 @@ from launcher.data.cells import BadRow, UnknownColumns
 from launcher.data.formats import Record
 from launcher.data.ledger import Ledger
 from launcher.data.prompts import prompt_hash
+from launcher.data.transform import TransformFailure
 from launcher.runs.plan import PinnedFile
 
 SHAPES = {"sft": shapes, "dpo": preferences, "embedding": retrieval, "reranker": retrieval}
@@ -21,6 +22,16 @@ class Reader:
 
     def parse(self, record: Record) -> Any:
         """A `shapes.Row`, `preferences.Preference` or `retrieval.Query`, or else `BadRow`."""
+        if isinstance(record.value, TransformFailure):
+            raise UnknownColumns(record.value.reason)  # Said once, however many rows it fails on.
+        try:
+            return self._parse(record)
+        except BadRow as error:
+            if self._file.transformed and isinstance(record.value, dict):
+                raise type(error)(f"after data.transform, {error}") from None
+            raise
+
+    def _parse(self, record: Record) -> Any:
         try:
             row = self._shapes.parse(record.value, self._file.columns, self.ledger)
         except UnknownColumns:

@@ -12,6 +12,7 @@ from launcher.data.cells import BadRow, UnknownColumns, fold
 from launcher.data.formats import Record
 from launcher.data.prompts import prompt_hash
 from launcher.data.reader import SHAPES, Reader
+from launcher.data.transform import Transform
 from launcher.errors import InputError, did_you_mean
 from launcher.runs.plan import PinnedData, PinnedFile
 
@@ -45,19 +46,36 @@ class BadRows:
             raise InputError(*self._found)
 
 
-def records(file: PinnedFile, limit: float | None = None) -> Iterator[Record]:
-    """The file's records, or the first of them up to about `limit` characters."""
-    size, is_header = 0, SHAPES[file.task].is_header
-    every = formats.read(file.path, lambda names: is_header(names, file.columns))
+def records(file: PinnedFile) -> Iterator[Record]:
+    """The file's records as they were written."""
+    is_header = SHAPES[file.task].is_header
+    # Such a row may be any object with a single list, which would pass for the list of all rows.
+    any_shape = file.transformed and formats.suffix(file.path) in (".jsonl", ".ndjson")
+    every = formats.read(file.path, lambda names: any_shape or is_header(names, file.columns))
     if file.rows:
         count, sliced = file.rows[1] - file.rows[0], islice(every, *file.rows)
         every = (record._replace(done=n / count) for n, record in enumerate(sliced, 1))
-    for record in every:
-        yield record
+    return every
+
+
+def transformed(
+    config: Config, file: PinnedFile, limit: float | None = None
+) -> Iterator[tuple[Record, list[Record]]]:
+    """Each record with those that `data.transform` makes of it, up to about `limit` characters."""
+    transform = Transform(config.plugins["data.transform"]) if config.data.transform else None
+    size, any_kept = 0, False
+    for record in records(file):
+        made = transform(record) if transform else [record]
+        yield record, made
         # However short, a row takes some time.
         size += max(record.size, 256)
-        if limit is not None and size > limit:
+        any_kept = any_kept or bool(made)
+        if limit is not None and size > limit and any_kept:
             return
+
+
+def _kept(config: Config, file: PinnedFile, limit: float | None = None) -> Iterator[Record]:
+    return (record for _, made in transformed(config, file, limit) for record in made)
 
 
 def sample(data: PinnedData, size: int) -> dict[int, float | None]:
@@ -86,7 +104,7 @@ def check_rows(config: Config, data: PinnedData) -> list[str]:
     for number, limit in limits.items():
         file, empty = data.files[number], True
         reader = Reader(config, file)
-        for record in records(file, limit):
+        for record in _kept(config, file, limit):
             empty = False
             try:
                 row = reader.parse(record)
@@ -103,10 +121,11 @@ def check_rows(config: Config, data: PinnedData) -> list[str]:
         ignored |= {fold(name.rpartition(".")[2]) for name in reader.ledger.unused}
         for name, advice in reader.ledger.doubts.items():
             unused[f'{file.path}: the column "{name}" is not used. {advice}'] = None
-        if empty:
+        if empty and not next(records(file), None):
             problems.add(file, None, BadRow("has no rows."))
     problems.report()
-    _check_columns_exist(data, list(seen))
+    if seen:
+        _check_columns_exist(data, list(seen))
     warnings, prefix = [*data.doubts, *unused], "In a sample: " if large else ""
     warnings += [
         f'{prefix}data.ignore_columns: no row has "{name}".{did_you_mean(name, seen)}'
@@ -148,7 +167,7 @@ def hashed(config: Config, file: PinnedFile) -> Iterator[tuple[int, int, Record]
 def prompts(config: Config, file: PinnedFile) -> Iterator[int | None]:
     """For each row, the hash of its prompt, or nothing if it is a bad one."""
     reader = Reader(config, file)
-    for record in records(file):
+    for record in _kept(config, file):
         try:
             yield prompt_hash(reader.parse(record))
         except BadRow:
@@ -172,7 +191,7 @@ def _content(row: object) -> object:
 def _good(config: Config, file: PinnedFile) -> Iterator[tuple[object, Record]]:
     """Bad rows are left to the checks."""
     reader = Reader(config, file)
-    for record in records(file):
+    for record in _kept(config, file):
         try:
             yield reader.parse(record), record
         except BadRow:

@@ -28,6 +28,7 @@ def take(
 
     def length(file: PinnedFile, most: int | None = None) -> tuple[int, float]:
         question = ["rows", file.fingerprint, file.path.name, file.columns, file.task, most]
+        question += ["transformed"] * file.transformed
         return memo.get(question, lambda: _length(file, most))
 
     def between(names: list[str], start: int, stop: int) -> Iterator[tuple[str, PinnedFile]]:

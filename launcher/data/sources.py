@@ -48,7 +48,15 @@ def locate(config: Config, earlier: PinnedData | None = None, *, often: bool = F
     problems: list[str] = []
     for number, (side, source) in enumerate(sources):
         columns = config.data.columns if source.columns is None else source.columns
-        pin = partial(_pin, side, number, source.weight, columns, config.task.type)
+        pin = partial(
+            _pin,
+            side,
+            number,
+            source.weight,
+            columns,
+            config.task.type,
+            bool(config.data.transform),
+        )
         asked = f"{source.path}@{source.revision or 'main'}"
         clients = {file.path for file in data.files if file.side == "train"}
         ours = (config.output, root)
@@ -102,7 +110,7 @@ def _begun_on(
 def select(source: Source) -> Selection:
     """The training files of one source, for a command that has no config."""
     try:
-        return Selector(source, "train", partial(_pin, "train", 0, 1.0, {}, "sft")).select()
+        return Selector(source, "train", partial(_pin, "train", 0, 1.0, {}, "sft", False)).select()
     except InputError as error:
         raise InputError(*(one.removeprefix("data.train: ") for one in error.problems)) from None
 
@@ -112,7 +120,13 @@ def files_of(name: str) -> list[Path]:
 
 
 def _pin(
-    side: Side, source: int, weight: float, columns: dict[str, str], task: TaskType, path: Path
+    side: Side,
+    source: int,
+    weight: float,
+    columns: dict[str, str],
+    task: TaskType,
+    transformed: bool,
+    path: Path,
 ) -> PinnedFile:
     try:
         with path.open("rb") as file:
@@ -131,6 +145,7 @@ def _pin(
         size=size,
         modified=modified,
         task=task,
+        transformed=transformed,
     )
 
 

@@ -37,6 +37,8 @@ class Summary(BaseModel):
     truncated: int
     dropped: int
     """Left out for their length, or because what they teach lies beyond `max_length`."""
+    dropped_by_transform: int = 0
+    """Rows of either split for which `data.transform` returned nothing."""
     also_held_out: int = 0
     """Left out of training, because `data.eval` has them too."""
     unlabelled: int
@@ -52,11 +54,12 @@ class Summary(BaseModel):
     warnings: list[str] = Field(default_factory=list)
 
     def counts(self) -> str:
+        filtered = f", {self.dropped_by_transform:,} dropped by data.transform"
         return (
             f"{self.examples:,} examples to train on, {self.eval_examples:,} held out; "
             f"{self.tokens:,} tokens per epoch, {self.trained_tokens:,} of them trained; "
             f"{self.truncated:,} rows truncated, {self.dropped:,} dropped as too long, "
-            f"{self.unlabelled:,} without an answer."
+            f"{self.unlabelled:,} without an answer{filtered * bool(self.dropped_by_transform)}."
         )
 
     def public(self) -> dict[str, Any]:
@@ -81,6 +84,7 @@ def describe(
         longest=report.largest_sample or min(report.longest, encoder.max_length),
         truncated=report.truncated.count,
         dropped=report.dropped.count + report.cut_off.count + report.made_equal.count,
+        dropped_by_transform=report.filtered.count,
         unlabelled=report.unanswered.count,
         stop_token_ids=encoder.stop_token_ids(report.kinds),
         new_token_ids=encoder.new_token_ids,
@@ -210,6 +214,8 @@ def _losses(encoder: AnyEncoder, data: PinnedData, report: RowStats) -> list[str
 
 def refuse_empty(side: str, encoder: AnyEncoder, data: PinnedData, report: RowStats) -> InputError:
     reasons = _losses(encoder, data, report)
+    if report.filtered.count:
+        reasons.append(f"Rows dropped by data.transform: {report.filtered.count:,}.")
     too_long = report.cut_off.count or report.dropped.count or report.made_equal.count
     advice = " Raise data.max_length." if too_long else ""
     return InputError(

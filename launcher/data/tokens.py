@@ -40,6 +40,8 @@ class RowStats:
 
     truncated: Tally = field(default_factory=Tally)
     dropped: Tally = field(default_factory=Tally)
+    filtered: Tally = field(default_factory=Tally)
+    """Dropped by `data.transform`."""
     cut_off: Tally = field(default_factory=Tally)
     """Left without a trained token by truncation."""
     made_equal: Tally = field(default_factory=Tally)

@@ -108,7 +108,7 @@ def _unseen(today: _HeldOut, file: Path | None) -> tuple[_HeldOut, int]:
 
 def _earlier(rows: RunRows, today: _HeldOut) -> _HeldOut | None:
     """Without those that the candidate was trained on. Nothing if they are just today's."""
-    config = today.config.model_copy(update={"data": rows.settings})
+    config = today.config.model_copy(update={"data": rows.settings}).with_plugins(rows.plugins)
     then = _HeldOut.of(config, today.model, rows.data)
     if not today.config.data.train_on_eval:
         then = then.only(~then.among(today.data.train))

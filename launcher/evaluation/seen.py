@@ -19,8 +19,10 @@ def hashes(run: RunFolder, config: Config) -> NDArray[np.uint64]:
         data = run.plan().data
         trained = Prepared(data.cache).train.rows
         found += [trained["hash"], trained["prompt"]]
-        if run.config().data.split_by != config.data.split_by:
-            both = [one[:2] for file in data.files for one in rows.hashed(config, file)]
+        if (then := run.config()).data.split_by != config.data.split_by:
+            settings = then.data.model_copy(update={"split_by": config.data.split_by})
+            then = then.model_copy(update={"data": settings})
+            both = [one[:2] for file in data.files for one in rows.hashed(then, file)]
             own, prompts = np.array(both, np.uint64).reshape(-1, 2).T
             found.append(prompts[np.isin(own, trained["hash"])])
     return np.unique(np.concatenate(found))

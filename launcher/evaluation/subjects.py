@@ -9,11 +9,12 @@ from launcher.artifacts import hub
 from launcher.artifacts.pinned import PinnedModel
 from launcher.config.data import DataConfig
 from launcher.config.schema import AdapterConfig, Config
-from launcher.data import sources
+from launcher.data import sources, transform
 from launcher.errors import InputError
 from launcher.evaluation.needs import frozen, unquantized
 from launcher.evaluation.results import Role
 from launcher.merging import report
+from launcher.plugins import Plugin
 from launcher.runs import result
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import PinnedData, Plan
@@ -28,6 +29,8 @@ class RunRows(BaseModel):
 
     settings: DataConfig
     data: PinnedData
+    plugins: dict[str, Plugin] = {}
+    """Its transform, which made those rows."""
 
 
 class ScoringRequest(BaseModel):
@@ -56,7 +59,8 @@ class Subject:
         data, own = run.plan().data, self.plan.data
         mine = {"template": own.template, "tokenizer": own.tokenizer, "cache": data.cache.parent}
         settings = run.config().data.model_copy(update=asked)
-        return RunRows(settings=settings, data=data.model_copy(update=mine))
+        code = {key: one for key, one in run.config().plugins.items() if key == transform.KEY}
+        return RunRows(settings=settings, data=data.model_copy(update=mine), plugins=code)
 
 
 def subjects(run: RunFolder, config: Config, current: RunFolder | None) -> dict[Role, Subject]:

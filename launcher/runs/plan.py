@@ -24,6 +24,8 @@ class PinnedFile(BaseModel):
     modified: int
     task: TaskType = "sft"
     """Whose rows it should hold."""
+    transformed: bool = False
+    """Whether they pass through `data.transform`, and so may have any shape."""
     rows: tuple[int, int] | None = None
     """Where a split is a slice: the first of its rows to use and the one past the last, from 0."""
     share: float = 1
