@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from launcher import events
 from launcher.distributed.world import World
 from launcher.errors import InputError, RunError, is_out_of_room
 
@@ -46,4 +47,4 @@ def room_needed() -> Iterator[None]:
 
 def warn(world: World, message: str) -> None:
     if world.main:
-        print(f"warning: {message}", flush=True)
+        events.warn(message)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import xxhash
 
+from launcher import events
 from launcher.artifacts.files import read_settings
 from launcher.artifacts.kinds import max_length
 from launcher.artifacts.pinned import PinnedModel
@@ -82,7 +83,7 @@ def score(folder: RunFolder, world: World) -> Scores:
     # Last, since generating changes the model's attention.
     if config.task.type == "sft" and (config.evaluate or EvaluateConfig()).generate:
         if plan.engine.offload_parameters:
-            print("warning: the model does not fit one GPU, so no answers are generated")
+            events.warn("the model does not fit one GPU, so no answers are generated")
             return scores
         _add_answers(scores, loop, today)
         if then and scores.earlier and config.retrain.gate.metric == "exact_match":

@@ -12,11 +12,11 @@ import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from launcher import imports
+from launcher import events, imports
 from launcher.cluster import environment, layout
 from launcher.config.schema import Config
 from launcher.errors import InputError, RunError
-from launcher.runs import faults
+from launcher.runs import faults, warnings
 from launcher.runs.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -45,7 +45,9 @@ def main(folders: list[RunFolder]) -> int:
         world = _alone(folder.config())
         for folder in folders:
             print(f"scoring the {folder.path.name} model", flush=True)
-            folder.write("scores", score(folder, world))
+            # The caller emits these warnings again, for it knows whose they are.
+            with events.listening(warnings.recorder(folder), alone=True):
+                folder.write("scores", score(folder, world))
             gc.collect()  # one model at a time
     except Exception as error:
         if not isinstance(error, InputError | RunError):

@@ -6,6 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from launcher import events
 from launcher.cluster import environment, layout
 from launcher.config.schema import Config
 from launcher.config.series import Command, EvaluateConfig
@@ -14,6 +15,7 @@ from launcher.evaluation import command, needs, results
 from launcher.evaluation.paired import difference
 from launcher.evaluation.results import OF_STAGE, AnswerSample, Comparison, Evaluation, Role, Scores
 from launcher.evaluation.subjects import ScoringRequest, Subject, subjects
+from launcher.runs import warnings
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import PinnedData
 from launcher.runs.records import Fault
@@ -134,6 +136,8 @@ def _scored(
     )
     scores = {}
     for role, folder in folders.items():
+        for warning in warnings.of_stages(folder):
+            events.warn(warning)
         if fault := folder.read("fault", Fault):
             kind = InputError if fault.kind == "input" else RunError
             raise kind(f"the {role} model cannot be scored: {fault}")

@@ -21,11 +21,11 @@ from launcher.federated.factors import Factors, cut, silence
 from launcher.federated.store import Store, digest
 from launcher.runs.folder import RunFolder
 from launcher.runs.rounds import CLIENT_RECORD, ClientRecord, RoundRecord
+from launcher.training import metrics
 from launcher.training.adapter import WEIGHTS, save_weights
 from launcher.training.checkpoints import Checkpoints, TrainState
 from launcher.training.failures import NotFinite
 from launcher.training.loop import Loop
-from launcher.training.metrics import Metrics
 from launcher.training.schedule import learning_rate
 
 
@@ -38,18 +38,6 @@ class ClientFailed(RunError):
             f"Client {client} failed in round {number}. {reason} Or, to go on without such "
             "clients, set federated.leave_out_non_finite: true and submit again."
         )
-
-
-@dataclass(frozen=True)
-class Relayed(Metrics):
-    """Metrics whose every line is also passed on, on every rank."""
-
-    label: str
-    listener: Callable[[dict[str, float]], object]
-
-    def _report(self, summary: str, **line: float) -> None:
-        super()._report(f"{summary}  {self.label}", **line)
-        self.listener(line)
 
 
 def begin_from(loop: Loop, tensors: dict[str, Tensor]) -> None:
@@ -109,9 +97,10 @@ class LocalTraining:
             held_out=loop.examples.subset(client.held_out) or None,
             train=turn.train,
             checkpoints=replace(loop.checkpoints, run=scratch),
-            metrics=Relayed(
-                scratch.metrics, turn.steps, loop.world.main, label, lambda _: self.after_step()
-            ),
+            listeners=[
+                *metrics.writers(loop.world, scratch.metrics, turn.steps, label),
+                lambda _: self.after_step(),
+            ],
         )
 
     def _prepare(

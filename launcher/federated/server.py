@@ -10,12 +10,13 @@ from launcher.config.schema import Config
 from launcher.distributed.main_rank import on_main, room_needed, warn
 from launcher.distributed.world import World
 from launcher.errors import RunError
+from launcher.events import Evaluated, Event
 from launcher.federated import clients, fedit
 from launcher.federated.aggregation import aggregate
 from launcher.federated.clients import Client, LocalRound
 from launcher.federated.factors import factors_of
 from launcher.federated.journal import Journal
-from launcher.federated.local import ClientFailed, LocalTraining, Relayed, begin_from
+from launcher.federated.local import ClientFailed, LocalTraining, begin_from
 from launcher.federated.store import Store, damaged, digest, lineage
 from launcher.federated.team import Team
 from launcher.runs.folder import RunFolder, Setup
@@ -189,10 +190,13 @@ class Server:
         """Evaluate the global adapter on all ranks. A round is finished once it has its record."""
         if self.loop.held_out is not None:
             begin_from(self.loop, self.store.weights(record))
-            metrics = Relayed(self.run.metrics, 0, False, "", record.evaluation.update)
-            replace(self.loop, world=self.world, metrics=metrics).evaluate(TrainState(record.step))
-            if record.evaluation.pop("step", None) is None:
+            heard: list[Event] = []
+            loop = replace(self.loop, world=self.world, listeners=[heard.append])
+            loop.evaluate(TrainState(record.step))
+            if not heard:  # A signal has interrupted it.
                 return None
+            assert isinstance(heard[0], Evaluated)
+            record.evaluation = heard[0].metrics
 
         def write() -> None:
             self.store.close_round(record)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from launcher import imports
+from launcher import events, imports
 from launcher.config.merge import MergeConfig
 from launcher.config.schema import Config
 from launcher.errors import InputError, RunError
@@ -72,7 +72,7 @@ def merge_run(run: RunFolder) -> None:
     report, skipped = merge(job)
     print(summary(job, report, skipped))
     for text in warnings(job, report):
-        print(f"warning: {text}")
+        events.warn(text)
 
 
 def is_done(run: RunFolder, config: Config) -> bool:

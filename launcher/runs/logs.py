@@ -30,13 +30,3 @@ def files(run: RunFolder, ranks: Iterable[int] | None) -> list[Path]:
     first, *later = map(run.stage_log, get_args(Stage))
     ordered = [first, *attempts, *later]
     return [path for path in ordered if path.is_file()]
-
-
-def warnings(run: RunFolder) -> list[str]:
-    """Those of the checks, and of the stages since."""
-    plan = run.stored_plan()
-    found = list(plan.warnings) if plan else []
-    for path in files(run, [0]):
-        with path.open(errors="replace") as lines:
-            found += [line[9:].strip() for line in lines if line.startswith("warning: ")]
-    return list(dict.fromkeys(found))

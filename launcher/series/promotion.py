@@ -8,7 +8,7 @@ from launcher.artifacts import hub
 from launcher.config.series import Command
 from launcher.errors import InputError, RunError
 from launcher.evaluation.results import OF_STAGE, Evaluation
-from launcher.runs import logs
+from launcher.runs import warnings
 from launcher.runs.folder import RunFolder
 from launcher.series import gate, pruning, recovery, results
 from launcher.series.folder import Series
@@ -38,7 +38,7 @@ def promote(run: RunFolder) -> None:
             if entry.outcome == "promoted":
                 results.require_whole(run)
                 series.switch(entry.name)
-            entry.warnings = logs.warnings(run)
+            entry.warnings = warnings.read(run)
             entry.verdict, entry.gpu_hours = verdict, gpu_hours(run)
     print(f"{entry.outcome}: {entry.verdict}", flush=True)
     if series.current() == entry.name:

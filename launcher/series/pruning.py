@@ -3,7 +3,7 @@
 import contextlib
 from pathlib import Path
 
-from launcher import manifest
+from launcher import events, manifest
 from launcher.artifacts.damage import first_damage
 from launcher.errors import InputError
 from launcher.merging import report
@@ -21,7 +21,7 @@ def prune(series: Series, keep: int) -> None:
         try:
             spared |= _built_upon(series, [*(one.name for one in history.runs[-keep:]), *spared])
         except InputError as error:
-            print(f"warning: no run was pruned, as one may be needed: {error}", flush=True)
+            events.warn(f"no run was pruned, as one may be needed: {error}")
             return
         old = [one for one in history.runs[:-keep] if one.name not in spared]
         for entry in old:
@@ -31,7 +31,7 @@ def prune(series: Series, keep: int) -> None:
         try:
             remove(series.run(entry.name))
         except (InputError, OSError) as error:
-            print(f"warning: {entry.name} was not pruned: {error}", flush=True)
+            events.warn(f"{entry.name} was not pruned: {error}")
 
 
 def _built_upon(series: Series, kept: list[str | None]) -> set[str]:

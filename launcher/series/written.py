@@ -20,7 +20,7 @@ from launcher.series.folder import COPY
 _LOGGERS = "|".join((*get_args(Stage), *get_args(Tracker)))
 _RECORDS = (
     f"{_LOGGERS}|{OF_STAGE}|{OF_COMMAND}|{COPY}"
-    "|config|plan|plugins|submission|setup|federation|stock"
+    "|config|plan|plugins|submission|setup|federation|stock|warnings"
 )
 _LISTED = ("rounds/", "fedit/", "data/tokens/")
 """Where the folders with a manifest of their own lie."""

@@ -14,7 +14,7 @@ from launcher import forked
 from launcher.config.loading import Loaded
 from launcher.config.schema import Config
 from launcher.errors import InputError
-from launcher.runs import identity, locks
+from launcher.runs import identity, locks, warnings
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Plan, Topology
 from launcher.runs.records import Stage, Submission
@@ -76,6 +76,7 @@ def claimed(
             if "train" in left and not (run.saved_step() or run.result.exists()):
                 _begin_again(run, loaded.config, plan)
             run.store(loaded.config, plan)
+            warnings.store(run)
         elif status(run).state != "completed":  # The stage that failed is no longer asked for.
             run.store(loaded.config, plan)
             run.write("submission", submission_of(stages, left))

@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from launcher import __version__
+from launcher import __version__, events
 from launcher.artifacts import hub
 from launcher.cluster import environment, layout, slurm
 from launcher.errors import InputError, RunError
-from launcher.runs import faults, reserve
+from launcher.runs import faults, reserve, warnings
 from launcher.runs.folder import RunFolder
 from launcher.runs.records import Fault, Stage, State
 from launcher.stages.cancelling import withdraw_waiting_jobs
@@ -64,7 +64,7 @@ def foreground(run: RunFolder, training: Callable[[], StageOutcome], job_id: str
 
 
 def _recorded(run: RunFolder, stage: Stage, work: Callable[[], StageOutcome]) -> State:
-    with _staying_in_place(run, stage):
+    with _staying_in_place(run, stage), events.listening(warnings.recorder(run)):
         outcome = _outcome(run, stage, work)
     if outcome.fault and outcome.state == "failed":
         outcome.fault.log = outcome.fault.log or str(run.stage_log(stage))
@@ -136,7 +136,7 @@ def _check_data(run: RunFolder) -> None:
     try:
         verify(data)
     except InputError as error:
-        print(f"warning: {error} This run trains on the data as it was submitted.", flush=True)
+        events.warn(f"{error} This run trains on the data as it was submitted.")
 
 
 def _side_stage(run: RunFolder, stage: Stage) -> StageOutcome:
@@ -146,8 +146,9 @@ def _side_stage(run: RunFolder, stage: Stage) -> StageOutcome:
 
         config, plan = run.config(), run.plan()
         summary = summarize_all(config, plan.model, plan.data, partial(print, flush=True))
-        warnings = (f"warning: {warning}" for warning in summary.warnings)
-        print(summary.counts(), *summary.notes, *warnings, sep="\n", flush=True)
+        print(summary.counts(), *summary.notes, sep="\n", flush=True)
+        for warning in summary.warnings:
+            events.warn(warning)
         if not run.saved_step():
             require_trainable(config, plan, plan.layout or layout.planned(config))
     elif stage == "evaluate":

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, computed_field
 from launcher.cluster import slurm
 from launcher.errors import InputError, RunError
 from launcher.merging import report
-from launcher.runs import faults, locks, logs, metrics, result, stored
+from launcher.runs import faults, locks, logs, metrics, result, stored, warnings
 from launcher.runs.attempts import Mailbox
 from launcher.runs.folder import RunFolder, Setup
 from launcher.runs.records import Attempt, Fault, Stage, StageRecord, State, Submission
@@ -65,9 +65,9 @@ class Status(BaseModel):
     @computed_field  # type: ignore[prop-decorator]
     @cached_property
     def warnings(self) -> list[str]:
-        """Read only when they are shown: logs may be long, and waiting asks again and again."""
+        """Read only when they are shown: waiting for a run asks for its status again and again."""
         run = RunFolder(Path(self.run))
-        return [*logs.warnings(run), *_damage(run), *self.doubts]
+        return [*warnings.read(run), *_damage(run), *self.doubts]
 
     @computed_field  # type: ignore[prop-decorator]
     @cached_property

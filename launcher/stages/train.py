@@ -9,6 +9,7 @@ import time
 from dataclasses import dataclass
 from functools import partial
 
+from launcher import events
 from launcher.cluster import slurm
 from launcher.cluster.ranks import LocalRanks, Ranks, SrunRanks
 from launcher.cluster.watch import TimeLimit
@@ -67,8 +68,8 @@ def begin_attempt(run: RunFolder, layout: Topology, nodes: list[str], job: str |
         attempt.activation_checkpointing = last.activation_checkpointing
         if last.fault and last.fault.kind == "memory" and (leaner := _leaner(run)):
             attempt.token_budget, attempt.activation_checkpointing = leaner
-            _say(
-                f"warning: memory ran out, so micro-batches now hold {leaner[0]} tokens"
+            events.warn(
+                f"memory ran out, so micro-batches now hold {leaner[0]} tokens"
                 + (" and activations are recomputed." if leaner[1] else ".")
             )
     record.attempts.append(attempt)

@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import replace
 from pathlib import Path
 
+from launcher import events
 from launcher.config.schema import Config, TrainConfig
 from launcher.data.cache import Prepared
 from launcher.distributed.control import Control
@@ -11,6 +12,7 @@ from launcher.distributed.main_rank import on_main, warn
 from launcher.distributed.world import World
 from launcher.errors import InputError, RunError
 from launcher.federated.stage import federate
+from launcher.runs import warnings
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Plan
 from launcher.training.adapter import WEIGHTS
@@ -25,6 +27,11 @@ def train(run: RunFolder, world: World, control: Control) -> bool:
     """True once the result is there; False if a signal stopped the run, after it was saved."""
     if on_main(world, lambda: run.result.exists()):
         return True
+    with events.listening(*[warnings.recorder(run)] * world.main):
+        return _train(run, world, control)
+
+
+def _train(run: RunFolder, world: World, control: Control) -> bool:
     config, plan = run.config(), run.plan()
     data = Prepared(plan.data.cache)
     loop = build(run, config, plan, data, world, control)

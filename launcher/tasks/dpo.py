@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from launcher import atomic
+from launcher import atomic, events
 from launcher.data.cache import Examples
 from launcher.distributed.main_rank import on_main
 from launcher.distributed.world import World
@@ -109,7 +109,7 @@ def _read(file: Path, rows: int) -> NDArray[np.float32]:
     content = file.read_bytes()
     values = content[:-_SEAL]
     if content != _sealed(values):
-        print(f"warning: {file} has no valid checksum, so it is computed again", flush=True)
+        events.warn(f"{file} has no valid checksum, so it is computed again")
         return unknown
     if len(values) != unknown.nbytes:
         raise RunError(

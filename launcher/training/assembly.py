@@ -25,10 +25,10 @@ from launcher.runs.folder import RunFolder, Setup
 from launcher.runs.plan import Plan, Strategy
 from launcher.sizing.strategy import choose
 from launcher.tasks.choice import task_for
+from launcher.training import metrics
 from launcher.training.adapter import AdapterFormat
 from launcher.training.checkpoints import Checkpoints
 from launcher.training.loop import Loop
-from launcher.training.metrics import Metrics
 from launcher.training.model import ModelFormat
 
 
@@ -80,7 +80,7 @@ def build(
         task=task,
         engine=engine,
         checkpoints=Checkpoints(run, layout, engine, config.train.keep_checkpoints, world, control),
-        metrics=Metrics(run.metrics, setup.steps, writes=world.main),
+        listeners=metrics.writers(world, run.metrics, setup.steps),
         examples=data.train,
         held_out=data.eval,
         train=config.train,

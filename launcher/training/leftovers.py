@@ -5,7 +5,7 @@ import re
 from itertools import count
 from pathlib import Path
 
-from launcher import atomic, manifest
+from launcher import atomic, events, manifest
 
 _WRITTEN = re.compile(
     r"(adapter_model|pytorch_model|optimizer|model(-\d+-of-\d+)?)\.(safetensors|bin)(\.index\.json)?"
@@ -30,4 +30,4 @@ def set_aside(path: Path, place: Path, reason: str) -> None:
             place = next(places)
         place.parent.mkdir(parents=True, exist_ok=True)
         path.rename(place)
-        print(f"warning: {path} is not used, because {reason}. It is now {place}.", flush=True)
+        events.warn(f"{path} is not used, because {reason}. It is now {place}.")

@@ -15,10 +15,10 @@ from launcher.data.cache import Examples
 from launcher.distributed.control import Control
 from launcher.distributed.world import World
 from launcher.engines.engine import Engine, ProximalTerm
+from launcher.events import Evaluated, Listener, Saved, Step, emit
 from launcher.tasks.task import Task
 from launcher.training.checkpoints import Checkpoints, TrainState
 from launcher.training.failures import not_finite
-from launcher.training.metrics import Metrics
 from launcher.training.passes import Passes, Stopped
 from launcher.training.schedule import learning_rate
 
@@ -31,7 +31,7 @@ class Loop:
     task: Task
     engine: Engine
     checkpoints: Checkpoints
-    metrics: Metrics
+    listeners: list[Listener]
     examples: Examples
     held_out: Examples | None
     train: TrainConfig
@@ -79,11 +79,17 @@ class Loop:
             if self._evaluation_due(progress) and not self.stopping:
                 self.evaluate(progress)
             if last or self.stopping or self._checkpoint_due(progress):
-                self.checkpoints.save(progress)
-                self.saved_at, self.save_due = time.monotonic(), False
+                self._save(progress)
             if last or self.stopping:
                 return last and not self._evaluation_due(progress)
             self._step(progress)
+
+    def _save(self, progress: TrainState) -> None:
+        if progress.step != self.checkpoints.saved_step:
+            self.checkpoints.save(progress)
+            folder = self.checkpoints.folder(progress.step)
+            emit(Saved(step=progress.step, path=folder), *self.listeners)
+        self.saved_at, self.save_due = time.monotonic(), False
 
     def _step(self, progress: TrainState) -> None:
         started, step = time.perf_counter(), progress.step + 1
@@ -111,7 +117,11 @@ class Loop:
             progress.loss_scale *= 2
         progress.step, progress.had_gradient = step, progress.had_gradient or norm > 0
         tokens = sum(map(sum, work.samples.lengths))
-        self.metrics.step(step, loss, norm, rate, tokens, time.perf_counter() - started)
+        seconds = time.perf_counter() - started
+        event = Step(
+            step=step, loss=loss, grad_norm=norm, learning_rate=rate, tokens=tokens, seconds=seconds
+        )
+        emit(event, *self.listeners)
 
     def evaluate(self, progress: TrainState) -> None:
         """If it is interrupted, it leaves no trace, and is done again on resume."""
@@ -121,7 +131,8 @@ class Loop:
             return
         figures = {name: math.fsum(values) / sum(weights) for name, values in parts.items()}
         progress.eval_losses[progress.step] = figures["loss"]
-        self.metrics.evaluation(progress.step, **figures)
+        named = {f"eval_{name}": figures[name] for name in ("loss", *figures)}
+        emit(Evaluated(step=progress.step, metrics=named), *self.listeners)
 
     @torch.no_grad()
     def judge(self, step: int) -> tuple[dict[str, list[float]], list[int]]:

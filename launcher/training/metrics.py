@@ -1,45 +1,46 @@
-"""metrics.jsonl: one line for each step, and one for each evaluation."""
+"""One line for each step and one for each evaluation, in metrics.jsonl and in the log."""
 
 import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from launcher import atomic
+from launcher import atomic, events
 from launcher.distributed.main_rank import room_needed
+from launcher.distributed.world import World
+from launcher.events import Evaluated, Event, Listener, Step
 from launcher.runs.metrics import read
 
 
 @dataclass(frozen=True)
-class Metrics:
+class MetricsFile:
     path: Path
-    steps: int
-    writes: bool
-    """Only one rank does."""
 
-    def step(
-        self, step: int, loss: float, norm: float, rate: float, tokens: int, seconds: float
-    ) -> None:
-        self._report(
-            f"loss {loss:.4f}  {tokens / seconds:.0f} tokens/s",
-            step=step,
-            loss=loss,
-            grad_norm=norm,
-            learning_rate=rate,
-            tokens=tokens,
-            seconds=seconds,
-        )
-
-    def evaluation(self, step: int, loss: float, **others: float) -> None:
-        named = {f"eval_{name}": value for name, value in {"loss": loss, **others}.items()}
-        summary = "  ".join(f"{name} {value:.4f}" for name, value in named.items())
-        self._report(summary, step=step, **named)
-
-    def _report(self, summary: str, **line: float) -> None:
-        if self.writes:
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Step | Evaluated):
             with room_needed(), self.path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(line) + "\n")
-            print(f"step {line['step']}/{self.steps}  {summary}", flush=True)
+                file.write(json.dumps({"step": event.step, **event.metrics}) + "\n")
+
+
+@dataclass(frozen=True)
+class MetricsPrinter:
+    steps: int
+    label: str = ""
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Step):
+            figures = [f"loss {event.loss:.4f}", f"{event.tokens / event.seconds:.0f} tokens/s"]
+        elif isinstance(event, Evaluated):
+            figures = [f"{name} {value:.4f}" for name, value in event.metrics.items()]
+        else:
+            return
+        parts = [f"step {event.step}/{self.steps}", *figures, self.label]
+        print("  ".join(filter(None, parts)), flush=True)
+
+
+def writers(world: World, path: Path, steps: int, label: str = "") -> list[Listener]:
+    """Only rank 0 writes."""
+    return [MetricsFile(path), MetricsPrinter(steps, label)] if world.main else []
 
 
 def parsed(text: bytes) -> dict[str, Any] | None:
@@ -58,7 +59,7 @@ def cut_back(path: Path, step: int, eval_losses: dict[int, float]) -> dict[int, 
     """
     kept = [line for line in read(path) if line["step"] <= step]
     if (lost := step - sum("loss" in line for line in kept)) > 0:
-        print(f"warning: {path} has lost {lost} of its steps; training goes on", flush=True)
+        events.warn(f"{path} has lost {lost} of its steps; training goes on")
     found = {line["step"]: line["eval_loss"] for line in kept if "eval_loss" in line}
     kept += [{"step": n, "eval_loss": loss} for n, loss in eval_losses.items() if n not in found]
     kept.sort(key=lambda line: line["step"])

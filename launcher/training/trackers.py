@@ -18,7 +18,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher import secrets
+from launcher import events, secrets
 from launcher.runs.folder import RunFolder
 from launcher.runs.records import State
 from launcher.training.tracker_clients import CLIENTS, lines_of
@@ -49,7 +49,7 @@ def following(run: RunFolder) -> Iterator[Ending]:
             followers[name] = process, line
         except OSError as error:
             line.close()
-            print(f"warning: {name} could not be started: {error}", flush=True)
+            events.warn(f"{name} could not be started: {error}")
     ending = Ending()
     try:
         yield ending
@@ -67,7 +67,7 @@ def following(run: RunFolder) -> Iterator[Ending]:
             except subprocess.TimeoutExpired:
                 os.killpg(process.pid, signal.SIGKILL)
             if process.wait():
-                print(f"warning: {name} lacks some metrics; see {run.logs / name}.log", flush=True)
+                events.warn(f"{name} lacks some metrics; see {run.logs / name}.log")
 
 
 def _follow(run: RunFolder, name: str, line: socket.socket) -> None:

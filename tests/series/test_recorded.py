@@ -12,7 +12,7 @@ from launcher.config.engine_request import EngineRequest
 from launcher.data import sources
 from launcher.errors import InputError
 from launcher.retrain.starting import Starter
-from launcher.runs import logs
+from launcher.runs import warnings
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import ModelSize, Plan
 from launcher.runs.records import Fault, StageRecord, Submission
@@ -90,9 +90,9 @@ def test_logs_and_cancel_take_a_series_for_its_newest_run(team, capfd):
     assert cancelled["warnings"] == ["of run-0002"]
 
 
-def test_logs_are_read_only_when_the_warnings_are_shown(team, monkeypatch):
+def test_warnings_are_read_only_when_they_are_shown(team, monkeypatch):
     decide(team)
-    monkeypatch.setattr(logs, "warnings", reading := Mock(wraps=logs.warnings))
+    monkeypatch.setattr(warnings, "read", reading := Mock(wraps=warnings.read))
     now = status(RunFolder(team.output / "run-0001"))
     assert (now.state, reading.call_count) == ("completed", 0)
     assert now.warnings == ["of run-0001"]

@@ -250,7 +250,7 @@ def most_held_at_once(world, run):
 
     Stored.write = counting
     run.metrics.touch()
-    loop.checkpoints.save(worker.Progress(step=1))
+    loop.checkpoints.save(worker.TrainState(step=1))
     return max(counts), exchanged
 
 
