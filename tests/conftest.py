@@ -4,7 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from tests import testbed, tiny
+from tests import driver, ranks, testbed, tiny
+
+MAX_WORKERS = 8
+SHARED_FIXTURES = ("story", "past")
 
 
 def pytest_configure(config):
@@ -16,23 +19,45 @@ def pytest_configure(config):
 
 
 def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="only what answers in two minutes")
     parser.addoption("--slow", action="store_true", help="also run full matrices and real models")
+
+
+def pytest_xdist_auto_num_workers(config):
+    """Each worker imports torch, which pays only for the whole suite."""
+    if config.args_source == pytest.Config.ArgsSource.ARGS or config.option.markexpr == "gpu":
+        return 0
+    cores = len(os.sched_getaffinity(0))
+    # The cluster tests spend much of their time waiting for Slurm.
+    return min(cores if config.option.quick else cores + 1, MAX_WORKERS)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     # Under `-n`, tests that share a costly fixture share a process, and the longest start first.
     for item in items:
-        group = "story" if "story" in item.fixturenames else item.module.__name__
-        item.add_marker(pytest.mark.xdist_group(group))
-    slowest = {item.module for item in items if item.get_closest_marker("slurm")}
+        shared = [name for name in SHARED_FIXTURES if name in item.fixturenames]
+        item.add_marker(pytest.mark.xdist_group(shared[0] if shared else item.module.__name__))
+    slowest = {item.module for item in items if _has(item, "slurm", "quick")}
     items.sort(key=lambda item: item.module not in slowest)
-    if not config.getoption("--slow"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    left_out = {item for item in items if not _is_wanted(item, config.option)}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
+
+
+def _has(item, *markers):
+    return any(map(item.get_closest_marker, markers))
+
+
+def _is_wanted(item, option):
+    if option.quick:
+        return _has(item, "quick") or not _has(item, "ranks", "slurm", "gpu", "slow")
+    return option.slow or not _has(item, "slow")
 
 
 def pytest_runtest_setup(item):
+    ranks.allowed = _has(item, "quick") or not item.config.option.quick
+    driver.Run.forks = not _has(item, "slow", "gpu")
     if item.get_closest_marker("gpu"):
         import torch
 

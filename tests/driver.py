@@ -14,12 +14,18 @@ import yaml
 from safetensors.numpy import load_file
 
 from tests import tiny
+from tests.safety import commands
 from tests.testbed import wait_until
 
 ROOT = Path(__file__).parent.parent
+WITH_LIBRARIES = ("submit", "check", "prepare", "retrain", "merge", "evaluate", "report")
+"""The commands that may import torch or matplotlib. The others start quickly as they are."""
 
 
 class Run:
+    forks = False
+    """Whether `cli` may fork from a preloaded interpreter. conftest.py sets it for each test."""
+
     def __init__(self, folder, model, cluster=None, steps=100, **sections):
         folder.mkdir(parents=True, exist_ok=True)
         self.cluster, self.steps = cluster, steps
@@ -63,12 +69,22 @@ class Run:
 
     def finish(self, process, code=0, timeout=600):
         out, err = process.communicate(timeout=timeout)
-        assert process.returncode == code, f"{out}\n{err}\n{self.logs()[-6000:]}"
+        return self._answer(process.returncode, code, out, err)
+
+    def _answer(self, code, expected, out, err):
+        assert code == expected, f"{out}\n{err}\n{self.logs()[-6000:]}"
         assert "Traceback" not in err
         return out + ("" if out.startswith(("{", "[")) else err)
 
     def cli(self, *arguments, code=0, **options):
-        return self.finish(self.launch(*arguments, **options), code)
+        """Carry a command out. Use `launch` where its start or its signals are the point."""
+        # The hub's client reads its variables as it is imported.
+        needs_own_start = options or any(name.startswith("HF_") for name in self.environment)
+        if needs_own_start or not (self.forks and arguments[0] in WITH_LIBRARIES):
+            return self.finish(self.launch(*arguments, **options), code)
+        env = os.environ | self.environment
+        done = commands.launch(self.config.parent, arguments, env=env, cluster=self.cluster)
+        return self._answer(done.code, code, done.out, done.err)
 
     def submit(self, *arguments, **options):
         return json.loads(self.cli("submit", self.config, "--json", *arguments, **options))

@@ -10,10 +10,15 @@ import traceback
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import pytest
+
 from launcher.runs.plan import Topology
 
 PATIENCE = 200
 """Seconds for which a rank waits for the others."""
+
+allowed = True
+"""Whether the current test may start processes. conftest.py sets it for each test."""
 
 
 class Killed(Exception):
@@ -21,6 +26,8 @@ class Killed(Exception):
 
 
 def context(gpus=False):
+    if not allowed:
+        pytest.skip("left out by --quick: the tests that start ranks or forked commands")
     chosen = multiprocessing.get_context("spawn" if gpus else "forkserver")
     chosen.set_forkserver_preload(["tests.preload"])
     return chosen

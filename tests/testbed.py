@@ -11,6 +11,7 @@ Every node advertises two GPUs of the type `absent`, which do not exist.
 """
 
 import contextlib
+import ctypes
 import hashlib
 import os
 import shutil
@@ -23,6 +24,7 @@ from pathlib import Path
 PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "ip", "unshare")
 SUBNET = "10.77.0"
 GRACE_SECONDS = 60
+CLONE_NEWNS, CLONE_NEWUTS, CLONE_NEWNET = 0x20000, 0x4000000, 0x40000000
 
 SETTINGS = {
     "ClusterName": "test",
@@ -93,6 +95,16 @@ class Cluster:
             *("nsenter", f"--net=/run/netns/{self.prefix}{host}", "unshare", "--uts", "--mount"),
             *("sh", "-ec", ENTER, "sh", host, str(self.folder / "hosts")),
         ]
+
+    def enter(self, host):
+        """Move this process, which must have one thread, to where `on` would start it."""
+        libc = ctypes.CDLL(None, use_errno=True)
+        with Path(f"/run/netns/{self.prefix}{host}").open() as net:
+            if libc.setns(net.fileno(), CLONE_NEWNET) or libc.unshare(CLONE_NEWUTS | CLONE_NEWNS):
+                raise OSError(ctypes.get_errno(), f"cannot enter {host}")
+        subprocess.run(["mount", "--make-rprivate", "/"], check=True)
+        subprocess.run(["sh", "-ec", ENTER, "sh", host, self.folder / "hosts", "true"], check=True)
+        os.environ["SLURM_CONF"] = f"{self.folder}/slurm.conf"
 
     def run(self, *command, host="login"):
         done = subprocess.run([*self.on(host), *map(str, command)], capture_output=True, text=True)

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import subprocess
 
 import pytest
 import yaml
@@ -14,8 +13,8 @@ from launcher.runs import result, seal
 from launcher.runs.folder import RunFolder
 from launcher.series import pruning
 from launcher.series.folder import Series
-from tests import damage
-from tests.driver import ROOT, Run
+from tests import damage, release
+from tests.driver import Run
 from tests.runs.recorded import as_released
 from tests.safety.conftest import Desk
 
@@ -171,12 +170,10 @@ def test_pruning_leaves_just_what_others_added_or_changed(desk, kind):
 
 @pytest.mark.slow
 def test_outputs_from_before_manifests_are_done_and_can_be_replaced(tmp_path, llama):
-    (release := tmp_path / "release").mkdir()
-    archive = subprocess.check_output(["git", "archive", "29ffab0", "launcher"], cwd=ROOT)
-    subprocess.run(["tar", "x"], input=archive, cwd=release, check=True)
+    source = release.unpacked(tmp_path)
     old = Run(tmp_path, llama, steps=4, merge=True)
     for command in (("submit", old.config), ("report", old.path)):
-        old.cli(*command, env={"PYTHONPATH": str(release)})
+        old.cli(*command, env={"PYTHONPATH": str(source)})
     run = RunFolder(old.path)
     assert not list(run.path.rglob(manifest.NAME))
 

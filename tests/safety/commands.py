@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import runpy
+import signal
 import subprocess
 import sys
 import tempfile
@@ -28,21 +29,31 @@ class Done(NamedTuple):
         return f"`{self.command}` exited with {self.code}:\n{self.out[-1500:]}\n{self.err[-1500:]}"
 
 
-def launch(folder, command, kill_when=None):
-    """With `kill_when`, all its processes are killed as soon as that holds."""
+def launch(folder, command, kill_when=None, stop_when=None, env=None, cluster=None, source=None):
+    """Give a command, as text or as a list of words, in that folder.
+
+    All its processes are killed as soon as `kill_when()` holds, and it gets Ctrl-C as soon as
+    `stop_when()` does. `env` is its whole environment, which the libraries were imported without.
+    With a `cluster` it runs on the login node. `source` holds another version of the package.
+    """
+    words = command.split() if isinstance(command, str) else list(map(str, command))
     with tempfile.TemporaryDirectory() as streams:
-        process = ranks.context().Process(target=_main, args=(folder, command, Path(streams)))
+        arguments = (folder, words, Path(streams), env, cluster, source)
+        process = ranks.context().Process(target=_main, args=arguments)
         process.start()
-        while kill_when and process.is_alive():
-            if kill_when():
+        while (kill_when or stop_when) and process.is_alive():
+            if kill_when and kill_when():
                 _kill(process.pid)
                 break
+            if stop_when and stop_when():
+                os.kill(process.pid, signal.SIGINT)
+                break
             process.join(0.005)
-        process.join(240)
+        process.join(600)
         process.kill()
         process.join()
         out, err = (Path(streams, name).read_text(errors="replace") for name in "12")
-    return Done(command, process.exitcode, out, err)
+    return Done(" ".join(words), process.exitcode, out, err)
 
 
 def _kill(pid):
@@ -53,18 +64,26 @@ def _kill(pid):
         process.kill()
 
 
-def _main(folder, command, streams):
+def _main(folder, words, streams, env, cluster, source):
+    if source:
+        sys.path.insert(0, str(source))
+        for name in [name for name in sys.modules if name.partition(".")[0] == "launcher"]:
+            del sys.modules[name]
     from launcher.cluster import ranks
     from launcher.evaluation import stage
 
     for number in (1, 2):
         os.dup2(os.open(streams / str(number), os.O_WRONLY | os.O_CREAT), number)
     os.chdir(folder)
-    os.environ["XDG_STATE_HOME"] = str(folder / "xdg")
+    if env:
+        os.environ.clear()
+    os.environ.update({"XDG_STATE_HOME": str(folder / "xdg")} | (env or {}))
+    if cluster:
+        cluster.enter("login")
     multiprocessing.set_start_method("fork", force=True)
     ranks.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": _Forked})
     stage.subprocess = SimpleNamespace(**vars(subprocess) | {"run": _run})
-    _run_module("launcher", command.split())
+    _run_module("launcher", words)
 
 
 def _run_module(name, arguments):

@@ -10,7 +10,7 @@ from launcher.runs.folder import RunFolder
 from tests import tiny
 from tests.series.team import COLOURS, Team, rows
 
-pytestmark = pytest.mark.slurm
+pytestmark = pytest.mark.ranks
 
 
 def plain_scores(base, adapter, rows):
@@ -36,8 +36,8 @@ def plain_scores(base, adapter, rows):
     return total / count, answers
 
 
-def test_three_models_score_as_in_plain_peft(story, series, llama):
-    evaluation, rows = series.run("run-0003").read(OF_STAGE, Evaluation), story.team.held_out
+def test_three_models_score_as_in_plain_peft(past, series, llama):
+    evaluation, rows = series.run("run-0003").read(OF_STAGE, Evaluation), past.held_out
     adapters = [None, *(series.run(name).adapter for name in ("run-0002", "run-0003"))]
     for role, adapter in zip(("base", "current", "candidate"), adapters, strict=True):
         loss, answers = plain_scores(llama, adapter, rows)
@@ -49,6 +49,7 @@ def test_three_models_score_as_in_plain_peft(story, series, llama):
 
 
 @pytest.mark.slow
+@pytest.mark.slurm
 def test_command_scores_other_rows_in_a_job_and_leaves_the_gates_figures(
     series, llama, cluster, tmp_path
 ):
@@ -65,6 +66,7 @@ def test_command_scores_other_rows_in_a_job_and_leaves_the_gates_figures(
     assert run.read(OF_STAGE, Evaluation) == before
 
 
+@pytest.mark.slurm
 def test_other_rows_are_checked_before_the_queue(series, llama, cluster, tmp_path):
     said = Team(tmp_path, llama, cluster).cli("evaluate", series.path, "data.eval=no.json", code=2)
     assert "no.json: no such file" in said

@@ -1,4 +1,4 @@
-"""Promotion, rollback and pruning, on copies of the story's real run folders."""
+"""Promotion, rollback and pruning, on copies of real run folders."""
 
 import os
 
@@ -9,12 +9,12 @@ from launcher.evaluation.results import OF_STAGE, Evaluation
 from launcher.runs.records import StageRecord
 from launcher.series import promotion, pruning
 
-pytestmark = pytest.mark.slurm
+pytestmark = pytest.mark.ranks
 
 
 @pytest.fixture
 def hook(series, tmp_path):
-    """Sets the copy's hook, since the story's would write into the story's folder."""
+    """Sets the copy's hook, since the original's would write into the original's folder."""
 
     def use(command):
         for run in series.newest_first():

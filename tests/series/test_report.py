@@ -1,4 +1,4 @@
-"""The report on the story, as a browser shows it."""
+"""The report on a series, as a browser shows it."""
 
 import json
 import os
@@ -15,13 +15,15 @@ from launcher.runs.records import Fault
 from tests.conftest import leave_out
 from tests.series.team import HOSTILE
 
-pytestmark = pytest.mark.slurm
+pytestmark = pytest.mark.ranks
 
 
 def browse(page):
     """The DOM, the console's lines and a picture, from a Chromium that has no network."""
     if not shutil.which("chromium"):
         leave_out("the test in a browser (chromium is not installed)")
+    if subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode:
+        leave_out("the test in a browser (a network namespace needs root)")
     options = ["--headless", "--disable-gpu", "--enable-logging=stderr", "--window-size=1200,900"]
     options += [f"--user-data-dir={page.parent}/profile", f"--screenshot={page}.png", "--dump-dom"]
     options += ["--disable-background-networking", *["--no-sandbox"] * (os.geteuid() == 0)]
@@ -34,7 +36,7 @@ def pixels(picture, colour):
     return int((np.abs(picture[..., :3] * 255 - list(bytes.fromhex(colour))).max(-1) < 40).sum())
 
 
-def test_page_draws_offline_without_errors_and_shows_markup_as_text(story, series, tmp_path):
+def test_page_draws_offline_without_errors_and_shows_markup_as_text(past, series, tmp_path):
     run, page = series.run("run-0003"), tmp_path / "page.html"
     record = run.record("train")
     record.attempts.append(record.attempts[0].model_copy(update={"number": 2, "from_step": 25}))
@@ -44,7 +46,7 @@ def test_page_draws_offline_without_errors_and_shows_markup_as_text(story, serie
         update={"gpus": True, "nodes": 3}
     )
     run.write("train", record)
-    story.team.cli("report", series.path, "--output", page)
+    past.cli("report", series.path, "--output", page)
 
     dom, console, picture = browse(page)
     assert console == []
@@ -56,7 +58,7 @@ def test_page_draws_offline_without_errors_and_shows_markup_as_text(story, serie
     assert dom.count("<svg") == 5
     for shown in ("logits within", "rolled back", "preempted", "GPU-hours</dt><dd>1.50"):
         assert shown in dom
-    assert story.team.history()[2]["verdict"]["checks"][0]["text"] in dom
+    assert past.history()[2]["verdict"]["checks"][0]["text"] in dom
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""What a tick decides, after the story's end. Submitting itself is the story's to show."""
+"""What a tick decides, after three runs. Submitting itself is the story's to show."""
 
 import json
 import os
@@ -14,14 +14,14 @@ from launcher.runs.folder import RunFolder
 from launcher.runs.records import Fault, StageRecord
 from tests.series.team import Team, decide, rows
 
-pytestmark = pytest.mark.slurm
+pytestmark = pytest.mark.ranks
 
 
 @pytest.fixture
-def team(story, series, llama, tmp_path):
-    """Its files have moved, and it has no cluster."""
+def team(past, series, llama, tmp_path):
+    """Its files have moved."""
     team = Team(tmp_path, llama)
-    shutil.copy(story.team.data, team.data)
+    shutil.copy(past.data, team.data)
     return team
 
 

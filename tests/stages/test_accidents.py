@@ -12,6 +12,7 @@ import yaml
 
 from launcher.runs.folder import RunFolder
 from tests import damage
+from tests.conftest import leave_out
 from tests.driver import Run
 from tests.runs.recorded import as_released
 
@@ -108,7 +109,7 @@ def test_a_full_disk_is_named_and_the_run_continues_once_there_is_room(
     tmp_path, llama, undisturbed
 ):
     if not shutil.which("unshare") or subprocess.run(["unshare", "-m", "true"]).returncode:
-        pytest.skip("left out: a full disk (it needs a mount namespace)")
+        leave_out("a full disk (it needs a mount namespace)")
     run = Run(tmp_path, llama)
     (tmp_path / "disk").mkdir()
     run.finish(run.start("unshare", "-m", "sh", "-c", FILLING))

@@ -12,42 +12,32 @@ import yaml
 
 from launcher.data.cache import Prepared
 from launcher.runs.folder import RunFolder
-from tests import tiny
-from tests.driver import ROOT, Run
+from tests import release, tiny
+from tests.driver import Run
+from tests.safety.commands import launch
 from tests.series.nightly import Nightly, rows
 from tests.tasks import cases
 
-RELEASES = ["7b26515", "a4fffc2", "29ffab0"]
+pytestmark = pytest.mark.ranks
 
 LONG = {"prompt": "Prove it.", "completion": "step " * 300 + "QED"}
 
 
-def unpacked(commit, folder):
-    (release := folder / "release").mkdir()
-    archive = subprocess.check_output(["git", "archive", commit, "launcher"], cwd=ROOT)
-    subprocess.run(["tar", "x"], input=archive, cwd=release, check=True)
-    return release
+@pytest.fixture
+def source(tmp_path):
+    source = release.unpacked(tmp_path)
+    yield source
+    assert release.has_trained(source)
 
 
-@pytest.mark.slow
-@pytest.mark.ranks
-@pytest.mark.parametrize("commit", RELEASES)
-def test_a_run_that_a_release_began_ends_as_an_unbroken_one(commit, tmp_path, llama, undisturbed):
-    release = unpacked(commit, tmp_path)
-    # Proof that the release's code ran, in the ranks too.
-    witness = tmp_path / "witness"
-    with (release / "launcher" / "training" / "loop.py").open("a") as loop:
-        loop.write(f"open({str(witness)!r}, 'w').close()\n")
+def test_a_run_that_a_release_began_ends_as_an_unbroken_one(source, tmp_path, llama, undisturbed):
     run = Run(tmp_path, llama, engine={"activation_checkpointing": True}, merge=True)
-    command = run.launch("submit", run.config, env={"PYTHONPATH": str(release)})
-    run.wait_for_training(1)
-    command.send_signal(signal.SIGINT)
-    run.finish(command, code=1)
-    assert witness.exists()
+    begun = launch(tmp_path, "submit run.yaml", source=source, stop_when=lambda: run.step() >= 3)
+    assert begun.code == 1, str(begun)
 
     assert run.status()["state"] == "stopped"
     assert run.submit()["state"] == "completed"
-    assert run.attempts()[1]["from_step"] > 0
+    assert 0 < run.attempts()[1]["from_step"] < run.steps
     run.assert_ends_like(undisturbed)
 
 
@@ -59,10 +49,9 @@ ON_DEFAULTS = {
 
 
 @pytest.mark.slow
-@pytest.mark.ranks
 @pytest.mark.parametrize("task", ON_DEFAULTS)
-def test_a_stopped_run_keeps_the_defaults_that_it_began_with(task, tmp_path, llama):
-    old = {"PYTHONPATH": str(unpacked("29ffab0", tmp_path))}
+def test_a_stopped_run_keeps_the_defaults_that_it_began_with(task, source, tmp_path, llama):
+    old = {"PYTHONPATH": str(source)}
     unbroken, run = (Run(tmp_path / name, llama, steps=150) for name in ("unbroken", "stopped"))
     for one in (unbroken, run):
         tiny.write_jsonl(one.config.with_name("train.jsonl"), ON_DEFAULTS[task])
@@ -87,28 +76,45 @@ def test_a_stopped_run_keeps_the_defaults_that_it_began_with(task, tmp_path, lla
     assert anew["truncated"] == 0
 
 
-@pytest.mark.slow
-def test_a_series_keeps_the_defaults_that_it_began_with(tmp_path, llama):
+def assert_next_run_keeps_the_defaults(series, number, topic):
+    def split(run):
+        data = Prepared(RunFolder(series.output / run).plan().data.cache)
+        return set(data.eval.rows["hash"].tolist()), set(data.train.rows["hash"].tolist())
+
+    series.write(topic, rows(topic, range(100, 160)))
+    assert series.tick()["text"] == f"Started run-000{number}: the data has changed."
+    data = RunFolder(series.output / f"run-000{number}").config().data
+    assert (data.max_length, data.split_by, data.train_on_eval) == (1024, "row", True)
+    pairs = zip(split("run-0001"), split(f"run-000{number}"), strict=True)
+    assert all(before < after for before, after in pairs)
+
+
+@pytest.fixture
+def series(tmp_path, llama):
     series = Nightly(tmp_path / "team", llama, data={"eval_size": 25})
     series.write("nature", [*rows("nature", range(100, 200)), LONG])
-    old = os.environ | {"PYTHONPATH": str(unpacked("29ffab0", tmp_path))}
+    return series
+
+
+def test_a_series_that_a_release_began_promotes_its_next_run(source, series):
+    series.give("retrain run.yaml", source=source)
+    assert (series.events(), series.current()) == (["promoted"], "run-0001")
+    assert series.tick()["action"] == "unchanged"
+    assert_next_run_keeps_the_defaults(series, 2, "food")
+    assert (series.events(), series.current()) == (["promoted"], "run-0002")
+
+
+@pytest.mark.slow
+def test_a_series_keeps_the_defaults_that_it_began_with(source, series, tmp_path, llama):
+    old = os.environ | {"PYTHONPATH": str(source)}
     tick = [sys.executable, "-m", "launcher", "retrain", "run.yaml"]
     subprocess.run(tick, cwd=series.folder, env=old, check=True)
     assert series.events() == ["promoted"]
     bare = Nightly(shutil.copytree(series.folder, tmp_path / "bare", symlinks=True), llama)
 
-    def held_out(run):
-        data = Prepared(RunFolder(series.output / run).plan().data.cache)
-        return set(data.eval.rows["hash"].tolist()), set(data.train.rows["hash"].tolist())
-
     assert series.tick()["action"] == "unchanged"
     for number, topic in ((2, "food"), (3, "stone")):
-        series.write(topic, rows(topic, range(100, 160)))
-        assert series.tick()["text"] == f"Started run-000{number}: the data has changed."
-        data = RunFolder(series.output / f"run-000{number}").config().data
-        assert (data.max_length, data.split_by, data.train_on_eval) == (1024, "row", True)
-        pairs = zip(held_out("run-0001"), held_out(f"run-000{number}"), strict=True)
-        assert all(before < after for before, after in pairs)
+        assert_next_run_keeps_the_defaults(series, number, topic)
     assert series.events() == ["promoted", "promoted"]
     assert "data.max_length: was 1024" in series.tick("data.max_length=null")["text"]
 
