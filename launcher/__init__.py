@@ -1,3 +1,49 @@
-"""LoRA fine-tuning on Slurm from one YAML file, with checked results."""
+"""LoRA fine-tuning on Slurm from one YAML file, with checked results.
+
+    import launcher
+
+    run = launcher.submit("run.yaml", {"train.steps": 20}, wait=True)
+    print(run.metrics()[-1], run.adapter)
+
+The names in `__all__` are the Python interface. All modules of the package are internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "InputError",
+    "MergeResult",
+    "PlanSummary",
+    "Run",
+    "RunError",
+    "__version__",
+    "check",
+    "evaluate",
+    "merge",
+    "submit",
+]
+
+if TYPE_CHECKING:
+    from launcher.api.functions import check, evaluate, merge, submit
+    from launcher.api.results import MergeResult, PlanSummary
+    from launcher.api.run import Run
+    from launcher.errors import InputError, RunError
+else:
+    # Every command, job and rank imports this file, and none of them needs these.
+    _MODULES = {
+        **dict.fromkeys(["check", "evaluate", "merge", "submit"], "api.functions"),
+        **dict.fromkeys(["MergeResult", "PlanSummary"], "api.results"),
+        **dict.fromkeys(["InputError", "RunError"], "errors"),
+        "Run": "api.run",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted(__all__)

@@ -1,7 +1,8 @@
 """The kinds of failure that are shown without a traceback."""
 
 import errno
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 OUT_OF_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -29,6 +30,27 @@ class NodeError(Exception):
 
 def is_out_of_room(error: OSError) -> bool:
     return error.errno in OUT_OF_ROOM
+
+
+def explained(error: RunError | OSError) -> str:
+    """The failure as a sentence for the user."""
+    if not (isinstance(error, OSError) and error.strerror):
+        return str(error)
+    text = f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    if is_out_of_room(error):
+        return f"{text} Free some space, and give the same command again."
+    if error.errno == errno.EROFS:
+        return f"{text} Give this command on a machine that can write there."
+    return text
+
+
+@contextmanager
+def as_run_errors() -> Iterator[None]:
+    """For Python callers: what a command reports with exit code 1 is a RunError."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(explained(error)) from error
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -40,7 +40,7 @@ def call(work: Callable[[], Result], what: str) -> Result:
             outcome = receiver.recv()
         except EOFError:
             child.join()
-            raise RunError(f"The process that was {what} {_ending(child.exitcode or 0)}.") from None
+            raise RunError(f"The process that was {what} {ending(child.exitcode or 0)}.") from None
         except KeyboardInterrupt:
             os.kill(cast(int, child.pid), signal.SIGINT)
             child.join(5)  # It may have something to clear away.
@@ -59,7 +59,8 @@ def _interrupt_once(*_: object) -> NoReturn:
     raise KeyboardInterrupt
 
 
-def _ending(code: int) -> str:
+def ending(code: int) -> str:
+    """How a process with this exit code ended, as the rest of a sentence."""
     if code == -signal.SIGKILL:
         return "was killed, perhaps for memory"
     return f"was killed: {signal.strsignal(-code)}" if code < 0 else f"exited with {code}"

@@ -1,13 +1,13 @@
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rich.text import Text
 
+from launcher.api.workflows import check as workflow
 from launcher.cli.console import out, print_json, printable, warn
 from launcher.cli.options import ConfigFile, Json, Overrides, Restart
 from launcher.config.fields import format_size
 from launcher.sizing.strategy import engine_name
-from launcher.stages.settings import load_run
 
 if TYPE_CHECKING:
     from launcher.checks.report import CheckReport
@@ -19,12 +19,9 @@ _SHOWN = 1200
 def check(
     config: ConfigFile, overrides: Overrides = None, restart: Restart = False, json: Json = False
 ) -> None:
-    loaded = load_run(config, overrides or (), restart)
-    from launcher.stages import submission
-
-    report = submission.rehearsed(loaded, restart)
+    report = workflow.check(config, overrides or (), restart)
     if json:
-        print_json(_as_json(report))
+        print_json(workflow.public(report))
     else:
         show(report, brief=False)
 
@@ -83,28 +80,3 @@ def _piece(text: str, trained: bool) -> tuple[str, str]:
         text = f"{text[: _SHOWN // 2]} ... {text[-_SHOWN // 2 :]}"
     text = printable(text, keep="\n\t")
     return (f"[[{text}]]", "green") if trained else (text, "")
-
-
-def _as_json(report: "CheckReport") -> dict[str, Any]:
-    model, choice, data = report.plan.model, report.choice, report.data
-    pinned = report.plan.data
-    return {
-        "model": model.model_dump(mode="json", include={"name", "revision", "path"}),
-        "parameters": report.plan.size.parameters,
-        "trainable_parameters": report.plan.size.trainable,
-        **data.public(),
-        "files": [
-            f.model_dump(mode="json", include={"path", "side", "rows"}) for f in pinned.files
-        ],
-        "files_left_out": pinned.left_out,
-        "steps": report.steps,
-        "learning_rate": report.learning_rate,
-        "nodes": report.layout.nodes,
-        "ranks": report.layout.ranks,
-        "engine": engine_name(choice.engine),
-        **choice.model_dump(exclude={"engine"}),
-        "memory_per_device": report.estimates,
-        "host_memory": report.host_memory,
-        "example": [{"text": text, "trained": trained} for text, trained in data.example],
-        "warnings": report.warnings,
-    }

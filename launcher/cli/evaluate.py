@@ -1,28 +1,13 @@
-import contextlib
-import os
-import re
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.table import Table
 
-from launcher.cli.console import err, out, print_json, warn
+from launcher.api.workflows import evaluate as workflow
+from launcher.cli.console import out, print_json
 from launcher.cli.options import Json, Overrides
-from launcher.cluster import jobs
-from launcher.config.loading import load
-from launcher.config.schema import Config
-from launcher.data import rows, sources
-from launcher.errors import InputError, RunError
-from launcher.evaluation import needs, results, stage
-from launcher.evaluation.results import OF_COMMAND, Evaluation
-from launcher.evaluation.subjects import model_files
-from launcher.runs.folder import RunFolder
-from launcher.series.folder import Series
-from launcher.stages.settings import as_begun
-
-_MAY_HOLD_SECRETS = re.compile(r"\s*(retrain|merge|slurm\s*=|slurm\.env)")
+from launcher.cli.reporter import CommandReporter
 
 
 def evaluate(
@@ -36,37 +21,7 @@ def evaluate(
     ] = None,
     json: Json = False,
 ) -> None:
-    run = _trained_run(path)
-    current = RunFolder.open(against.resolve()) if against else _current_beside(run)
-    config = _config(run, overrides or [])
-    for one in filter(None, (run, current)):
-        _require_trust(one, config)
-    needs.require_something_to_measure(config)
-    if config.slurm and "SLURM_JOB_ID" not in os.environ:
-        for one in filter(None, (run, current)):
-            model_files(one)
-        if config.data != run.config().data:  # This fetches it too, which the job could not.
-            rows.check_rows(config, sources.locate(config))
-        resources, memory = needs.resources(config), needs.memory(config, run.plan())
-        # Arguments are stored with the job. The environment, with its secrets, is handed over.
-        public = (one for one in overrides or () if not _MAY_HOLD_SECRETS.match(one))
-        arguments = ["evaluate", str(run.path), *public]
-        arguments += ["--against", str(current.path)] if current else []
-        err.print("Waiting for a job to do this. Give slurm=null to evaluate on this machine.")
-        jobs.queue_command(arguments, resources, memory=memory, logs=run.logs / "asked", wait=True)
-        evaluation = run.read(OF_COMMAND, Evaluation)
-        if not evaluation:
-            raise RunError(f"The job ended without an evaluation. See {run.logs / 'asked'}.")
-    else:
-        with contextlib.redirect_stdout(sys.stderr):
-            evaluation, data = stage.evaluate(run, config, current)
-        with contextlib.suppress(PermissionError):  # someone else's run
-            results.write(run, OF_COMMAND, evaluation, data)
-    if evaluation.trained_on:
-        warn(
-            f"{evaluation.trained_on:,} of the {evaluation.rows:,} held-out rows are in the "
-            "training data too, so the scores look better than they are."
-        )
+    evaluation = workflow.evaluate(path, overrides or (), against, CommandReporter(json))
     if json:
         print_json(evaluation.model_dump(mode="json"))
         return
@@ -78,38 +33,3 @@ def evaluate(
     out.print(
         f"On {evaluation.rows:,} held-out rows, of which {evaluation.answered:,} were answered."
     )
-
-
-def _config(run: RunFolder, overrides: list[str]) -> Config:
-    """The folder may be anybody's, so it cannot vouch for a model's code. No gate is passed."""
-    own = ["model.trust_remote_code=false", "retrain.gate=null", "retrain.gate={}"]
-    return run.relocated(as_begun(load(run.submitted_file, [*own, *overrides]), run).config)
-
-
-def _require_trust(run: RunFolder, asked: Config) -> None:
-    if run.config().model.trust_remote_code and not asked.model.trust_remote_code:
-        folders = run.plan().model.path, run.merged, run.model
-        files = (path for folder in folders for path in folder.glob("*config.json"))
-        if any(b'"auto_map"' in path.read_bytes() for path in files):
-            raise InputError(
-                f"The model of {run.path} runs its own Python code. If you trust that code, add "
-                "model.trust_remote_code=true to this command."
-            )
-
-
-def _trained_run(path: Path) -> RunFolder:
-    runs = Series(path.resolve()).newest_first()
-    trained = (run for run in runs if run.record("train").state == "completed")
-    run = next(trained, None) or RunFolder.open(path.resolve())
-    if run.record("train").state != "completed":
-        raise InputError(f"{path} has not finished training, so there is nothing to score.")
-    return run
-
-
-def _current_beside(run: RunFolder) -> RunFolder | None:
-    """For the current model itself, the one that it replaced."""
-    if not (series := Series.of(run)):
-        return None
-    name = series.current()
-    name = series.history()[run.path.name].against if name == run.path.name else name
-    return series.run(name) if name and series.run(name).exists() else None

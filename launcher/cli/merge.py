@@ -1,20 +1,13 @@
-"""`merge`: fold adapters into their base, here or in a Slurm job."""
-
-import signal
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from pydantic import ValidationError
 
-from launcher.cli.console import out, print_json, warn
+from launcher.api.workflows import merge as workflow
+from launcher.cli.console import out, print_json
 from launcher.cli.options import Json
+from launcher.cli.reporter import CommandReporter
 from launcher.config.merge import MergeConfig
-from launcher.errors import InputError, RunError
-from launcher.merging import inputs, stage
-from launcher.merging.inputs import AdapterFiles, MergeJob
-from launcher.merging.report import read_complete
 
 
 def _option(field: str) -> Any:
@@ -64,83 +57,29 @@ def merge(
     wait: Annotated[bool, typer.Option("--wait", help="Follow a queued merge to its end.")] = False,
     as_json: Json = False,
 ) -> None:
-    if weight and len(weight) != len(adapters):
-        raise InputError(
-            f"Give --weight once for each adapter: {len(adapters)} times, not {len(weight)}."
-        )
-    found = list(map(inputs.find_adapter, adapters, weight or [1.0] * len(adapters)))
-    home = found[0].run
-    run = home.config() if home else None
-    given = {
-        "dtype": dtype,
-        "format": format,
-        "max_shard_size": max_shard_size,
-        "device": device,
-        "compare": compare,
-    }
-    job = MergeJob(
-        adapters=found,
-        options=_options(stage.options_of(home, run) if home and run else None, given),
-        output=(output or _default_output(adapters, found[0])).expanduser().resolve(),
-        base=inputs.find_base(found, base, revision),
+    job = workflow.describe(
+        adapters,
+        weights=weight,
+        base=base,
+        revision=revision,
+        output=output,
+        options={
+            "dtype": dtype,
+            "format": format,
+            "max_shard_size": max_shard_size,
+            "device": device,
+            "compare": compare,
+        },
         replace=replace,
-        # Not the run's own setting: whoever made that folder would decide what runs here.
         trust_remote_code=trust_remote_code,
-        imports=tuple(imports or ()),
+        imports=imports or (),
     )
-    if config and not stage.check(job):
-        from launcher.merging import queued
-
-        job_id, logs = queued.queue(job, config, wait), queued.logs(job)
-        if not wait:
-            result = {"state": "pending", "output": job.output, "job": job_id, "logs": logs}
-            if as_json:
-                print_json(result)
-            else:
-                out.print(f"Queued as job {job_id}. Its log will be in {logs}")
-            return
-        report, skipped = read_complete(job.output), False
-        if not report or report.fingerprint != job.fingerprint:
-            raise RunError(f"Job {job_id} ended without writing {job.output}. See {logs}")
+    done = workflow.merge(job, config, wait, CommandReporter(as_json))
+    result = {"state": done.state, "output": done.output}
+    if not as_json:
+        out.print(done.summary)
+    elif done.state == "pending":
+        print_json(result | {"job": done.job, "logs": done.logs})
     else:
-        # Slurm ends jobs this way, and Python would leave the unfinished files behind.
-        usual = signal.signal(signal.SIGTERM, lambda *_: sys.exit("error: The merge was stopped."))
-        try:
-            report, skipped = stage.merge(job)
-        finally:
-            signal.signal(signal.SIGTERM, usual)
-    for text in (warnings := stage.warnings(job, report)):
-        warn(text)
-    if as_json:
-        result = {"state": "completed", "output": job.output, "skipped": skipped}
-        told = {"warnings": warnings, "left_behind": stage.left_behind(job, report)}
-        print_json(result | report.model_dump() | told)
-    else:
-        out.print(stage.summary(job, report, skipped))
-
-
-def _options(of_run: MergeConfig | None, given: dict[str, Any]) -> MergeConfig:
-    """A run's own `merge:` section holds for what the command line leaves out."""
-    defaults = of_run.model_dump(mode="json", exclude={"slurm", "device"}) if of_run else {}
-    try:
-        return MergeConfig.model_validate(
-            defaults | {key: value for key, value in given.items() if value}
-        )
-    except ValidationError as error:
-        problems = (
-            f"--{str(e['loc'][0]).replace('_', '-')} {e['input']}: "
-            f"{e['msg'].removeprefix('Value error, ')}."
-            for e in error.errors()
-        )
-        raise InputError(*problems) from None
-
-
-def _default_output(names: list[str], adapter: AdapterFiles) -> Path:
-    if len(names) > 1:
-        raise InputError("Several adapters need an --output.")
-    path = Path(names[0]).expanduser().resolve()
-    if adapter.run and path == adapter.run.path:
-        return adapter.run.merged
-    if adapter.run and adapter.folder.is_relative_to(adapter.run.checkpoints):
-        return adapter.run.path / f"{adapter.folder.name}-merged"
-    return Path(f"{adapter.folder if path.exists() else path.name}-merged")
+        notes = {"warnings": done.warnings, "left_behind": done.left_behind}
+        print_json(result | {"skipped": done.skipped} | done.report | notes)

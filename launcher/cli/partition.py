@@ -17,10 +17,10 @@ _SHOWN = 8
 
 
 def partition(
-    data: Annotated[str, typer.Argument(help="A file, glob, folder or hub data set.")],
+    data: Annotated[str, typer.Argument(help="A file, glob, folder or hub dataset.")],
     output: Annotated[Path, typer.Argument(help="The folder to make.")],
     split: Annotated[str | None, typer.Option(help="A split or slice, as train[:500].")] = None,
-    subset: Annotated[str | None, typer.Option(help="The subset of a data set.")] = None,
+    subset: Annotated[str | None, typer.Option(help="The subset of a dataset.")] = None,
     clients: Annotated[int, typer.Option(min=1, help="How many clients.")] = 10,
     by: Annotated[
         Literal["even", "shards", "dirichlet"],

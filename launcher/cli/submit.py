@@ -1,24 +1,14 @@
 import shlex
-from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from launcher.cli import check, progress
-from launcher.cli.console import err, out, print_json, warn
+from launcher.api import progress
+from launcher.api.workflows import submit as workflow
+from launcher.cli.console import err, out, print_json
 from launcher.cli.options import ConfigFile, Json, Overrides, Restart
+from launcher.cli.reporter import CommandReporter
 from launcher.cli.status import conclude
-from launcher.cluster import layout
-from launcher.cluster.scripts import script
-from launcher.config.loading import Loaded
-from launcher.runs.folder import RunFolder
-from launcher.stages import cancelling, claim, execute, requests, submission
-from launcher.stages.settings import load_run
-from launcher.stages.status import status
-from launcher.stages.train import train
-
-if TYPE_CHECKING:
-    from launcher.checks.report import CheckReport
 
 
 def submit(
@@ -33,71 +23,28 @@ def submit(
     restart: Restart = False,
     json: Json = False,
 ) -> None:
-    loaded = load_run(config, overrides or (), restart)
-    run = RunFolder(loaded.config.output)
-    try:
-        report = claim.checked(loaded, restart)
-        stages = requests.stages(loaded.config, report.plan)
-        wanted = (
-            submission.job_requests(loaded.config, report, stages) if loaded.config.slurm else {}
-        )
-        show_plan(report, json)
-        if dry_run:
-            _print_scripts(wanted, list(stages), json)
-            return
-        if wanted:
-            started = bool(submission.queue(loaded, report, wanted, restart))
-        else:
-            started = _run_here(loaded, report, restart)
-        if not started:
-            err.print("This run is already done.")
-    except claim.AlreadyUnderWay:
-        err.print("This run is already under way, so nothing was changed.")
-        wait = (wait or not loaded.config.slurm) and not dry_run
-
-    now = status(run)
-    if now.active and wait:
+    reporter = CommandReporter(json)
+    submitted = workflow.submit(config, overrides or (), reporter, restart=restart, dry_run=dry_run)
+    if isinstance(submitted, workflow.DryRun):
+        _print_scripts(submitted, json)
+        return
+    now, path = submitted.status, shlex.quote(submitted.status.run)
+    if now.active and (wait or not submitted.on_slurm) and not dry_run:
         try:
-            now = progress.follow(run)
+            now = progress.wait(submitted.run, reporter)
         except KeyboardInterrupt:
-            err.print(f"The run goes on. To end it: python -m launcher cancel {_quoted(run)}")
+            err.print(f"The run goes on. To end it: python -m launcher cancel {path}")
             raise typer.Exit(1) from None
-        cancelling.settle(run)
     elif now.active:
-        err.print(f"Follow it with: python -m launcher status {_quoted(run)}")
+        err.print(f"Follow it with: python -m launcher status {path}")
     conclude(now, json)
 
 
-def show_plan(report: "CheckReport", json: bool) -> None:
+def _print_scripts(plan: workflow.DryRun, json: bool) -> None:
     if json:
-        for warning in report.warnings:
-            warn(warning)
+        print_json({"stages": plan.stages, "scripts": plan.scripts})
+    elif not plan.scripts:
+        out.print(f"Without a slurm section, this machine would run: {', '.join(plan.stages)}.")
     else:
-        check.show(report, brief=True)
-
-
-def _run_here(loaded: Loaded, report: "CheckReport", restart: bool) -> bool:
-    run, ranks = RunFolder(loaded.config.output), layout.planned(loaded.config)
-    with submission.taken_on(loaded, report, restart, None, {}) as left:
-        if left:
-            with progress.watching(run):
-                execute.foreground(run, lambda: train(run, ranks, None), None)
-    return bool(left)
-
-
-def _print_scripts(wanted: submission.Requests, stages: list[str], json: bool) -> None:
-    scripts, after = {}, None
-    for stage, request in wanted.items():
-        scripts[stage] = script(replace(request, after=after))
-        after = f"{stage.upper()}_JOB_ID"
-    if json:
-        print_json({"stages": stages, "scripts": scripts})
-    elif not scripts:
-        out.print(f"Without a slurm section, this machine would run: {', '.join(stages)}.")
-    else:
-        for name, text in scripts.items():
+        for name, text in plan.scripts.items():
             print(f"\n# ---- the {name} job ----\n{text}")
-
-
-def _quoted(run: RunFolder) -> str:
-    return shlex.quote(str(run.path))

@@ -16,6 +16,11 @@ from launcher.errors import InputError, did_you_mean
 
 MAX_FILES = 32
 
+ConfigSource = Path | Node
+"""A file, or what a Python program gave in its place."""
+Override = str | Node
+"""`key.path=value` from the command line, or a Python program's key and value."""
+
 _RIVALS = [("train.steps", "train.epochs"), ("data.eval", "data.eval_size")]
 """Of each pair, a later layer's key replaces an earlier layer's other key."""
 
@@ -24,7 +29,7 @@ _RIVALS = [("train.steps", "train.epochs"), ("data.eval", "data.eval_size")]
 class Origin:
     place: str
     file: Path | None
-    """None for the command line."""
+    """None for the command line, and for values from a Python program."""
 
     @property
     def folder(self) -> Path:
@@ -55,16 +60,23 @@ class Layers:
     files: int = 0
 
     @classmethod
-    def read(cls, path: Path, overrides: Sequence[str]) -> "Layers":
+    def read(cls, source: ConfigSource, overrides: Sequence[Override]) -> "Layers":
         layers = cls()
         try:
-            layers._add_file(path, ())
+            if isinstance(source, Node):
+                layers._add_extending(source, None, ())
+                whole = Origin(source.place, None)
+            else:
+                layers._add_file(source, ())
+                whole = Origin(str(source), source.parent.resolve() / source.name)
         except InputError as error:
             raise InputError(*layers.problems, *error.problems) from None
-        layers.origins[""] = Origin(str(path), path.parent.resolve() / path.name)
+        layers.origins[""] = whole
         for number, override in enumerate(overrides, 1):
             try:
-                layers._add(parse_override(override, number, layers.problems), None)
+                if isinstance(override, str):
+                    override = parse_override(override, number, layers.problems)
+                layers._add(override, None)
             except InputError as error:
                 layers.problems += error.problems
         return layers
@@ -78,10 +90,14 @@ class Layers:
     def _add_file(self, path: Path, children: tuple[Path, ...]) -> None:
         self.files += 1
         root = tree.parse(tree.read_text(path), str(path), self.problems)
+        self._add_extending(root, path.parent.resolve() / path.name, (*children, path.resolve()))
+
+    def _add_extending(self, root: Node, file: Path | None, chain: tuple[Path, ...]) -> None:
+        """The files that it extends, and then its own keys."""
         if not isinstance(root.value, dict):
             raise InputError(f"{root.place}: must hold `key: value` lines, like `output: runs/a`.")
-        folder, chain = path.parent.resolve(), (*children, path.resolve())
-        extends = root.value.pop("extends", Node([], root.place))
+        folder, own = Origin(root.place, file).folder, dict(root.value)
+        extends = own.pop("extends", Node([], root.place))
         for parent in extends.value if isinstance(extends.value, list) else [extends]:
             if parent.null:
                 continue
@@ -90,7 +106,7 @@ class Layers:
             except ValueError as error:
                 raise InputError(f"{parent.place}: extends: {error}") from None
             self._add_file(parent_path, chain)
-        self._add(root, folder / path.name)
+        self._add(Node(own, root.place), file)
 
     def _parent(self, parent: Node, folder: Path, chain: tuple[Path, ...]) -> Path:
         if not isinstance(parent.value, str):
@@ -188,6 +204,24 @@ def parse_override(text: str, number: int, problems: list[str]) -> Node:
     else:
         # The shell has done the quoting: `*.jsonl` and `a: b # c` are text.
         node = Node(value, COMMAND_LINE)
+    return nested(names, node)
+
+
+def nested(names: Sequence[str], node: Node) -> Node:
+    """The layer that gives this value to the key with these parts."""
     for name in reversed(names):
-        node = Node({name: node}, COMMAND_LINE)
+        node = Node({name: node}, node.place)
     return node
+
+
+def as_argument(override: Override) -> str:
+    """As it would be written on the command line."""
+    if isinstance(override, str):
+        return override
+    names: list[str] = []
+    while isinstance(override.value, dict) and len(override.value) == 1:
+        [(name, inner)] = override.value.items()
+        if not re.fullmatch(r"[\w-]+", name):
+            break
+        names, override = [*names, name], inner
+    return f"{'.'.join(names)}={override.flow()}"

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
 
 from launcher import plugins
 from launcher.config import hints, rules, variables
+from launcher.config.data import DataConfig
 from launcher.config.fields import Conflict, LocalPath, Location, Section
-from launcher.config.layers import Layers, shown, within
+from launcher.config.layers import ConfigSource, Layers, Override, shown, within
 from launcher.config.locations import locate, map_locations
 from launcher.config.schema import Config
 from launcher.config.series import RetrainConfig
@@ -52,14 +53,19 @@ class Loaded:
     """If an earlier release began the run: the other keys that have its defaults, not today's."""
 
 
-def load(path: Path, overrides: Sequence[str] = ()) -> Loaded:
-    layers = Layers.read(path, overrides)
+def load(
+    source: ConfigSource, overrides: Sequence[Override] = (), stored: Config | None = None
+) -> Loaded:
+    """If the source is a run's copy of its config, `stored` holds the plugins that go with it."""
+    layers = Layers.read(source, overrides)
     variables.trace(layers)
     config = _build(Config, layers.values, layers, rules.conflicts)
+    kept = {stored.references[key]: one for key, one in stored.plugins.items()} if stored else {}
     pinned, problems = {}, []
     for key, reference in config.references.items():
         try:
-            pinned[key] = plugins.pin(reference)
+            is_kept = reference in kept and layers.origin(key).file
+            pinned[key] = kept[reference] if is_kept else plugins.pin(reference)
         except ValueError as error:
             problems.append(f"{layers.origin(key).place}: {key}: {error}")
     if problems:
@@ -76,9 +82,9 @@ class _Site(Section):
     merge: SiteMerge = SiteMerge()
 
 
-def load_resources(path: Path) -> Resources:
-    """A merge job's resources, from a site's file or a whole run's."""
-    layers = Layers.read(path, ())
+def load_resources(source: ConfigSource) -> Resources:
+    """A merge job's resources, from a site's config or a whole run's."""
+    layers = Layers.read(source, ())
     variables.trace(layers)
     merge = layers.values.get("merge")
     own = merge.get("slurm") if isinstance(merge, dict) else None
@@ -89,8 +95,22 @@ def load_resources(path: Path) -> Resources:
         lambda site: rules.resource_conflicts(site.merge.slurm or Resources(), "merge.slurm"),
     )
     if not (site.slurm or site.merge.slurm):
-        raise InputError(f"{path}: has no `slurm:` section to queue the merge with.")
+        place = layers.origin("").place
+        raise InputError(f"{place}: has no `slurm:` section to queue the merge with.")
     return side_job(site.slurm or SlurmConfig(), site.merge.slurm)
+
+
+class _DataOnly(Section):
+    model_config = ConfigDict(defer_build=True)
+
+    data: DataConfig
+
+
+def load_data(source: ConfigSource, overrides: Sequence[Override]) -> DataConfig:
+    """The `data` section alone. No plugin is read."""
+    layers = Layers.read(source, overrides)
+    values = {key: value for key, value in layers.values.items() if key == "data"}
+    return _build(_DataOnly, values, layers, lambda _: ()).data
 
 
 class _Messengers(Section):

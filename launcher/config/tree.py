@@ -4,6 +4,7 @@ PyYAML's own constructor follows YAML 1.1, where `2e-4` is text, `4:00:00` is 14
 a repeated key wins in silence. So only its parser is used, and the schema decides what a value is.
 """
 
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -75,6 +76,19 @@ class Node:
             return [node.plain() for node in self.value]
         readings = (self.switch, self.number, self.value)
         return None if self.null else next(value for value in readings if value is not None)
+
+    def flow(self) -> str:
+        """YAML on one line that is read as this node."""
+        if isinstance(self.value, dict):
+            pairs = (f"{_in_quotes(key)}: {node.flow()}" for key, node in self.value.items())
+            return "{" + ", ".join(pairs) + "}"
+        if isinstance(self.value, list):
+            return f"[{', '.join(node.flow() for node in self.value)}]"
+        return _in_quotes(self.value) if self.quoted else self.value
+
+
+def _in_quotes(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
 
 
 def read_text(path: Path) -> str:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from launcher.cluster.jobs import queue_command
+from launcher.config.layers import ConfigSource
 from launcher.config.loading import load_resources
 from launcher.merging.headers import read_json
 from launcher.merging.inputs import MergeJob
@@ -14,7 +15,7 @@ def logs(job: MergeJob) -> Path:
     return run.logs / "merge" if run else job.output.with_name(f"{job.output.name}-logs")
 
 
-def queue(job: MergeJob, config: Path, wait: bool) -> str:
+def queue(job: MergeJob, config: ConfigSource, wait: bool) -> str:
     resources = load_resources(config)
     if "auto_map" in read_json(job.base.path / "config.json") and not job.trust_remote_code:
         # Only transformers knows whether it can do without that code. Ask it before the wait.

@@ -2,10 +2,13 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from launcher.config.layers import ConfigSource, Override
 from launcher.config.loading import Loaded, load
+from launcher.config.schema import Config
 from launcher.errors import InputError
 from launcher.migrations import defaults
 from launcher.runs.folder import RunFolder
@@ -15,12 +18,26 @@ if TYPE_CHECKING:
     from launcher.checks.report import CheckReport
 
 
-def load_run(path: Path, overrides: Sequence[str] = (), restart: bool = False) -> Loaded:
-    loaded = load(path, overrides)
+def load_run(
+    source: ConfigSource, overrides: Sequence[Override] = (), restart: bool = False
+) -> Loaded:
+    loaded = load(source, overrides, None if restart else _stored_config(source))
     output = loaded.config.output
     if newest := next(Series(output).newest_first(), None):
         return as_begun(loaded, newest, series=True)
     return loaded if restart else as_begun(loaded, RunFolder(output))
+
+
+def _stored_config(source: ConfigSource) -> Config | None:
+    """If this is a run's own copy of its config: that config, with the plugins that it had."""
+    if not isinstance(source, Path):
+        return None
+    file = source.absolute()
+    for run in map(RunFolder, file.parents[:3]):
+        if file == run.config_file or file.is_relative_to(run.state):
+            with suppress(InputError, OSError):
+                return run.config() if run.exists() else None
+    return None
 
 
 def as_begun(loaded: Loaded, run: RunFolder, series: bool = False) -> Loaded:

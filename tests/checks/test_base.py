@@ -91,7 +91,8 @@ def test_check_reads_no_large_weights_and_the_job_reads_them_once(
     assert command("check", *settings)[0] == 0
     assert read.count(base / "model.safetensors") == 0
     # The ranks are processes of their own, and what they do is not in question here.
-    monkeypatch.setattr("launcher.cli.submit.train", lambda run, *_: run.adapter.mkdir() or 1 / 0)
+    train = "launcher.api.workflows.submit.train"
+    monkeypatch.setattr(train, lambda run, *_: run.adapter.mkdir() or 1 / 0)
     command("submit", *settings)
     assert RunFolder(project / "run").plan().model.digest
     command("check", *settings)

@@ -3,7 +3,8 @@ import sys
 
 import pytest
 
-from launcher.cli.app import COMMANDS, main
+from launcher.cli.app import main
+from launcher.cli.commands import COMMANDS
 from tests.driver import ROOT
 
 

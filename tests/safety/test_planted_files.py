@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from launcher import manifest
-from launcher.cli.app import COMMANDS
+from launcher.cli.commands import COMMANDS
 from tests.safety.conftest import CONFIGS
 
 pytestmark = pytest.mark.ranks

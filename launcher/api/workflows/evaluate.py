@@ -1,0 +1,97 @@
+"""Scoring a finished run, here or in a Slurm job."""
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from launcher.api.reporting import Reporter
+from launcher.cluster import jobs
+from launcher.config.layers import Override, as_argument
+from launcher.config.loading import load
+from launcher.config.schema import Config
+from launcher.data import rows, sources
+from launcher.errors import InputError, RunError
+from launcher.evaluation import needs, results, stage
+from launcher.evaluation.results import OF_COMMAND, Evaluation
+from launcher.evaluation.subjects import model_files
+from launcher.runs.folder import RunFolder
+from launcher.series.folder import Series
+from launcher.stages.settings import as_begun
+
+_MAY_HOLD_SECRETS = re.compile(r"\s*(retrain|merge|slurm\s*=|slurm\.env)")
+
+
+def evaluate(
+    path: Path, overrides: Sequence[Override], against: Path | None, reporter: Reporter
+) -> Evaluation:
+    run = _trained_run(path)
+    current = RunFolder.open(against.resolve()) if against else _current_beside(run)
+    config = _config(run, overrides)
+    for one in filter(None, (run, current)):
+        _require_trust(one, config)
+    needs.require_something_to_measure(config)
+    if config.slurm and "SLURM_JOB_ID" not in os.environ:
+        for one in filter(None, (run, current)):
+            model_files(one)
+        if config.data != run.config().data:  # This fetches it too, which the job could not.
+            rows.check_rows(config, sources.locate(config))
+        resources, memory = needs.resources(config), needs.memory(config, run.plan())
+        # Arguments are stored with the job. The environment, with its secrets, is handed over.
+        public = (one for one in map(as_argument, overrides) if not _MAY_HOLD_SECRETS.match(one))
+        arguments = ["evaluate", str(run.path), *public]
+        arguments += ["--against", str(current.path)] if current else []
+        reporter.say("Waiting for a job to do this. Give slurm=null to evaluate on this machine.")
+        jobs.queue_command(arguments, resources, memory=memory, logs=run.logs / "asked", wait=True)
+        evaluation = run.read(OF_COMMAND, Evaluation)
+        if not evaluation:
+            raise RunError(f"The job ended without an evaluation. See {run.logs / 'asked'}.")
+    else:
+        with contextlib.redirect_stdout(sys.stderr):
+            evaluation, data = stage.evaluate(run, config, current)
+        with contextlib.suppress(PermissionError):  # someone else's run
+            results.write(run, OF_COMMAND, evaluation, data)
+    if evaluation.trained_on:
+        reporter.warn(
+            f"{evaluation.trained_on:,} of the {evaluation.rows:,} held-out rows are in the "
+            "training data too, so the scores look better than they are."
+        )
+    return evaluation
+
+
+def _config(run: RunFolder, overrides: Sequence[Override]) -> Config:
+    """The folder may be anybody's, so it cannot vouch for a model's code. No gate is passed."""
+    own = ["model.trust_remote_code=false", "retrain.gate=null", "retrain.gate={}"]
+    loaded = load(run.submitted_file, [*own, *overrides], stored=run.config())
+    return run.relocated(as_begun(loaded, run).config)
+
+
+def _require_trust(run: RunFolder, asked: Config) -> None:
+    if run.config().model.trust_remote_code and not asked.model.trust_remote_code:
+        folders = run.plan().model.path, run.merged, run.model
+        files = (path for folder in folders for path in folder.glob("*config.json"))
+        if any(b'"auto_map"' in path.read_bytes() for path in files):
+            raise InputError(
+                f"The model of {run.path} runs its own Python code. If you trust that code, add "
+                "model.trust_remote_code=true to this command."
+            )
+
+
+def _trained_run(path: Path) -> RunFolder:
+    runs = Series(path.resolve()).newest_first()
+    trained = (run for run in runs if run.record("train").state == "completed")
+    run = next(trained, None) or RunFolder.open(path.resolve())
+    if run.record("train").state != "completed":
+        raise InputError(f"{path} has not finished training, so there is nothing to score.")
+    return run
+
+
+def _current_beside(run: RunFolder) -> RunFolder | None:
+    """For the current model itself, the one that it replaced."""
+    if not (series := Series.of(run)):
+        return None
+    name = series.current()
+    name = series.history()[run.path.name].against if name == run.path.name else name
+    return series.run(name) if name and series.run(name).exists() else None

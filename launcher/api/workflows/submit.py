@@ -1,0 +1,82 @@
+"""Checking a run, and then queueing it or carrying it out on this machine."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from launcher.api import progress
+from launcher.api.reporting import Reporter
+from launcher.cluster import layout
+from launcher.cluster.scripts import script
+from launcher.config.layers import ConfigSource, Override
+from launcher.config.loading import Loaded
+from launcher.runs.folder import RunFolder
+from launcher.stages import claim, execute, requests, submission
+from launcher.stages.settings import load_run
+from launcher.stages.status import Status, status
+from launcher.stages.train import train
+
+if TYPE_CHECKING:
+    from launcher.checks.report import CheckReport
+
+
+@dataclass(frozen=True)
+class Submitted:
+    run: RunFolder
+    status: Status
+    on_slurm: bool
+    """If not, the run has ended, unless another process on this machine carries it out."""
+
+
+@dataclass(frozen=True)
+class DryRun:
+    stages: list[str]
+    scripts: dict[str, str]
+    """The batch script of each stage. There are none without Slurm."""
+
+
+def submit(
+    config: ConfigSource,
+    overrides: Sequence[Override],
+    reporter: Reporter,
+    *,
+    restart: bool = False,
+    dry_run: bool = False,
+) -> Submitted | DryRun:
+    """A run that is under way is left as it is, and is `Submitted` even in a dry run."""
+    loaded = load_run(config, overrides, restart)
+    run, on_slurm = RunFolder(loaded.config.output), bool(loaded.config.slurm)
+    try:
+        report = claim.checked(loaded, restart)
+        stages = requests.stages(loaded.config, report.plan)
+        wanted = submission.job_requests(loaded.config, report, stages) if on_slurm else {}
+        reporter.show_plan(report)
+        if dry_run:
+            return DryRun(list(stages), _scripts(wanted))
+        if wanted:
+            started = bool(submission.queue(loaded, report, wanted, restart))
+        else:
+            started = _run_here(loaded, report, restart, reporter)
+        if not started:
+            reporter.say("This run is already done.")
+    except claim.AlreadyUnderWay:
+        reporter.say("This run is already under way, so nothing was changed.")
+    return Submitted(run, status(run), on_slurm)
+
+
+def _run_here(loaded: Loaded, report: "CheckReport", restart: bool, reporter: Reporter) -> bool:
+    run, ranks = RunFolder(loaded.config.output), layout.planned(loaded.config)
+    with submission.taken_on(loaded, report, restart, None, {}) as left:
+        if left:
+            with progress.watching(run, reporter):
+                execute.foreground(run, lambda: train(run, ranks, None), None)
+    return bool(left)
+
+
+def _scripts(wanted: submission.Requests) -> dict[str, str]:
+    scripts: dict[str, str] = {}
+    after = None
+    for stage, request in wanted.items():
+        scripts[stage] = script(replace(request, after=after))
+        after = f"{stage.upper()}_JOB_ID"
+    return scripts

@@ -1,0 +1,100 @@
+"""The table of commands. Each is the function of its name, in the module of its name."""
+
+from typing import NamedTuple
+
+
+class CommandHelp(NamedTuple):
+    summary: str
+    """One whole sentence that fits on its line in the list of commands."""
+    details: str
+    examples: tuple[str, ...]
+    """Each as it follows the command's name."""
+
+
+GROUPS = {
+    "Train a model": {
+        "check": CommandHelp(
+            "Check a run without starting it, and show its plan.",
+            "It reads the config, the dataset and the model, and reports the mistakes that "
+            "`submit` would refuse.",
+            ("run.yaml", "run.yaml train.epochs=2 --json"),
+        ),
+        "submit": CommandHelp(
+            "Check a run, then queue it on Slurm or train on this machine.",
+            "A config with a `slurm:` section is queued. Give the same command again to resume a "
+            "run that stopped.",
+            ("run.yaml", "run.yaml train.learning_rate=1e-4 output=runs/slow --wait"),
+        ),
+        "run": CommandHelp(
+            "Train in your own allocation, or under torchrun or accelerate.",
+            "Put it in your own batch script, without srun. It starts the ranks itself, and "
+            "resumes after a requeue.",
+            ("run.yaml engine.type=zero3",),
+        ),
+    },
+    "Follow a run": {
+        "status": CommandHelp(
+            "Show the state of a run or a series, or list a folder's runs.",
+            "It exits with 0 whatever the state is.",
+            ("runs/support", "runs"),
+        ),
+        "logs": CommandHelp(
+            "Print the logs of every stage and attempt of a run.",
+            "",
+            ("runs/support --follow",),
+        ),
+        "cancel": CommandHelp(
+            "Stop a run, and take its jobs from the queue.",
+            "Training saves a checkpoint first, from which `submit` resumes it.",
+            ("runs/support",),
+        ),
+    },
+    "Use the result": {
+        "evaluate": CommandHelp(
+            "Score a run's model and its base on the same held-out rows.",
+            "In a series, or with --against, the current model is scored too.",
+            ("runs/support", "runs/support data.eval=test.jsonl"),
+        ),
+        "merge": CommandHelp(
+            "Merge adapters into their base model, and check the result.",
+            "It takes any PEFT adapter, also one that was trained elsewhere.",
+            ("runs/support", "adapters/a adapters/b --weight 0.5 --weight 0.5 --output merged"),
+        ),
+        "report": CommandHelp(
+            "Write one self-contained HTML page on a run or a series.",
+            "",
+            ("runs/support --output support.html",),
+        ),
+    },
+    "Retrain on a schedule": {
+        "retrain": CommandHelp(
+            "Train again if the dataset, config or base has changed.",
+            "The new model is evaluated, and becomes the current one if it passes the gate.",
+            ("run.yaml --wait",),
+        ),
+        "schedule": CommandHelp(
+            "Print, install or remove the crontab entry for `retrain`.",
+            "",
+            ('run.yaml --cron "0 2 * * *" --install',),
+        ),
+        "rollback": CommandHelp(
+            "Make the previous model of a series the current one again.",
+            "Promotions are then held until `retrain --accept`.",
+            ("runs/support",),
+        ),
+    },
+    "Prepare a dataset": {
+        "prepare": CommandHelp(
+            "Check and tokenize all rows now, and show the exact counts.",
+            "The tokens are cached, so `submit` does not make them again.",
+            ("run.yaml",),
+        ),
+        "partition": CommandHelp(
+            "Split a dataset into the clients of a federated run.",
+            "",
+            ("train.jsonl clients --clients 10 --by dirichlet",),
+        ),
+    },
+}
+
+COMMANDS = {name: one for group in GROUPS.values() for name, one in group.items()}
