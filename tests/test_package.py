@@ -9,6 +9,7 @@ import sysconfig
 
 import pytest
 
+import launcher
 from tests.driver import ROOT, Run
 
 pytestmark = pytest.mark.ranks
@@ -58,16 +59,49 @@ def installed(folder, requirement):
     return python
 
 
+@pytest.fixture(autouse=True)
+def no_checkout_on_the_path(monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+
+
 def run_main_job(python, run):
     command = run.start(python, "-m", "launcher", "submit", run.config, "--wait", "--json")
     assert json.loads(run.finish(command))["state"] == "completed"
     assert (run.path / "merged" / "model.safetensors").exists()
 
 
-def test_wheel_runs_the_main_job_with_a_preset(tmp_path, source, llama):
+# It has no `__main__` guard, as few users' scripts have.
+SCRIPT = """
+import json, sys
+import launcher
+
+plan = launcher.check("run.yaml", {"train.steps": 3})
+run = launcher.submit("run.yaml", {"train.steps": 3})
+queued = run.status().state
+ended = run.wait().state
+steps = [line["step"] for line in run.metrics() if "loss" in line]
+found = [plan.steps, plan.engine, queued, ended, steps, str(run.merged), "torch" in sys.modules]
+print(json.dumps(found))
+"""
+
+
+@pytest.mark.slurm
+def test_a_script_runs_the_main_job_on_slurm_from_a_wheel(tmp_path, source, llama, cluster):
     python = installed(tmp_path / "venv", wheel(source))
     shutil.rmtree(source)
-    run_main_job(python, Run(tmp_path, llama, steps=2, engine={"config": "zero3"}, merge=True))
+    assert list(python.parents[1].glob("lib/*/site-packages/launcher/py.typed"))
+    sections = {"engine": {"config": "zero3"}, "slurm": {"nodes": 1}, "merge": True}
+    run = Run(tmp_path, llama, cluster, **sections)
+    (tmp_path / "script.py").write_text(SCRIPT)
+    planned, engine, queued, *rest = json.loads(run.finish(run.start(python, "script.py")))
+    assert (planned, engine) == (3, "zero3")
+    assert queued in ("pending", "running")
+    assert rest == ["completed", [1, 2, 3], str(run.path / "merged"), False]
+    assert set(run.jobs()) == {"train", "merge"}
+
+    command = python.with_name("launcher")
+    assert call(command, "--version") == f"launcher {launcher.__version__}\n"
+    assert call(command, "status", "--help").startswith("Usage: launcher status ")
 
 
 @pytest.mark.slow
