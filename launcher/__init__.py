@@ -11,7 +11,7 @@ The names in `__all__` are the Python interface. All modules of the package are 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "InputError",

@@ -8,6 +8,9 @@ import yaml
 
 from launcher import secrets
 
+STAGES = ("prepare", "train", "merge", "evaluate", "promote")
+"""All that there were before a submission listed them."""
+
 
 def config(path: Path) -> dict[str, Any] | None:
     try:

@@ -4,6 +4,7 @@ import errno
 import os
 import re
 
+from launcher import __version__
 from launcher.errors import OUT_OF_ROOM, InputError, NodeError, RunError
 from launcher.runs.records import Fault, FaultKind, Stage
 
@@ -55,9 +56,22 @@ def from_text(message: str) -> Fault:
     return Fault(kind="error", message=message, advice=advice)
 
 
-def of_silent_job(stage: Stage, state: str | None, last_words: list[str]) -> Fault:
-    """Of a stage that left no record of its end. Last words are from before the launcher began."""
-    section = "slurm" if stage == "train" else "merge.slurm (or slurm)"
+def of_another_version(submitted_with: str) -> Fault | None:
+    """A plan holds only for the launcher that checked it."""
+    if submitted_with == __version__:
+        return None
+    message = (
+        f"this run was submitted with launcher {submitted_with}, but this is {__version__}. "
+        "Submit it again to check it with this version."
+    )
+    return Fault(kind="lost", message=message, advice=AGAIN)
+
+
+def of_silent_job(stage: Stage, section: str, state: str | None, last_words: list[str]) -> Fault:
+    """Of a stage that left no record of its end. Last words are from before the launcher began.
+
+    `section` is where the config sets the stage's resources.
+    """
     if last_words:
         said = " ".join(last_words[-3:])
         message = f"the {stage} job ended before the launcher started: {said}"

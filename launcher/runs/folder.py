@@ -7,7 +7,7 @@ import shutil
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
 import yaml
 from pydantic import BaseModel, RootModel, ValidationError
@@ -195,7 +195,7 @@ class RunFolder:
     def submission(self) -> Submission:
         if submission := self.read("submission", Submission):
             return submission
-        begun = (s for s in get_args(Stage) if s == "train" or self.record_file(s).exists())
+        begun = (s for s in released.STAGES if s == "train" or self.record_file(s).exists())
         records = {str(stage): self.record(stage).model_dump() for stage in begun}
         return Submission.model_validate(released.submission(records, self.logs))
 

@@ -4,10 +4,8 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import get_args
 
 from launcher.runs.folder import RunFolder
-from launcher.runs.records import Stage
 
 
 def last_lines(path: Path, start: int = 0) -> list[str]:
@@ -27,6 +25,7 @@ def files(run: RunFolder, ranks: Iterable[int] | None) -> list[Path]:
         (path for who in wanted for path in run.logs.glob(run.rank_log("*", who).name)),
         key=lambda path: [int(number) for number in re.findall(r"\d+", path.name)],
     )
-    first, *later = map(run.stage_log, get_args(Stage))
-    ordered = [first, *attempts, *later]
+    ordered = list(map(run.stage_log, run.submission().known_stages))
+    place = ordered.index(run.stage_log("train"))
+    ordered[place:place] = attempts
     return [path for path in ordered if path.is_file()]

@@ -1,13 +1,15 @@
 """What stages write about themselves into the run folder."""
 
 import time
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
+from launcher.migrations import runs as released
 from launcher.runs.plan import Topology
 
-Stage = Literal["prepare", "train", "merge", "evaluate", "promote"]
+Stage = str
+"""The name of an entry of the stage table."""
 State = Literal["pending", "running", "completed", "failed", "stopped"]
 FaultKind = Literal[
     "input",  # the user's mistake
@@ -77,6 +79,14 @@ class Submission(BaseModel):
     """Stages without a Slurm job run in the process that holds the folder's lock."""
     borrowed: str | None = None
     """The job that is the user's own allocation, if any."""
+    known_stages: list[Stage] = Field(default_factory=lambda: list(released.STAGES))
+    """The whole table. Earlier submissions may have left logs and records of any of these."""
+
+    @model_validator(mode="after")
+    def _names_known_stages(self) -> Self:
+        if not {*self.stages, *self.jobs} <= set(self.known_stages):
+            raise ValueError("it names an unknown stage")
+        return self
 
 
 class Heartbeat(BaseModel):

@@ -14,38 +14,38 @@ from launcher.migrations import rounds
 from launcher.runs import checksums, seal
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Plan
-from launcher.runs.records import Stage
 from launcher.series.folder import COPY
 
-_LOGGERS = "|".join((*get_args(Stage), *get_args(Tracker)))
+_LOGGERS = "|".join(("STAGE", *get_args(Tracker)))
 _RECORDS = (
     f"{_LOGGERS}|{OF_STAGE}|{OF_COMMAND}|{COPY}"
     "|config|plan|plugins|submission|setup|federation|stock|warnings"
 )
 _LISTED = ("rounds/", "fedit/", "data/tokens/")
 """Where the folders with a manifest of their own lie."""
-_NAMES = re.compile(
-    "|".join(
-        (
-            r"metrics\.jsonl|\.merged\.lock|\.locks/(submitting|working)",
-            rf"state/(\.spare/)?({_RECORDS})\.json",
-            r"state/(cancelled|\.reserve|start-[0-9a-f]{16}\.bin|attempts/\d+/[a-z]+-\d+\.json)",
-            rf"logs/(asked/|merge/)?({_LOGGERS}|train\.attempt-\d+\.rank-(\d+|all))\.log",
-            r"logs/(asked/|merge/)?submitit/(\d+(_\d+)?_[a-z]+\.(pkl|sh|out|err)"
-            r"|[0-9a-f]{32}\.pkl)",
-            r"tensorboard/events\.out\.tfevents\.\d+\.([0-9a-f]{8}|.+\.\d+\.\d+)",
-            r"data/tokens/[0-9a-f]{32}(-\d+)?\.lock",
-            r"checkpoints/round-\d+-[0-9a-f]{8}/[^/]+/metrics\.jsonl",
-            r"rounds/\d+/round\.json|fedit/adapter_config\.json",
-        )
+_NAMES = "|".join(
+    (
+        r"metrics\.jsonl|\.merged\.lock|\.locks/(submitting|working)",
+        rf"state/(\.spare/)?({_RECORDS})\.json",
+        r"state/(cancelled|\.reserve|start-[0-9a-f]{16}\.bin|attempts/\d+/[a-z]+-\d+\.json)",
+        rf"logs/(asked/|merge/)?({_LOGGERS}|train\.attempt-\d+\.rank-(\d+|all))\.log",
+        r"logs/(asked/|merge/)?submitit/(\d+(_\d+)?_[a-z]+\.(pkl|sh|out|err)"
+        r"|[0-9a-f]{32}\.pkl)",
+        r"tensorboard/events\.out\.tfevents\.\d+\.([0-9a-f]{8}|.+\.\d+\.\d+)",
+        r"data/tokens/[0-9a-f]{32}(-\d+)?\.lock",
+        r"checkpoints/round-\d+-[0-9a-f]{8}/[^/]+/metrics\.jsonl",
+        r"rounds/\d+/round\.json|fedit/adapter_config\.json",
     )
 )
+"""A pattern in which STAGE stands for the name of any stage."""
 
 
 def files(run: RunFolder) -> list[str]:
     """In the order to delete them in: a record comes after the files that it tells of."""
     names = list(manifest.names(run.path))
-    known = [name for name in names if _NAMES.fullmatch(name) or _is_leftover(name)]
+    stages = "|".join(map(re.escape, run.submission().known_stages))
+    ours = re.compile(_NAMES.replace("STAGE", stages))
+    known = [name for name in names if ours.fullmatch(name) or _is_leftover(name)]
     own = [*_listed(run, names), *_snapshot(run), *_checkpoints(run, names)]
     if seal.is_ours(run.path / "report.html"):
         own.append("report.html")

@@ -19,7 +19,7 @@ from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Plan, Topology
 from launcher.runs.records import Stage, Submission
 from launcher.series.folder import Series
-from launcher.stages import repairs
+from launcher.stages import repairs, table
 from launcher.stages.cancelling import withdraw_waiting_jobs
 from launcher.stages.ownership import entries, in_the_way, source_around
 from launcher.stages.settings import note_kept
@@ -70,7 +70,7 @@ def claimed(
                 _set_aside(run)
             else:
                 repairs.mend(run)
-        left = [stage for stage in stages if not _done(run, loaded.config, stage)]
+        left = [stage for stage in stages if not table.spec(stage).is_done(run, loaded.config)]
         if left:
             run.cancel_marker.unlink(missing_ok=True)
             if "train" in left and not (run.saved_step() or run.result.exists()):
@@ -91,8 +91,8 @@ def claimed(
 
 
 def submission_of(stages: list[Stage], left: list[Stage]) -> Submission:
-    """A trained run needs no tokens, even if their cache is gone."""
-    return Submission(stages=[stage for stage in stages if stage != "prepare" or stage in left])
+    listed = [stage for stage in stages if stage in left or table.spec(stage).listed_when_done]
+    return Submission(stages=listed, known_stages=table.names())
 
 
 def _begin_again(run: RunFolder, config: Config, plan: Plan) -> None:
@@ -101,20 +101,6 @@ def _begin_again(run: RunFolder, config: Config, plan: Plan) -> None:
         changes = identity.changed_settings(run.config(), config)
         if changes or identity.changed_content(run.plan(), plan):
             tracker_clients.forget(run)
-
-
-def _done(run: RunFolder, config: Config, stage: Stage) -> bool:
-    trained = run.record("train").state == "completed"
-    if stage in ("prepare", "train"):
-        return trained and run.result.exists()
-    if not (trained and run.record(stage).state == "completed"):
-        return False
-    if stage == "merge":
-        from launcher.merging.stage import is_done
-
-        return run.result.exists() and is_done(run, config)
-    # A result that is published again is the one that was judged.
-    return run.config().evaluate == config.evaluate
 
 
 def _refuse_unless_free(run: RunFolder, loaded: Loaded, plan: Plan | None, restart: bool) -> None:

@@ -7,21 +7,21 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
 
-from launcher import __version__, events
+from launcher import events
 from launcher.artifacts import hub
 from launcher.cluster import environment, layout, slurm
 from launcher.errors import InputError, RunError
 from launcher.runs import faults, reserve, warnings
 from launcher.runs.folder import RunFolder
 from launcher.runs.records import Fault, Stage, State
+from launcher.stages import table
 from launcher.stages.cancelling import withdraw_waiting_jobs
 from launcher.stages.own_job import requeued_at_the_limit
+from launcher.stages.table import Supervisor
 from launcher.stages.train import CONTINUE, StageOutcome, train
-from launcher.training import trackers
 
 
 def job(folder: str, stage: Stage) -> None:
@@ -33,12 +33,10 @@ def job(folder: str, stage: Stage) -> None:
     run, own = RunFolder(Path(folder)), os.environ["SLURM_JOB_ID"]
     _wait_until_responsible(run, stage, own)
     try:
-        if stage == "train":
-            state = _recorded(run, stage, lambda: train(run, layout.planned(run.config()), own))
-        else:
+        if not table.spec(stage).has_ranks:
             environment.settle_in(1)
-            state = _recorded(run, stage, lambda: _side_stage(run, stage))
-    except RunError as error:
+        state = _recorded(run, stage, lambda: train(run, layout.planned(run.config()), own))
+    except (InputError, RunError) as error:
         sys.exit(f"error: {error}")
     if state == "stopped" and run.cancel_marker.exists():
         slurm.cancel([own])
@@ -46,26 +44,25 @@ def job(folder: str, stage: Stage) -> None:
         sys.exit(1)
 
 
-def foreground(run: RunFolder, training: Callable[[], StageOutcome], job_id: str | None) -> None:
+def foreground(run: RunFolder, training: Supervisor, job_id: str | None) -> None:
     """Carry out the stages that no job was queued for. The caller holds the folder's lock."""
     submission = run.submission()
     run.logs.mkdir(exist_ok=True)
     for stage in submission.stages:
         if submission.jobs.get(stage) != job_id or run.record(stage).state == "completed":
             continue
-        work = training if stage == "train" else partial(_side_stage, run, stage)
         with contextlib.ExitStack() as stack:
             log = stack.enter_context(run.stage_log(stage).open("a", buffering=1))
             stack.enter_context(contextlib.redirect_stdout(log))
-            if job_id and stage != "train":
+            if job_id and not table.spec(stage).has_ranks:
                 stack.enter_context(requeued_at_the_limit(job_id))
-            if _recorded(run, stage, work) != "completed":
+            if _recorded(run, stage, training) != "completed":
                 return
 
 
-def _recorded(run: RunFolder, stage: Stage, work: Callable[[], StageOutcome]) -> State:
+def _recorded(run: RunFolder, stage: Stage, training: Supervisor) -> State:
     with _staying_in_place(run, stage), events.listening(warnings.recorder(run)):
-        outcome = _outcome(run, stage, work)
+        outcome = _outcome(run, stage, training)
     if outcome.fault and outcome.state == "failed":
         outcome.fault.log = outcome.fault.log or str(run.stage_log(stage))
         _log(f"error: {outcome.fault}")
@@ -75,20 +72,16 @@ def _recorded(run: RunFolder, stage: Stage, work: Callable[[], StageOutcome]) ->
     return outcome.state
 
 
-def _outcome(run: RunFolder, stage: Stage, work: Callable[[], StageOutcome]) -> StageOutcome:
+def _outcome(run: RunFolder, stage: Stage, training: Supervisor) -> StageOutcome:
     try:
         if run.cancel_marker.exists():
             return StageOutcome("stopped", Fault(kind="stop", message="cancelled", advice=CONTINUE))
+        if outdated := faults.of_another_version(run.plan().launcher_version):
+            return StageOutcome("failed", outdated)
         with reserve.held(run):
             _note(run, stage, StageOutcome("running"))
             _check_unchanged(run)
-            if stage != "train":
-                return work()
-            _check_data(run)
-            with trackers.following(run) as ending:
-                outcome = work()
-                ending.state = outcome.state
-            return outcome
+            return table.spec(stage).run(run, training)
     except KeyboardInterrupt:
         return StageOutcome(
             "stopped", Fault(kind="stop", message="received SIGINT", advice=CONTINUE)
@@ -125,58 +118,8 @@ def _log(text: str) -> None:
         print(text, flush=True)
 
 
-def _check_data(run: RunFolder) -> None:
-    from launcher.data.cache import Prepared
-    from launcher.data.sources import verify
-
-    data = run.plan().data
-    if not Prepared.exists(data.cache):
-        _side_stage(run, "prepare")  # someone has cleared the cache
-        return
-    try:
-        verify(data)
-    except InputError as error:
-        events.warn(f"{error} This run trains on the data as it was submitted.")
-
-
-def _side_stage(run: RunFolder, stage: Stage) -> StageOutcome:
-    if stage == "prepare":
-        from launcher.checks.tokenized import require_trainable
-        from launcher.data.prepare import summarize_all
-
-        config, plan = run.config(), run.plan()
-        summary = summarize_all(config, plan.model, plan.data, partial(print, flush=True))
-        print(summary.counts(), *summary.notes, sep="\n", flush=True)
-        for warning in summary.warnings:
-            events.warn(warning)
-        if not run.saved_step():
-            require_trainable(config, plan, plan.layout or layout.planned(config))
-    elif stage == "evaluate":
-        from launcher.evaluation.stage import evaluate_run
-        from launcher.series.folder import rival
-
-        evaluate_run(run, rival(run))
-    elif stage == "promote":
-        from launcher.series.promotion import promote
-
-        promote(run)
-    else:
-        # Slurm's word that the train job ended well is not enough.
-        if run.record("train").state != "completed":
-            raise RunError("training has not finished, so there is nothing to merge")
-        from launcher.merging.stage import merge_run
-
-        merge_run(run)
-    return StageOutcome("completed")
-
-
 def _check_unchanged(run: RunFolder) -> None:
     plan = run.plan()
-    if plan.launcher_version != __version__:
-        raise InputError(
-            f"this run was submitted with launcher {plan.launcher_version}, but the job has "
-            f"{__version__}. Submit it again to check it with this version and continue."
-        )
     for key, pinned in (("model.name", plan.model), ("adapter.init_from", plan.init_from)):
         if pinned and hub.has_changed(pinned, key=key, adapter=pinned is plan.init_from):
             raise InputError(f"{key}: {pinned.path} has changed since the run was submitted.")

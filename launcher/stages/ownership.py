@@ -4,7 +4,6 @@ import os
 from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import get_args
 
 from launcher import atomic
 from launcher.config.schema import Config
@@ -12,7 +11,7 @@ from launcher.errors import InputError
 from launcher.runs import stored
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Plan
-from launcher.runs.records import Stage
+from launcher.stages import table
 
 
 def entries(run: RunFolder) -> list[Path]:
@@ -22,7 +21,7 @@ def entries(run: RunFolder) -> list[Path]:
         optional = _of_rounds(run, config := run.config())
         tracked = tracked or "tensorboard" in config.trackers.names
     optional += [run.path / "tensorboard"] * tracked
-    outputs = (run.merged, run.result, run.checkpoints, run.metrics, run.logs, run.config_file)
+    outputs = (*table.outputs(run)[::-1], run.checkpoints, run.metrics, run.logs, run.config_file)
     # `state` is last, so that a folder which was half set aside still counts as a run.
     paths = (*outputs, *optional, run.path / "report.html", run.state)
     return [path for path in paths if os.path.lexists(path)]
@@ -33,11 +32,12 @@ def in_the_way(run: RunFolder, config: Config, restart: bool) -> list[Path]:
     # A submission that was cut short has stored its plan, and is not yet a run.
     ours = entries(run) if run.exists() or run.read("plan", Plan) else []
     folders = [run.model if config.full else run.adapter, run.checkpoints, *_of_rounds(run, config)]
-    whole = [*folders, run.merged, run.metrics, run.config_file]
+    later = (path for path in table.outputs(run) if path != run.result)
+    whole = [*folders, *later, run.metrics, run.config_file]
     found = [path for path in whole if os.path.lexists(path) and path not in ours]
     shared = [run.path / ".locks", *[run.earlier] * bool(ours)]
     shared += [run.path / "tensorboard"] * ("tensorboard" in config.trackers.names)
-    logs = [run.logs / f"{name}.log" for name in (*get_args(Stage), *config.trackers.names)]
+    logs = [run.logs / f"{name}.log" for name in (*table.names(), *config.trackers.names)]
     if not (restart and run.exists()):  # which moves these away, links too
         shared += [run.logs, run.state, run.checkpoints]
         found += (path for path in (run.metrics, *logs) if path.is_symlink() or path.is_dir())

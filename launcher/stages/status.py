@@ -10,11 +10,11 @@ from pydantic import BaseModel, Field, computed_field
 
 from launcher.cluster import slurm
 from launcher.errors import InputError, RunError
-from launcher.merging import report
-from launcher.runs import faults, locks, logs, metrics, result, stored, warnings
+from launcher.runs import faults, locks, logs, metrics, stored, warnings
 from launcher.runs.attempts import Mailbox
 from launcher.runs.folder import RunFolder, Setup
 from launcher.runs.records import Attempt, Fault, Stage, StageRecord, State, Submission
+from launcher.stages import table
 
 
 class StageStatus(BaseModel):
@@ -126,7 +126,7 @@ def status(run: RunFolder, strict: bool = False) -> Status:
     ]
     training = (current.name, current.state) == ("train", "running")
     if current.state == "completed":
-        outputs = (run.result, *[run.merged] * ("merge" in submission.stages))
+        outputs = (path for name in submission.stages for path in table.spec(name).outputs(run))
         doubts += [f"{path} was deleted." for path in outputs if not path.exists()]
     return Status(
         run=str(run.path),
@@ -192,14 +192,8 @@ def _looked_into(run: RunFolder, submission: Submission, stage: StageStatus) -> 
 
 
 def _broken_output(run: RunFolder, stage: Stage) -> str | None:
-    """An output that was deleted as a whole has freed disk, as long as the model is in another."""
     with suppress(PermissionError):  # Someone else's files may be private.
-        if stage == "merge" and run.holds(run.merged) and run.merged.exists():
-            return report.problem(run.merged)
-        if stage == "train" and run.holds(run.result) and run.result.is_dir():
-            return result.damage(run)
-        if stage == "train" and report.problem(run.merged):
-            return f"{run.result} is gone"
+        return table.spec(stage).damage(run)
     return None
 
 
@@ -222,5 +216,10 @@ def _ended_without_a_word(
         if accounts and accounts[0].kind != "communication":
             return "stopped" if accounts[0].kind == "stop" else "failed", accounts[0]
     state = job.state if job else None
-    fault = faults.of_silent_job(stage, state, said * (record.state == "pending"))
+    said *= record.state == "pending"
+    fault = faults.of_silent_job(stage, table.spec(stage).resources_key, state, said)
+    # What another version queued may call code that is no longer there.
+    plan = run.stored_plan()
+    if said and plan and (outdated := faults.of_another_version(plan.launcher_version)):
+        fault = outdated
     return "failed", fault.model_copy(update={"log": str(log)})

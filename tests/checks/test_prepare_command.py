@@ -8,7 +8,7 @@ from launcher.config.loading import load
 from launcher.data import prepare, rows, sources
 from launcher.errors import InputError, RunError
 from launcher.runs.folder import RunFolder
-from launcher.stages import execute
+from launcher.stages import execute, table
 from tests import tiny
 
 LONG = {"prompt": "Q", "completion": "A" * 2000}
@@ -41,7 +41,7 @@ def test_prepare_counts_and_checks_all_rows(large, command):
 
 def test_the_prepare_stage_logs_what_the_sample_missed(large, command, monkeypatch):
     # Training is beside the point, and would take most of the time.
-    monkeypatch.setattr(execute, "_check_data", Mock(side_effect=RunError("no training")))
+    monkeypatch.setattr(table, "_check_data", Mock(side_effect=RunError("no training")))
     command("submit", "run.yaml", "data.eval=eval.jsonl")
     log = (large / "run/logs/prepare.log").read_text()
     assert log.startswith("Tokenizing: ")
@@ -72,4 +72,4 @@ def test_changed_file_stops_the_prepare_stage_only_without_its_tokens(
     monkeypatch.setattr(execute, "_check_unchanged", meanwhile)
     command("submit", "run.yaml")
     with nullcontext() if cached else pytest.raises(InputError, match="has changed since"):
-        assert execute._side_stage(RunFolder(large / "run"), "prepare").state == "completed"
+        assert table.spec("prepare").run(RunFolder(large / "run"), Mock()).state == "completed"

@@ -54,4 +54,4 @@ def test_first_real_error_comes_before_echoes_from_a_node_whose_clock_is_behind(
     ],
 )
 def test_trying_again_is_advised_only_where_it_may_help(state, said, advice):
-    assert advice in of_silent_job("train", state, said).advice
+    assert advice in of_silent_job("train", "slurm", state, said).advice

@@ -1,0 +1,255 @@
+"""The stages of a run, in their order. A new stage is one entry of `STAGES`.
+
+A stage imports what it needs only when it is asked, so that `status` answers at once.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from launcher import events
+from launcher.cluster import layout
+from launcher.cluster.scripts import JobRequest
+from launcher.config.schema import Config
+from launcher.config.slurm import side_job
+from launcher.errors import InputError, RunError
+from launcher.merging import report as merge_report
+from launcher.runs import result
+from launcher.runs.folder import RunFolder
+from launcher.runs.plan import Plan
+from launcher.runs.records import Stage
+from launcher.series.folder import Series, rival
+from launcher.stages.train import StageOutcome
+
+if TYPE_CHECKING:
+    from launcher.checks.report import CheckReport
+
+Supervisor = Callable[[], StageOutcome]
+"""Starts the ranks in the way that suits this job, and sees them to their end."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StageSpec:
+    name: Stage
+    wanted: Callable[[Config, Plan], bool]
+    request: Callable[[JobRequest, Config, "CheckReport"], JobRequest]
+    """What it asks of Slurm. It is given the request of a small job, to change."""
+    is_done: Callable[[RunFolder, Config], bool]
+    """Whether a submission of this config can skip it."""
+    run: Callable[[RunFolder, Supervisor], StageOutcome]
+    """Wherever it is killed, running it again must finish the work."""
+    outputs: Callable[[RunFolder], list[Path]] = lambda run: []
+    """What it publishes in the run folder. `--restart` sets these aside."""
+    damage: Callable[[RunFolder], str | None] = lambda run: None
+    """What is wrong with its outputs, once it has completed."""
+    has_ranks: bool = False
+    """Then its supervisor, and not the job, deals with signals and the time limit."""
+    listed_when_done: bool = True
+    """Whether a submission that skips it still shows it."""
+    resources_key: str = "merge.slurm (or slurm)"
+    """Where the config sets its resources, for advice."""
+
+
+def in_process(
+    work: Callable[[RunFolder], object],
+) -> Callable[[RunFolder, Supervisor], StageOutcome]:
+    """For a stage without ranks, which has completed when `work` returns."""
+
+    def run_stage(run: RunFolder, _: Supervisor) -> StageOutcome:
+        work(run)
+        return StageOutcome("completed")
+
+    return run_stage
+
+
+def completed(run: RunFolder, *stages: Stage) -> bool:
+    return all(run.record(stage).state == "completed" for stage in stages)
+
+
+def _lacks_tokens(config: Config, plan: Plan) -> bool:
+    from launcher.data.cache import Prepared
+
+    return not Prepared.exists(plan.data.cache)
+
+
+def _prepare(run: RunFolder) -> None:
+    from launcher.checks.tokenized import require_trainable
+    from launcher.data.prepare import summarize_all
+
+    config, plan = run.config(), run.plan()
+    summary = summarize_all(config, plan.model, plan.data, partial(print, flush=True))
+    print(summary.counts(), *summary.notes, sep="\n", flush=True)
+    for warning in summary.warnings:
+        events.warn(warning)
+    if not run.saved_step():
+        require_trainable(config, plan, plan.layout or layout.planned(config))
+
+
+def _train_request(job: JobRequest, config: Config, report: "CheckReport") -> JobRequest:
+    assert config.slurm
+    ranks = layout.planned(config)
+    return replace(
+        job,
+        resources=config.slurm,
+        nodes=ranks.nodes,
+        tasks_per_node=ranks.ranks_per_node,
+        cpus=4 if ranks.gpus else 2,
+        memory=report.host_memory,
+        supervises=True,
+    )
+
+
+def _is_trained(run: RunFolder, config: Config) -> bool:
+    return completed(run, "train") and run.result.exists()
+
+
+def _train(run: RunFolder, supervise: Supervisor) -> StageOutcome:
+    from launcher.training import trackers
+
+    _check_data(run)
+    with trackers.following(run) as ending:
+        outcome = supervise()
+        ending.state = outcome.state
+    return outcome
+
+
+def _check_data(run: RunFolder) -> None:
+    from launcher.data.cache import Prepared
+    from launcher.data.sources import verify
+
+    data = run.plan().data
+    if not Prepared.exists(data.cache):
+        _prepare(run)  # someone has cleared the cache
+        return
+    try:
+        verify(data)
+    except InputError as error:
+        events.warn(f"{error} This run trains on the data as it was submitted.")
+
+
+def _result_damage(run: RunFolder) -> str | None:
+    """A result that was deleted as a whole has freed disk, as long as the merged model is there."""
+    if run.holds(run.result) and run.result.is_dir():
+        return result.damage(run)
+    return f"{run.result} is gone" if merge_report.problem(run.merged) else None
+
+
+def _merge_request(job: JobRequest, config: Config, report: "CheckReport") -> JobRequest:
+    from launcher.merging.needs import memory_needed
+
+    assert config.merge
+    memory = memory_needed(report.plan.model.path, config.merge)
+    return replace(job, resources=side_job(config.slurm, config.merge.slurm), cpus=2, memory=memory)
+
+
+def _is_merged(run: RunFolder, config: Config) -> bool:
+    if not (_is_trained(run, config) and completed(run, "merge")):
+        return False
+    from launcher.merging.stage import is_done
+
+    return is_done(run, config)
+
+
+def _merge(run: RunFolder) -> None:
+    # Slurm's word that the train job ended well is not enough.
+    if not completed(run, "train"):
+        raise RunError("training has not finished, so there is nothing to merge")
+    from launcher.merging.stage import merge_run
+
+    merge_run(run)
+
+
+def _merged_damage(run: RunFolder) -> str | None:
+    is_there = run.holds(run.merged) and run.merged.exists()
+    return merge_report.problem(run.merged) if is_there else None
+
+
+def _evaluate_request(job: JobRequest, config: Config, report: "CheckReport") -> JobRequest:
+    from launcher.evaluation import needs
+
+    memory = needs.memory(config, report.plan)
+    return replace(job, resources=needs.resources(config), cpus=2, memory=memory)
+
+
+def _has_scored(stage: Stage, run: RunFolder, config: Config) -> bool:
+    """A result that is published again is the one that was scored."""
+    return completed(run, "train", stage) and run.config().evaluate == config.evaluate
+
+
+def _evaluate(run: RunFolder) -> None:
+    from launcher.evaluation.stage import evaluate_run
+
+    evaluate_run(run, rival(run))
+
+
+def _promote(run: RunFolder) -> None:
+    from launcher.series.promotion import promote
+
+    promote(run)
+
+
+STAGES = [
+    StageSpec(
+        name="prepare",
+        wanted=_lacks_tokens,
+        request=lambda job, *_: replace(job, cpus=8, memory=8 * 2**30),
+        is_done=_is_trained,  # A trained run needs no tokens, even if their cache is gone.
+        run=in_process(_prepare),
+        listed_when_done=False,
+    ),
+    StageSpec(
+        name="train",
+        wanted=lambda *_: True,
+        request=_train_request,
+        is_done=_is_trained,
+        run=_train,
+        outputs=lambda run: [run.result],
+        damage=_result_damage,
+        has_ranks=True,
+        resources_key="slurm",
+    ),
+    StageSpec(
+        name="merge",
+        wanted=lambda config, _: config.merges,
+        request=_merge_request,
+        is_done=_is_merged,
+        run=in_process(_merge),
+        outputs=lambda run: [run.merged],
+        damage=_merged_damage,
+    ),
+    StageSpec(
+        name="evaluate",
+        wanted=lambda config, _: config.evaluate is not None,
+        request=_evaluate_request,
+        is_done=partial(_has_scored, "evaluate"),
+        run=in_process(_evaluate),
+    ),
+    StageSpec(
+        name="promote",
+        wanted=lambda config, _: Series.of(RunFolder(config.output)) is not None,
+        request=lambda job, *_: job,
+        is_done=partial(_has_scored, "promote"),
+        run=in_process(_promote),
+    ),
+]
+
+
+def names() -> list[Stage]:
+    return [stage.name for stage in STAGES]
+
+
+def spec(name: Stage) -> StageSpec:
+    for stage in STAGES:
+        if stage.name == name:
+            return stage
+    raise InputError(
+        f"This run has the stage {name}, which this launcher does not know. Use the launcher "
+        "that submitted it."
+    )
+
+
+def outputs(run: RunFolder) -> list[Path]:
+    """Those of all stages, wanted or not."""
+    return [path for stage in STAGES for path in stage.outputs(run)]
