@@ -24,6 +24,7 @@ from launcher.federated import checks as federation
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import PinnedData, Plan, Topology
 from launcher.sizing import memory, strategy
+from launcher.training import callbacks
 
 _OLD_TOKENS = (
     "This run keeps the tokens that it began with. An earlier launcher made them, which read some "
@@ -99,6 +100,8 @@ def check(
         adapted, size = skeleton.adapted_skeleton(config, model, init_from, new_token_ids)
     with problems.gathered():
         zero.require_valid_tuning(engine)
+    with problems.gathered():
+        callbacks.load(config)
     problems.stop_if_any()
 
     plan = Plan(

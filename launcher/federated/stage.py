@@ -5,6 +5,7 @@ from dataclasses import replace
 from launcher.data.cache import Prepared
 from launcher.distributed.main_rank import on_main
 from launcher.distributed.world import World
+from launcher.events import Finished, emit
 from launcher.federated.clients import clients
 from launcher.federated.server import Server
 from launcher.federated.store import Store
@@ -26,6 +27,7 @@ def federate(run: RunFolder, data: Prepared, loop: Loop, world: World) -> bool:
         adapter, digest = run.rounds.adapter(last.round), server.store.checked_digest(last)
         companions = data.tokenizer_folder, plan.model.path, data.stop_token_ids
         server.layout.publish(adapter, digest, run.adapter, *companions)
+        emit(Finished(step=last.step, path=run.adapter))
 
     on_main(world, finish)
     return True

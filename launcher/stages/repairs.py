@@ -49,7 +49,7 @@ def _may_have_published(run: RunFolder, record: StageRecord) -> bool:
     if record.state == "completed":
         return True
     setup, ended_early = run.read("setup", Setup), record.attempts and record.attempts[-1].fault
-    return bool(setup and run.saved_step() >= setup.steps and not ended_early)
+    return bool(setup and (setup.stopped_by or run.saved_step() >= setup.steps) and not ended_early)
 
 
 def mend(run: RunFolder) -> None:

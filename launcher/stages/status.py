@@ -22,7 +22,7 @@ class StageStatus(BaseModel):
     state: State
     job: str | None = None
     reason: str | None = None
-    """Why it waits, or why it was stopped."""
+    """Why it waits, or why it ended early."""
     fault: Fault | None = None
 
 
@@ -114,6 +114,9 @@ def status(run: RunFolder, strict: bool = False) -> Status:
     current = _current(stages) or stages[-1]
     progress = metrics.progress(run.metrics)
     setup = run.read("setup", Setup)
+    for stage in stages:
+        if (stage.name, stage.state) == ("train", "completed") and setup and setup.stopped_by:
+            stage.reason = f"the callback {setup.stopped_by} ended it at step {progress.step}"
     rounds = [
         RoundStatus(
             round=record.round,

@@ -94,7 +94,12 @@ def end_attempt(run: RunFolder, fault: Fault | None, received: Received) -> Stag
     attempt.ended, attempt.fault = time.time(), fault
     run.write("train", record)
     if fault is None:
-        return StageOutcome("completed")
+        # A callback can still fail when it hears that the result is published.
+        late = [one for one in Mailbox.of(run, attempt.number).faults() if one.kind == "input"]
+        if not late:
+            return StageOutcome("completed")
+        advice = "The result is published. Give the same command again to go on without that call."
+        return StageOutcome("failed", late[0].model_copy(update={"advice": advice}))
     _say(f"attempt {attempt.number} ended at step {run.saved_step()}: {fault}")
 
     if run.cancel_marker.exists():

@@ -13,10 +13,11 @@ from launcher.distributed.world import World
 from launcher.errors import InputError, RunError
 from launcher.federated.stage import federate
 from launcher.runs import warnings
-from launcher.runs.folder import RunFolder
+from launcher.runs.folder import RunFolder, Setup
 from launcher.runs.plan import Plan
 from launcher.training.adapter import WEIGHTS
 from launcher.training.assembly import build
+from launcher.training.callbacks import Callbacks
 from launcher.training.checkpoint_files import CheckpointRecord
 from launcher.training.checkpoints import Checkpoints, TrainState
 from launcher.training.failures import no_gradient
@@ -27,19 +28,27 @@ def train(run: RunFolder, world: World, control: Control) -> bool:
     """True once the result is there; False if a signal stopped the run, after it was saved."""
     if on_main(world, lambda: run.result.exists()):
         return True
-    with events.listening(*[warnings.recorder(run)] * world.main):
-        return _train(run, world, control)
+    config = run.config()
+    callbacks = Callbacks() if config.callbacks else None
+    listeners = filter(None, [warnings.recorder(run), callbacks] if world.main else [])
+    with events.listening(*listeners):
+        if callbacks:
+            on_main(world, lambda: callbacks.load(config))
+        return _train(run, config, world, control, callbacks)
 
 
-def _train(run: RunFolder, world: World, control: Control) -> bool:
-    config, plan = run.config(), run.plan()
+def _train(
+    run: RunFolder, config: Config, world: World, control: Control, callbacks: Callbacks | None
+) -> bool:
+    plan = run.plan()
     data = Prepared(plan.data.cache)
     loop = build(run, config, plan, data, world, control)
     every_row = range(len(data.train)) if config.federated else None
     replace(loop, world=world).start(_start_file(run, config, plan), every_row)
     if config.federated:
         return federate(run, data, loop, world)
-    progress = loop.checkpoints.resume(config.train.keep_best)
+    loop.callbacks = callbacks
+    progress = loop.checkpoints.resume(config.train.keep_best, bool(callbacks))
     if progress.step > loop.steps:
         raise InputError(
             f"train: this run has done {progress.step} steps, more than the {loop.steps} asked for."
@@ -52,15 +61,27 @@ def _train(run: RunFolder, world: World, control: Control) -> bool:
 
     def finish() -> None:
         record = _result(loop.checkpoints, progress, config.train, world)
+        if progress.stopped_by:
+            _note_stop(run, progress)
         contents, checkpoint = loop.checkpoints.contents, loop.checkpoints.folder(record.step)
         companions = data.tokenizer_folder, plan.model.path, data.stop_token_ids
         if isinstance(contents, ModelFormat):
             contents.publish(checkpoint, run.model, *companions, control.heartbeat)
         else:
             contents.publish(checkpoint, record.sha256[WEIGHTS], run.adapter, *companions)
+        events.emit(events.Finished(step=progress.step, path=run.result))
 
     on_main(world, finish)
+    loop.call_back(progress)
     return True
+
+
+def _note_stop(run: RunFolder, progress: TrainState) -> None:
+    """Before the result appears, which would otherwise not be believed with steps left to do."""
+    setup = run.read("setup", Setup)
+    assert setup
+    run.write("setup", setup.model_copy(update={"stopped_by": progress.stopped_by}))
+    print(f"the callback {progress.stopped_by} ended training at step {progress.step}", flush=True)
 
 
 def _start_file(run: RunFolder, config: Config, plan: Plan) -> Path:

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
-from launcher import manifest
+from launcher import atomic, manifest
 from launcher.errors import RunError
 from launcher.runs.folder import RunFolder
 from launcher.training.leftovers import clear_partials
@@ -19,12 +20,18 @@ RECORD = "checkpoint.json"
 
 
 class CheckpointRecord(BaseModel):
+    # A callback's best loss so far may be infinite, which would be written as null.
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
     format: int = FORMAT
     step: int
     loss_scale: float
     sha256: dict[str, str]
     eval_losses: dict[int, float] | None = None
     """All so far. They decide which step is the result, so they must outlive metrics.jsonl."""
+    callback_states: dict[str, dict[str, Any]] = {}
+    stopped_by: str | None = None
+    """The callback that made this step the last."""
 
 
 def folder_of(run: RunFolder, step: int) -> Path:
@@ -60,6 +67,16 @@ def checked(
         if checksum != record.sha256.get(name):
             raise ValueError(f"{name} does not match its checksum")
     return record
+
+
+def amend(folder: Path, **changes: Any) -> None:
+    """Change what the record says besides the checksums."""
+    try:
+        record = _read(folder)
+    except ValueError:  # Whoever needs the checkpoint finds the damage, and reports it.
+        return
+    if (amended := record.model_copy(update=changes)) != record:
+        atomic.write_text(folder / RECORD, amended.model_dump_json())
 
 
 def steps(run: RunFolder) -> list[int]:

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,6 +19,7 @@ from launcher.runs.folder import RunFolder
 from launcher.runs.metrics import read as read_metrics
 from launcher.training import checkpoint_files, metrics
 from launcher.training.adapter import AdapterFormat
+from launcher.training.callbacks import States
 from launcher.training.checkpoint_files import RECORD, CheckpointRecord
 from launcher.training.leftovers import clear_partials, set_aside
 from launcher.training.model import ModelFormat
@@ -38,6 +40,10 @@ class TrainState:
     eval_losses: dict[int, float] = field(default_factory=dict)
     had_gradient: bool = False
     """Whether any step so far had a gradient other than zero."""
+    callback_states: States = field(default_factory=dict)
+    """Only rank 0's are kept up to date."""
+    stopped_by: str | None = None
+    """The callback that made this step the last."""
 
     @property
     def best_first(self) -> list[int]:
@@ -67,9 +73,9 @@ class Checkpoints:
     def folder(self, step: int) -> Path:
         return checkpoint_files.folder_of(self.run, step)
 
-    def resume(self, keep_best: bool = False) -> TrainState:
+    def resume(self, keep_best: bool = False, has_callbacks: bool = False) -> TrainState:
         """Load the newest intact checkpoint, if any, and cut the metrics back to it."""
-        progress = on_main(self.world, lambda: self._find_progress(keep_best))
+        progress = on_main(self.world, lambda: self._find_progress(keep_best, has_callbacks))
         self.saved_step = progress.step
         if progress.step:
             with self.contents.opened(self.folder(progress.step)) as read:
@@ -100,6 +106,17 @@ class Checkpoints:
             deque(gathered, maxlen=0)
         on_main(self.world, write)
         self.saved_step = progress.step
+
+    def amend(self, progress: TrainState) -> None:
+        """Add to this step's checkpoint what the callbacks have heard and decided since."""
+        write = partial(
+            checkpoint_files.amend,
+            self.folder(progress.step),
+            eval_losses=progress.eval_losses,
+            callback_states=progress.callback_states,
+            stopped_by=progress.stopped_by,
+        )
+        on_main(self.world, write)
 
     def weights(self) -> dict[str, Tensor]:
         """Those of the untrained model, gathered on rank 0 and proven."""
@@ -149,7 +166,7 @@ class Checkpoints:
                 )
             yield name, part, tensor
 
-    def _find_progress(self, keep_best: bool) -> TrainState:
+    def _find_progress(self, keep_best: bool, has_callbacks: bool) -> TrainState:
         clear_partials(self.run.checkpoints)
         record = next(filter(None, map(self.intact, self.run.checkpoint_steps()[::-1])), None)
         progress = TrainState()
@@ -160,8 +177,11 @@ class Checkpoints:
                 losses = eval_losses_from_metrics(file, read_metrics(file), record.step, keep_best)
             had_gradient = self.had_gradient(record.step)
             progress = TrainState(record.step, record.loss_scale, losses, had_gradient)
+            progress.callback_states = record.callback_states
+            progress.stopped_by = record.stopped_by
+        # The callbacks' saved state knows nothing of an evaluation that came after it.
         progress.eval_losses = metrics.cut_back(
-            self.run.metrics, progress.step, progress.eval_losses
+            self.run.metrics, progress.step, progress.eval_losses, only_those=has_callbacks
         )
         return progress
 
@@ -177,6 +197,8 @@ class Checkpoints:
                     folder, manifest.names(folder), self.control.heartbeat
                 ),
                 eval_losses=progress.eval_losses,
+                callback_states=progress.callback_states,
+                stopped_by=progress.stopped_by,
             )
             # After the checksums, so that what they vouch for later is what was proven.
             with reading_back(), self.contents.opened(folder) as read:

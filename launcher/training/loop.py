@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,10 +14,13 @@ from launcher.config.schema import TrainConfig
 from launcher.data.batches import step_examples, steps_per_epoch, total_steps
 from launcher.data.cache import Examples
 from launcher.distributed.control import Control
+from launcher.distributed.main_rank import on_main
 from launcher.distributed.world import World
 from launcher.engines.engine import Engine, ProximalTerm
+from launcher.errors import InputError
 from launcher.events import Evaluated, Listener, Saved, Step, emit
 from launcher.tasks.task import Task
+from launcher.training.callbacks import Callbacks
 from launcher.training.checkpoints import Checkpoints, TrainState
 from launcher.training.failures import not_finite
 from launcher.training.passes import Passes, Stopped
@@ -41,10 +45,13 @@ class Loop:
     world: World
     control: Control
     proximal: ProximalTerm | None = None
+    callbacks: Callbacks | None = None
     stopping: bool = False
     """Whether the ranks have agreed to stop."""
     save_due: bool = False
     """Whether they have agreed that the clock asks for a checkpoint."""
+    save_requested: bool = False
+    """Whether a callback does."""
     saved_at: float = 0.0
 
     @property
@@ -75,21 +82,43 @@ class Loop:
         """Train from `progress` on. False if a signal stopped that, after saving."""
         self.saved_at = time.monotonic()
         while True:
-            last = progress.step == self.steps
+            self.call_back(progress)
             if self._evaluation_due(progress) and not self.stopping:
                 self.evaluate(progress)
+                self.call_back(progress)
+            last = self._is_last(progress)
             if last or self.stopping or self._checkpoint_due(progress):
                 self._save(progress)
             if last or self.stopping:
                 return last and not self._evaluation_due(progress)
-            self._step(progress)
+            if not progress.stopped_by:  # A callback may stop when it hears of the checkpoint.
+                self._step(progress)
+
+    def call_back(self, progress: TrainState) -> None:
+        """Give the callbacks the events since the last call. All ranks learn what they ask for."""
+        if not self.callbacks:
+            return
+        deliver = partial(self.callbacks.deliver, progress.step, progress.callback_states)
+        requests = on_main(self.world, deliver)
+        self.save_requested |= "save" in requests
+        if "stop" in requests and not self._is_last(progress):
+            # With a warm-up, the rate of step 1 is zero.
+            if progress.step <= bool(self.train.warmup_steps):
+                raise InputError(
+                    f"callbacks: {requests['stop']} stopped training at step {progress.step}, "
+                    "before any weight had changed, so there is no result."
+                )
+            progress.stopped_by = requests["stop"]
 
     def _save(self, progress: TrainState) -> None:
         if progress.step != self.checkpoints.saved_step:
             self.checkpoints.save(progress)
             folder = self.checkpoints.folder(progress.step)
             emit(Saved(step=progress.step, path=folder), *self.listeners)
-        self.saved_at, self.save_due = time.monotonic(), False
+        if self.callbacks and progress.step:
+            self.call_back(progress)
+            self.checkpoints.amend(progress)
+        self.saved_at, self.save_due, self.save_requested = time.monotonic(), False, False
 
     def _step(self, progress: TrainState) -> None:
         started, step = time.perf_counter(), progress.step + 1
@@ -161,15 +190,18 @@ class Loop:
         self.stopping, self.save_due = stop > 0, save_due > 0
         return values
 
+    def _is_last(self, progress: TrainState) -> bool:
+        return progress.step == self.steps or progress.stopped_by is not None
+
     def _evaluation_due(self, progress: TrainState) -> bool:
         step, every = progress.step, self.train.eval_steps or self.steps
-        wanted = self.held_out is not None and (step % every == 0 or step == self.steps)
+        wanted = self.held_out is not None and (step % every == 0 or self._is_last(progress))
         return wanted and step not in progress.eval_losses
 
     def _checkpoint_due(self, progress: TrainState) -> bool:
         every = self.train.checkpoint_steps
         regular = progress.step % every == 0 if every else self.save_due
-        return regular or [progress.step] == progress.best_first[:1]
+        return regular or self.save_requested or [progress.step] == progress.best_first[:1]
 
     def _total(
         self, losses: list[float], examples: Examples, indices: list[int], kind: str, step: int

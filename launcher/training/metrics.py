@@ -52,12 +52,17 @@ def parsed(text: bytes) -> dict[str, Any] | None:
         return None
 
 
-def cut_back(path: Path, step: int, eval_losses: dict[int, float]) -> dict[int, float]:
+def cut_back(
+    path: Path, step: int, eval_losses: dict[int, float], only_those: bool = False
+) -> dict[int, float]:
     """Drop what a resumed run will write again, and return the evaluation losses that remain.
 
     `eval_losses` are the checkpoint's. Their lines are put back where the file has lost them.
+    With `only_those`, any other evaluation is dropped, so that it is done again.
     """
     kept = [line for line in read(path) if line["step"] <= step]
+    if only_those:
+        kept = [line for line in kept if "eval_loss" not in line or line["step"] in eval_losses]
     if (lost := step - sum("loss" in line for line in kept)) > 0:
         events.warn(f"{path} has lost {lost} of its steps; training goes on")
     found = {line["step"]: line["eval_loss"] for line in kept if "eval_loss" in line}
