@@ -5,7 +5,7 @@
     run = launcher.submit("run.yaml", {"train.steps": 20}, wait=True)
     print(run.metrics()[-1], run.adapter)
 
-The names in `__all__` are the Python interface. All modules of the package are internal.
+The names in `__all__` are the Python interface. All other modules of the package are internal.
 """
 
 from importlib import import_module
@@ -22,11 +22,13 @@ __all__ = [
     "__version__",
     "check",
     "evaluate",
+    "events",
     "merge",
     "submit",
 ]
 
 if TYPE_CHECKING:
+    from launcher import events
     from launcher.api.functions import check, evaluate, merge, submit
     from launcher.api.results import MergeResult, PlanSummary
     from launcher.api.run import Run
@@ -41,6 +43,8 @@ else:
     }
 
     def __getattr__(name: str) -> object:
+        if name == "events":
+            return import_module(f"{__name__}.events")
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

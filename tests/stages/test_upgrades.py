@@ -9,8 +9,8 @@ from launcher.runs.records import StageRecord
 from launcher.stages import execute
 from launcher.stages.status import status
 from tests.driver import ROOT, Run
+from tests.release import unpacked
 from tests.runs.recorded import recorded
-from tests.stages.test_releases import unpacked
 from tests.testbed import wait_until
 
 
@@ -42,9 +42,9 @@ def test_a_job_whose_entry_point_is_gone_asks_for_a_submission(queued):
 @pytest.mark.slurm
 @pytest.mark.ranks
 def test_a_queued_run_is_submitted_again_after_the_upgrade(tmp_path, llama, cluster):
-    installed = unpacked("29ffab0", tmp_path)
+    installed = unpacked(tmp_path)
     run = Run(tmp_path, llama, cluster, steps=3, slurm={"sbatch": {"hold": True}}, merge=True)
-    run.environment["PYTHONPATH"] = str(installed)
+    run.environment["PYTHONPATH"], run.forks = str(installed), False
     run.submit()
     assert json.loads((run.path / "state/plan.json").read_text())["launcher_version"] == "0.1.0"
 
