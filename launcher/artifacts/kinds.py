@@ -5,6 +5,7 @@ from typing import Any, Literal
 from launcher.artifacts.files import read_settings
 from launcher.artifacts.pinned import PinnedModel
 from launcher.artifacts.settings import of_text
+from launcher.compat.transformers import has_masked_lm
 from launcher.config.schema import Config
 
 Kind = Literal["CAUSAL_LM", "FEATURE_EXTRACTION", "SEQ_CLS"]
@@ -36,9 +37,7 @@ def kind(config: Config, model: PinnedModel) -> Kind:
 
 
 def is_encoder(settings: dict[str, Any]) -> bool:
-    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
-
-    known = settings.get("model_type") in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    known = has_masked_lm(settings.get("model_type"))
     masked = known or any("MaskedLM" in name for name in settings.get("auto_map") or ())
     return masked and not settings.get("is_decoder")
 

@@ -33,6 +33,7 @@ from huggingface_hub import (
 from huggingface_hub.utils import httpx, parse_ratelimit_headers, validate_repo_id
 
 from launcher import atomic
+from launcher.compat.huggingface_hub import ref_file, repository_folder, snapshot_folder
 
 T = TypeVar("T")
 
@@ -78,8 +79,7 @@ class Repository:
 
     @property
     def cache(self) -> Path:
-        folder = f"{self.kind}s--{self.name.replace('/', '--')}"
-        return Path(constants.HF_HUB_CACHE).expanduser().resolve() / folder
+        return repository_folder(self.kind, self.name)
 
     def info(self) -> ModelInfo | DatasetInfo:
         def ask(revision: str) -> ModelInfo | DatasetInfo:
@@ -124,10 +124,10 @@ class Repository:
         commit = self.kept or self.revision
         # Behind a mirror, the client notes the branch's commit, and that commit's other name.
         for _ in range(3):
-            if (folder := self.cache / "snapshots" / commit).is_dir():
+            if (folder := snapshot_folder(self.cache, commit)).is_dir():
                 return folder
             with suppress(OSError, ValueError):
-                commit = (self.cache / "refs" / commit).read_text().strip() or commit
+                commit = ref_file(self.cache, commit).read_text().strip() or commit
         return None
 
     def cached_listing(self, commit: str) -> list[str] | None:
@@ -148,7 +148,7 @@ class Repository:
         """So that the revision is found without the hub."""
         notes = {self._receipt(commit): json.dumps({"format": 1, "files": files})}
         if not self.kept and self.revision != commit:
-            notes[self.cache / "refs" / self.revision] = commit
+            notes[ref_file(self.cache, self.revision)] = commit
         for path, text in notes.items():
             with suppress(OSError):  # a site's cache may be read-only
                 if not path.is_file() or path.read_bytes() != text.encode():
@@ -242,7 +242,7 @@ class HubSnapshot:
 
     @property
     def folder(self) -> Path:
-        return self.repository.cache / "snapshots" / self.commit
+        return snapshot_folder(self.repository.cache, self.commit)
 
     def has(self, file: str, *, expected: bool = False) -> bool:
         return (self.folder / file).is_file() or bool(self._metadata(file, expected))

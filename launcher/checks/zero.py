@@ -6,6 +6,7 @@ from contextlib import redirect_stdout
 
 from pydantic import ValidationError
 
+from launcher.compat.deepspeed import zero_config_class
 from launcher.config.engine_request import EngineRequest
 from launcher.config.hints import for_spelling
 from launcher.errors import InputError
@@ -20,11 +21,11 @@ def require_valid_tuning(request: EngineRequest) -> None:
     logging.disable(logging.WARNING)
     try:
         with redirect_stdout(sys.stderr):
-            from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+            schema = zero_config_class()
     finally:
         logging.disable(logging.NOTSET)
 
-    fields = DeepSpeedZeroConfig.model_fields
+    fields = schema.model_fields
     known = {*fields, *(field.alias for field in fields.values() if field.alias)}
     where = "engine.config: zero_optimization"
     if unknown := sorted(tuning.keys() - known):
@@ -35,7 +36,7 @@ def require_valid_tuning(request: EngineRequest) -> None:
             )
         )
     try:
-        DeepSpeedZeroConfig(**given, stage=request.zero_stage)
+        schema(**given, stage=request.zero_stage)
     except ValidationError as failure:
         errors = ((".".join([where, *map(str, e["loc"])]), e["msg"]) for e in failure.errors())
         raise InputError(*(f"{key}: {problem}." for key, problem in errors)) from None

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher import secrets
+from launcher.compat.submitit import batch_script
 from launcher.config.slurm import Resources
 
 
@@ -30,11 +31,7 @@ class JobRequest:
 
 
 def script(request: JobRequest) -> str:
-    from submitit.slurm.slurm import _make_sbatch_string
-
-    folder = submitit_folder(request)
-    command = f"{python(request)} -u -m submitit.core._submit {shlex.quote(str(folder))}"
-    return _make_sbatch_string(command=command, folder=folder, **parameters(request))
+    return batch_script(python(request), submitit_folder(request), parameters(request))
 
 
 def srun_options(resources: Resources) -> list[str]:

@@ -13,6 +13,7 @@ from typing import Any, TypedDict
 import yaml
 
 from launcher import imports
+from launcher.compat.datasets import matching_files, patterns_by_split, reader_of, subsets
 from launcher.data import listing
 from launcher.errors import did_you_mean
 
@@ -32,9 +33,6 @@ class DatasetLayout(TypedDict):
 
 def resolve(names: list[str], cards: dict[str, str], subset: str | None) -> DatasetLayout:
     """Raises ValueError, with a sentence that has the source as its subject."""
-    with imports.quickly():
-        from datasets.data_files import get_data_patterns, resolve_pattern, sanitize_patterns
-
     subset, options = _subset(names, cards, subset)
     declared = options.get("data_files") is not None
     folder = _inside(options.get("data_dir") or "")
@@ -46,16 +44,14 @@ def resolve(names: list[str], cards: dict[str, str], subset: str | None) -> Data
             (root / name).touch()
         base = str(root / folder)
         try:
-            by_split = (
-                sanitize_patterns(options["data_files"]) if declared else get_data_patterns(base)
-            )
+            by_split = patterns_by_split(base, options.get("data_files"))
         except FileNotFoundError:
             raise ValueError(f"has no JSON, CSV, Parquet or Arrow file in {folder}.") from None
         for split, patterns in by_split.items():
             found: list[str] = []
             for pattern in map(_inside, patterns):
                 with suppress(FileNotFoundError):
-                    found += resolve_pattern(pattern, base)
+                    found += matching_files(pattern, base)
                     continue
                 if not glob.has_magic(pattern):
                     raise ValueError(
@@ -75,12 +71,10 @@ def resolve(names: list[str], cards: dict[str, str], subset: str | None) -> Data
 
 
 def one_format(names: list[str]) -> list[str]:
-    from datasets.load import infer_module_for_data_files_list
-
     def reader(files: list[str]) -> str:
         # Otherwise every word after a dot counts as an ending.
         plain = [PurePath(f).name.partition(".")[0] + listing.ending(f) for f in files]
-        return str(infer_module_for_data_files_list(plain)[0])
+        return reader_of(plain)
 
     chosen = reader(names)
     return [name for name in names if reader([name]) == chosen]
@@ -98,14 +92,12 @@ def bounds(part: str, lengths: dict[str, int]) -> tuple[str, int, int]:
 def _subset(
     names: list[str], cards: dict[str, str], subset: str | None
 ) -> tuple[str | None, dict[str, Any]]:
-    from datasets.utils.metadata import MetadataConfigs
     from huggingface_hub import DatasetCard
 
     readme, own = (cards.get(name) for name in listing.CARDS)
     try:
         card = DatasetCard(readme).data.to_dict() if readme and "---" in readme else {}
-        configs = MetadataConfigs.from_dataset_card_data(card | (yaml.safe_load(own or "") or {}))
-        default = configs.get_default_config_name()
+        configs, default = subsets(card | (yaml.safe_load(own or "") or {}))
     except (ValueError, TypeError, KeyError, AttributeError, yaml.YAMLError) as error:
         cause = " ".join(str(error).partition("Examples of")[0].split())
         raise ValueError(f"its card ({', '.join(cards)}) is not valid: {cause}") from None

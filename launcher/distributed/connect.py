@@ -9,6 +9,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from launcher.compat.torch import set_default_timeout
 from launcher.distributed.world import World
 from launcher.errors import NodeError, RunError
 from launcher.runs.attempts import Address, Mailbox
@@ -87,8 +88,8 @@ def join(
         RANK=str(rank), WORLD_SIZE=str(layout.ranks), LOCAL_WORLD_SIZE=str(layout.ranks_per_node)
     )
     # The groups that engines make later would give up after 10 or 30 minutes, whatever this one's.
-    patience, defaults = timedelta(seconds=timeout), dist.distributed_c10d
-    defaults.default_pg_timeout = defaults.default_pg_nccl_timeout = patience
+    patience = timedelta(seconds=timeout)
+    set_default_timeout(patience)
     dist.init_process_group(
         "nccl" if layout.gpus else "gloo",
         store=store,

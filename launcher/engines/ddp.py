@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
+from launcher.compat.torch import hide_from_ddp
 from launcher.config.schema import TrainConfig
 from launcher.distributed.world import World
 from launcher.engines.engine import (
@@ -79,7 +80,7 @@ def _replicate(module: nn.Module, world: World) -> nn.Module:
     # Every rank has read the base itself; DDP would send all of it from rank 0 once more.
     untrained = [name for name, one in module.named_parameters() if not one.requires_grad]
     untrained += [name for name, _ in module.named_buffers()]
-    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, untrained)
+    hide_from_ddp(module, untrained)
     options = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
     accelerator = Accelerator(cpu=world.device.type == "cpu", kwargs_handlers=[options])
     wrapped = accelerator.prepare_model(module, device_placement=False)

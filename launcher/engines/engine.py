@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from launcher.compat.deepspeed import whole_shape
 from launcher.config.schema import TrainConfig
 from launcher.models.full import is_full
 from launcher.models.tensors import trainable
@@ -68,7 +69,7 @@ def adamw(module: nn.Module, train: TrainConfig) -> torch.optim.AdamW:
     by_decay: dict[float, list[nn.Parameter]] = {}
     full = is_full(module)
     for parameter in trainable(module).values():
-        spared = full and len(getattr(parameter, "ds_shape", parameter.shape)) < 2
+        spared = full and len(whole_shape(parameter)) < 2
         by_decay.setdefault(0.0 if spared else train.weight_decay, []).append(parameter)
     groups = [{"params": members, "weight_decay": decay} for decay, members in by_decay.items()]
     return torch.optim.AdamW(groups, lr=train.learning_rate, fused=True)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from launcher.compat.torch import multiply_all
 from launcher.config.schema import TrainConfig
 from launcher.distributed.world import World
 from launcher.engines.engine import MOMENTS, Part, adamw
@@ -44,7 +45,7 @@ class Optimizer:
         self.world.all_reduce(squared)
         norm = math.sqrt(squared.item() / self.replicas) / scale
         if math.isfinite(norm):
-            torch._foreach_mul_(gradients, min(1, self.max_norm / (norm + 1e-6)) / scale)
+            multiply_all(gradients, min(1, self.max_norm / (norm + 1e-6)) / scale)
             for group in self.adamw.param_groups:
                 group["lr"] = learning_rate
             self.adamw.step()

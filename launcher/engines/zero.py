@@ -4,10 +4,8 @@ DeepSpeed is told of no half precision. The frozen base has its dtype already, t
 float32 as under the other engines, and the loss scale is the loop's.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
-from unittest.mock import patch
 
 import deepspeed
 import torch
@@ -16,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from launcher.cluster.allocator import handing_back_weights
+from launcher.compat import deepspeed as internals
 from launcher.config.engine_request import EngineRequest
 from launcher.config.schema import TrainConfig
 from launcher.distributed.world import World
@@ -56,10 +55,7 @@ class Zero:
         settings = deepspeed_config(request, train, hidden, world.layout.gpus)
         move_buffers(module, world.device)
         # Every rank reads the base itself. DeepSpeed would send all of it from rank 0 once more.
-        with (
-            patch.object(deepspeed.comm, "broadcast", lambda *_, **__: None),
-            handing_back_weights(self.partitioned),
-        ):
+        with internals.without_broadcasts(), handing_back_weights(self.partitioned):
             if self.partitioned:
                 _partition(module, weights, settings, world)
             else:
@@ -73,7 +69,7 @@ class Zero:
             )
         if not self.partitioned:
             # DeepSpeed links the moments once, when only the first parameter group has any.
-            _reset_adam(self.optimizer, partitioned=False, step=0)
+            internals.reset_adam(self.optimizer, self.partitioned, MOMENTS, step=0)
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         if self.partitioned or not torch.is_grad_enabled():
@@ -86,16 +82,9 @@ class Zero:
         output = self.engine(*args, **kwargs) + nothing
         return output
 
-    @contextmanager
-    def accumulating(self, last: bool) -> Iterator[None]:
-        """By DeepSpeed's internals: its `coalesce_grad_reduction` needs steps of one length."""
+    def accumulating(self, last: bool) -> AbstractContextManager[None]:
         # Gradients that wait are whole on every rank, which only an adapter's can afford.
-        waits = not (last or self.full)
-        with (
-            patch.object(self.engine, "inside_no_sync_ctxt", waits),
-            patch.object(self.optimizer, "_coalesce_grad_reduction", waits),
-        ):
-            yield
+        return internals.gradients_kept_local(self.engine, self.optimizer, not (last or self.full))
 
     def backward(self, loss: Tensor, scale: float) -> None:
         self.optimizer.override_loss_scale(scale)
@@ -109,7 +98,7 @@ class Zero:
             return
         for own, towards in pairs:
             distance = fragments.safe_get_local_fp32_param(own).detach() - self._slice(towards)
-            gradient = _summed_gradient(self.optimizer, own)
+            gradient = internals.own_gradient(self.optimizer, own)
             gradient.add_(distance.to(gradient), alpha=proximal.strength * scale)
 
     def step(self, learning_rate: float, scale: float) -> float:
@@ -128,21 +117,21 @@ class Zero:
 
     def shard(self, name: str, part: Part) -> Shard:
         """A weight is the model's own, where `read` gathers the optimizer's copy of it."""
-        parameter: Any = self.parameters[name]
+        parameter = self.parameters[name]
         if not self.partitioned:
             if part == "weight":
                 return Shard(0, parameter.detach().reshape(-1))
-            return _own_moment(self.optimizer, parameter, part, self.world.rank)
+            return Shard(*internals.own_moment(self.optimizer, parameter, part, self.world.rank))
         if part == "weight":
-            padded = parameter.ds_tensor.detach()
+            padded = internals.own_weight(parameter)
         else:
             padded = fragments.safe_get_local_optimizer_state(parameter, part)
         start = self.world.rank * len(padded)
-        return Shard(start, padded[: max(parameter.ds_numel - start, 0)])
+        return Shard(start, padded[: max(internals.whole_shape(parameter).numel() - start, 0)])
 
     @torch.no_grad()
     def restore(self, source: Source, step: int) -> None:
-        _reset_adam(self.optimizer, self.partitioned, step)
+        internals.reset_adam(self.optimizer, self.partitioned, MOMENTS, step)
         for name, parameter in self.parameters.items():
             weight = source(name, "weight")
             # The model's copy of a weight and the optimizer's are set apart.
@@ -172,8 +161,7 @@ def _join(world: World) -> None:
             f"DeepSpeed chose the device {accelerator}, but this rank has {world.device.type}. "
             f"Set DS_ACCELERATOR={world.device.type} in the job's environment."
         )
-    # On a CPU, DeepSpeed would otherwise spend a minute compiling a shared-memory all-reduce.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    internals.forgo_shared_memory_op()
     deepspeed.init_distributed(torch.distributed.get_backend(), auto_mpi_discovery=False)
 
 
@@ -185,7 +173,7 @@ def _partition(module: nn.Module, weights: Weights, settings: dict[str, Any], wo
     zero.setdefault("stage3_max_live_parameters", _table_and_two_layers(module))
     for unit in [*layers, module]:
         for parameter in unit.parameters():
-            if not hasattr(parameter, "ds_id"):
+            if not internals.is_partitioned(parameter):
                 own = None if whole else share(parameter.numel(), world.rank, world.size)
                 weights.place(parameter, world.device, copy=True, share=own)
         deepspeed.zero.Init(module=unit, config_dict_or_path=settings)
@@ -201,9 +189,7 @@ def _partition(module: nn.Module, weights: Weights, settings: dict[str, Any], wo
     if type(head) is nn.Linear and not trainable(head):
         for parameter in head.parameters():
             deepspeed.zero.register_external_parameter(module, parameter)
-    # Entering this replaces torch's linear, whose backward would keep every gathered weight alive.
-    with deepspeed.zero.Init(config_dict_or_path=settings):
-        pass
+    internals.install_linear(settings)
 
 
 def _table_and_two_layers(module: nn.Module) -> int:
@@ -218,37 +204,3 @@ def _track_input(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     """A leaf's gradients are taken once its input has one. Without, that would be too early."""
     hidden, *others = inputs
     return hidden if hidden.requires_grad else hidden.detach().requires_grad_(), *others
-
-
-def _summed_gradient(optimizer: Any, parameter: nn.Parameter) -> Tensor:
-    """This rank's slice, from DeepSpeed's internals: the public setter is lost under offload."""
-    slices = optimizer._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
-    gradient: Tensor = slices[vars(parameter)["ds_id"]]
-    return gradient
-
-
-def _own_moment(optimizer: Any, parameter: nn.Parameter, moment: Part, rank: int) -> Shard:
-    """Stages 1 and 2 lay a group's parameters end to end, and each rank has a range of that.
-
-    The parameter's place is taken from its memory, for `read` relies on DeepSpeed's own map.
-    """
-    buffers = [flat.untyped_storage().data_ptr() for flat in optimizer.bit16_groups_flat]
-    group = buffers.index(parameter.untyped_storage().data_ptr())
-    own = optimizer.optimizer.state[optimizer.single_partition_of_fp32_groups[group]][moment]
-    first = int(parameter.storage_offset()) - rank * len(own)
-    return Shard(max(-first, 0), own[max(first, 0) : max(first + parameter.numel(), 0)])
-
-
-def _reset_adam(optimizer: Any, partitioned: bool, step: int) -> None:
-    """By DeepSpeed's internals: nothing public creates Adam's state or its step."""
-    if partitioned:
-        flat_groups = optimizer.fp32_partitioned_groups_flat
-    else:
-        flat_groups = optimizer.single_partition_of_fp32_groups
-    for flat in flat_groups:
-        state = optimizer.optimizer.state[flat]
-        state["step"] = torch.tensor(float(step), device=flat.device)
-        for moment in MOMENTS:
-            state.setdefault(moment, torch.zeros_like(flat))
-    if not partitioned:
-        optimizer._lazy_init_hp_params_optimizer_state()

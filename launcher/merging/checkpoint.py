@@ -1,20 +1,11 @@
 """The base's files under the model's own names, which transformers derives on loading."""
 
-import copy
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    rename_source_key,
-    revert_weight_conversion,
-)
 
+from launcher.compat.transformers import Match, convert, convert_back, match_keys
 from launcher.merging.tensors import ALL, Stored, blocks, cut
 
 
@@ -22,11 +13,13 @@ from launcher.merging.tensors import ALL, Stored, blocks, cut
 class Fusion:
     """Stored tensors that are joined or split on loading, as a layer's experts are."""
 
-    converter: Any
     first_name: str
-    patterns: dict[str, str] = field(default_factory=dict)
-    """The converter's pattern for each stored key."""
+    matches: list[Match] = field(default_factory=list)
     names: list[str] = field(default_factory=list)
+
+    @property
+    def keys(self) -> list[str]:
+        return [match.key for match in self.matches]
 
 
 class Checkpoint:
@@ -36,49 +29,35 @@ class Checkpoint:
         self.shapes = {name: tuple(tensor.shape) for name, tensor in state.items()}
         self.keys: dict[str, str] = {}
         self.fusions: dict[str, Fusion] = {}
-        self._match_keys(state)
+        self._match_keys()
         shared: dict[int, list[str]] = {}
         for name, tensor in state.items():
             shared.setdefault(id(tensor), []).append(name)
         self.ties = {name: names for names in shared.values() for name in names}
         """For each name, all names of the same tensor."""
 
-    def _match_keys(self, state: dict[str, torch.Tensor]) -> None:
-        transforms = get_model_conversion_mapping(self.model)
-        renamings = [t for t in transforms if isinstance(t, WeightRenaming)]
-        converters = [t for t in transforms if isinstance(t, WeightConverter)]
-        prefix = self.model.base_model_prefix
-        for key in sorted(self.stored, key=dot_natural_key):
-            name, pattern = rename_source_key(key, renamings, converters, prefix, state)
-            if name not in state and key in state:
-                name, pattern = key, None
-            if name in state and pattern is None:
-                self.keys[name] = key
-            elif name in state:
-                converter = next(c for c in converters if pattern in c.source_patterns)
-                self.fusions.setdefault(name, Fusion(converter, name)).patterns[key] = pattern
-        # As from_pretrained leaves it, so that only what was converted is converted back.
-        self.model._weight_conversions = [t for t in transforms if t.was_used()]
+    def _match_keys(self) -> None:
+        for match in match_keys(self.model, self.stored):
+            if match.converter is None:
+                self.keys[match.name] = match.key
+            else:
+                self.fusions.setdefault(match.name, Fusion(match.name)).matches.append(match)
         for fusion in list(self.fusions.values()):
             fusion.names = list(self.fuse(fusion, self.placeholders(fusion)))
             self.fusions |= dict.fromkeys(fusion.names, fusion)
 
     def placeholders(self, fusion: Fusion) -> dict[str, torch.Tensor]:
-        return {key: torch.empty(self.stored[key].shape, device="meta") for key in fusion.patterns}
+        return {key: torch.empty(self.stored[key].shape, device="meta") for key in fusion.keys}
 
     def fuse(self, fusion: Fusion, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """From stored keys to the model's names."""
-        converter = copy.deepcopy(fusion.converter)
-        for key, pattern in fusion.patterns.items():
-            converter.add_tensor(fusion.first_name, key, pattern, tensors[key])
-        fused = converter.convert(fusion.first_name, model=self.model, config=self.model.config)
-        return {name: t[0] if isinstance(t, list) else t for name, t in fused.items()}
+        return convert(self.model, fusion.matches, tensors)
 
     def unfuse(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """From the model's names to stored keys."""
         prefix = self.model.base_model_prefix + "."
         unfused = {}
-        for key, tensor in revert_weight_conversion(self.model, tensors).items():
+        for key, tensor in convert_back(self.model, tensors).items():
             spellings = (key, key.removeprefix(prefix), prefix + key)
             unfused[next((k for k in spellings if k in self.stored), key)] = tensor
         return unfused
@@ -95,7 +74,7 @@ class Checkpoint:
     def read(self, name: str, rows: slice = ALL) -> torch.Tensor:
         """In float32. Rows that the base lacks hold the mean of those it has, as after resizing."""
         if fusion := self.fusions.get(name):
-            parts = {key: self.stored[key].read() for key in fusion.patterns}
+            parts = {key: self.stored[key].read() for key in fusion.keys}
             return cut(self.fuse(fusion, parts)[name], rows).float()
         source, shape = self.source(name), self.shapes[name]
         if source and source.shape == shape:

@@ -6,6 +6,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from launcher.artifacts.settings import set_dtype, set_vocabulary, token_ids
+from launcher.compat.transformers import mark_as_edited
 from launcher.merging.headers import read_json
 from launcher.merging.inputs import MergeJob
 from launcher.merging.placement import Placement
@@ -61,6 +62,5 @@ def generation_config(
     named = [layer.get("eos_token_id") for layer in layers]
     if ends := token_ids(*named, stops):
         settings["eos_token_id"] = ends if len(ends) > 1 or isinstance(named[0], list) else ends[0]
-    # With this mark, transformers would rebuild the settings from config.json.
-    settings.pop("_from_model_config", None)
+    mark_as_edited(settings)
     return settings

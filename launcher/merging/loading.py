@@ -3,11 +3,10 @@
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
-from transformers import core_model_loading
 
+from launcher.compat.transformers import reading_with
 from launcher.errors import InputError
 from launcher.merging.inputs import MergeJob, some
 from launcher.merging.placement import Placement
@@ -33,15 +32,11 @@ def load(job: MergeJob, placement: Placement, folder: Path, **options: Any) -> t
 
 def check(job: MergeJob, placement: Placement, merged: Merged, folder: Path) -> None:
     """No value is read, so the files need only their headers yet, and memory does not matter."""
-
-    def shape_only(stored: Any, device: Any = None, dtype: Any = None) -> Any:
-        return stored[...].to("meta", dtype)
-
     refused = f"transformers would not load the merge into {job.base.name}"
     advice = "Mend the base's config.json or generation_config.json, or name another with --base."
     try:
         # Whatever the device map says, a few conversions would be done on the CPU.
-        with patch.object(core_model_loading, "_materialize_copy", shape_only):
+        with reading_with(lambda stored, dtype: stored.to("meta", dtype)):
             _, info = load(job, placement, folder, device_map="meta", ignore_mismatched_sizes=True)
     except Exception as error:  # Configs and architectures fail in their own ways.
         cause = str(error).replace(str(folder), str(job.output)).strip().rstrip(".")

@@ -7,13 +7,12 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from unittest.mock import patch
 
 import torch
-from transformers import dynamic_module_utils
 from transformers.utils import logging
 
 from launcher import __version__, imports
+from launcher.compat.transformers import float32_modules, never_asking_for_trust
 from launcher.errors import InputError, is_out_of_room
 from launcher.merging import (
     companions,
@@ -44,8 +43,7 @@ def run(job: MergeJob) -> MergeReport:
             f"There is no device {job.options.device} here. Use cpu, or ask for a GPU."
         )
     # A model's own code may load more without saying whether to trust it. Nobody is to be asked.
-    never_asking = patch.object(dynamic_module_utils, "TIME_OUT_REMOTE_CODE", 0)
-    with _quiet(), never_asking, output.staged(job) as folder:
+    with _quiet(), never_asking_for_trust(), output.staged(job) as folder:
         report = _merge(job, folder)
         (folder / "README.md").write_text(model_card(job, report), encoding="utf-8")
         files = (path for path in sorted(folder.rglob("*")) if path.is_file())
@@ -194,7 +192,7 @@ def _dtypes(job: MergeJob, placement: Placement) -> tuple[str, writing.DtypeOf]:
         sizes[tensor.dtype] += torch.Size(tensor.shape).numel() * tensor.dtype.is_floating_point
     auto = job.options.dtype == "auto"
     main = sizes.most_common(1)[0][0] if auto else getattr(torch, job.options.dtype)
-    delicate = placement.base.model._keep_in_fp32_modules_strict or ()
+    delicate = float32_modules(placement.base.model)
 
     def dtype_of(name: str, stored: torch.dtype | None) -> torch.dtype:
         if stored and (auto or not stored.is_floating_point):

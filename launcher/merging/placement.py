@@ -6,12 +6,13 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from peft import MODEL_TYPE_TO_PEFT_MODEL_MAPPING, PeftModel, set_peft_model_state_dict
+from peft import MODEL_TYPE_TO_PEFT_MODEL_MAPPING, PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import ModulesToSaveWrapper
 from transformers import PretrainedConfig, PreTrainedModel
 
-from launcher import imports
+from launcher.compat import bitsandbytes
+from launcher.compat.peft import as_loaded
 from launcher.errors import InputError
 from launcher.merging import skeleton
 from launcher.merging.checkpoint import Checkpoint
@@ -70,7 +71,7 @@ class Placement:
 
 def place(job: MergeJob) -> Placement:
     """Tries each model class that the adapter may have been made for."""
-    imports.bitsandbytes()
+    bitsandbytes.import_offline()
     skeleton.import_tuners(job.imports)
     for files in job.adapters:
         skeleton.peft_config(files)
@@ -161,20 +162,13 @@ def _place(
 
 def _by_parameter_name(model: PeftModel, stored: dict[str, Stored]) -> dict[str, Stored]:
     """Lets PEFT rename the tensors as it would to load them, and takes what it comes up with."""
-
-    def renamed(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        result: dict[str, torch.Tensor] = {}
-        model.load_state_dict = lambda state, **_: result.update(state)
-        set_peft_model_state_dict(model, tensors)
-        return result
-
     standins = {key: torch.empty(tensor.shape, device="meta") for key, tensor in stored.items()}
     origins = {id(standin): stored[key] for key, standin in standins.items()}
-    result = renamed(standins)
+    result = as_loaded(model, standins)
     if all(id(tensor) in origins for tensor in result.values()):
         return {name: origins[id(tensor)] for name, tensor in result.items()}
     # PEFT rearranged values, as for experts that were apart in transformers 4.
-    result = renamed({key: tensor.read() for key, tensor in stored.items()})
+    result = as_loaded(model, {key: tensor.read() for key, tensor in stored.items()})
     return {name: Stored(t.dtype, tuple(t.shape), t) for name, t in result.items()}
 
 

@@ -15,6 +15,8 @@ from peft.utils.integrations import init_empty_weights
 from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
 
 from launcher.artifacts.settings import token_ids
+from launcher.compat.peft import note_version
+from launcher.compat.transformers import from_config
 from launcher.errors import InputError
 from launcher.merging.inputs import AdapterFiles, MergeJob, some
 from launcher.merging.tensors import Stored
@@ -70,8 +72,7 @@ def peft_config(adapter: AdapterFiles) -> PeftConfig:
             "unset. Use the PEFT that trained it; or remove what does not affect the weights."
         )
     config.inference_mode = True
-    # As from_pretrained would note, which cannot read a file with a byte order mark.
-    config._peft_version_missing = "peft_version" not in adapter.config
+    note_version(config, adapter.config)  # from_pretrained cannot read a byte order mark.
     return config
 
 
@@ -126,7 +127,7 @@ def build(kind: Any, config: PretrainedConfig, trust_remote_code: bool) -> PreTr
                 config, dtype=torch.float32, trust_remote_code=trust_remote_code
             )
         else:
-            model = kind._from_config(config, dtype=torch.float32)
+            model = from_config(kind, config, torch.float32)
     # Moving parameters to the meta device has parted the tied ones.
     model.tie_weights()
     return model.eval()

@@ -23,10 +23,7 @@ def why_not(placement: Placement) -> str | None:
             if not layers.can_probe(layer):
                 return f"{name} is part of a {type(layer.get_base_layer()).__name__}"
         for fusion in {f for name, f in base.fusions.items() if adapter.touches(name)}:
-            if (
-                base.unfuse(base.fuse(fusion, base.placeholders(fusion))).keys()
-                != fusion.patterns.keys()
-            ):
+            if base.unfuse(base.fuse(fusion, base.placeholders(fusion))).keys() != set(fusion.keys):
                 return f"{fusion.first_name} cannot be stored as the base stores it"
     return placement.why_not_streamed
 
@@ -48,7 +45,7 @@ class Stream:
             if fusion := base.fusions.get(name):
                 if name == fusion.first_name:
                     self._plan_fusion(merged, fusion, dtype_of)
-                    done.update(fusion.patterns)
+                    done.update(fusion.keys)
                 continue
             source = base.source(name)
             # Of tied names, one is stored. Once untied, all have to be.
@@ -73,7 +70,7 @@ class Stream:
         return merged
 
     def _plan_fusion(self, merged: Merged, fusion: Fusion, dtype_of: DtypeOf) -> None:
-        sources = {key: self.base.stored[key] for key in fusion.patterns}
+        sources = {key: self.base.stored[key] for key in fusion.keys}
         merged.layout |= {key: Spec(dtype_of(key, s.dtype), s.shape) for key, s in sources.items()}
         if any(map(self._touched, fusion.names)):
             merged.heavy.append(partial(self._fused_pieces, fusion))

@@ -17,6 +17,7 @@ from typing import NamedTuple
 import torch
 
 from launcher.artifacts.files import MODEL_FILES
+from launcher.compat.torch import file_offset
 from launcher.config.fields import format_size
 from launcher.config.merge import MergeConfig
 from launcher.errors import InputError, RunError
@@ -138,11 +139,7 @@ def _open_bin(path: Path) -> dict[str, Stored]:
         state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
 
     def place(tensor: torch.Tensor) -> tuple[Path, int] | torch.Tensor:
-        if not tensor.is_meta:
-            return tensor.detach()
-        start = tensor.untyped_storage()._checkpoint_offset
-        assert start is not None
-        return path, start + int(tensor.storage_offset()) * tensor.itemsize
+        return (path, file_offset(tensor)) if tensor.is_meta else tensor.detach()
 
     return {key: Stored(t.dtype, tuple(t.shape), place(t)) for key, t in state.items()}
 

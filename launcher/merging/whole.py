@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
-from transformers.core_model_loading import revert_weight_conversion
 
+from launcher.compat.transformers import convert_back
 from launcher.errors import InputError
 from launcher.merging.placement import Placement
 from launcher.merging.skeleton import plain_name
@@ -34,8 +34,8 @@ def plan(model: PeftModel, placement: Placement, dtype_of: DtypeOf) -> Merged:
     tied = [(names[0], name) for name, names in base.ties.items() if name != names[0]]
     untied = any(not torch.allclose(state[first], state[name]) for first, name in tied)
     omitted = set() if untied else {name for _, name in tied}
-    after = revert_weight_conversion(plain, {n: t for n, t in state.items() if n not in omitted})
-    before = revert_weight_conversion(plain, before)
+    after = convert_back(plain, {n: t for n, t in state.items() if n not in omitted})
+    before = convert_back(plain, before)
     stored = {
         key: base.stored.get(key) or (base.source(key) if key in base.shapes else None)
         for key in after

@@ -3,17 +3,18 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import peft
 import torch
 from torch import nn
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
-from launcher import imports
 from launcher.artifacts import kinds
 from launcher.artifacts.pinned import PinnedModel
+from launcher.compat import bitsandbytes
+from launcher.compat.peft import around_each_target
 from launcher.config.schema import Config
 from launcher.errors import InputError
 from launcher.models import purpose
@@ -35,7 +36,7 @@ def skeleton(
     end_tokens: Sequence[int] = (),
 ) -> peft.PeftModel | Full:
     """The model on the meta device, with the same modules and shapes as in training."""
-    imports.bitsandbytes()
+    bitsandbytes.import_offline()
     adapter = None if config.full else peft_config(config, init_from)
     start = Continued(init_from, adapter, model.name) if init_from else None
     kind = kinds.kind(config, model)
@@ -71,7 +72,7 @@ def load(
     end_tokens: Sequence[int] = (),
 ) -> tuple[peft.PeftModel | Full, Weights]:
     """The adapter has its first values. The base is usable once its weights have been placed."""
-    imports.bitsandbytes()
+    bitsandbytes.import_offline()
     adapter = None if config.full else peft_config(config, init_from)
     base, weights = _base(config, model, device)
     for module in base.modules():
@@ -87,7 +88,7 @@ def load(
             for parameter in module.parameters():
                 parameter.data = weights.value(parameter)
     torch.manual_seed(config.train.seed)
-    with _targets_in_float32(adapter):
+    with around_each_target(adapter, partial(_in_float32, adapter)):
         adapted = _adapt(base, adapter, model)
     for parameter in adapted.parameters():
         if parameter.requires_grad:
@@ -164,25 +165,16 @@ def _architecture(config: Config, model: PinnedModel) -> PreTrainedConfig:
 
 
 @contextmanager
-def _targets_in_float32(adapter: peft.PeftConfig) -> Iterator[None]:
+def _in_float32(adapter: peft.PeftConfig, target: nn.Module) -> Iterator[None]:
     """Without this, PEFT rounds an adapter's first values to the dtype of the base's file."""
-    tuner = peft.PEFT_TYPE_TO_TUNER_MAPPING[adapter.peft_type]
-    create = tuner._create_and_replace
     reads_weights = getattr(adapter, "use_dora", False)
-
-    def create_in_float32(
-        self: Any, config: Any, name: str, target: nn.Module, *args: Any, **kwargs: Any
-    ) -> None:
-        stored = {p: p.data for p in target.parameters() if p.is_floating_point()}
-        for parameter, data in stored.items():
-            parameter.data = data.float() if reads_weights else placeholder(data, torch.float32)
-        create(self, config, name, target, *args, **kwargs)
-        for parameter, data in stored.items():
-            parameter.data = data
-            unmap(data)
-
-    with patch.object(tuner, "_create_and_replace", create_in_float32):
-        yield
+    stored = {p: p.data for p in target.parameters() if p.is_floating_point()}
+    for parameter, data in stored.items():
+        parameter.data = data.float() if reads_weights else placeholder(data, torch.float32)
+    yield
+    for parameter, data in stored.items():
+        parameter.data = data
+        unmap(data)
 
 
 def _adapt(

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedModel
 
+from launcher.compat.transformers import attention_implementation
 from launcher.models.attention import PACKED
 from launcher.models.packing import Packing
 
@@ -20,7 +21,7 @@ def start_packing(
     """
     if reason := _obstacle(model):
         return reason
-    own_attention, window = model.config._attn_implementation, _declared_window(model)
+    own_attention, window = attention_implementation(model), _declared_window(model)
     model.set_attn_implementation(PACKED)
     with _poisoned(model, first_length):
         packing = trial()

@@ -7,19 +7,17 @@ two put off, every rank can have the whole model at hand without holding it.
 import ctypes
 import mmap
 from bisect import bisect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
-from transformers import core_model_loading
-from transformers.core_model_loading import WeightConverter
+
+from launcher.compat.transformers import Convert, Sources, converting_with, reading_with
 
 
 @dataclass
@@ -77,54 +75,41 @@ def load_lazily(load: Callable[[], nn.Module], dtype: torch.dtype) -> tuple[nn.M
     return model, weights
 
 
-@contextmanager
-def _casts_put_off(dtypes: dict[int, torch.dtype]) -> Iterator[None]:
-    def view(stored: Any, device: Any = None, dtype: torch.dtype | None = None) -> Tensor:
-        tensor: Tensor = stored[...]
+def _casts_put_off(dtypes: dict[int, torch.dtype]) -> AbstractContextManager[None]:
+    def view(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
         if dtype is None or not (dtype.is_floating_point and tensor.is_floating_point()):
             return tensor.to(dtype)
         dtypes[tensor.data_ptr()] = dtype
         return tensor
 
-    with patch.object(core_model_loading, "_materialize_copy", view):
-        yield
+    return reading_with(view)
 
 
-@contextmanager
 def _fusions_put_off(
     dtypes: dict[int, torch.dtype], fusions: dict[int, Callable[[], Tensor]]
-) -> Iterator[None]:
-    convert = WeightConverter.convert
-
-    def run(converter: Any, sources: dict[str, list[Tensor]], name: str, **context: Any) -> Any:
-        converter.collected_tensors = {key: list(tensors) for key, tensors in sources.items()}
-        results = convert(converter, name, **context)
-        return {key: one[0] if isinstance(one, list) else one for key, one in results.items()}
-
-    def put_off(converter: Any, name: str, **context: Any) -> dict[str, Tensor]:
-        sources = converter.materialize_tensors()
+) -> AbstractContextManager[None]:
+    def put_off(sources: Sources, convert: Convert) -> dict[str, Tensor]:
         parts = list(chain(*sources.values()))
 
         def fuse(target: str) -> Tensor:
-            fused: Tensor = run(converter, sources, name, **context)[target]
+            fused = convert(sources)[target]
             for part in parts:
                 unmap(part)
             return fused
 
         if len(parts) > len(sources):  # Many tensors of one pattern: a layer's experts.
             shapes = {key: [one.to("meta") for one in tensors] for key, tensors in sources.items()}
-            results = run(converter, shapes, name, **context)
+            results = convert(shapes)
             for target, shape in results.items():
                 results[target] = placeholder(shape, shape.dtype)
                 fusions[results[target].data_ptr()] = partial(fuse, target)
         else:
-            results = run(converter, sources, name, **context)
+            results = convert(sources)
         if dtype := dtypes.get(parts[0].data_ptr()):
             dtypes.update({result.data_ptr(): dtype for result in results.values()})
         return results
 
-    with patch.object(WeightConverter, "convert", put_off):
-        yield
+    return converting_with(put_off)
 
 
 def placeholder(like: Tensor, dtype: torch.dtype) -> Tensor:

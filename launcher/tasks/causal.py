@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
+from launcher.compat.transformers import attention_implementation
 from launcher.models.attention import PACKED
 from launcher.models.full import Full
 from launcher.models.head import Head
@@ -83,7 +84,7 @@ class CausalLoss(nn.Module):
         base = self.model.get_base_model()
         inputs = {"input_ids": batch.ids, "use_cache": False}
         where: tuple[int | Tensor, Tensor] = 0, batch.predictors
-        if base.config._attn_implementation == PACKED:
+        if attention_implementation(base) == PACKED:
             inputs |= {"position_ids": batch.positions, "packing": batch.packing}
         elif len(batch.packing.lengths) > 1:  # No token looks ahead, so the padding needs no mask.
             rows = batch.ids[0].split(batch.packing.lengths)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from launcher.artifacts import kinds
+from launcher.compat.transformers import attention_implementation
 from launcher.config.task import Pooling
 from launcher.data.cache import Part
 from launcher.distributed.world import World
@@ -39,7 +40,7 @@ class Pooled(nn.Module):
 
     @property
     def packs(self) -> bool:
-        return bool(self.base.config._attn_implementation == PACKED)
+        return attention_implementation(self.base) == PACKED
 
     def forward(self, parts: Sequence[Part]) -> Tensor:
         parts = parts or [padding.filler(self.base)]

@@ -19,10 +19,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 
 from launcher.artifacts.files import read_settings
 from launcher.artifacts.settings import set_dtype, set_vocabulary
+from launcher.compat.transformers import conversions, convert_back, set_conversions
 from launcher.config.merge import MergeConfig
 from launcher.engines.engine import MOMENTS, Part, Source
 from launcher.errors import RunError
@@ -81,7 +81,7 @@ class ModelFormat:
         return cls(
             kind=type(base),
             architecture=copy.deepcopy(base.config),
-            conversions=getattr(base, "_weight_conversions", None),
+            conversions=conversions(base),
             settings=_settings(base, files),
             dtype=weights.dtype,
             keys={name: key_of[one] for name, one in trainable(module).items()},
@@ -179,14 +179,14 @@ class ModelFormat:
         """Other programs know a mixture's experts only apart, where transformers has fused them."""
         with torch.device("meta"):
             skeleton = self.kind(copy.deepcopy(self.architecture))
-        skeleton._weight_conversions = self.conversions
+        set_conversions(skeleton, self.conversions)
         layers = defaultdict(list)
         for key in self.specs:
             layers[layer[0] if (layer := re.match(r".*?\.\d+\.", key)) else ""].append(key)
 
         def converted(make: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
             for keys in layers.values():
-                yield from revert_weight_conversion(skeleton, {k: make(k) for k in keys}).items()
+                yield from convert_back(skeleton, {k: make(k) for k in keys}).items()
 
         def empty(key: str) -> Tensor:
             return torch.empty(self.specs[key].shape, dtype=self.specs[key].dtype, device="meta")

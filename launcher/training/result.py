@@ -9,6 +9,7 @@ from pathlib import Path
 from launcher import atomic, manifest
 from launcher.artifacts.files import read_settings
 from launcher.artifacts.settings import token_ids
+from launcher.compat.transformers import mark_as_edited
 from launcher.errors import RunError
 
 
@@ -47,8 +48,7 @@ def write_generation_config(folder: Path, base: Path, stop_token_ids: Sequence[i
         model = read_settings(base)
         keys = ("bos_token_id", "eos_token_id", "pad_token_id")
         settings = {key: model[key] for key in keys if model.get(key) is not None}
-    # With this mark, transformers would take the ids from the model's config again.
-    settings.pop("_from_model_config", None)
+    mark_as_edited(settings)
     stops = token_ids(settings.get("eos_token_id"))
     if added := [token for token in stop_token_ids if token not in stops]:
         settings["eos_token_id"] = stops + added

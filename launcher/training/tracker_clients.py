@@ -17,6 +17,7 @@ from typing import Any, Literal, Protocol
 from pydantic import BaseModel
 
 from launcher import secrets
+from launcher.compat import tensorboard
 from launcher.errors import InputError
 from launcher.runs import stored
 from launcher.runs.folder import RunFolder
@@ -55,15 +56,13 @@ class TensorBoard:
         self.file = (folder / self.cursor.id).open("ab")
         self.file.truncate(self.cursor.size)  # What follows is sent again, and may be torn.
         if not self.cursor.size:
-            self._write(file_version="brain.Event:2")
+            tensorboard.write_header(self.file)
 
     def send(self, lines: list[Line]) -> None:
-        from tensorboard.plugins.scalar.summary_v2 import scalar_pb
-
         if new := lines[self.cursor.lines :]:
             for line in new:
                 for name, value in _values(line).items():
-                    self._write(step=_step(line), summary=scalar_pb(name, value))
+                    tensorboard.write_scalar(self.file, _step(line), name, value)
             self.file.flush()
             os.fsync(self.file.fileno())
             self.cursor.lines, self.cursor.size = len(lines), self.file.tell()
@@ -71,12 +70,6 @@ class TensorBoard:
 
     def finish(self, outcome: str) -> None:
         self.file.close()
-
-    def _write(self, **fields: Any) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event
-        from tensorboard.summary.writer.record_writer import RecordWriter
-
-        RecordWriter(self.file).write(Event(wall_time=time.time(), **fields).SerializeToString())
 
 
 class WandB:

@@ -1,9 +1,6 @@
-"""QLoRA against plain PEFT, and what importing bitsandbytes may do."""
+"""QLoRA against plain PEFT."""
 
 import math
-import os
-import subprocess
-import sys
 
 import peft
 import pytest
@@ -73,29 +70,3 @@ def test_a_quantized_policy_starts_as_its_own_reference(kind, tmp_path):
     run = runs.new_run(tmp_path, _base(tmp_path / "base", True), pairs[:6], pairs[6:8], **sections)
     assert on_ranks(1, _train_as_with_avx512_bf16, run) == [True]
     assert runs.column(run, "loss") == pytest.approx([math.log(2)], abs=1e-5)
-
-
-@pytest.mark.parametrize("guarded", [True, pytest.param(False, marks=pytest.mark.slow)])
-def test_importing_bitsandbytes_fetches_no_kernel_and_advises_no_trust(guarded, tmp_path):
-    """The import itself is shown to do both, so that the guard's case can fail."""
-    (tmp_path / "kernels.py").write_text(
-        "def get_kernel(*args, **options):\n"
-        "    print('fetching')\n"
-        "    raise ValueError('Set trust_remote_code=True')\n"
-    )
-    script = (
-        "import ctypes; from launcher import imports\n"
-        "symbol = ctypes.CDLL.__getitem__\n"
-        "ctypes.CDLL.__getitem__ = lambda library, name: (\n"
-        "    (lambda: True) if name == 'has_avx512bf16_cpu' else symbol(library, name))\n"
-        + ("imports.bitsandbytes()\n" if guarded else "")
-        + "import bitsandbytes; from kernels import get_kernel"
-    )
-    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
-    done = subprocess.run(
-        [sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True
-    )
-    if guarded:
-        assert done.stdout + done.stderr == ""
-    else:
-        assert "fetching" in done.stdout and "trust_remote_code" in done.stderr

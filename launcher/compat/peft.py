@@ -1,0 +1,80 @@
+"""PEFT's private API, and the fields of its LoRA layer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+from launcher.compat.patching import replaced
+from launcher.compat.torch import has_hooks
+
+if TYPE_CHECKING:
+    from peft import PeftConfig, PeftModel
+    from torch import Tensor, nn
+
+Operands = tuple["Tensor", "Tensor | None", "Tensor", "Tensor", float]
+"""A LoRA linear's weight, bias, A, B and scale."""
+
+
+def lora_linear(base: nn.Linear, rank: int, alpha: int) -> nn.Module:
+    """A layer with random A and B, made without the cost of adapting a whole model."""
+    from peft import LoraConfig
+    from peft.tuners import lora
+
+    config = LoraConfig(init_lora_weights=False)
+    layer: nn.Module = lora.Linear(base, "default", config=config, r=rank, lora_alpha=alpha)
+    return layer
+
+
+def plain_operands(layer: Any) -> Operands | None:
+    """Of a `lora.Linear`, if it now computes a frozen `linear(x) + scale * B(A(x))` and no more."""
+    from torch import nn
+
+    names = layer.active_adapters
+    if layer.disable_adapters or layer.merged or len(names) != 1:
+        return None
+    (name,) = names
+    if name not in layer.lora_A or name in layer.lora_variant:
+        return None
+    base, a, b = layer.base_layer, layer.lora_A[name], layer.lora_B[name]
+    if type(base) is not nn.Linear or type(layer.lora_dropout[name]) is not nn.Identity:
+        return None
+    weight, bias = base.weight, base.bias
+    trained = weight.requires_grad or (bias is not None and bias.requires_grad)
+    if trained or b.bias is not None or any(map(has_hooks, (base, a, b))):
+        return None
+    return weight, bias, a.weight, b.weight, layer.scaling[name]
+
+
+def around_each_target(
+    adapter: PeftConfig, around: Callable[[nn.Module], AbstractContextManager[None]]
+) -> AbstractContextManager[None]:
+    """PEFT adapts each module that it targets inside `around(module)`."""
+    import peft
+
+    tuner = peft.PEFT_TYPE_TO_TUNER_MAPPING[adapter.peft_type]
+    original = tuner._create_and_replace
+
+    def create(
+        self: Any, config: Any, name: str, target: nn.Module, *args: Any, **kwargs: Any
+    ) -> None:
+        with around(target):
+            original(self, config, name, target, *args, **kwargs)
+
+    return replaced(tuner, "_create_and_replace", create)
+
+
+def note_version(config: PeftConfig, settings: dict[str, Any]) -> None:
+    """As `from_pretrained` does. PEFT rescales some tensors of files that name no version."""
+    config._peft_version_missing = "peft_version" not in settings
+
+
+def as_loaded(model: PeftModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """An adapter's tensors as PEFT would rename and rearrange them to load them. None is loaded."""
+    from peft import set_peft_model_state_dict
+
+    result: dict[str, Tensor] = {}
+    with replaced(model, "load_state_dict", lambda state, **_: result.update(state)):
+        set_peft_model_state_dict(model, tensors)
+    return result
