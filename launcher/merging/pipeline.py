@@ -25,6 +25,7 @@ from launcher.merging import (
     whole,
     writing,
 )
+from launcher.merging.archives import add_checksums
 from launcher.merging.card import model_card
 from launcher.merging.headers import weight_files
 from launcher.merging.inputs import MergeJob
@@ -178,7 +179,10 @@ def _write(
     targets = create_weights(folder, merged.layout, job.options)
     loading.check(job, placement, merged, folder)
     with progress("Merging", sum(spec.bytes for spec in merged.layout.values())) as advance:
-        return writing.write(merged, targets, advance)
+        written = writing.write(merged, targets, advance)
+    if job.options.format == "bin":
+        writing.in_parallel(add_checksums, weight_files(folder))
+    return written
 
 
 def _changed(written: dict[str, writing.Written]) -> list[rounding.Sums]:

@@ -2,7 +2,9 @@
 
 import json
 import shutil
+import struct
 import textwrap
+import zipfile
 
 import peft
 import pytest
@@ -229,6 +231,19 @@ def test_shards_of_either_format_load_and_serve_as_a_base(bases, lora, format, n
     cases.merge(lora, tmp_path / "undone", base=shards, weights=[-1.0], format="bin")
     undone = torch.load(tmp_path / "undone/pytorch_model.bin", weights_only=True)
     torch.testing.assert_close(undone, load_file(bases("llama") / "model.safetensors"))
+
+
+def test_a_bin_file_is_a_valid_zip_archive(lora, tmp_path):
+    cases.merge(lora, tmp_path / "shards", format="bin", max_shard_size="40K")
+    files = list((tmp_path / "shards").glob("*.bin"))
+    assert len(files) > 2
+    for path in files:
+        with zipfile.ZipFile(path) as archive:
+            assert archive.testzip() is None
+            # zipfile reads only the directory. Other programs read the descriptor after the data.
+            for entry in archive.infolist():
+                descriptor = struct.pack("<4sII", b"PK\x07\x08", entry.CRC, entry.file_size)
+                assert descriptor in path.read_bytes()
 
 
 def test_a_federated_round_finds_its_config_in_the_folder_above(bases, lora, tmp_path):
