@@ -20,6 +20,10 @@ class InputError(Exception):
         return "\n".join(self.problems)
 
 
+class BadFileError(InputError, ValueError):
+    """A model's or an adapter's file is missing or malformed. A caller may add whose it is."""
+
+
 class RunError(Exception):
     """The work failed for a known reason (exit code 1), which trying again would not change."""
 

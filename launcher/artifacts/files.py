@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.artifacts import header
-from launcher.errors import did_you_mean
+from launcher.errors import BadFileError, did_you_mean
 
 MODEL_FILES = {"safetensors": "model.safetensors", "bin": "pytorch_model.bin"}
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -29,9 +29,9 @@ def read_settings(folder: Path, name: str = "config.json") -> dict[str, Any]:
     try:
         content = json.loads((folder / name).read_text(encoding="utf-8-sig"))
     except ValueError as error:
-        raise ValueError(f"{folder / name} is not valid JSON: {error}.") from None
+        raise BadFileError(f"{folder / name} is not valid JSON: {error}.") from None
     if not isinstance(content, dict):
-        raise ValueError(f"{folder / name} does not hold a JSON object.")
+        raise BadFileError(f"{folder / name} does not hold a JSON object.")
     return content
 
 
@@ -89,7 +89,12 @@ def weight_names(folder: Path, names: Collection[str], adapter: bool) -> list[st
             shards = read_settings(folder, f"{single}.index.json").get("weight_map")
             if shards and isinstance(shards, dict):
                 return sorted(set(map(str, shards.values())))
-    raise ValueError(f"{folder} has no weights: neither {formats[0]} nor {formats[1]}.")
+    raise BadFileError(f"{folder} has no weights: neither {formats[0]} nor {formats[1]}.")
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files of a model that transformers would load."""
+    return [folder / name for name in weight_names(folder, file_names(folder), adapter=False)]
 
 
 def whole_weights(folder: Path, adapter: bool) -> list[str]:

@@ -5,6 +5,8 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
+from launcher.errors import BadFileError
+
 
 @dataclass(frozen=True)
 class TensorEntry:
@@ -20,7 +22,7 @@ class TensorEntry:
 
 
 def entries(path: Path) -> dict[str, TensorEntry]:
-    """Raises ValueError unless the file is as long as its header says."""
+    """Raises BadFileError unless the file is as long as its header says."""
     size = path.stat().st_size
     try:
         with path.open("rb") as file:
@@ -35,4 +37,4 @@ def entries(path: Path) -> dict[str, TensorEntry]:
             }
     except (ValueError, KeyError, TypeError, AttributeError):
         pass
-    raise ValueError(f"{path} is cut short or damaged. Copy or download it again.")
+    raise BadFileError(f"{path} is cut short or damaged. Copy or download it again.")

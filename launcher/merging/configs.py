@@ -5,9 +5,9 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from launcher.artifacts.files import read_settings
 from launcher.artifacts.settings import set_dtype, set_vocabulary, token_ids
 from launcher.compat.transformers import mark_as_edited
-from launcher.merging.headers import read_json
 from launcher.merging.inputs import MergeJob
 from launcher.merging.placement import Placement
 from launcher.merging.writing import Merged
@@ -17,7 +17,7 @@ def model_config(
     job: MergeJob, placement: Placement, merged: Merged, dtype: str | None
 ) -> dict[str, Any]:
     """The base's file with the least changes, so that whatever read the base reads the merge."""
-    config = read_json(job.base.path / "config.json") | merged.config_changes
+    config = read_settings(job.base.path) | merged.config_changes
     text = config.get("text_config") or config
     if dtype:
         set_dtype(config, dtype)
@@ -53,7 +53,7 @@ def generation_config(
 ) -> dict[str, Any]:
     model = placement.base.model
     files = (folder / "generation_config.json" for folder in [job.base.path, *reversed(origins)])
-    layers = [read_json(file) for file in files if file.is_file()]
+    layers = [read_settings(file.parent, file.name) for file in files if file.is_file()]
     if not model.can_generate():
         return {} if placement.new_head or not layers else layers[0]
     if not (job.base.path / "generation_config.json").is_file():

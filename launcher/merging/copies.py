@@ -5,9 +5,9 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from launcher.artifacts.files import read_settings
 from launcher.errors import InputError
 from launcher.merging import known
-from launcher.merging.headers import read_json
 from launcher.merging.report import REPORT_FILE
 
 if TYPE_CHECKING:
@@ -99,17 +99,21 @@ def origins(adapters: "list[AdapterFiles]") -> list[Path]:
 
 
 def added_tokens(folder: Path) -> dict[int, str]:
-    if (file := folder / "tokenizer.json").is_file():
-        return {token["id"]: token["content"] for token in read_json(file).get("added_tokens", [])}
-    file = folder / "added_tokens.json"
-    return {number: token for token, number in read_json(file).items()} if file.is_file() else {}
+    if (folder / "tokenizer.json").is_file():
+        added = read_settings(folder, "tokenizer.json").get("added_tokens", [])
+        return {token["id"]: token["content"] for token in added}
+    if (folder / "added_tokens.json").is_file():
+        return {n: token for token, n in read_settings(folder, "added_tokens.json").items()}
+    return {}
 
 
 def template(folder: Path) -> Any:
     if (file := folder / "chat_template.jinja").is_file():
         return file.read_text(encoding="utf-8-sig", errors="replace")
-    files = (folder / name for name in ("chat_template.json", "tokenizer_config.json"))
-    return next((read_json(file).get("chat_template") for file in files if file.is_file()), None)
+    for name in ("chat_template.json", "tokenizer_config.json"):
+        if (folder / name).is_file():
+            return read_settings(folder, name).get("chat_template")
+    return None
 
 
 def stop_tokens(adapter: "AdapterFiles") -> list[int]:

@@ -10,12 +10,12 @@ from typing import Any
 
 from launcher import manifest
 from launcher.artifacts import hub
-from launcher.artifacts.files import ADAPTER_FILES
+from launcher.artifacts.files import ADAPTER_FILES, read_settings
+from launcher.artifacts.header import entries
 from launcher.artifacts.pinned import PinnedModel
 from launcher.config.merge import MergeConfig
 from launcher.errors import InputError
 from launcher.merging import copies
-from launcher.merging.headers import read_header, read_json
 from launcher.runs import result
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Plan
@@ -52,7 +52,7 @@ class AdapterFiles:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return read_json(self.config_file)
+        return read_settings(self.config_file.parent, self.config_file.name)
 
     @property
     def why_not_streamed(self) -> str | None:
@@ -145,7 +145,7 @@ def find_adapter(name: str, weight: float = 1.0) -> AdapterFiles:
     adapter = AdapterFiles(name, weights, config_file, _run_holding(path), weight)
     _check_config(adapter)
     if weights.suffix == ".safetensors":
-        check_sizes(weights, {key: entry.size for key, entry in read_header(weights).items()})
+        check_sizes(weights, {key: entry.size for key, entry in entries(weights).items()})
     return adapter
 
 
@@ -237,7 +237,7 @@ def pinned_base(run: RunFolder) -> PinnedModel:
 
 def check(job: MergeJob) -> None:
     problems = []
-    config = read_json(job.base.path / "config.json")
+    config = read_settings(job.base.path)
     if any(
         isinstance(part, dict) and part.get("quantization_config")
         for part in (config, config.get("text_config"))

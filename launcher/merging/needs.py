@@ -4,8 +4,9 @@ import re
 from collections import Counter
 from pathlib import Path
 
+from launcher.artifacts.files import read_settings, weight_files
+from launcher.artifacts.header import entries
 from launcher.config.merge import MergeConfig
-from launcher.merging.headers import read_header, read_json, weight_files
 
 ALWAYS_COMPARED = 10**9
 """Up to this many parameters, logits are compared with plain PEFT's without being asked."""
@@ -32,12 +33,12 @@ def _sizes(base: Path) -> tuple[int, int]:
     if files[0].suffix != ".safetensors":
         # Only torch reads these. Assume 16 bits each, and that the embedding is the largest.
         parameters = sum(file.stat().st_size for file in files) // 2
-        config = read_json(base / "config.json")
+        config = read_settings(base)
         embedding = config.get("vocab_size", 0) * config.get("hidden_size", 0)
         return parameters, max(embedding, parameters // 50)
     sizes: Counter[str] = Counter()
     for file in files:
-        for key, entry in read_header(file).items():
+        for key, entry in entries(file).items():
             # A layer's experts are stored apart, and fused on loading.
             sizes[re.sub(r"(?<=experts)\..*", "", key)] += entry.size
     return sizes.total(), max(sizes.values(), default=0)

@@ -12,6 +12,7 @@ import torch
 from transformers.utils import logging
 
 from launcher import __version__, imports
+from launcher.artifacts.files import weight_files
 from launcher.compat.transformers import float32_modules, never_asking_for_trust
 from launcher.errors import InputError, is_out_of_room
 from launcher.merging import (
@@ -27,7 +28,6 @@ from launcher.merging import (
 )
 from launcher.merging.archives import add_checksums
 from launcher.merging.card import model_card
-from launcher.merging.headers import weight_files
 from launcher.merging.inputs import MergeJob
 from launcher.merging.placement import Placement, place
 from launcher.merging.progress import progress

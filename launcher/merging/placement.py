@@ -11,12 +11,12 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import ModulesToSaveWrapper
 from transformers import PretrainedConfig, PreTrainedModel
 
+from launcher.artifacts.files import weight_files
 from launcher.compat import bitsandbytes
 from launcher.compat.peft import as_loaded
 from launcher.errors import InputError
 from launcher.merging import skeleton
 from launcher.merging.checkpoint import Checkpoint
-from launcher.merging.headers import weight_files
 from launcher.merging.inputs import UNGATHERED, AdapterFiles, MergeJob, check_sizes, some
 from launcher.merging.skeleton import plain_name
 from launcher.merging.tensors import Stored, open_weights

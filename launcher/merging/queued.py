@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from launcher.artifacts.files import read_settings
 from launcher.cluster.jobs import queue_command
 from launcher.config.layers import ConfigSource
 from launcher.config.loading import load_resources
-from launcher.merging.headers import read_json
 from launcher.merging.inputs import MergeJob
 from launcher.merging.needs import memory_needed
 
@@ -17,7 +17,7 @@ def logs(job: MergeJob) -> Path:
 
 def queue(job: MergeJob, config: ConfigSource, wait: bool) -> str:
     resources = load_resources(config)
-    if "auto_map" in read_json(job.base.path / "config.json") and not job.trust_remote_code:
+    if "auto_map" in read_settings(job.base.path) and not job.trust_remote_code:
         # Only transformers knows whether it can do without that code. Ask it before the wait.
         from launcher.merging import skeleton
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from launcher.artifacts.damage import CARD, is_cut_short, is_weights
+from launcher.artifacts.files import weight_files
 from launcher.errors import InputError
 from launcher.manifest import Survey
-from launcher.merging.headers import weight_files
 from launcher.merging.inputs import MergeJob, some
 from launcher.merging.report import REPORT_FILE, MergeReport, read, survey
 from launcher.migrations import merges

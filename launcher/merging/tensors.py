@@ -17,11 +17,11 @@ from typing import NamedTuple
 import torch
 
 from launcher.artifacts.files import MODEL_FILES
+from launcher.artifacts.header import entries
 from launcher.compat.torch import file_offset
 from launcher.config.fields import format_size
 from launcher.config.merge import MergeConfig
 from launcher.errors import InputError, RunError
-from launcher.merging.headers import read_header
 
 BLOCK = 2**19
 """Elements worked on at once: with more they leave the cache, with fewer Python's share grows."""
@@ -115,7 +115,7 @@ def open_weights(files: Iterable[Path]) -> dict[str, Stored]:
 
 
 def _open_safetensors(path: Path) -> dict[str, Stored]:
-    header = read_header(path)
+    header = entries(path)
     if odd := {entry.dtype for entry in header.values()} - _DTYPES.keys():
         raise InputError(f"{path} holds {min(odd)} tensors. Merging needs unquantized weights.")
     return {key: Stored(_DTYPES[e.dtype], e.shape, (path, e.offset)) for key, e in header.items()}

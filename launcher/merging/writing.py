@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import xxhash
 
+from launcher.artifacts.files import weight_files
 from launcher.errors import RunError
-from launcher.merging.headers import weight_files
 from launcher.merging.rounding import Sums, require_range, survival
 from launcher.merging.tensors import Spec, Stored, blocks, cut, open_weights, raw
 

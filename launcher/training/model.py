@@ -20,13 +20,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from launcher.artifacts.files import read_settings
+from launcher.artifacts.files import read_settings, weight_files
 from launcher.artifacts.settings import set_dtype, set_vocabulary
 from launcher.compat.transformers import conversions, convert_back, set_conversions
 from launcher.config.merge import MergeConfig
 from launcher.engines.engine import MOMENTS, Part, Source
 from launcher.errors import RunError
-from launcher.merging.headers import weight_files
 from launcher.merging.known import untrained_files
 from launcher.merging.tensors import Spec, Stored, create_weights, open_weights
 from launcher.models.full import Full
