@@ -108,7 +108,7 @@ def _choose(config: Config, plan: Plan, longest: int, world: World, control: Con
 
 def _recompute(base: PreTrainedModel, layers: int | None) -> None:
     """The first ones: when the backward pass gets to them, the others' activations are gone."""
-    base.gradient_checkpointing_enable()
+    base.activation_checkpointing_enable()
     for layer in blocks(base.get_decoder())[layers:] if layers else []:
         if isinstance(layer, GradientCheckpointingLayer):
             layer.gradient_checkpointing = False
