@@ -1,4 +1,4 @@
-"""Finds the columns of a preference or retrieval row, and writes settings that name columns."""
+"""Finds the columns of a row, and writes settings that name columns."""
 
 import json
 import re
@@ -14,8 +14,9 @@ Names = Mapping[str, Sequence[str]]
 
 def find(keys: Iterable[str], usual: Names, columns: dict[str, str]) -> dict[str, str]:
     """The row's own name for each part that it has. `columns` are the user's."""
-    by_name = {fold(key): key for key in keys}
-    given = {part: fold(name) for part, name in columns.items() if part in usual}
+    exact = {key: key for key in keys}
+    by_name = {fold(key): key for key in exact} | exact
+    given = {part: n if n in exact else fold(n) for part, n in columns.items() if part in usual}
     found = {part: by_name[name] for part, name in given.items() if name in by_name}
     for part, names in usual.items():
         free = [by_name[n] for n in names if n in by_name and by_name[n] not in found.values()]

@@ -20,7 +20,7 @@ from launcher.data.cells import (
     listed,
     shown,
 )
-from launcher.data.columns import columns_line
+from launcher.data.columns import Names, columns_line, find
 from launcher.data.ledger import Ledger, left_over
 from launcher.data.turns import (
     Message,
@@ -223,22 +223,14 @@ def is_header(names: Iterable[str], columns: dict[str, str]) -> bool:
 
 @lru_cache(maxsize=256)
 def _match(keys: tuple[str, ...], mapping: tuple[tuple[str, str], ...]) -> dict[str, str] | None:
-    by_name = {fold(key): key for key in keys} | {key: key for key in keys}
-    given = {
-        part: by_name.get(name) or by_name[fold(name)]
-        for part, name in mapping
-        if fold(name) in by_name
-    }
-    free = {name: key for name, key in by_name.items() if key not in given.values()}
-    usual = {
-        part: free[name]
-        for part, names in COLUMNS.items()
-        for name in reversed(names)
-        if name in free and not (given and part in dict(mapping))
-    }
-    if "completion" in usual and (pair := _PAIRS.get(fold(usual.get("prompt", "")))) in free:
-        usual["completion"] = free[pair]
-    found = usual | given
+    columns = dict(mapping)
+    given = find(keys, dict.fromkeys(columns, ()), columns)
+    # Where the user's names apply, a part that they name is not looked for under another.
+    usual: Names = {**COLUMNS, **dict.fromkeys(columns if given else (), ())}
+    found = find(keys, usual, columns)
+    pair = _PAIRS.get(fold(found.get("prompt", "")))
+    if pair and usual["prompt"] and usual["completion"]:
+        found = find(keys, {**usual, "completion": (pair, *usual["completion"])}, columns)
     shapes = [
         (("messages",), ("system", "tools", "reasoning", _OPTIONS)),
         (("prompt", "completion"), ("input", "system", "history", "tools", "reasoning", _OPTIONS)),
