@@ -2,7 +2,9 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +16,35 @@ from launcher.config.shapes import Shape
 _NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _FILE = re.compile(r".*\.(\w*json\w*|[ct]sv|parquet|arrow|gz|txt|ya?ml|jinja2?|j2|xlsx?)", re.I)
 _VARIABLE = re.compile(r"\$\{(\w+)\}|(?<![^/])\$(\w+)(?![^/])")
+_used: ContextVar[set[str]] = ContextVar("used")
+
+
+@contextmanager
+def variables_used() -> Iterator[set[str]]:
+    """Collects the names of the environment variables that paths are made of meanwhile."""
+    names: set[str] = set()
+    token = _used.set(names)
+    try:
+        yield names
+    finally:
+        _used.reset(token)
 
 
 def absolute(text: str, folder: Path) -> Path:
     """`~`, `${NAME}` and a `$NAME` that is a whole part of the path are expanded."""
+    used = _used.get(set())
 
     def expand(match: re.Match[str]) -> str:
         name = match[1] or match[2]
         if not os.environ.get(name):
             raise ValueError(f"the environment variable {name} is not set.")
+        used.add(name)
         return os.environ[name]
 
     if not text.strip() or re.search(r"[\x00-\x1f]", text):
         raise ValueError("a path must not be empty, or hold line breaks or control characters.")
+    if text.partition("/")[0] == "~":
+        used.add("HOME")
     # Unlike Path's methods, these leave an unknown ~user and symbolic links as they are.
     expanded = os.path.expanduser(_VARIABLE.sub(expand, text))  # noqa: PTH111
     path = Path(os.path.normpath(folder / expanded))

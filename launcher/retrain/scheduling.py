@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 from launcher import secrets
-from launcher.cluster import environment
 from launcher.config.layers import parse_override
 from launcher.config.loading import load
+from launcher.config.locations import variables_used
 from launcher.config.schema import Config
 from launcher.config.slurm import side_job
 from launcher.config.variables import SECTIONS, mapping_at
@@ -98,21 +98,14 @@ def _variables(
     """`NAME=value` for what a tick needs of this environment, and warnings of what is left out."""
     jobs = filter(None, (config.slurm, config.merge.slurm if config.merge else None))
     inherited = {name for job in jobs for name, value in job.env.items() if value is None}
-    now = dict(os.environ)
-
-    def is_named(name: str) -> bool:
-        with environment.replaced({other: now[other] for other in now if other != name}):
-            try:
-                return load(config_file, overrides).config != config
-            except InputError:
-                return True
-
+    with variables_used() as named:
+        load(config_file, overrides)
     variables, warnings = [], []
-    for name, value in sorted(now.items()):
+    for name, value in sorted(os.environ.items()):
         if name == "PATH":
             continue
         # What the config names is part of a path, which needs no proof that it is a setting.
-        if is_named(name):
+        if name in named:
             public = not secrets.holds_secret(f"{name}={value}")
         elif _CARRIED.fullmatch(name) or name in inherited:
             public = secrets.is_setting(name, value)

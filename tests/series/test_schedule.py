@@ -79,6 +79,16 @@ def test_entry_carries_what_the_config_needs_but_no_secret(tmp_path, monkeypatch
     assert "hunter2" not in said.out + said.err + refusal.err
 
 
+def test_entry_carries_the_variables_of_paths_but_not_of_commands(tmp_path, monkeypatch, capsys):
+    (tmp_path / "site.yaml").write_text("data: {cache: ~/cache}")
+    for name in ("SITE", "HOME", "DOOR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    team = Team(tmp_path, "m", extends="${SITE}/site.yaml", retrain={"on_promote": "echo ${DOOR}"})
+    words = schedule(capsys, team.config, "--cron=@daily").out.split()
+    assert {f"SITE={tmp_path}", f"HOME={tmp_path}"} <= set(words)
+    assert f"DOOR={tmp_path}" not in words
+
+
 def test_entry_carries_what_decides_where_a_run_goes(tmp_path, monkeypatch, capsys):
     variables = {
         "CUDA_VISIBLE_DEVICES": "2,3",
