@@ -6,7 +6,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks import strategy as tables
+from benchmarks import sizing as tables
 from launcher.checks import skeleton
 from launcher.config.engine_file import engine_request
 from launcher.config.schema import Config

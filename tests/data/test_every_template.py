@@ -1,14 +1,12 @@
 """Generated conversations under every chat template that the installed TRL ships."""
 
-import importlib.util
 import re
-from pathlib import Path
 
 import pytest
 
 from tests.data import oracle
+from tests.data.trl_templates import FOLDER, source
 
-FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
 QUICK = ["deepseekv3", "deepseekv3_v5", "gemma3", "gemma4_v10", "glm4moe", "gptoss", "inkling"]
 QUICK += ["llama3_1", "llava_next", "mistral_large_4", "olmo3_think", "qwen3", "qwen3_5_think"]
@@ -20,10 +18,6 @@ REFUSALS = {
     "Cannot pass both content and thinking": ("gptoss",),
 }
 """All that may be refused, and by which families. Both need a row with words beside a call."""
-
-
-def source(name):
-    return (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
 
 
 def test_the_templates_are_found():

@@ -14,8 +14,8 @@ from launcher.evaluation.answers import _questions
 from launcher.federated.clients import _held_out
 from tests import tiny
 from tests.data import oracle
-from tests.data.test_every_template import source
-from tests.data.test_templates import RESULT, TOOLS, calls, chat, trained_text, whole_text
+from tests.data.chats import RESULT, TOOLS, calls, chat, trained_text, whole_text
+from tests.data.trl_templates import source
 
 ANALYSIS = "<|channel|>analysis<|message|>{}<|end|><|start|>assistant"
 FINAL = "<|channel|>final<|message|>{}<|return|>"

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests import tiny
+from tests.matrix import slow_except
 from tests.training import runs
 
 pytestmark = pytest.mark.ranks
@@ -21,10 +22,6 @@ ADAPTERS = {
     "lora-ends": {"r": 4, "lora_alpha": 8, "target_modules": ["embed_tokens", "v_proj", "lm_head"]},
     "last-layer": {"r": 4, "lora_alpha": 8, "target_modules": ["v_proj"], "layers_to_transform": 1},
 }
-
-
-def slow_except(quick, matrix):
-    return [pytest.param(*case, marks=() if case in quick else pytest.mark.slow) for case in matrix]
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.engines.test_economy import built, passes_of_a_step
+from tests.engines.counting import built, passes_of_a_step
 from tests.ranks import on_ranks
 from tests.training import runs
 

@@ -1,9 +1,7 @@
 """Stops, strangers' files and renamed ones."""
 
 import shutil
-import signal
 import time
-from dataclasses import dataclass
 
 import pytest
 import torch
@@ -12,16 +10,14 @@ from launcher.distributed.control import Control
 from launcher.errors import RunError
 from launcher.federated.store import FederationOrigin, Store
 from launcher.federated.team import Team
-from launcher.runs.folder import RunFolder
-from launcher.stages import worker
 from tests.federated.runs import CLIENTS, assert_same, client, new_run, train
+from tests.federated.stops import WEIGHTS, stop, written
 from tests.ranks import on_ranks
-from tests.training.runs import adapter, column, use
+from tests.training.runs import adapter, column
 
 pytestmark = pytest.mark.ranks
 
 SETTINGS = {"federated": {"rounds": 2, "local_epochs": 2, "proximal_mu": 5}}
-WEIGHTS = "adapter_model.safetensors"
 
 
 @pytest.fixture(scope="module")
@@ -29,40 +25,6 @@ def unbroken(tmp_path_factory, llama):
     run = new_run(tmp_path_factory.mktemp("unbroken"), llama, **SETTINGS)
     train(run)
     return run
-
-
-@dataclass
-class StopsOnce(Control):
-    """Is signalled as soon as something matches the pattern."""
-
-    run: RunFolder | None = None
-    pattern: str = ""
-
-    def heartbeat(self):
-        if self.training and any(self.run.path.glob(self.pattern)):
-            self.stop_signal = signal.SIGTERM
-
-
-def _until(world, run, patterns):
-    saved = []
-    for pattern in patterns:
-        # Only the last rank gets the signal.
-        signalled = world.rank == world.size - 1
-        control = StopsOnce(run=run, pattern=pattern) if signalled else Control()
-        assert not worker.train(run, world, control)
-        saved.append(run.saved_step())
-    return saved
-
-
-def stop(run, *patterns, engine="ddp", ranks=1):
-    use(run, engine)
-    return on_ranks(ranks, _until, run, patterns)[0]
-
-
-def written(run):
-    return {
-        path: path.stat().st_mtime_ns for path in run.rounds.path.glob(f"*/clients/*/{WEIGHTS}")
-    }
 
 
 def test_run_stopped_anywhere_continues_under_any_engine_and_repeats_no_step(

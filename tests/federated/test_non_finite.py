@@ -12,7 +12,7 @@ from launcher.errors import RunError
 from launcher.stages import worker
 from tests import tiny
 from tests.federated.runs import CLIENTS, client, new_run, train
-from tests.federated.test_interruptions import WEIGHTS, stop, written
+from tests.federated.stops import WEIGHTS, stop, written
 from tests.ranks import on_ranks
 from tests.training.runs import adapter, column, use
 

@@ -11,6 +11,8 @@ from launcher.retrain import snapshot
 from tests import tiny
 from tests.series.nightly import Nightly, losses, rows
 
+pytestmark = pytest.mark.ranks
+
 QUICK = {"steps": 2}
 
 

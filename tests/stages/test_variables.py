@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from tests.driver import Run
-from tests.training.test_trackers import in_tensorboard
+from tests.training.runs import in_tensorboard
 
 pytestmark = [pytest.mark.slow, pytest.mark.slurm, pytest.mark.ranks]
 

@@ -12,7 +12,7 @@ from launcher.tasks import dpo
 from launcher.training import assembly
 from tests import tiny
 from tests.driver import Run
-from tests.engines.test_agreement import slow_except
+from tests.matrix import slow_except
 from tests.ranks import on_ranks
 from tests.tasks import cases
 from tests.training import runs

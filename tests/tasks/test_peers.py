@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 
-from tests.engines.test_agreement import slow_except
+from tests.matrix import slow_except
 from tests.tasks import cases, peers
 from tests.training import runs
 

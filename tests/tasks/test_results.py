@@ -12,7 +12,7 @@ from transformers import AutoModelForSequenceClassification
 from launcher.data.queries import Joined
 from launcher.merging.stage import merge_run
 from launcher.tasks import ranking
-from tests.engines.test_agreement import slow_except
+from tests.matrix import slow_except
 from tests.tasks import cases, peers
 from tests.training import runs
 

@@ -163,3 +163,10 @@ def assert_follows_reference(run, expected, dtype):
     for tensor in adapter(run.adapter).values():
         assert tensor.dtype == torch.float32
         assert not torch.equal(tensor, tensor.to(getattr(torch, dtype)).float())
+
+
+def in_tensorboard(run):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(str(run.path / "tensorboard"), {"tensors": 0}).Reload()
+    return [(one.step, one.tensor_proto.float_val[0]) for one in events.Tensors("train/loss")]

@@ -28,7 +28,7 @@ from launcher.stages import claim, requests, worker
 from launcher.training import assembly, model
 from tests import reference, tiny
 from tests.driver import ROOT, Run
-from tests.engines.test_agreement import slow_except
+from tests.matrix import slow_except
 from tests.ranks import on_ranks
 from tests.tasks import cases
 from tests.training import runs

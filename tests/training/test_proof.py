@@ -20,8 +20,8 @@ from launcher.training.checkpoints import TrainState
 from launcher.training.failures import not_finite
 from launcher.training.passes import Passes
 from launcher.training.proof import Mismatch, checksum
-from tests.engines.test_agreement import slow_except
 from tests.federated import runs as federations
+from tests.matrix import slow_except
 from tests.ranks import on_ranks
 from tests.training import runs
 

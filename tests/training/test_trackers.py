@@ -17,6 +17,7 @@ from launcher.runs.folder import RunFolder
 from launcher.training import tracker_clients, trackers
 from tests import damage
 from tests.testbed import wait_until
+from tests.training.runs import in_tensorboard
 
 
 @pytest.fixture
@@ -57,13 +58,6 @@ def train(run, steps, outcome="completed"):
 
 def each_once(steps):
     return [(n, pytest.approx(1 / n)) for n in range(1, steps + 1)]
-
-
-def in_tensorboard(run):
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    events = EventAccumulator(str(run.path / "tensorboard"), {"tensors": 0}).Reload()
-    return [(one.step, one.tensor_proto.float_val[0]) for one in events.Tensors("train/loss")]
 
 
 def mlflow_run(experiment="launcher"):
