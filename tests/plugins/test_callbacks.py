@@ -207,3 +207,12 @@ def test_an_exception_fails_the_run_once_and_shows_its_line(tmp_path, llama, kin
     assert run.adapter.exists() == (kind == "finished")
     if kind == "finished":
         desk.succeed("submit run.yaml")
+
+
+@pytest.mark.ranks
+def test_check_imports_a_callback_and_shows_the_line_that_fails(tmp_path, llama):
+    desk, _ = desk_with(tmp_path, llama, "pass")
+    (desk.folder / "mine.py").write_text("\nimport not_installed\n")
+    done = desk.give("check run.yaml")
+    assert done.code == 2
+    assert "run.yaml:" in done.err and "mine.py:2: ModuleNotFoundError" in done.err

@@ -18,7 +18,8 @@ EXAMPLE = ROOT / "examples" / "plugins" / "stop_early"
 def stored(folder, llama):
     shutil.copytree(EXAMPLE, folder)
     own = [f"output={folder / 'run'}", f"data.cache={folder / 'cache'}", f"model.name={llama}"]
-    loaded = load(folder / "run.yaml", own)
+    # At this rate the loss levels off within a few steps.
+    loaded = load(folder / "run.yaml", [*own, "train.learning_rate=1e-4"])
     plan, run = claim.checked(loaded, False).plan, RunFolder(loaded.config.output)
     prepare(loaded.config, plan.model, plan.data)
     run.store(loaded.config, plan)
