@@ -43,9 +43,9 @@ def call(work: Callable[[], Result], what: str, reporter: PlainReporter) -> Resu
     Ctrl-C is passed on, and is raised here once the child has ended.
     """
     # It has no name, so the secrets of a config cannot be left behind in it.
-    with tempfile.TemporaryFile(buffering=0) as exchange:
-        exchange.write(pickle.dumps(work))
-        exchange.seek(0)
+    with tempfile.TemporaryFile() as exchange:
+        asked = exchange.write(pickle.dumps(work))
+        exchange.flush()
         numbers = str(exchange.fileno()), str(os.getpid())
         child = subprocess.Popen(
             [sys.executable, "-P", "-u", "-c", _START, *numbers, *map(str, sys.path)],
@@ -63,12 +63,11 @@ def call(work: Callable[[], Result], what: str, reporter: PlainReporter) -> Resu
             raise
         finally:
             cast(IO[bytes], child.stdout).close()
-        if child.returncode:
+        exchange.seek(asked)
+        if child.returncode or not (answer := exchange.read()):
             said = f" It said:\n{last_words}" if last_words and reporter.quiet else ""
             raise RunError(f"The process that was {what} {ending(child.returncode)}.{said}")
-        exchange.seek(0)
-        outcome = pickle.loads(exchange.read())
-    if isinstance(outcome, Exception):
+    if isinstance(outcome := pickle.loads(answer), Exception):
         raise outcome
     return cast(Result, outcome)
 
@@ -113,7 +112,7 @@ def _send(child: "subprocess.Popen[bytes]", number: int) -> None:
 
 
 def serve(descriptor: int, parent: int, usual_path: list[str]) -> None:
-    """The child's side: do the work in the file, and replace it with the outcome."""
+    """The child's side: do the work in the file, and append the outcome."""
     os.set_inheritable(descriptor, False)
     # What the host ignores or blocks is inherited.
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -125,10 +124,9 @@ def serve(descriptor: int, parent: int, usual_path: list[str]) -> None:
         paths = filter(None, [root, os.environ.get("PYTHONPATH")])
         os.environ["PYTHONPATH"] = os.pathsep.join(paths)
     with os.fdopen(descriptor, "r+b") as exchange:
-        outcome = pickle.dumps(_outcome(pickle.load(exchange)))
         exchange.seek(0)
-        exchange.truncate()
-        exchange.write(outcome)
+        work = pickle.loads(exchange.read())
+        exchange.write(pickle.dumps(_outcome(work)))
 
 
 def _outcome(work: Callable[[], object]) -> object:

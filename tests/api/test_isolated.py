@@ -45,6 +45,7 @@ def test_output_goes_to_a_stderr_without_a_descriptor_and_none_to_stdout(capfd):
         (work.refuse, InputError, "^one\ntwo$"),
         (work.fill_the_disk, RunError, "metrics.jsonl: No space left on device. Free some space"),
         (work.have_a_bug, RunError, "(?s)in have_a_bug.*ValueError"),
+        (work.leave, RunError, "that was working exited with 0"),
         (work.die, RunError, "that was working was killed, perhaps for memory"),
     ],
 )

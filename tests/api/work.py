@@ -30,6 +30,10 @@ def die():
     signal.raise_signal(signal.SIGKILL)
 
 
+def leave():
+    os._exit(0)
+
+
 def save_when_interrupted(file, stubborn=False):
     try:
         print(os.getpid(), flush=True)
