@@ -9,7 +9,6 @@ The names in `__all__` are the Python interface. All other modules of the packag
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING
 
 __version__ = "0.2.0"
 
@@ -27,6 +26,7 @@ __all__ = [
     "submit",
 ]
 
+TYPE_CHECKING = False  # Importing it from typing would take longer than the rest of this file.
 if TYPE_CHECKING:
     from launcher import events
     from launcher.api.functions import check, evaluate, merge, submit

@@ -120,8 +120,58 @@ def test_waiting_ends_with_the_runs_outcome_or_the_timeout(tmp_path, ctrl_c):
     assert run.cancel().state == "failed"
 
 
+_PLUGINS = """
+import pathlib, time
+
+def keep(row):
+    return row
+
+def obey(event):
+    folder = pathlib.Path(__file__).parent
+    if event.kind == "step" and (folder / "dawdle").exists():
+        time.sleep(0.5)
+    if event.kind == "step" and (folder / "fail").exists():
+        raise ValueError("as ordered")
+"""
+
+
+@pytest.fixture
+def plugin(tmp_path):
+    """Its callback slows training down for as long as a test needs to stop it."""
+    (tmp_path / "dawdle").touch()
+    (tmp_path / "mine.py").write_text(_PLUGINS)
+    return tmp_path / "mine.py"
+
+
+def has_trained(folder):
+    return folder.metrics.exists() and '"loss"' in folder.metrics.read_text()
+
+
 @pytest.mark.ranks
-def test_a_run_on_a_dataset_resumes_after_ctrl_c_and_is_merged_and_scored(tmp_path, llama, ctrl_c):
+@pytest.mark.slow
+def test_submit_raises_if_its_run_is_cancelled_or_fails(tmp_path, llama, plugin):
+    config = {
+        "output": tmp_path / "run",
+        "model": {"name": llama},
+        "data": {"train": Dataset.from_list(tiny.rows(8)), "cache": tmp_path / "cache"},
+        "train": {"steps": 500, "batch_size": 4},
+        "callbacks": [f"{plugin}:obey"],
+    }
+    with notebook(), ThreadPoolExecutor(1) as thread:
+        submitting = thread.submit(launcher.submit, config)
+        wait_until(lambda: has_trained(RunFolder(tmp_path / "run")), "the first step")
+        assert launcher.Run(tmp_path / "run").cancel().state == "stopped"
+        with pytest.raises(launcher.RunError, match="stopped in train: cancelled"):
+            submitting.result()
+    (tmp_path / "fail").touch()
+    with pytest.raises(launcher.RunError, match=r"failed in train: .*mine.py:12: ValueError: as"):
+        launcher.submit(tmp_path / "run" / "config.yaml", quiet=True)
+
+
+@pytest.mark.ranks
+def test_a_run_on_a_dataset_resumes_after_ctrl_c_and_is_merged_and_scored(
+    tmp_path, llama, plugin, ctrl_c
+):
     def config():
         rows = Dataset.from_list(tiny.rows(60)).shuffle(seed=0)
         data = {"train": rows.select(range(48)), "eval_size": 4, "cache": tmp_path / "cache"}
@@ -130,16 +180,16 @@ def test_a_run_on_a_dataset_resumes_after_ctrl_c_and_is_merged_and_scored(tmp_pa
             "model": {"name": llama},
             "data": data | {"transform": f"{plugin}:keep"},
             "train": {"steps": steps, "batch_size": 4},
+            "callbacks": [f"{plugin}:obey"],
         }
 
-    steps, folder, plugin = 150, RunFolder(tmp_path / "run"), tmp_path / "mine.py"
-    plugin.write_text("def keep(row):\n    return row\n")
+    steps, folder = 40, RunFolder(tmp_path / "run")
     held_out = Dataset.from_list(tiny.rows(3, seed=5))
     first, again, started = config(), config(), []
 
     def trains():
         started[:] = set(psutil.Process().children(recursive=True)) - others
-        return folder.metrics.exists() and '"loss"' in folder.metrics.read_text()
+        return has_trained(folder)
 
     others = set(psutil.Process().children(recursive=True))
     with notebook():
@@ -152,6 +202,7 @@ def test_a_run_on_a_dataset_resumes_after_ctrl_c_and_is_merged_and_scored(tmp_pa
         assert stopped.state == "stopped"
         assert 0 < stopped.step < steps
 
+        (tmp_path / "dawdle").unlink()
         run = launcher.submit(again)
         assert run.status().state == "completed"
         assert run.status().attempts[-1].from_step == stopped.step
