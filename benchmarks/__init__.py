@@ -1,1 +1,1 @@
-"""Measurements beside a peer. docs/speed.md has their figures."""
+"""Measurements beside a peer. docs/benchmarks.md has their figures."""
