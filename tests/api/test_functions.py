@@ -66,6 +66,7 @@ def notebook():
     """Its streams have no file descriptors, and it must be left as it was."""
     with contextlib.redirect_stdout(io.StringIO()) as out:
         with contextlib.redirect_stderr(io.StringIO()) as err:
+            gc.unfreeze()  # What earlier commands froze in this process dies meanwhile.
             before = host_state()
             yield err
             assert host_state() == before
