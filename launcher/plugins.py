@@ -7,9 +7,11 @@ imports that copy, so an edit does not change a run that is queued or under way.
 import ast
 import hashlib
 import inspect
+import io
 import json
 import linecache
 import sys
+import tokenize
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -22,6 +24,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from launcher import secrets
 from launcher.errors import InputError, did_you_mean
 
 MAX_SOURCE = 4 * 2**20
@@ -65,21 +68,20 @@ class Plugin(BaseModel):
         try:
             inspect.signature(found).bind(None)
         except TypeError:
-            raise InputError(
-                f"{key}: {self.place}: {self.name} must be a function of one argument, as in "
-                f"`def {self.name}({argument}):`."
-            ) from None
+            problem = f"must be a function of one argument, as in `def {self.name}({argument}):`."
+            raise InputError(self.says(key, problem)) from None
         except ValueError:  # Compiled code may not tell its signature.
             pass
         return found
 
-    @property
-    def place(self) -> str:
-        """Its file, with the line that defines it."""
-        file = self.modules[self.module]
-        body = ast.parse(file.text).body
-        lines = [node.lineno for node in body if getattr(node, "name", None) == self.name]
-        return f"{file.path}:{lines[-1]}" if lines else str(file.path)
+    def says(self, key: str, problem: str, method: str | None = None) -> str:
+        """A sentence about the object, or one of its methods, with the line that defines it."""
+        file, names = self.modules[self.module], [self.name, *filter(None, [method])]
+        place, body = str(file.path), ast.parse(file.text).body
+        for name in names:
+            for node in [node for node in body if getattr(node, "name", None) == name][-1:]:
+                place, body = f"{file.path}:{node.lineno}", getattr(node, "body", [])
+        return f"{key}: {place}: {'.'.join(names)} {problem}"
 
     @contextmanager
     def running(self, key: str, kind: type[Exception] = InputError) -> Iterator[None]:
@@ -142,7 +144,19 @@ def pin(reference: str) -> Plugin:
                 waiting.append(other)
         if sum(len(file.text) for file in found.values()) > MAX_SOURCE:
             raise ValueError("imports over 4 MiB of source from beside it. Install that code.")
+    for file in found.values():
+        if line := _line_of_secret(file.text):
+            raise ValueError(f"{file.path}:{line}: {secrets.READ_IT_INSTEAD}")
     return Plugin(module=module, name=name, modules=found)
+
+
+def _line_of_secret(source: str) -> int | None:
+    """In a string or a comment, since a variable's name may look like a token."""
+    if secrets.TOKEN.search(source):
+        for token in tokenize.generate_tokens(io.StringIO(source).readline):
+            if token.type != tokenize.NAME and (found := secrets.TOKEN.search(token.string)):
+                return token.start[0] + token.string.count("\n", 0, found.start())
+    return None
 
 
 def _root_of(top: str) -> Path:

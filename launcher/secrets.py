@@ -27,6 +27,16 @@ _SECRET_VALUE = re.compile(
     r"|-(token|key):))\s+[\"']?[^\s$\"'`-]"
     r"|\bcurl\b.*\s(-u|--user)[\s=]*[\"']?[^\s:]+:[^\s$\"'`]"
 )
+TOKEN = re.compile(
+    r"\b(hf_|gh[pousr]_|github_pat_|sk-|xox[a-z]-|wandb_v1_)[\w-]{0,80}?[A-Za-z0-9]{20}"
+    r"|\bsk-(proj|ant)-[\w-]{30}|\bglpat-[\w-]{20}|\bAIza[\w-]{35}|\bAKIA[A-Z0-9]{16}"
+    r"|PRIVATE KEY-----(\s|\\n)+[A-Za-z0-9+/]{20}|://hooks\.slack\.com/services/\w+/\w+/\w{20}"
+)
+"""Credentials by their well-known shapes, which can be told from anything else in a program."""
+READ_IT_INSTEAD = (
+    "this looks like a secret, and would be stored in the run folder. Read it from os.environ in "
+    "your code, and hand it to the job with slurm.env."
+)
 _ASSIGNED = re.compile(
     r"""(?<![\w-])([\w-]+)=["']?(?!(?:true|false|0|1)(?:$|[\s,;"']))(?=([^\s$"'`/~][\w+-]*))""",
     re.IGNORECASE,

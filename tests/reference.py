@@ -51,8 +51,12 @@ def loss(model, tokenizer, rows):
     return model(**padded(tokenizer, rows)).loss.item()
 
 
-def train(folder, rows, held_out, adapter, settings, **options):
-    """`adapter` is a PEFT config, and `settings` a config's `train:` section with `steps`."""
+def train(folder, rows, held_out, adapter, settings, objective=None, **options):
+    """`adapter` is a PEFT config, and `settings` a config's `train:` section with `steps`.
+
+    `objective(model, tokenizer, rows)` takes the place of the mean cross-entropy, also in the
+    evaluations.
+    """
     tokenizer, model = AutoTokenizer.from_pretrained(folder), base(folder, **options)
     torch.manual_seed(settings.seed)
     # In eval mode, bitsandbytes may repack its weights for a kernel that has no gradient.
@@ -65,9 +69,11 @@ def train(folder, rows, held_out, adapter, settings, **options):
     schedule = get_scheduler(name, optimizer, settings.warmup_steps, settings.steps)
     size = settings.batch_size
     batches = itertools.cycle(rows[start : start + size] for start in range(0, len(rows), size))
-    result = Result([], [], [], [loss(model, tokenizer, held_out)], {})
+    objective = objective or (lambda model, tokenizer, rows: model(**padded(tokenizer, rows)).loss)
+    evaluated = torch.no_grad()(lambda: objective(model, tokenizer, held_out).item())
+    result = Result([], [], [], [evaluated()], {})
     for batch in itertools.islice(batches, settings.steps):
-        mean = model(**padded(tokenizer, batch)).loss
+        mean = objective(model, tokenizer, batch)
         mean.backward()
         norm = torch.nn.utils.clip_grad_norm_(parameters, settings.max_grad_norm or torch.inf)
         result.losses.append(mean.item())
@@ -76,6 +82,6 @@ def train(folder, rows, held_out, adapter, settings, **options):
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
-    result.eval_losses.append(loss(model, tokenizer, held_out))
+    result.eval_losses.append(evaluated())
     result.adapter = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
     return result

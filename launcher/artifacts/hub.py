@@ -21,7 +21,7 @@ def pin_base(
     config: Config, *, weights: bool = False, earlier: PinnedModel | None = None
 ) -> PinnedModel:
     """The config's model."""
-    model, modules = config.model, config.task.type == "embedding"
+    model, modules = config.model, config.task.reads_sentence_modules
     return pin(model.name, model.revision, weights=weights, modules=modules, earlier=earlier)
 
 

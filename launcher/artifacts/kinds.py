@@ -1,15 +1,14 @@
 """As what a task needs its base, judged by the base's config.json. No torch is imported here."""
 
-from typing import Any, Literal
+from typing import Any
 
 from launcher.artifacts.files import read_settings
 from launcher.artifacts.pinned import PinnedModel
 from launcher.artifacts.settings import of_text
 from launcher.compat.transformers import has_masked_lm
 from launcher.config.schema import Config
-
-Kind = Literal["CAUSAL_LM", "FEATURE_EXTRACTION", "SEQ_CLS"]
-"""PEFT's names."""
+from launcher.config.task import ModelKind as Kind
+from launcher.config.task_types import BUILT_IN
 
 CLASSES: dict[Kind, str] = {
     "CAUSAL_LM": "AutoModelForCausalLM",
@@ -27,13 +26,7 @@ _COUNT_FROM_PADDING = ("roberta", "camembert", "mpnet", "longformer")
 
 
 def kind(config: Config, model: PinnedModel) -> Kind:
-    if config.task.type == "embedding":
-        return "FEATURE_EXTRACTION"
-    if config.task.type == "reranker":
-        settings = read_settings(model.path)
-        if is_encoder(settings) or saved_as(settings, "ForSequenceClassification"):
-            return "SEQ_CLS"
-    return "CAUSAL_LM"
+    return config.task.model_kind(model)
 
 
 def is_encoder(settings: dict[str, Any]) -> bool:
@@ -43,9 +36,10 @@ def is_encoder(settings: dict[str, Any]) -> bool:
 
 
 def encoder_refusal(model: PinnedModel) -> str:
+    tasks = " or ".join(name for name, spec in BUILT_IN.items() if spec.takes_encoder_models)
     return (
         f"model.name: {model.name} is an encoder, not a causal language model. It can be trained "
-        "with task.type embedding or reranker."
+        f"with task.type {tasks}."
     )
 
 

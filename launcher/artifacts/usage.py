@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from launcher.artifacts import kinds, sentence
 from launcher.artifacts.files import read_settings
@@ -47,7 +48,7 @@ class BiEncoderUsage:
     @classmethod
     def of(cls, config: Config, model: PinnedModel, adapter: Path | None) -> "BiEncoderUsage":
         """`adapter` is a folder whose files, if it has any, go before the base's."""
-        task, settings = config.task, read_settings(model.path)
+        task, settings = _options(config), read_settings(model.path)
         own = _files(config, model, adapter, sentence.MODULES)
         text = of_text(settings)
         widths = (text.get(key) for key in ("hidden_size", "dim", "n_embd", "d_model"))
@@ -115,7 +116,7 @@ class RerankerUsage:
     @classmethod
     def of(cls, config: Config, model: PinnedModel, adapter: Path | None) -> "RerankerUsage":
         """`adapter` is a folder whose files, if it has any, go before the base's."""
-        task, own = config.task, _files(config, model, adapter, _RERANKER).read(_RERANKER)
+        task, own = _options(config), _files(config, model, adapter, _RERANKER).read(_RERANKER)
         base = SentenceFiles(model.path, "model.name", model.name)
         asks = kinds.kind(config, model) == "CAUSAL_LM"
         if task.question and not asks:
@@ -141,6 +142,11 @@ class RerankerUsage:
         sentence.write(folder / _RERANKER, {"format": 1, **asdict(self)})
 
 
+def _options(config: Config) -> Any:
+    """Their class lies with the task, in a layer above this one."""
+    return config.task
+
+
 def _max_length(config: Config, model: PinnedModel) -> int:
     positions = kinds.positions(read_settings(model.path))
     for key in ("query_max_length", "passage_max_length"):
@@ -152,7 +158,7 @@ def _max_length(config: Config, model: PinnedModel) -> int:
 
 
 def _saved_lengths(config: Config, model: PinnedModel, own: SentenceFiles) -> Settings:
-    task, longest = config.task, _max_length(config, model)
+    task, longest = _options(config), _max_length(config, model)
     chosen = config.data.max_length not in (None, FIRST_MAX_LENGTH)
     most = longest if chosen else kinds.positions(read_settings(model.path))
 

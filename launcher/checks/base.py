@@ -9,7 +9,6 @@ from launcher.artifacts.pinned import PinnedModel
 from launcher.artifacts.settings import of_text
 from launcher.config.engine_request import EngineRequest
 from launcher.config.schema import Config
-from launcher.config.task import RETRIEVAL
 from launcher.sizing.strategy import engine_name
 
 
@@ -39,17 +38,12 @@ def model_problems(config: Config, model: PinnedModel) -> Iterator[str]:
     if settings.get("is_encoder_decoder"):
         yield f"model.name: {model.name} is an encoder-decoder, which no task here trains."
 
-    if kinds.saved_as(settings, "ForMaskedLM") and config.task.type not in RETRIEVAL:
+    if kinds.saved_as(settings, "ForMaskedLM") and not config.task.takes_encoder_models:
         yield kinds.encoder_refusal(model)
         return
 
     positions = kinds.positions(settings)
-    # Retrieval's texts are cut to the model's positions, as whoever uses the model will cut them.
-    if (
-        positions
-        and positions < (config.data.max_length or 0)
-        and config.task.type not in RETRIEVAL
-    ):
+    if positions and positions < (config.data.max_length or 0) and not config.task.truncates:
         yield (
             f"data.max_length: is {config.data.max_length}, but {model.name} has only {positions} "
             f"positions. Set it to {positions} or less."

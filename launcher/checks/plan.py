@@ -12,6 +12,7 @@ from launcher.checks.problems import Problems
 from launcher.checks.report import CheckReport, doubts
 from launcher.cluster.admission import check_request
 from launcher.cluster.layout import planned
+from launcher.config import series_rules
 from launcher.config.engine_file import engine_request
 from launcher.config.engine_request import EngineRequest
 from launcher.config.schema import Config
@@ -60,6 +61,12 @@ def check(
         merge = config.merge if config.merges else None
         if merge and merge.device != "cpu" and not (config.slurm or layout.gpus):
             problems.add([f"merge.device: is {merge.device}, but there is no GPU here."])
+    if config.task.is_custom:
+        problems.stop_if_any()  # rather than keep them waiting for what their file imports
+        with problems.gathered():
+            conflicts = series_rules.gate_conflicts(config, config.task.measured(config))
+            problems.add(f"{keys[0]}: {problem}" for keys, problem in conflicts)
+        problems.stop_if_any()
     if sources.takes_time(config):
         problems.stop_if_any()  # rather than keep them waiting for a download, or for `datasets`
     with problems.gathered():
@@ -102,6 +109,9 @@ def check(
         zero.require_valid_tuning(engine)
     with problems.gathered():
         callbacks.load(config)
+    problems.stop_if_any()
+    with problems.gathered():
+        config.task.try_user_code(config, model, data, max(size.vocabulary, summary.vocabulary))
     problems.stop_if_any()
 
     plan = Plan(
@@ -169,7 +179,8 @@ def _longest(config: Config, model: PinnedModel, data: Summary) -> int:
     if data.exact:
         return data.longest
     allowed = kinds.max_length(config, model) * config.task.sequences_together
-    return allowed if config.data.max_length else min(allowed, 2 * data.longest)
+    guess = allowed if config.data.max_length else min(allowed, 2 * data.longest)
+    return max(guess, data.longest)  # A user's task does not say how many sequences a row has.
 
 
 def _tokens_of_a_release(config: Config, earlier: Plan | None, data: PinnedData) -> Path | None:

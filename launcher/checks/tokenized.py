@@ -1,14 +1,14 @@
 """What shows only in the tokens: before the queue, or for large data before training."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import psutil
 
 from launcher.config.fields import format_size
 from launcher.config.schema import Config
-from launcher.config.task import RETRIEVAL
 from launcher.data.batches import step_examples, steps_per_epoch
 from launcher.data.cache import Examples, Prepared
-from launcher.data.queries import Row, has_negative
 from launcher.errors import InputError
 from launcher.federated.clients import clients
 from launcher.runs.plan import Plan, Topology
@@ -21,8 +21,7 @@ def require_trainable(config: Config, plan: Plan, layout: Topology) -> None:
     data = Prepared(plan.data.cache)
     if not config.data.max_length:
         _require_fit(config, plan, layout, data)
-    if config.task.type in RETRIEVAL:
-        _require_negatives(config, plan, data.train)
+    config.task.check_batches(config, _batches(config, plan, data.train))
 
 
 def _require_fit(config: Config, plan: Plan, layout: Topology, data: Prepared) -> None:
@@ -54,28 +53,15 @@ def _require_fit(config: Config, plan: Plan, layout: Topology, data: Prepared) -
         )
 
 
-def _require_negatives(config: Config, plan: Plan, examples: Examples) -> None:
-    """On the steps that will be taken. An odd one without, such as an epoch's last, is harmless."""
+def _batches(
+    config: Config, plan: Plan, examples: Examples
+) -> Iterator[tuple[Examples, list[int], int]]:
+    """Some of the steps that will be taken, each as its examples, their indices and its number."""
     train, groups = config.train, [examples]
     if config.federated:
         everyone = clients(config, plan.data, examples)
         groups = [examples.subset(one.train) for one in everyone[:: len(everyone) // 8 + 1]]
-    tried, without = 0, []
     for own in groups:
         steps = steps_per_epoch(train, len(own))
         for step in np.unique(np.linspace(1, steps, _STEPS_TRIED).round().astype(int)).tolist():
-            indices = step_examples(train, len(own), step, config.data.shuffle)
-            rows = [Row.of(own, index) for index in indices]
-            drawn = [
-                row.drawn(config.task.group_size, train.seed, step, index)
-                for row, index in zip(rows, indices, strict=True)
-            ]
-            tried += 1
-            without += [own.origin(indices[0])] * (not has_negative(rows, drawn))
-    if 2 * len(without) > tried:
-        shuffle = "" if config.data.shuffle else " set data.shuffle: true,"
-        raise InputError(
-            f"data.train: {len(without)} of the {tried} batches tried hold no negative, such as "
-            f"that with {without[0]}: each passage in them is a positive of each query, so they "
-            f"teach nothing. Add negatives or other queries,{shuffle} or raise train.batch_size."
-        )
+            yield own, step_examples(train, len(own), step, config.data.shuffle), step

@@ -1,6 +1,7 @@
 """The kinds of value that several sections of the config share."""
 
 import re
+from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any
@@ -22,6 +23,13 @@ class Location(Enum):
     PATH = "always a path"
     PATH_OR_NAME = "a path if it exists or is written as one, else a name (of a hub repository)"
     CODE = "file.py:name, whose file is a path, or package.module:name"
+
+
+@dataclass(frozen=True)
+class Keys:
+    """Marks a section whose class depends on its values, with a class that has all their keys."""
+
+    section: type[Section]
 
 
 LocalPath = Annotated[Path, Location.PATH]

@@ -13,6 +13,7 @@ from launcher.config.schema import Config
 from launcher.config.shapes import Shape
 from launcher.config.tree import COMMAND_LINE, Node
 from launcher.errors import InputError, did_you_mean
+from launcher.plugins import is_reference
 
 MAX_FILES = 32
 
@@ -58,6 +59,8 @@ class Layers:
     doubtful: set[str] = field(default_factory=set)
     """Keys that the user probably meant to give, so that their absence is not reported too."""
     files: int = 0
+    _task_options: list[tuple[str, Node, Shape]] = field(default_factory=list)
+    """Keys under `task:` of no built-in task. Only the last layer shows if the task is a user's."""
 
     @classmethod
     def read(cls, source: ConfigSource, overrides: Sequence[Override]) -> "Layers":
@@ -70,6 +73,7 @@ class Layers:
                 layers._add_file(source, ())
                 whole = Origin(str(source), source.parent.resolve() / source.name)
         except InputError as error:
+            layers._settle_task_options()
             raise InputError(*layers.problems, *error.problems) from None
         layers.origins[""] = whole
         for number, override in enumerate(overrides, 1):
@@ -79,6 +83,7 @@ class Layers:
                 layers._add(override, None)
             except InputError as error:
                 layers.problems += error.problems
+        layers._settle_task_options()
         return layers
 
     def origin(self, key: str) -> Origin:
@@ -154,7 +159,10 @@ class Layers:
         values = dict(under)
         for name, item in node.value.items():
             child, dotted = shape if shape.takes(Any) else shape.child(name), join(key, name)
-            if child is None:
+            if child is None and key == "task":
+                self._task_options.append((name, item, shape))
+                values[name] = self._lay(item, values.get(name), Shape.of(Any), dotted, file)
+            elif child is None:
                 self._unknown(name, item, shape, key)
             elif not item.empty or child.takes(str) or not child.holds_more:
                 values[name] = self._lay(item, values.get(name), child, dotted, file)
@@ -167,6 +175,14 @@ class Layers:
             elif item.place == COMMAND_LINE:  # Probably a shell variable that is not set.
                 self.problems.append(f"{item.place}: {dotted}: has no value.")
         return values
+
+    def _settle_task_options(self) -> None:
+        task = self.values.get("task")
+        task = task if isinstance(task, dict) else {}
+        if not is_reference(str(task.get("type"))):
+            for name, node, shape in self._task_options:
+                task.pop(name, None)
+                self._unknown(name, node, shape, "task")
 
     def _unknown(self, name: str, node: Node, shape: Shape, key: str) -> None:
         siblings = [*(shape.section or Config).model_fields, *([] if key else ["extends"])]

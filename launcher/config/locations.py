@@ -77,9 +77,9 @@ def map_locations(
     if isinstance(value, BaseModel):
         section = Shape.of(type(value))
         changed = {
-            name: map_locations(getattr(value, name), change, child, f"{key}.{name}".lstrip("."))
-            for name in value.model_fields_set
-            if (child := section.child(name))
+            name: map_locations(item, change, child, f"{key}.{name}".lstrip("."))
+            for name, item in value
+            if name in value.model_fields_set and (child := section.child(name))
         }
         return value.model_copy(update=changed)
     if isinstance(value, list | tuple):

@@ -3,6 +3,8 @@
 A name with a dot means that only in its section.
 """
 
+from launcher.config.task_types import BUILT_IN
+
 _SAME = {
     "output": "output_dir",
     "model.name": "base_model model_name model_name_or_path model.path",
@@ -75,7 +77,7 @@ _NOTES = {
     "For QLoRA, set model.quantize to nf4 (4 bits) or int8.": (
         "load_in_4bit load_in_8bit quantization_bit quantization_method"
     ),
-    "task.type can be sft, dpo, embedding or reranker.": "rl stage",
+    f"task.type can be {', '.join([*BUILT_IN][:-1])} or {[*BUILT_IN][-1]}.": "rl stage",
     "engine.type: zero3 is ZeRO-3. For another stage, name a DeepSpeed file in engine.config.": (
         "engine.stage zero_stage"
     ),
@@ -83,7 +85,7 @@ _NOTES = {
         "fsdp fsdp_config"
     ),
     "adapter.type is lora by default, and none trains all weights.": "finetuning_type",
-    "Each task has one loss, and DPO's is the sigmoid loss.": "loss_type pref_loss task.loss",
+    "DPO's loss is the sigmoid loss. For your own, see docs/extending.md.": "loss_type pref_loss",
     "Packing needs no key. train.batch_size counts rows, not packed sequences.": (
         "packing sample_packing neat_packing"
     ),

@@ -35,6 +35,7 @@ def json_schema() -> dict[str, Any]:
             # A duration's default is held in seconds, and a file's bare number is minutes.
             key.pop("default", None)
             key.pop("title", None)
+    schema["$defs"]["TaskConfig"].pop("additionalProperties")  # A user's task has its own keys.
     schema["properties"]["merge"]["anyOf"].append({"type": "boolean"})
     schema["properties"]["extends"] = {
         "description": "A file, or a list of files, whose settings this one starts from.",

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from launcher import secrets
-from launcher.config import series_rules, task
+from launcher.config import series_rules, task_types
 from launcher.config.fields import Conflict
 from launcher.config.schema import Config
 from launcher.config.slurm import Resources
@@ -26,7 +26,7 @@ def conflicts(config: Config) -> Iterator[Conflict]:
         yield ("model.revision", "model.name"), "is for hub models, but model.name is a folder."
     if config.merge and config.merge.slurm:
         yield from resource_conflicts(config.merge.slurm, "merge.slurm")
-    yield from task.conflicts(config.task, config.data, train.batch_size)
+    yield from task_types.conflicts(config)
     yield from series_rules.conflicts(config)
     yield from _federated_conflicts(config)
     yield from _full_conflicts(config)

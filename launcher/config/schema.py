@@ -20,17 +20,9 @@ from launcher.config.fields import Duration, LocalPath, PathOrName, Reference, S
 from launcher.config.merge import MergeConfig
 from launcher.config.series import EvaluateOrSwitch, RetrainConfig
 from launcher.config.slurm import SlurmConfig
-from launcher.config.task import RETRIEVAL, TaskConfig
+from launcher.config.task_types import AnyTask
 from launcher.config.trackers import TrackersConfig
 from launcher.plugins import Plugin, pin
-
-_RATES = {
-    "sft": (2e-4, 2e-5),
-    "dpo": (1e-5, 1e-6),
-    "embedding": (1e-4, 2e-5),
-    "reranker": (2e-4, 2e-5),
-}
-"""For an adapter, and for all weights."""
 
 
 class ModelConfig(Section):
@@ -135,7 +127,7 @@ class Config(Section):
     output: LocalPath
     """The run folder."""
     model: ModelConfig
-    task: TaskConfig = TaskConfig()
+    task: AnyTask = Field(default_factory=dict, validate_default=True)
     data: DataConfig
     adapter: AdapterConfig = AdapterConfig()
     train: TrainConfig = Field(default=TrainConfig(), validate_default=True)
@@ -155,7 +147,7 @@ class Config(Section):
     @property
     def references(self) -> dict[str, str]:
         """The user's code that it names, by key."""
-        named = {"data.transform": self.data.transform, "task.loss": self.task.loss}
+        named = {"data.transform": self.data.transform, **self.task.references}
         named |= {f"callbacks.{number}": one for number, one in enumerate(self.callbacks)}
         return {key: reference for key, reference in named.items() if reference}
 
@@ -181,8 +173,7 @@ class Config(Section):
 
     @property
     def long_rows(self) -> LongRows:
-        """Retrieval's texts are cut by default, as whoever uses the model will cut them."""
-        cuts = self.data.max_length or self.task.type in RETRIEVAL
+        cuts = self.data.max_length or self.task.truncates
         return self.data.long_rows or ("truncate" if cuts else "refuse")
 
     @field_validator("train")
@@ -191,7 +182,8 @@ class Config(Section):
         task, adapter = info.data.get("task"), info.data.get("adapter")
         if "learning_rate" in train.model_fields_set or not (task and adapter):
             return train
-        return train.model_copy(update={"learning_rate": _RATES[task.type][adapter.type == "none"]})
+        rate = task.learning_rates[adapter.type == "none"]
+        return train.model_copy(update={"learning_rate": rate})
 
     @field_validator("merge", mode="before")
     @classmethod

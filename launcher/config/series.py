@@ -1,6 +1,7 @@
 """The `evaluate:` and `retrain:` sections."""
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -9,10 +10,10 @@ from urllib.parse import urlsplit
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator
 
 from launcher.config.fields import Duration, LocalPath, Section, switched
-from launcher.config.task import METRICS
+from launcher.config.task_types import BUILT_IN
 
 HIGHER_IS_BETTER = {"loss": False, "exact_match": True} | {
-    name: True for names in METRICS.values() for name in names
+    name: higher for spec in BUILT_IN.values() for name, higher in spec.metrics.items()
 }
 """Of the metrics that the launcher measures. Of no other is it guessed."""
 
@@ -87,10 +88,9 @@ class GateConfig(Section):
     at_most: dict[str, float] = Field(default_factory=dict)
     """Likewise, such as `{loss: 1.2}`."""
 
-    @property
-    def direction(self) -> bool | None:
+    def direction(self, known: Mapping[str, bool]) -> bool | None:
         given = self.higher_is_better
-        return HIGHER_IS_BETTER.get(self.metric) if given is None else given
+        return known.get(self.metric) if given is None else given
 
 
 class RetrainConfig(Section):

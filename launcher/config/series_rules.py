@@ -1,6 +1,6 @@
 """What `evaluate:`, `retrain:` and `trackers:` can get wrong."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 
 from launcher import secrets, shell
@@ -8,7 +8,6 @@ from launcher.config.fields import Conflict
 from launcher.config.hints import for_spelling
 from launcher.config.schema import Config
 from launcher.config.series import HIGHER_IS_BETTER, EvaluateConfig
-from launcher.config.task import METRICS
 
 
 def conflicts(config: Config) -> Iterator[Conflict]:
@@ -22,8 +21,18 @@ def conflicts(config: Config) -> Iterator[Conflict]:
     if config.retrain.warm_start and config.full:
         yield ("retrain.warm_start", "adapter.type"), "needs an adapter to start from."
     yield from _commands(config, evaluate)
-    generated = ["exact_match"] * (config.task.type == "sft" and bool(evaluate.generate))
-    own, gate = ["loss", *METRICS[config.task.type], *generated], config.retrain.gate
+    if not config.task.is_custom:  # Its metrics are known only once `check` has imported it.
+        yield from gate_conflicts(config, config.task.metrics)
+    for name in config.trackers.names:
+        if not find_spec(name):
+            yield ("trackers.use",), f"needs {name}. Install it, or this package's `{name}` extra."
+
+
+def gate_conflicts(config: Config, metrics: Mapping[str, bool]) -> Iterator[Conflict]:
+    """`metrics` are the task's, each with whether higher is better."""
+    evaluate, known = config.evaluate or EvaluateConfig(), {**HIGHER_IS_BETTER, **metrics}
+    generated = ["exact_match"] * (config.task.generates_answers and bool(evaluate.generate))
+    own, gate = ["loss", *metrics, *generated], config.retrain.gate
     if not evaluate.command:
         yield from _unknown_metrics(config, own)
     elif gate.higher_is_better is None and gate.metric not in own:
@@ -32,7 +41,7 @@ def conflicts(config: Config) -> Iterator[Conflict]:
             f'whether more of "{gate.metric}" is better is not known. Set '
             "retrain.gate.higher_is_better to true or false.",
         )
-    if gate.metric in own and gate.direction != HIGHER_IS_BETTER[gate.metric]:
+    if gate.metric in own and gate.direction(known) != known[gate.metric]:
         yield (
             ("retrain.gate.higher_is_better", "retrain.gate.metric"),
             f"would promote models whose {gate.metric} is worse. Leave it out.",
@@ -43,9 +52,6 @@ def conflicts(config: Config) -> Iterator[Conflict]:
             f"{evaluate.generate} answers are too few for a gate on exact_match, which needs "
             f"{gate.min_rows}. Raise it, or lower retrain.gate.min_rows.",
         )
-    for name in config.trackers.names:
-        if not find_spec(name):
-            yield ("trackers.use",), f"needs {name}. Install it, or this package's `{name}` extra."
 
 
 def _commands(config: Config, evaluate: EvaluateConfig) -> Iterator[Conflict]:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import BaseModel
 
-from launcher.config.fields import Location
+from launcher.config.fields import Keys, Location
 
 
 def _alternatives(annotation: Any) -> Iterator[Any]:
@@ -46,6 +46,8 @@ class Shape:
     @property
     def section(self) -> type[BaseModel] | None:
         """The class of a mapping here. A list of sections may be written as its only item."""
+        if marked := [one.section for one in self.alternatives if isinstance(one, Keys)]:
+            return marked[0]
         classes = (
             one for one in self.alternatives + self.items.alternatives if isinstance(one, type)
         )

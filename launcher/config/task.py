@@ -1,93 +1,115 @@
-"""The `task:` section."""
+"""The `task:` section, which is also the description of its task.
 
-from collections.abc import Iterator
-from typing import Literal
+A built-in task NAME is described by `SPEC` in `launcher/tasks/NAME_spec.py`. Every command imports
+those modules, so they import neither torch nor numpy, and name their heavy parts by import path.
+"""
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import PurePath
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from launcher.config.data import DataConfig
-from launcher.config.fields import Conflict, Reference, Section
+from pydantic import ConfigDict
 
-TaskType = Literal["sft", "dpo", "embedding", "reranker"]
+from launcher.config.fields import Conflict, Section
+
+if TYPE_CHECKING:
+    from launcher.config.schema import Config
+
 Pooling = Literal["cls", "mean", "last"]
-
-RETRIEVAL = ("embedding", "reranker")
-METRICS = {
-    "sft": (),
-    "dpo": ("accuracy", "margin"),
-    "embedding": ("recall@1", "recall@10", "recall@100", "mrr", "ndcg@10"),
-    "reranker": ("mrr", "ndcg@10"),
-}
-"""What an evaluation gives besides the loss."""
-
-_ONLY_FOR = {
-    "loss": ("sft",),
-    "beta": ("dpo",),
-    "question": ("reranker",),
-    **dict.fromkeys(["pooling", "normalize", "temperature", "matryoshka"], ("embedding",)),
-}
+ModelKind = Literal["CAUSAL_LM", "FEATURE_EXTRACTION", "SEQ_CLS"]
+"""PEFT's names."""
 
 
-class TaskConfig(Section):
-    """What the model learns."""
+class TaskSpec(Section):
+    """A subclass's fields are the task's options. The rest is all that others know of the task.
 
-    type: TaskType = "sft"
-    """Supervised fine-tuning, preference tuning, a bi-encoder or a reranker."""
-    loss: Reference | None = None
-    """`sft`: your function from each token's values to its loss."""
-    beta: PositiveFloat = 0.1
-    """`dpo`: how strongly the model is held to the one that the run started with."""
-    group_size: PositiveInt = 8
-    """`embedding`, `reranker`: a query's positive and negatives in one step, at most."""
-    distill: bool = False
-    """`embedding`, `reranker`: also learn from the rows' `pos_scores` and `neg_scores`."""
-    query_instruction: str | None = None
-    """`embedding`, `reranker`: put directly before each query. By default the model's own."""
-    passage_instruction: str | None = None
-    """`embedding`, `reranker`: put directly before each passage. By default the model's own."""
-    query_max_length: PositiveInt | None = None
-    """`embedding`, `reranker`: the most tokens of a query, with its instruction."""
-    passage_max_length: PositiveInt | None = None
-    """`embedding`, `reranker`: the most tokens of a passage, with its instruction."""
-    pooling: Pooling | None = None
-    """`embedding`: by default the model's own, else `mean` for encoders and `last` for decoders."""
-    normalize: bool = True
-    """`embedding`: compare by cosine, not by dot product."""
-    temperature: PositiveFloat = 0.02
-    """`embedding`: similarities are divided by this."""
-    matryoshka: list[PositiveInt] = Field(default_factory=list)
-    """`embedding`: average the loss over embeddings cut to these dimensions."""
-    question: str | None = None
-    """`reranker`: what a language model is asked. By default its own, else FlagEmbedding's."""
+    Arguments typed `Any` are of layers above this one.
+    """
+
+    # The options of a user's task are extras. For a built-in task, extras are conflicts.
+    model_config = ConfigDict(extra="allow")
+
+    type: str
+
+    row_format: ClassVar[str]
+    """The module with `parse`, `is_header` and `content_hash` for its rows."""
+    encoder: ClassVar[str]
+    """The class that turns rows into tokens: see `launcher.data.encoders.AnyEncoder`."""
+    implementation: ClassVar[str]
+    """The function from `TaskInputs` to a `Task`."""
+    metrics: ClassVar[Mapping[str, bool]] = {}
+    """What an evaluation gives besides the loss, and for each whether higher is better."""
+    learning_rates: ClassVar[tuple[float, float]] = (2e-4, 2e-5)
+    """The defaults for an adapter, and for all weights."""
+    model_options: ClassVar[frozenset[str]] = frozenset()
+    """Options that belong to a trained model. The others define the loss, so rivals share them."""
+    refused_data_keys: ClassVar[Mapping[str, str]] = {}
+    """Keys of `data:` that it has no use for, each with advice."""
+
+    is_default: ClassVar[bool] = False
+    is_custom: ClassVar[bool] = False
+    """It is a user's, whose options and metrics are not known until its code is imported."""
+    trains_on_prompts: ClassVar[bool] = False
+    """Whether it heeds `data.train_on_prompt`."""
+    generates_answers: ClassVar[bool] = False
+    """Whether `evaluate` has the model answer held-out rows, for `exact_match`."""
+    has_reference_model: ClassVar[bool] = False
+    """Whether its loss is relative to the base, so that models compare only on the same tokens."""
+    takes_encoder_models: ClassVar[bool] = False
+    truncates: ClassVar[bool] = False
+    """Whether long texts are cut by default, as whoever uses the model will cut them."""
+    reads_sentence_modules: ClassVar[bool] = False
+    """Whether it needs the base's sentence-transformers modules."""
+
+    @property
+    def name(self) -> str:
+        """`type` without the folder of a user's file, which may move."""
+        return PurePath(self.type).name
+
+    @property
+    def references(self) -> dict[str, str]:
+        """The user's code that it names, by key."""
+        return {}
 
     @property
     def sequences_per_example(self) -> int:
         """The most that a step takes of one row."""
-        sizes = {"dpo": 2, "reranker": self.group_size, "embedding": 1 + self.group_size}
-        return sizes.get(self.type, 1)
+        return 1
 
     @property
     def sequences_together(self) -> int:
         """The most that must share a micro-batch."""
-        return 1 if self.type == "embedding" else self.sequences_per_example
+        return self.sequences_per_example
 
+    def model_kind(self, model: Any) -> ModelKind:
+        """As what it loads this `PinnedModel`."""
+        return "CAUSAL_LM"
 
-def conflicts(task: TaskConfig, data: DataConfig, batch_size: int) -> Iterator[Conflict]:
-    for name, value in task.model_dump(exclude_defaults=True, exclude={"type"}).items():
-        if task.type not in (types := _ONLY_FOR.get(name, RETRIEVAL)):
-            yield (
-                (f"task.{name}", "task.type"),
-                f"is for {' and '.join(types)}, but task.type is {task.type}. Change one of them.",
-            )
-        elif name == "matryoshka" and len(set(value)) < len(value):
-            yield ("task.matryoshka",), "names a dimension twice."
-    if data.train_on_prompt and task.type != "sft":
-        yield ("data.train_on_prompt", "task.type"), f"is for sft, not {task.type}. Leave it out."
-    if data.template and task.type in RETRIEVAL:
-        yield (
-            ("data.template", "task.type"),
-            f"is not used by {task.type}. Set task.query_instruction for text before a query.",
-        )
-    alone = task.type == "reranker" or (task.type == "embedding" and batch_size == 1)
-    if alone and task.group_size == 1:
-        yield ("task.group_size",), "1 leaves a query no negative, so nothing would be learnt."
+    def measured(self, config: "Config") -> Mapping[str, bool]:
+        """`metrics`. For a user's task, this imports their code and checks their options."""
+        return self.metrics
+
+    def parse_row(self, config: "Config", file: Any, value: Any, ledger: Any) -> Any:
+        """A record of a `PinnedFile` as the encoder takes it. Raises `BadRow`."""
+        return resolve_name(self.row_format).parse(value, file.columns, ledger)
+
+    def cache_key(self, config: "Config", model: Any, data: Any) -> list[Any]:
+        """What its tokens depend on besides the rows, the tokenizer and the `data:` section."""
+        return []
+
+    # The checks, in the order in which they run.
+
+    def conflicts(self, config: "Config") -> Iterator[Conflict]:
+        """Between its options and other keys."""
+        return iter(())
+
+    def row_problem(self, config: "Config", row: Any) -> str | None:
+        """Why a well-formed training row would teach nothing."""
+        return None
+
+    def try_user_code(self, config: "Config", model: Any, data: Any, vocabulary: int) -> None:
+        """Raise `InputError` if it fails on a few rows or tokens. This may import torch."""
+
+    def check_batches(self, config: "Config", batches: Iterable[Any]) -> None:
+        """Raise `InputError` if these steps, as (examples, indices, step), would teach nothing."""

@@ -50,6 +50,8 @@ class Role(IntEnum):
     """Other rows' passages are not its negatives."""
     POSITIVE = 5
     NEGATIVE = 6
+    SEQUENCE = 7
+    """Of a user's task, which alone knows what it stands for."""
 
 
 class Part(NamedTuple):
@@ -60,7 +62,7 @@ class Part(NamedTuple):
     """The labels for a language model, and the second segment for a classifier."""
     role: int = Role.WHOLE
     score: float = 0.0
-    """A teacher's."""
+    """A teacher's, or the target that a user's task gave it."""
     text: int = 0
     """In retrieval, a hash of its characters. Texts that differ may have the same tokens."""
     query: int = 0

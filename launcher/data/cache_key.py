@@ -11,8 +11,7 @@ from launcher import manifest
 from launcher.artifacts.files import SETTINGS, config_name, file_names, matching
 from launcher.artifacts.pinned import PinnedModel
 from launcher.config.schema import Config
-from launcher.config.task import RETRIEVAL
-from launcher.data import formats, retrieval, sources, tokenizer
+from launcher.data import formats, sources, tokenizer
 from launcher.data.cache import FORMAT
 from launcher.runs.plan import PinnedData
 
@@ -65,10 +64,7 @@ def _key(config: Config, model: PinnedModel, data: PinnedData) -> str:
         settings["transform"] = config.plugins["data.transform"].digest
     if data.tokenizer:
         parts.append(_companions(data.tokenizer))
-    if config.task.type in RETRIEVAL:
-        # How the model is to be used is saved with the tokenizer, and may come from the base.
-        settings["task"] = config.task.model_dump(exclude={"temperature"})
-        parts += [model.fingerprint, [retrieval.stands_alone(file.path) for file in data.files]]
+    parts += config.task.cache_key(config, model, data)
     return xxhash.xxh3_128_hexdigest(
         json.dumps([parts, content, settings], sort_keys=True).encode()
     )

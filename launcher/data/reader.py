@@ -1,9 +1,11 @@
 """Parses a file's records as its task's rows. Each row that is checked or trained comes here."""
 
+from pkgutil import resolve_name
 from typing import Any
 
 from launcher.config.schema import Config
-from launcher.data import formats, preferences, retrieval, shapes
+from launcher.config.task_types import BUILT_IN, DEFAULT
+from launcher.data import formats
 from launcher.data.cells import BadRow, UnknownColumns
 from launcher.data.formats import Record
 from launcher.data.ledger import Ledger
@@ -11,17 +13,16 @@ from launcher.data.prompts import prompt_hash
 from launcher.data.transform import TransformFailure
 from launcher.runs.plan import PinnedFile
 
-SHAPES = {"sft": shapes, "dpo": preferences, "embedding": retrieval, "reranker": retrieval}
-
 
 class Reader:
     def __init__(self, config: Config, file: PinnedFile) -> None:
-        self._task, self._file, self._shapes = config.task, file, SHAPES[file.task]
+        self._config, self._file = config, file
+        self._shapes = resolve_name(config.task.row_format)
         self._by_prompt = config.data.split_by == "prompt"
         self.ledger = Ledger(config.data.ignore_columns)
 
     def parse(self, record: Record) -> Any:
-        """A `shapes.Row`, `preferences.Preference` or `retrieval.Query`, or else `BadRow`."""
+        """The row in its task's own form. Raises `BadRow`."""
         if isinstance(record.value, TransformFailure):
             raise UnknownColumns(record.value.reason)  # Said once, however many rows it fails on.
         try:
@@ -33,17 +34,13 @@ class Reader:
 
     def _parse(self, record: Record) -> Any:
         try:
-            row = self._shapes.parse(record.value, self._file.columns, self.ledger)
+            row = self._config.task.parse_row(self._config, self._file, record.value, self.ledger)
         except UnknownColumns:
             self._refuse_other_shape(record.value)
             raise
         # Parquet and Arrow rows come whole, and may be large for columns that are not used.
         if record.size > formats.MAX_ROW and len(str(row)) > formats.MAX_ROW:
             raise BadRow(formats.TOO_LARGE)
-        if isinstance(row, retrieval.Query):
-            retrieval.require_usable(row, self._task, self._file.path)
-            if not self._task.distill:
-                retrieval.leave_scores(record.value, self._file.columns, self.ledger)
         return row
 
     def hashes(self, row: Any) -> tuple[int, int]:
@@ -54,7 +51,7 @@ class Reader:
     def _refuse_other_shape(self, record: dict[str, Any]) -> None:
         """Where no setting of `data.columns` would help, say what does."""
         columns, is_header = self._file.columns, self._shapes.is_header
-        if is_header(record, columns):
+        if self._config.task.is_custom or is_header(record, columns):
             return
         for name, cell in record.items():
             first = cell[0] if isinstance(cell, list) and cell else None
@@ -66,8 +63,15 @@ class Reader:
                 raise UnknownColumns(
                     f'the rows seem to be inside "{name[:40]}". Save that list alone.'
                 ) from None
-        for task, other in (("dpo", preferences), ("embedding or reranker", retrieval)):
-            if other.is_header(record, {}) and not columns:
-                raise UnknownColumns(
-                    f"these are rows for task.type {task}, but that is {self._file.task}."
-                ) from None
+        tasks = [
+            name
+            for name, spec in BUILT_IN.items()
+            if name != DEFAULT and resolve_name(spec.row_format).is_header(record, {})
+        ]
+        if tasks and not columns:
+            alike = (
+                name for name in tasks if BUILT_IN[name].row_format == BUILT_IN[tasks[0]].row_format
+            )
+            raise UnknownColumns(
+                f"these are rows for task.type {' or '.join(alike)}, but that is {self._file.task}."
+            ) from None

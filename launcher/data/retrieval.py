@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from launcher.config.task import TaskConfig
 from launcher.data import columns as find_columns
 from launcher.data.cells import BadRow, as_text, fold, is_blank, listed
 from launcher.data.ledger import Ledger, left_over
@@ -61,11 +60,13 @@ def parse(value: Any, columns: dict[str, str], ledger: Ledger | None = None) -> 
     return row
 
 
-def require_usable(row: Query, task: TaskConfig, path: Path) -> None:
-    if not row.negatives and (task.type == "reranker" or stands_alone(path)):
-        who = "a reranker" if task.type == "reranker" else "a file named no_in_batch_neg"
+def require_negative(row: Query, who: str) -> None:
+    if not row.negatives:
         raise BadRow(f"the row has no negative that differs from its positives; {who} needs one.")
-    if task.distill and any(one.score is None for one in row.positives + row.negatives):
+
+
+def require_scores(row: Query) -> None:
+    if any(one.score is None for one in row.positives + row.negatives):
         raise BadRow('task.distill needs "pos_scores" and "neg_scores", which this row lacks.')
 
 

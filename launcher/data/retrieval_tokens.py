@@ -29,16 +29,18 @@ _Sequence = tuple[list[int], list[int] | None]
 
 
 class RetrievalEncoder:
+    _usage_class: type[usage.BiEncoderUsage | usage.RerankerUsage] = usage.BiEncoderUsage
+
     def __init__(self, config: Config, model: PinnedModel, data: PinnedData) -> None:
         self._config = config
-        self._task, self._policy, self._files = config.task, config.long_rows, data.files
+        self._task: Any = config.task
+        self._policy, self._files = config.long_rows, data.files
         self.tokenizer = load_tokenizer(config, model, data)
         self.new_token_ids = new_token_ids(self.tokenizer, config, model, data)
         self.warnings: list[str] = []
         self.max_length = max_length(config, model)
         self._usage: usage.BiEncoderUsage | usage.RerankerUsage
-        kind = usage.BiEncoderUsage if config.task.type == "embedding" else usage.RerankerUsage
-        self._usage = own = kind.of(config, model, data.tokenizer)
+        self._usage = own = self._usage_class.of(config, model, data.tokenizer)
         if own.lower_case:
             _lower_case(self.tokenizer)
         if isinstance(own, usage.BiEncoderUsage):
@@ -223,9 +225,15 @@ class RetrievalEncoder:
             average += len(taken) * sum(lengths) / len(lengths)
             largest += sum(taken)
         longest = max(len(part.ids) for part in parts)
-        together = longest if self._task.type == "embedding" else round(largest)
+        together = longest if isinstance(self._usage, usage.BiEncoderUsage) else round(largest)
         report.largest_sample = max(report.largest_sample, together, longest)
         return round(average)
+
+
+class PairEncoder(RetrievalEncoder):
+    """Puts the query before each passage, in one sequence."""
+
+    _usage_class = usage.RerankerUsage
 
 
 def _lower_case(tokenizer: Any) -> None:

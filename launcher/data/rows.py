@@ -3,15 +3,17 @@
 import json
 from collections.abc import Iterator, Mapping
 from itertools import groupby, islice
+from pkgutil import resolve_name
 
 import xxhash
 
 from launcher.config.schema import Config
+from launcher.config.task_types import spec_of
 from launcher.data import formats, preferences, shapes, sources
 from launcher.data.cells import BadRow, UnknownColumns, fold
 from launcher.data.formats import Record
 from launcher.data.prompts import prompt_hash
-from launcher.data.reader import SHAPES, Reader
+from launcher.data.reader import Reader
 from launcher.data.transform import Transform
 from launcher.errors import InputError, did_you_mean
 from launcher.runs.plan import PinnedData, PinnedFile
@@ -19,10 +21,6 @@ from launcher.runs.plan import PinnedData, PinnedFile
 MAX_PROBLEMS = 20
 _CHECKED = 8 * 2**20
 _FILES_SAMPLED = 8
-_NO_NEGATIVE = (
-    "the row has no negative, and with train.batch_size 1 no other row gives it one, so it would "
-    "teach nothing. Raise train.batch_size, or add negatives."
-)
 
 
 class BadRows:
@@ -48,14 +46,28 @@ class BadRows:
 
 def records(file: PinnedFile) -> Iterator[Record]:
     """The file's records as they were written."""
-    is_header = SHAPES[file.task].is_header
-    # Such a row may be any object with a single list, which would pass for the list of all rows.
-    any_shape = file.transformed and formats.suffix(file.path) in (".jsonl", ".ndjson")
-    every = formats.read(file.path, lambda names: any_shape or is_header(names, file.columns))
+    every = formats.read(file.path, _header_rule(file))
     if file.rows:
         count, sliced = file.rows[1] - file.rows[0], islice(every, *file.rows)
         every = (record._replace(done=n / count) for n, record in enumerate(sliced, 1))
     return every
+
+
+def _header_rule(file: PinnedFile) -> formats.IsHeader:
+    spec = spec_of(file.task)
+    is_header = resolve_name(spec.row_format).is_header
+
+    def known(names: list[str]) -> bool:
+        return bool(is_header(names, file.columns))
+
+    if not (file.transformed or spec.is_custom):
+        return known
+    # The user's code takes any columns. Unless known ones show a table's header, its first line is
+    # that; and a line of JSON that holds a single list is a row, not the list of all rows.
+    if formats.is_table(file.path):
+        first = next(formats.read(file.path, known), None)
+        return known if first and isinstance(first.value, dict) and known([*first.value]) else bool
+    return bool if formats.suffix(file.path) in (".jsonl", ".ndjson") else known
 
 
 def transformed(
@@ -100,7 +112,6 @@ def check_rows(config: Config, data: PinnedData) -> list[str]:
     ignored: set[str] = set()
     unasked: list[str] = []
     undecided: list[str] = []
-    alone = config.task.type == "embedding" and config.train.batch_size == 1
     for number, limit in limits.items():
         file, empty = data.files[number], True
         reader = Reader(config, file)
@@ -116,8 +127,8 @@ def check_rows(config: Config, data: PinnedData) -> list[str]:
                 unasked.append(f"{file.path}:{record.line}")
             if isinstance(row, preferences.Preference) and row.chosen == row.rejected:
                 undecided.append(f"{file.path}:{record.line}")
-            if alone and file.side == "train" and not row.negatives:
-                problems.add(file, record.line, UnknownColumns(_NO_NEGATIVE))
+            if file.side == "train" and (useless := config.task.row_problem(config, row)):
+                problems.add(file, record.line, UnknownColumns(useless))
         ignored |= {fold(name.rpartition(".")[2]) for name in reader.ledger.unused}
         for name, advice in reader.ledger.doubts.items():
             unused[f'{file.path}: the column "{name}" is not used. {advice}'] = None

@@ -12,7 +12,7 @@ from launcher import manifest
 from launcher.config.data import Source
 from launcher.config.locations import default_cache
 from launcher.config.schema import Config
-from launcher.config.task import TaskType
+from launcher.config.task_types import DEFAULT
 from launcher.data import client_files, formats
 from launcher.data.listing import data_files, some
 from launcher.data.memo import Memo
@@ -54,7 +54,7 @@ def locate(config: Config, earlier: PinnedData | None = None, *, often: bool = F
             number,
             source.weight,
             columns,
-            config.task.type,
+            config.task.name,
             bool(config.data.transform),
         )
         asked = f"{source.path}@{source.revision or 'main'}"
@@ -110,7 +110,9 @@ def _begun_on(
 def select(source: Source) -> Selection:
     """The training files of one source, for a command that has no config."""
     try:
-        return Selector(source, "train", partial(_pin, "train", 0, 1.0, {}, "sft", False)).select()
+        return Selector(
+            source, "train", partial(_pin, "train", 0, 1.0, {}, DEFAULT, False)
+        ).select()
     except InputError as error:
         raise InputError(*(one.removeprefix("data.train: ") for one in error.problems)) from None
 
@@ -124,7 +126,7 @@ def _pin(
     source: int,
     weight: float,
     columns: dict[str, str],
-    task: TaskType,
+    task: str,
     transformed: bool,
     path: Path,
 ) -> PinnedFile:

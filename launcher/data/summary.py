@@ -158,9 +158,10 @@ def _first_row(rows: NDArray[np.void]) -> int:
 
 def _shown(tokenizer: Any, parts: list[Part]) -> list[tuple[str, bool]]:
     shown: list[tuple[str, bool]] = []
-    if parts[0].role == Role.WHOLE:
+    if parts[0].role in (Role.WHOLE, Role.SEQUENCE):
+        kind = "example" if parts[0].role == Role.WHOLE else "sequence"
         for number, part in enumerate(parts, 1):
-            shown += [(f"\n\nexample {number} of the same row: ", False)] * (number > 1)
+            shown += [(f"\n\n{kind} {number} of the same row: ", False)] * (number > 1)
             shown += _pieces(tokenizer, part.ids, part.mask)
         return shown
     for role, own in groupby(parts, lambda part: part.role):

@@ -118,6 +118,22 @@ class Encoded:
         )
 
 
+def limit_in_words(config: Config, limit: int) -> str:
+    name = "data.max_length" if config.data.max_length else "the model's positions"
+    return f"{name} ({limit:,}"
+
+
+def too_long(config: Config, length: int, limit: int) -> BadRow:
+    bound = (
+        f"data.max_length is {limit:,}. Raise that"
+        if config.data.max_length
+        else f"the model has only {limit:,} positions. Shorten it, take a model with more"
+    )
+    return BadRow(
+        f"the row has {length:,} tokens, and {bound}, or set data.long_rows to truncate or drop."
+    )
+
+
 class Encoder:
     def __init__(self, config: Config, model: PinnedModel, data: PinnedData) -> None:
         self._config, self._settings, self._files = config, config.data, data.files
@@ -130,8 +146,7 @@ class Encoder:
         self._cuts = masks.cuts(tokenizer, self.template.turn_tokens)
         self.warnings = self.template.warnings
         self.max_length = max_length(config, model)
-        name = "data.max_length" if config.data.max_length else "the model's positions"
-        self.limit = f"{name} ({self.max_length:,}"
+        self.limit = limit_in_words(config, self.max_length)
         self._template_given = bool(
             data.template or config.data.template or config.data.template_options
         )
@@ -237,15 +252,7 @@ class Encoder:
         kept = [(ids[:limit], trained[:limit]) for ids, trained in whole if trained[:limit].any()]
         report.longest = max(report.longest, length)
         if length > limit and policy == "refuse":
-            bound = (
-                f"data.max_length is {limit:,}. Raise that"
-                if self._settings.max_length
-                else f"the model has only {limit:,} positions. Shorten it, take a model with more"
-            )
-            raise BadRow(
-                f"the row has {length:,} tokens, and {bound}, or set data.long_rows to truncate "
-                "or drop."
-            )
+            raise too_long(self._config, length, limit)
         if length > limit and policy == "drop":
             report.dropped.add(place)
             return []

@@ -55,8 +55,7 @@ class Transform:
         return [record._replace(value=row, size=len(str(row))) for row in rows]
 
     def _rows(self, row: dict[str, Any]) -> list[dict[str, Any]]:
-        # What it prints must not end up in the output of --json.
-        with _seeded_by(row), redirect_stdout(sys.stderr), self._plugin.running(KEY):
+        with seeded_by(row), self._plugin.running(KEY):
             result = self._function(row)
         rows = [] if result is None else result if isinstance(result, list) else [result]
         for one in rows:
@@ -90,12 +89,12 @@ class Transform:
         )
 
     def _refusal(self, problem: str) -> InputError:
-        return InputError(f"{KEY}: {self._plugin.place}: {self._plugin.name} {problem}")
+        return InputError(self._plugin.says(KEY, problem))
 
 
 @contextmanager
-def _seeded_by(row: dict[str, Any]) -> Iterator[None]:
-    """By content, so that a row draws the same wherever it lies in a growing file."""
+def seeded_by(row: dict[str, Any]) -> Iterator[None]:
+    """For a user's code. By content, so that a row draws the same wherever it lies in a file."""
     import numpy as np  # Rows without a transform are checked before numpy is needed.
 
     seed = xxhash.xxh32_intdigest(formats.dumps(row).encode(errors="surrogatepass"))
@@ -103,7 +102,8 @@ def _seeded_by(row: dict[str, Any]) -> Iterator[None]:
     random.seed(seed)
     np.random.seed(seed)
     try:
-        yield
+        with redirect_stdout(sys.stderr):  # What it prints must not spoil --json.
+            yield
     finally:
         random.setstate(states[0])
         np.random.set_state(states[1])

@@ -30,6 +30,7 @@ class Scores(BaseModel):
     """Of one model."""
 
     metrics: dict[str, float] = Field(default_factory=dict)
+    higher_is_better: dict[str, bool] = Field(default_factory=dict)
     by_prompt: dict[str, ByPrompt] = Field(default_factory=dict)
     rows: list[int] = Field(default_factory=list)
     """The content hash of each held-out row."""
@@ -57,6 +58,8 @@ class AnswerSample(BaseModel):
 
 class Comparison(BaseModel):
     metrics: dict[Role, dict[str, float]]
+    higher_is_better: dict[str, bool] = Field(default_factory=dict)
+    """Of the task's own metrics."""
     rows: int
     prompts: int | None = None
     differences: dict[str, Difference] = Field(default_factory=dict)

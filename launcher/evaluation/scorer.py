@@ -81,7 +81,7 @@ def score(folder: RunFolder, world: World) -> Scores:
         scores.earlier = _judged(loop, then, folder.path.with_name("earlier"))
         scores.earlier.has_other_rows = not then.contents <= today.contents
     # Last, since generating changes the model's attention.
-    if config.task.type == "sft" and (config.evaluate or EvaluateConfig()).generate:
+    if config.task.generates_answers and (config.evaluate or EvaluateConfig()).generate:
         if plan.engine.offload_parameters:
             events.warn("the model does not fit one GPU, so no answers are generated")
             return scores
@@ -133,6 +133,7 @@ def _judged(loop: Loop, rows: _HeldOut, name: Path) -> Scores:
         rows=table["hash"][row_ends(table)].tolist(),
         cut=bool(examples.lengths.max() >= max_length(rows.config, rows.model)),
         count=sum(weights),
+        higher_is_better=dict(rows.config.task.measured(rows.config)),
     )
 
 

@@ -103,6 +103,7 @@ def _compared(scores: dict[Role, Scores]) -> Comparison:
     found = {name: difference(own.by_prompt[name], rival.by_prompt[name]) for name in shared}
     return Comparison(
         metrics={role: theirs.metrics for role, theirs in scores.items()},
+        higher_is_better=own.higher_is_better,
         rows=len(own.rows),
         prompts=len(own.by_prompt.get("loss", ())) or None,
         differences={name: one for name, one in found.items() if one},
@@ -121,7 +122,7 @@ def _scored(
     for role, subject in models.items():
         folders[role].store(subject.config, subject.plan)
         # The base is no rival there, but DPO's reference.
-        is_needed = role != "base" or subject.config.task.type == "dpo"
+        is_needed = role != "base" or subject.config.task.has_reference_model
         earlier = subject.rows_of(former) if former and is_needed else None
         folders[role].write(
             "request", ScoringRequest(served=subject.served, earlier=earlier, seen=known)

@@ -19,8 +19,6 @@ from launcher.runs import result
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import PinnedData, Plan
 
-_HOW_IT_IS_USED = {"pooling", "normalize", "question", "query_instruction", "passage_instruction"}
-"""The task's settings that belong to a model. The others define the loss, so all share them."""
 _HOW_IT_IS_ASKED = {"template", "template_options"}
 
 
@@ -97,11 +95,13 @@ def _trained(run: RunFolder, asked: Config, data: PinnedData, base: PinnedModel)
     own, plan = frozen(run.config(), run.plan())
     if plan.model.fingerprint == base.fingerprint:
         plan.model = plan.model.at(base.path)
-    if own.task.type != asked.task.type:
-        raise InputError(f"{run.path} was trained for {own.task.type}, not {asked.task.type}.")
+    if own.task.name != asked.task.name:
+        raise InputError(f"{run.path} was trained for {own.task.name}, not {asked.task.name}.")
     settings = {
         "model": own.model.model_copy(update=asked.model.model_dump(include={"trust_remote_code"})),
-        "task": asked.task.model_copy(update=own.task.model_dump(include=_HOW_IT_IS_USED)),
+        "task": asked.task.model_copy(
+            update=own.task.model_dump(include={*own.task.model_options})
+        ),
         "adapter": AdapterConfig() if whole else AdapterConfig(type=own.adapter.type),
         "data": asked.data.model_copy(update=own.data.model_dump(include=_HOW_IT_IS_ASKED)),
     }

@@ -68,13 +68,14 @@ def changed_setup(run: RunFolder, before: Inputs, config: Config, found: Found) 
     changes += ["the template, split or merge has changed"] * (before.settings != now.settings)
     if run.exists():
         stored = run.config()
-        if stored.task.type != config.task.type and run.result.exists():
+        if stored.task.name != config.task.name and run.result.exists():
             raise InputError("task.type: models of two tasks cannot be compared. Use a new output.")
         tokens = [(one.data.template, one.model.new_tokens) for one in (stored, config)]
-        if config.task.type == "dpo" and tokens[0] != tokens[1] and run.result.exists():
+        if config.task.has_reference_model and tokens[0] != tokens[1] and run.result.exists():
             raise InputError(
-                "data.template: DPO models compare only on the same tokens, so neither this nor "
-                "model.new_tokens can change within a series. Use a new output."
+                f"data.template: {config.task.name.upper()} models compare only on the same "
+                "tokens, so neither this nor model.new_tokens can change within a series. Use a "
+                "new output."
             )
         # A stored eval_size is the share that a number of rows stood for.
         data = stored.data.model_copy(update={"eval_size": config.data.eval_size})

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from launcher.artifacts.pinned import PinnedModel
 from launcher.config.engine_request import EngineRequest
-from launcher.config.task import TaskType
+from launcher.config.task_types import DEFAULT
 
 
 class PinnedFile(BaseModel):
@@ -22,7 +22,7 @@ class PinnedFile(BaseModel):
     fingerprint: str
     size: int
     modified: int
-    task: TaskType = "sft"
+    task: str = DEFAULT
     """Whose rows it should hold."""
     transformed: bool = False
     """Whether they pass through `data.transform`, and so may have any shape."""

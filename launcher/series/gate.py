@@ -30,7 +30,8 @@ class _Contest:
     def of(cls, name: str, gate: GateConfig, scores: Comparison) -> "_Contest":
         rival: Role = "current" if "current" in scores.metrics else "base"
         new, old = (_figure(scores, role, name) for role in ("candidate", rival))
-        higher = gate.direction if name == gate.metric else HIGHER_IS_BETTER[name]
+        known = HIGHER_IS_BETTER | scores.higher_is_better
+        higher = gate.direction(known) if name == gate.metric else known[name]
         if higher is None:
             raise InputError(f"retrain.gate.higher_is_better: is needed for {name}.")
         return cls(name, new, old, higher, scores.differences.get(name), rival)
@@ -63,7 +64,8 @@ class _Contest:
 def judge(gate: GateConfig, evaluation: Evaluation, excused: bool = False) -> Verdict:
     """An `excused` candidate may do worse on the current model's own rows."""
     main = _Contest.of(gate.metric, gate, evaluation)
-    measured = (name for name in evaluation.metrics[main.rival] if name in HIGHER_IS_BETTER)
+    known = HIGHER_IS_BETTER | evaluation.higher_is_better
+    measured = (name for name in evaluation.metrics[main.rival] if name in known)
     others = {
         name: _Contest.of(name, gate, evaluation)
         for name in measured

@@ -1,5 +1,6 @@
 """A causal language model that gives the summed loss of each example in a micro-batch."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from launcher.compat.transformers import attention_implementation
 from launcher.models.attention import PACKED
@@ -17,6 +19,8 @@ from launcher.models.head import Head
 from launcher.models.packing import Packing
 from launcher.models.precision import autocast
 from launcher.models.transfer import on_device
+from launcher.sizing.chunks import rows_in_a_chunk
+from launcher.tasks.token_loss import TokenLoss, token_facts
 
 Row = tuple[np.ndarray, np.ndarray]
 """Token ids, and for each whether it is a label."""
@@ -80,7 +84,14 @@ class CausalLoss(nn.Module):
         self.dtype = dtype
         self.head: Head | None = Head.of(model.get_base_model())
 
-    def forward(self, batch: MicroBatch, logits: bool = False) -> Tensor:
+    def forward(
+        self,
+        batch: MicroBatch,
+        logits: bool = False,
+        summed: bool = True,
+        token_loss: TokenLoss | None = None,
+    ) -> Tensor:
+        """Each example's summed loss; or else each label's `logits`, or its loss not `summed`."""
         base = self.model.get_base_model()
         inputs = {"input_ids": batch.ids, "use_cache": False}
         where: tuple[int | Tensor, Tensor] = 0, batch.predictors
@@ -97,9 +108,36 @@ class CausalLoss(nn.Module):
                 if logits:
                     return own
                 losses = functional.cross_entropy(own, batch.labels, reduction="none")
+                if token_loss:
+                    losses = token_loss(-losses, token_facts(batch.labels, batch.label_counts), own)
             else:
                 hidden = base.base_model(**inputs)[0][where]
                 if logits:
                     return self.head.logits(hidden)
-                losses = self.head.losses(hidden, batch.labels, batch.most_labels)
+                if token_loss:
+                    losses = _custom_losses(self.head, hidden, batch, token_loss)
+                else:
+                    losses = self.head.losses(hidden, batch.labels, batch.most_labels)
+        if not summed:
+            return losses
         return torch.stack([part.sum() for part in losses.split(batch.label_counts)])
+
+
+def _custom_losses(head: Head, hidden: Tensor, batch: MicroBatch, token_loss: TokenLoss) -> Tensor:
+    facts = token_facts(batch.labels, batch.label_counts)
+    if not token_loss.reads_logits:
+        return token_loss(-head.losses(hidden, batch.labels, batch.most_labels), facts)
+
+    def of_chunk(hidden: Tensor, facts: Tensor) -> Tensor:
+        logits = head.logits(hidden)
+        losses = functional.cross_entropy(logits, facts[:, 0], reduction="none")
+        return token_loss(-losses, facts, logits)
+
+    # Sharded ranks must call the head equally often. Each chunk's logits are recomputed in the
+    # backward pass, which torch would end early by an exception through the user's function.
+    chunks = math.ceil(batch.most_labels / rows_in_a_chunk(head.vocabulary))
+    if chunks == 1:
+        return of_chunk(hidden, facts)
+    pairs = zip(hidden.tensor_split(chunks), facts.tensor_split(chunks), strict=True)
+    with set_checkpoint_early_stop(False):
+        return torch.cat([checkpoint(of_chunk, *pair, use_reentrant=False) for pair in pairs])

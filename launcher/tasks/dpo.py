@@ -21,8 +21,9 @@ from launcher.distributed.main_rank import on_main
 from launcher.distributed.world import World
 from launcher.errors import RunError
 from launcher.models.transfer import on_device
+from launcher.tasks.dpo_spec import DpoSpec
 from launcher.tasks.sft import Sft
-from launcher.tasks.task import EvaluationWork, Forward, Samples, Task, Work
+from launcher.tasks.task import EvaluationWork, Forward, Samples, Task, TaskInputs, Work
 
 PAIRS_PER_RANK = 64
 SAVE_SECONDS = 60
@@ -30,6 +31,12 @@ SAVE_SECONDS = 60
 _FORMAT = b"launcher reference 1"
 _SEAL = len(_FORMAT) + 16
 """The file ends with its format and a checksum."""
+
+
+def build(given: TaskInputs) -> Task:
+    options = given.config.task
+    assert isinstance(options, DpoSpec)
+    return Dpo(Sft(given.model, given.dtype, given.world.device), options.beta)
 
 
 class Dpo(Task):

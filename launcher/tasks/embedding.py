@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from launcher.artifacts.usage import BiEncoderUsage
 from launcher.config.schema import Config
-from launcher.config.task import METRICS
 from launcher.data.cache import Examples, Part
 from launcher.data.queries import Joined, Row
 from launcher.models.transfer import on_device
 from launcher.tasks import ranking
+from launcher.tasks.embedding_spec import EmbeddingSpec
 from launcher.tasks.pooling import Pooled
-from launcher.tasks.task import EvaluationWork, Forward, MicroStep, Samples, Task, Work
+from launcher.tasks.task import EvaluationWork, Forward, MicroStep, Samples, Task, TaskInputs, Work
 
 _SCORES_AT_ONCE = 2**22
 
@@ -65,11 +66,19 @@ class _Table:
         return counts
 
 
+def build(given: TaskInputs) -> Task:
+    # As the result will be used, whose files lie ready with the tokens.
+    used = BiEncoderUsage.of(given.config, given.base, given.data.tokenizer_folder)
+    pooled = Pooled(given.model, used.pooling, given.dtype, given.world)
+    return Embedding(pooled, given.config, used.own.model.truncate_dim)
+
+
 class Embedding(Task):
     def __init__(self, pooled: Pooled, config: Config, dimension: int | None = None) -> None:
         """`dimension` is that to which the model's users cut an embedding, if they do."""
         self.dimension = dimension
         self.module = self.pooled = pooled
+        assert isinstance(config.task, EmbeddingSpec)
         self.settings, self.seed = config.task, config.train.seed
 
     def verify(self, forward: Forward) -> list[str]:
@@ -96,7 +105,7 @@ class Embedding(Task):
                 scores = self._scores(table, vectors[:, : self.dimension], places).cpu()
                 for place, own, counts in zip(places, scores, table.negatives(places), strict=True):
                     ranks.append(ranking.ranks(own[table.relevant[place]], own[counts]))
-            return ranking.judged(joined, torch.cat(losses), ranks, METRICS["embedding"])
+            return ranking.judged(joined, torch.cat(losses), ranks, self.settings.metrics)
 
         return EvaluationWork(self._samples(table), judge, joined.weights)
 

@@ -7,13 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from launcher.config.schema import Config
-from launcher.config.task import METRICS
 from launcher.data.cache import Examples, Part
 from launcher.data.queries import Joined, Row
 from launcher.models.precision import autocast
 from launcher.tasks import padding, ranking
+from launcher.tasks.reranker_spec import RerankerSpec
 from launcher.tasks.sft import Sft
-from launcher.tasks.task import EvaluationWork, Forward, MicroStep, Samples, Task, Work
+from launcher.tasks.task import EvaluationWork, Forward, MicroStep, Samples, Task, TaskInputs, Work
+
+
+def build(given: TaskInputs) -> Task:
+    scorer = Classifier if given.config.task.model_kind(given.base) == "SEQ_CLS" else Sft
+    return Reranker(scorer(given.model, given.dtype, given.world.device), given.config)
 
 
 class Classifier(nn.Module):
@@ -39,6 +44,7 @@ class Classifier(nn.Module):
 
 class Reranker(Task):
     def __init__(self, scorer: Classifier | Sft, config: Config) -> None:
+        assert isinstance(config.task, RerankerSpec)
         self.scorer, self.settings, self.seed = scorer, config.task, config.train.seed
         self.module = scorer.module if isinstance(scorer, Sft) else scorer
 
@@ -69,7 +75,7 @@ class Reranker(Task):
                 [row.positives[:1] + row.negatives for row in rows],
             )
             ranks = [ranking.ranks(*pair) for pair in pairs]
-            return ranking.judged(joined, losses, ranks, METRICS["reranker"])
+            return ranking.judged(joined, losses, ranks, self.settings.metrics)
 
         samples = self._samples([[part] for side in sides for part in side])
         return EvaluationWork(samples, judge, joined.weights)

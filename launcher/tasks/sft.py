@@ -1,6 +1,6 @@
 """Supervised fine-tuning of a causal language model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import peft
@@ -14,13 +14,25 @@ from launcher.models.packable import start_packing
 from launcher.models.packing import Packing
 from launcher.models.precision import rounding
 from launcher.tasks.causal import CausalLoss, MicroBatch, Row, all_labelled
-from launcher.tasks.task import EvaluationWork, Forward, MicroStep, Samples, Task, Work
+from launcher.tasks.task import EvaluationWork, Forward, MicroStep, Samples, Task, TaskInputs, Work
+from launcher.tasks.token_loss import TokenLoss
+
+
+def build(given: TaskInputs) -> Task:
+    vocabulary = given.model.get_base_model().config.get_text_config().vocab_size
+    return Sft(given.model, given.dtype, given.world.device, TokenLoss.of(given.config, vocabulary))
 
 
 class Sft(Task):
     def __init__(
-        self, model: peft.PeftModel | Full, dtype: torch.dtype, device: torch.device
+        self,
+        model: peft.PeftModel | Full,
+        dtype: torch.dtype,
+        device: torch.device,
+        token_loss: TokenLoss | None = None,
     ) -> None:
+        """A `token_loss` is for training alone, so that evaluations of all runs compare."""
+        self.token_loss = token_loss
         self.loss = CausalLoss(model, dtype)
         self.module: nn.Module = self.loss
         self.packs = self.shares = False
@@ -40,7 +52,9 @@ class Sft(Task):
         return MicroBatch.of(rows or [all_labelled([0, 0])], most_labels, self.device, self.shares)
 
     def work(self, examples: Examples, indices: Sequence[int], step: int) -> Work:
-        return Work(self._samples(examples, indices), lambda summed, places: summed)
+        return Work(
+            self._samples(examples, indices, self.token_loss), lambda summed, places: summed
+        )
 
     def evaluation(self, examples: Examples) -> EvaluationWork:
         samples = self._samples(examples, range(len(examples)))
@@ -48,10 +62,13 @@ class Sft(Task):
             samples, lambda summed: {"loss": summed}, examples.label_counts.tolist()
         )
 
-    def _samples(self, examples: Examples, indices: Sequence[int]) -> Samples:
+    def _samples(
+        self, examples: Examples, indices: Sequence[int], token_loss: TokenLoss | None = None
+    ) -> Samples:
         def run(forward: Forward, micro_step: MicroStep, rank: int) -> Tensor:
             members = [[indices[place] for place in part] for part in micro_step]
-            return forward(self.micro_batch(examples, members, rank))
+            own = token_loss.idle() if token_loss and not members[rank] else token_loss
+            return forward(self.micro_batch(examples, members, rank), token_loss=own)
 
         lengths = examples.lengths[list(indices), None].tolist()
         return Samples(lengths, run, "packed" if self.packs else "never")
@@ -60,15 +77,23 @@ class Sft(Task):
         """For other tasks. Each sequence gives its summed loss, or the logit of its one label."""
 
         def run(forward: Forward, micro_step: MicroStep, rank: int) -> Tensor:
-            rows = [
-                [(one.ids, one.mask) for n in part for one in samples[n]] for part in micro_step
-            ]
-            most = max(sum(int(mask.sum()) for _, mask in part) for part in rows)
-            batch = self._batch(rows[rank], most)
+            batch = self.batch_of(samples, micro_step, rank)
             if logits:
                 return forward(batch, logits=True).gather(1, batch.labels[:, None])[:, 0]
             return forward(batch)
 
+        return self.samples_with(samples, run)
+
+    def batch_of(
+        self, samples: Sequence[Sequence[Part]], micro_step: MicroStep, rank: int
+    ) -> MicroBatch:
+        rows = [[(one.ids, one.mask) for n in part for one in samples[n]] for part in micro_step]
+        most = max(sum(int(mask.sum()) for _, mask in part) for part in rows)
+        return self._batch(rows[rank], most)
+
+    def samples_with(
+        self, samples: Sequence[Sequence[Part]], run: Callable[[Forward, MicroStep, int], Tensor]
+    ) -> Samples:
         lengths = [[len(one.ids) for one in sample] for sample in samples]
         return Samples(lengths, run, "packed" if self.packs else "never")
 

@@ -7,17 +7,33 @@ spread over ranks and micro-batches, so that cannot change the result.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
+import torch
 from torch import Tensor, nn
 
-from launcher.data.cache import Examples
+from launcher.artifacts.pinned import PinnedModel
+from launcher.config.schema import Config
+from launcher.data.cache import Examples, Prepared
 from launcher.distributed.world import World
 
 Forward = Callable[..., Tensor]
 """Calls the task's module, as the engine has wrapped it."""
 MicroStep = Sequence[Sequence[int]]
 """For each rank, the numbers of the samples in its micro-batch."""
+
+
+@dataclass(frozen=True)
+class TaskInputs:
+    """What a task is built from."""
+
+    config: Config
+    base: PinnedModel
+    data: Prepared
+    model: Any
+    """The loaded base, with its adapter if it has one."""
+    dtype: torch.dtype
+    world: World
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,11 @@ def test_rows_are_changed_multiplied_and_dropped_in_both_splits(bench, function)
     [
         ("rows.csv", "de;en\nHund;dog\nKatze;cat\n", PAIR),
         (
+            "one_column.csv",
+            "both\nHund|dog\nKatze|cat\n",
+            'return dict(zip(["prompt", "completion"], row["both"].split("|")))',
+        ),
+        (
             "rows.jsonl",
             '{"said": [{"s": "Hund"}, {"s": "dog"}]}\n{"said": [{"s": "Katze"}, {"s": "cat"}]}\n',
             'return {"prompt": row["said"][0]["s"], "completion": row["said"][1]["s"]}',

@@ -68,3 +68,14 @@ def test_a_wrong_reference_is_named_with_its_place(project, reference, said):
     (project / "run.yaml").write_text(CONFIG % reference)
     with pytest.raises(InputError, match=f"run.yaml:3: data.transform: .*{said}"):
         load(project / "run.yaml")
+
+
+@pytest.mark.parametrize("token", ["hf_" + "aB3" * 12, "sk-proj-" + "aB3_" * 12])
+def test_source_that_holds_a_secret_is_refused(project, token):
+    text = project / "helpers/text.py"
+    text.write_text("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 = 'hf_hub_download_with_retries'\n")
+    assert load(project / "run.yaml").config.plugins
+    text.write_text(f"NOTES = '''\nkey: {token}\n'''")
+    with pytest.raises(InputError, match=r"text\.py:2: this looks like a secret") as error:
+        load(project / "run.yaml")
+    assert token not in str(error.value)

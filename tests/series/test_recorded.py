@@ -11,6 +11,7 @@ from launcher.cli.app import main
 from launcher.config.engine_request import EngineRequest
 from launcher.data import sources
 from launcher.errors import InputError
+from launcher.retrain import snapshot
 from launcher.retrain.starting import Starter
 from launcher.runs import warnings
 from launcher.runs.folder import RunFolder
@@ -96,3 +97,17 @@ def test_warnings_are_read_only_when_they_are_shown(team, monkeypatch):
     now = status(RunFolder(team.output / "run-0001"))
     assert (now.state, reading.call_count) == ("completed", 0)
     assert now.warnings == ["of run-0001"]
+
+
+def test_a_series_counts_transformed_rows_and_an_edit_starts_a_run(team, tmp_path):
+    mine = tmp_path / "mine.py"
+    mine.write_text("def keep(row):\n    return None if row.get('skip') else row\n")
+    given = f"data.transform={mine}:keep"
+    team.add([row | {"skip": True} for row in rows([400])])
+    assert decide(team, given).action == "started"
+    assert decide(team, given).action == "unchanged"
+    run = Series(team.output).run("run-0001")
+    assert len(snapshot.distinct_rows(run.config(), snapshot.files_of(run)[:1])) == 32
+    mine.write_text(mine.read_text() + "# edited\n")
+    done = decide(team, given)
+    assert (done.action, done.run) == ("started", "run-0002")

@@ -1,0 +1,31 @@
+"""The description of training a reranker."""
+
+from typing import Any
+
+from launcher.config.task import ModelKind
+from launcher.tasks.retrieval import RetrievalSpec
+
+
+class RerankerSpec(RetrievalSpec):
+    question: str | None = None
+    """What a language model is asked. By default its own, else FlagEmbedding's."""
+
+    encoder = "launcher.data.retrieval_tokens:PairEncoder"
+    implementation = "launcher.tasks.reranker:build"
+    metrics = dict.fromkeys(["mrr", "ndcg@10"], True)
+    model_options = RetrievalSpec.model_options | {"question"}
+    in_batch_negatives = False
+
+    @property
+    def sequences_per_example(self) -> int:
+        return self.group_size
+
+    def model_kind(self, model: Any) -> ModelKind:
+        from launcher.artifacts import files, kinds
+
+        settings = files.read_settings(model.path)
+        has_head = kinds.saved_as(settings, "ForSequenceClassification")
+        return "SEQ_CLS" if kinds.is_encoder(settings) or has_head else "CAUSAL_LM"
+
+
+SPEC = RerankerSpec

@@ -1,0 +1,31 @@
+"""The description of supervised fine-tuning."""
+
+from typing import TYPE_CHECKING, Any
+
+from launcher.config.fields import Reference
+from launcher.config.task import TaskSpec
+
+if TYPE_CHECKING:
+    from launcher.config.schema import Config
+
+
+class SftSpec(TaskSpec):
+    loss: Reference | None = None
+    """Your function from the trained tokens to a loss for each. By default cross-entropy."""
+
+    row_format = "launcher.data.shapes"
+    encoder = "launcher.data.tokens:Encoder"
+    implementation = "launcher.tasks.sft:build"
+    is_default = trains_on_prompts = generates_answers = True
+
+    @property
+    def references(self) -> dict[str, str]:
+        return {"task.loss": self.loss} if self.loss else {}
+
+    def try_user_code(self, config: "Config", model: Any, data: Any, vocabulary: int) -> None:
+        from launcher.tasks.token_loss import TokenLoss
+
+        TokenLoss.of(config, vocabulary)
+
+
+SPEC = SftSpec
