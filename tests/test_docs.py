@@ -28,8 +28,8 @@ NUMBER = r"\d+(?:[.,:]\d+)*(?:e-\d+)?"
 
 MODEL, CLONE, FOLDER = "HuggingFaceTB/SmolLM2-135M-Instruct", "~/launcher", "/home/you/heron"
 """As the tutorial names them."""
-ONLY_THE_REAL_MODEL = re.compile(r"^Model |^<\|im_start\|>system|SmolLM|^On Heron")
-"""Lines of the tutorial's output that a tiny model does not give."""
+ONLY_THE_REAL_MODEL = re.compile(r"^Model |^<\|im_start\|>system|SmolLM|^On Heron|^train  step")
+"""Lines that a tiny model does not give. It may finish before its progress is first shown."""
 
 
 class Command(NamedTuple):
