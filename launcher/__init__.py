@@ -22,13 +22,14 @@ __all__ = [
     "check",
     "evaluate",
     "events",
+    "extend",
     "merge",
     "submit",
 ]
 
 TYPE_CHECKING = False  # Importing it from typing would take longer than the rest of this file.
 if TYPE_CHECKING:
-    from launcher import events
+    from launcher import events, extend
     from launcher.api.functions import check, evaluate, merge, submit
     from launcher.api.results import MergeResult, PlanSummary
     from launcher.api.run import Run
@@ -43,8 +44,8 @@ else:
     }
 
     def __getattr__(name: str) -> object:
-        if name == "events":
-            return import_module(f"{__name__}.events")
+        if name in ("events", "extend"):
+            return import_module(f"{__name__}.{name}")
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

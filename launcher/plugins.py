@@ -14,12 +14,12 @@ import sys
 import tokenize
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from importlib import import_module
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import decode_source, find_spec
 from pathlib import Path
-from types import ModuleType
+from types import CodeType
 from typing import Any, Literal
 
 from pydantic import BaseModel
@@ -29,6 +29,11 @@ from launcher.errors import InputError, did_you_mean
 
 MAX_SOURCE = 4 * 2**20
 _PREFIX = "_launcher_plugin_"
+_LIBRARIES = {
+    *("launcher", "torch", "numpy", "transformers", "tokenizers", "peft", "accelerate"),
+    *("deepspeed", "datasets", "trl"),
+}
+"""Even if they are installed from a checkout, since they must not be imported a second time."""
 
 
 class SourceFile(BaseModel):
@@ -52,7 +57,7 @@ class Plugin(BaseModel):
     def load(self, key: str) -> Any:
         """The object that it names. `key` is the config's, for errors."""
         _importer.serve(self.modules)
-        with self.running(key):
+        with self.running(key), redirect_stdout(sys.stderr):  # Stdout may be for JSON.
             module = import_module(self.module)
         if not hasattr(module, self.name):
             names = [name for name in vars(module) if not name.startswith("_")]
@@ -125,29 +130,40 @@ def pin(reference: str) -> Plugin:
             raise ValueError(f"there is no file {path}.{near}")
         # Under a name of its own, since the file's may be that of an installed module.
         module = _PREFIX + hashlib.sha256(bytes(path)).hexdigest()[:12]
-        found, root, only = {module: _read(path)}, path.parent, None
+        found, beside = {module: _read(path)}, path.parent
     else:
-        module, only = place, place.partition(".")[0]
-        root = _root_of(only)
+        module, beside, top = place, None, place.partition(".")[0]
+        if not (root := _root_of(top)):
+            raise ValueError(
+                f"there is no module {top} here. Install it, or name a file: {top}.py:name."
+            )
         found = dict(_modules_in(root, [module]))
         if module not in found:
-            raise ValueError(f"{root / only} has no module {module} that is written in Python.")
+            raise ValueError(f"{root / top} has no module {module} that is written in Python.")
     waiting = list(found)
     while waiting:
         imported = _imports(waiting[-1], found[waiting.pop()])
-        local = (
-            one for one in imported if one.partition(".")[0] == only or _is_free(one, root, only)
-        )
-        for other, file in _modules_in(root, local):
-            if other not in found:
-                found[other] = file
-                waiting.append(other)
+        for one in imported:
+            root = _own_root(one.partition(".")[0], beside)
+            for other, file in _modules_in(root, [one]) if root else ():
+                if other not in found:
+                    found[other] = file
+                    waiting.append(other)
         if sum(len(file.text) for file in found.values()) > MAX_SOURCE:
-            raise ValueError("imports over 4 MiB of source from beside it. Install that code.")
+            raise ValueError("imports over 4 MiB of source. Install that code as a package.")
     for file in found.values():
         if line := _line_of_secret(file.text):
             raise ValueError(f"{file.path}:{line}: {secrets.READ_IT_INSTEAD}")
     return Plugin(module=module, name=name, modules=found)
+
+
+def clashes(plugins: dict[str, Plugin]) -> Iterator[tuple[str, str]]:
+    """Each key that imports another file under a module's name than an earlier one, and why."""
+    paths: dict[str, Path] = {}
+    for key, plugin in plugins.items():
+        for name, file in plugin.modules.items():
+            if (first := paths.setdefault(name, file.path)) != file.path:
+                yield key, f"{file.path} and {first} would both be the module {name}. Rename one."
 
 
 def _line_of_secret(source: str) -> int | None:
@@ -159,30 +175,25 @@ def _line_of_secret(source: str) -> int | None:
     return None
 
 
-def _root_of(top: str) -> Path:
-    """The folder that holds this top-level module or package."""
-    spec = find_spec(top)
+def _root_of(top: str) -> Path | None:
+    """The folder from which Python would import this top-level module or package."""
+    # A module that we serve has our spec, which says nothing of where Python looks.
+    is_loaded = top in _importer.modules or top == "__main__"
+    spec = PathFinder.find_spec(top) if is_loaded else find_spec(top)
     places = [*(spec.submodule_search_locations or ()), spec.origin] if spec else []
-    if not (places and places[0]):
-        raise ValueError(
-            f"there is no module {top} here. Install it, or name a file: {top}.py:name."
-        )
-    return Path(places[0]).parent
+    return Path(places[0]).parent if places and places[0] else None
 
 
-def _is_free(module: str, root: Path, package: str | None) -> bool:
-    """Whether a file's import may mean a neighbour, and not a library that we use ourselves."""
-    top = module.partition(".")[0]
-    if package or top in sys.stdlib_module_names or top == __package__:
-        return False
-    if not ((root / f"{top}.py").is_file() or (root / top).is_dir()):
-        return False
-    spec = None if top in _importer.modules else find_spec(top)
-    return (
-        not (spec and spec.origin)
-        or Path(spec.origin).is_relative_to(root / top)
-        or (Path(spec.origin).parent == root)
-    )
+def _own_root(top: str, beside: Path | None) -> Path | None:
+    """Where the user's own module of that name lies. A library is not theirs, and goes first."""
+    if top in sys.stdlib_module_names or top in _LIBRARIES:
+        return None
+    root = _root_of(top)
+    if root and {"site-packages", "dist-packages"} & set(root.parts):
+        return None
+    if beside and (_file_of(beside / top) or (not root and (beside / top).is_dir())):
+        return beside
+    return root
 
 
 def _modules_in(root: Path, names: Iterable[str]) -> Iterator[tuple[str, SourceFile]]:
@@ -221,6 +232,11 @@ def _imports(module: str, file: SourceFile) -> Iterator[str]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.level and module.startswith(_PREFIX):
+            raise ValueError(
+                f"{file.path}:{node.lineno}: a relative import needs a package. Name the code as "
+                f"{file.path.parent.name}.{file.path.stem}:name, or import the module by its name."
+            )
         elif isinstance(node, ast.ImportFrom) and node.level <= len(own):
             above = own[: len(own) - node.level + 1] if node.level else []
             base = ".".join([*above, *filter(None, [node.module])])
@@ -236,29 +252,34 @@ class _Importer:
     def serve(self, modules: dict[str, SourceFile]) -> None:
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
-        if any(self.modules.get(name) != file for name, file in modules.items()):
-            for name in modules:  # One process may meet two versions, as when runs are compared.
+        # One process may meet two versions, as when runs are compared.
+        is_other = any(self.modules.get(name, file) != file for name, file in modules.items())
+        for name in modules:
+            if is_other or name not in self.modules:
                 sys.modules.pop(name, None)
-            self.modules |= modules
+        self.modules |= modules
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
         if not (file := self.modules.get(name)):
             return None
-        loader: Any = self
-        spec = ModuleSpec(name, loader, origin=str(file.path))
+        spec = ModuleSpec(name, _Loader(name, file), origin=str(file.path))
         spec.has_location = True
         if file.path.name == "__init__.py":
             spec.submodule_search_locations = [str(file.path.parent)]
         return spec
 
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
 
-    def exec_module(self, module: ModuleType) -> None:
-        file = self.modules[module.__name__]
-        name = str(file.path)
-        linecache.cache[name] = (len(file.text), None, file.text.splitlines(keepends=True), name)
-        exec(compile(file.text, name, "exec"), vars(module))
+class _Loader(SourceFileLoader):
+    """Python's own, so that a package finds its data files, but with the stored text."""
+
+    def __init__(self, name: str, file: SourceFile) -> None:
+        super().__init__(name, str(file.path))
+        self._text = file.text
+
+    def get_code(self, fullname: str) -> CodeType:
+        lines = self._text.splitlines(keepends=True)
+        linecache.cache[self.path] = (len(self._text), None, lines, self.path)
+        return compile(self._text, self.path, "exec")
 
 
 _importer = _Importer()

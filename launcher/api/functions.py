@@ -89,7 +89,7 @@ def merge(
     *,
     base: PathLike | None = None,
     revision: str | None = None,
-    weights: Sequence[float] | None = None,
+    weights: float | Sequence[float] | None = None,
     dtype: str | None = None,
     format: str | None = None,
     max_shard_size: str | None = None,
@@ -111,6 +111,7 @@ def merge(
     listed = [adapters] if isinstance(adapters, str | os.PathLike) else list(adapters)
     if not listed:
         raise InputError("adapters: is empty. Give a run, a PEFT folder or a hub name.")
+    weights = [weights] if isinstance(weights, int | float) else weights
     options = {"dtype": dtype, "format": format, "max_shard_size": max_shard_size, "device": device}
     job = {
         "adapters": [os.fspath(adapter) for adapter in listed],

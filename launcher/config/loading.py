@@ -68,6 +68,7 @@ def load(
             pinned[key] = kept[reference] if is_kept else plugins.pin(reference)
         except ValueError as error:
             problems.append(f"{layers.origin(key).place}: {key}: {error}")
+    problems += [f"{layers.origin(k).place}: {k}: {why}" for k, why in plugins.clashes(pinned)]
     if problems:
         raise InputError(*problems)
     config = config.with_plugins(pinned)

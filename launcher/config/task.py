@@ -67,6 +67,10 @@ class TaskSpec(Section):
         """`type` without the folder of a user's file, which may move."""
         return PurePath(self.type).name
 
+    def is_comparable_with(self, other: "TaskSpec") -> bool:
+        """A user's task is known by its class, so its file may be renamed."""
+        return self.type.rpartition(":")[1:] == other.type.rpartition(":")[1:]
+
     @property
     def references(self) -> dict[str, str]:
         """The user's code that it names, by key."""

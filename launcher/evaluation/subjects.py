@@ -95,7 +95,7 @@ def _trained(run: RunFolder, asked: Config, data: PinnedData, base: PinnedModel)
     own, plan = frozen(run.config(), run.plan())
     if plan.model.fingerprint == base.fingerprint:
         plan.model = plan.model.at(base.path)
-    if own.task.name != asked.task.name:
+    if not own.task.is_comparable_with(asked.task):
         raise InputError(f"{run.path} was trained for {own.task.name}, not {asked.task.name}.")
     settings = {
         "model": own.model.model_copy(update=asked.model.model_dump(include={"trust_remote_code"})),

@@ -68,7 +68,7 @@ def changed_setup(run: RunFolder, before: Inputs, config: Config, found: Found) 
     changes += ["the template, split or merge has changed"] * (before.settings != now.settings)
     if run.exists():
         stored = run.config()
-        if stored.task.name != config.task.name and run.result.exists():
+        if not stored.task.is_comparable_with(config.task) and run.result.exists():
             raise InputError("task.type: models of two tasks cannot be compared. Use a new output.")
         tokens = [(one.data.template, one.model.new_tokens) for one in (stored, config)]
         if config.task.has_reference_model and tokens[0] != tokens[1] and run.result.exists():

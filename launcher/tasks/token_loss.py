@@ -68,6 +68,7 @@ class TokenLoss:
                 f"must return a tensor with one loss for each token, of shape ({len(labels)},), "
                 f"but returned {found}. Do not sum or average: the launcher does that."
             )
+        self._is_differentiable = losses.requires_grad
         # Every rank must take the backward pass, though its own losses may be constants.
         return losses.float() if losses.requires_grad else losses.float() + 0 * log_probs
 
@@ -87,7 +88,8 @@ class TokenLoss:
         whole = losses(slice(None))
         if not whole.isfinite().all():
             raise self._refusal("gave a loss that is not finite, on made-up tokens.")
-        if problem := gradient_problem(whole.sum(), [logits]):
+        # A loss may well leave out all of these tokens, by their labels or positions.
+        if problem := gradient_problem(whole.sum(), [logits], self._is_differentiable):
             raise self._refusal(problem)
         apart = torch.cat([losses(slice(3)), losses(slice(3, 4)), losses(slice(4, None))])
         if not torch.allclose(apart, whole, rtol=1e-4, atol=1e-6):
@@ -101,7 +103,7 @@ class TokenLoss:
         return self._error(self._plugin.says(KEY, problem))
 
 
-def gradient_problem(loss: Tensor, inputs: list[Tensor]) -> str | None:
+def gradient_problem(loss: Tensor, inputs: list[Tensor], may_be_zero: bool = False) -> str | None:
     """What is wrong with a user's function, if the model could not learn from its result."""
     try:
         grads = torch.autograd.grad(loss, inputs, materialize_grads=True)
@@ -109,7 +111,7 @@ def gradient_problem(loss: Tensor, inputs: list[Tensor]) -> str | None:
         return f"fails in the backward pass: {error}"
     if not all(grad.isfinite().all() for grad in grads):
         return "has a gradient that is not finite, on made-up log-probabilities."
-    if not any(grad.any() for grad in grads):
+    if not (may_be_zero or any(grad.any() for grad in grads)):
         return (
             "has no gradient, so nothing would be learnt. Compute it from log_probs with torch's "
             "operations, and do not detach the result."

@@ -112,6 +112,11 @@ def test_a_faulty_loss_is_refused(tmp_path, body, problem):
         TokenLoss(pin(f"{tmp_path}/mine.py:loss"), 50)
 
 
+def test_a_loss_may_leave_out_all_the_tokens_that_it_is_tried_on(tmp_path):
+    (tmp_path / "mine.py").write_text("loss = lambda t: -t.log_probs * (t.positions >= 80)")
+    assert not TokenLoss(pin(f"{tmp_path}/mine.py:loss"), 50).reads_logits
+
+
 def test_logits_are_kept_only_for_a_loss_that_reads_them():
     reads = [TokenLoss(pin(f"{LOSSES}:{name}"), 50).reads_logits for name in ("dft", "smoothed")]
     assert reads == [False, True]

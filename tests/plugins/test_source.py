@@ -79,3 +79,38 @@ def test_source_that_holds_a_secret_is_refused(project, token):
     with pytest.raises(InputError, match=r"text\.py:2: this looks like a secret") as error:
         load(project / "run.yaml")
     assert token not in str(error.value)
+
+
+def test_own_modules_on_the_path_are_stored_and_find_their_data_files(project, monkeypatch):
+    (project / "lab_rules").mkdir()
+    (project / "lab_rules/__init__.py").write_text("")
+    (project / "lab_rules/words.txt").write_text("kept")
+    (project / "lab_helpers.py").write_text("SUFFIX = '!'")
+    (project / "lab_rules/rows.py").write_text(
+        "import importlib.resources, lab_helpers, yaml\nprint('hello')\n"
+        "clean = importlib.resources.files('lab_rules').joinpath('words.txt').read_text()\n"
+        "clean += lab_helpers.SUFFIX\n"
+    )
+    monkeypatch.syspath_prepend(project)
+    config = load(project / "run.yaml", ["data.transform=lab_rules.rows:clean"]).config
+    (project / "lab_helpers.py").write_text("SUFFIX = '?'")
+    plugin = config.plugins["data.transform"]
+    assert set(plugin.modules) == {"lab_rules", "lab_rules.rows", "lab_helpers"}
+    assert plugin.load("") == "kept!"
+
+
+def test_plugins_share_a_module_and_may_not_have_two_of_one_name(project, capsys):
+    for folder, name in (("a", "one"), ("a", "two"), ("b", "three")):
+        (project / folder).mkdir(exist_ok=True)
+        (project / folder / "lab_state.py").write_text("SEEN = []")
+        (project / folder / f"{name}.py").write_text("from lab_state import SEEN\nprint('hello')")
+
+    def plugins(*files):
+        named = ", ".join(f"'{project / file}.py:SEEN'" for file in files)
+        return load(project / "run.yaml", [f"callbacks=[{named}]"]).config.plugins
+
+    both = plugins("a/one", "a/two")
+    assert both["callbacks.0"].load("") is both["callbacks.1"].load("")
+    assert capsys.readouterr().out == ""
+    with pytest.raises(InputError, match="would both be the module lab_state"):
+        plugins("a/one", "b/three")
