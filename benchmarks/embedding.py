@@ -64,7 +64,7 @@ def ours(model: str, pairs: Pairs, batch: int, folder: Path) -> Step:
     )
     report, run = check(config), RunFolder(config.output)
     run.store(config, report.plan)
-    world = connect.join(0, report.layout, torch.device("cpu"), dist.HashStore(), 600)
+    world = connect.join(0, report.topology, torch.device("cpu"), dist.HashStore(), 600)
     loop = build(run, config, report.plan, Prepared(report.plan.data.cache), world, Control())
     progress = TrainState()
 

@@ -63,11 +63,11 @@ def memory(options: argparse.Namespace, folder: Path) -> None:
     config = turns.write_config(folder, str(model), folder / "rows.jsonl", batch_size=4, steps=3)
     trainers, peaks = {}, {}
     for engine, ranks in [("ddp", 1), *((e, ranks) for e in SHARDED for ranks in options.ranks)]:
-        name, layout = (
+        name, topology = (
             f"{engine}-{ranks}",
             [f"engine.type={engine}", f"engine.ranks_per_node={ranks}"],
         )
-        trainers[name] = turns.launcher(config, folder / name, layout)
+        trainers[name] = turns.launcher(config, folder / name, topology)
         peaks[name] = trainers[name].finish()
         print(f"{name}: {peaks[name] / MIB:,.0f} MiB", flush=True)
     turns.require_agreement(turns.largest_gap(trainers.values()))

@@ -34,7 +34,7 @@ def llama(layers: int, hidden: int, intermediate: int) -> ModelSize:
         vocabulary=128256,
         intermediate=intermediate,
         embedding=embedding,
-        lean=True,
+        fused_mlps=True,
     )
 
 
@@ -45,8 +45,8 @@ MODELS = {
 }
 
 
-def cells(size: ModelSize, layout: Topology, gpu: int) -> list[str]:
-    train = {"batch_size": ROWS_PER_GPU * layout.ranks}
+def cells(size: ModelSize, topology: Topology, gpu: int) -> list[str]:
+    train = {"batch_size": ROWS_PER_GPU * topology.ranks}
     settings = {"output": "run", "model": {"name": "a/b"}, "data": {"train": "rows"}}
     config = Config.model_validate(settings | {"train": train})
     plan = Plan(
@@ -56,12 +56,12 @@ def cells(size: ModelSize, layout: Topology, gpu: int) -> list[str]:
         engine=EngineRequest(),
         size=size,
     )
-    choice = strategy.choose(config, plan, layout, gpu, ROW_TOKENS)
+    choice = strategy.choose(config, plan, topology, gpu, ROW_TOKENS)
     try:
-        strategy.require_possible(config, plan, layout, choice, gpu)
+        strategy.require_possible(config, plan, topology, choice, gpu)
     except InputError:
         return ["refused", "", "", "", ""]
-    needed = memory.estimate(config, size, layout, choice, ROW_TOKENS).total
+    needed = memory.estimate(config, size, topology, choice, ROW_TOKENS).total
     moved = 2 * 4 * size.trainable  # An all-reduce of float32 gradients.
     if choice.engine.kind == "deepspeed":
         micro_batches = math.ceil(ROWS_PER_GPU * ROW_TOKENS / choice.token_budget)
@@ -71,7 +71,7 @@ def cells(size: ModelSize, layout: Topology, gpu: int) -> list[str]:
         f"{choice.token_budget:,}",
         str((choice.recomputed_layers or size.layers) * choice.activation_checkpointing),
         f"{needed / GIB:.0f}" + " (warned)" * (needed > strategy.USABLE * gpu),
-        f"{moved * (1 - 1 / layout.nodes) / GIB:,.1f}",
+        f"{moved * (1 - 1 / topology.nodes) / GIB:,.1f}",
     ]
 
 

@@ -35,11 +35,11 @@ def context(gpus=False):
 
 def on_ranks(ranks, function, *args, nodes=1, gpus=False, timeout=240):
     """Each rank's `function(world, *args)`, or the first exception. Their output is printed."""
-    layout = Topology(nodes=nodes, ranks_per_node=ranks // nodes, gpus=gpus)
+    topology = Topology(nodes=nodes, ranks_per_node=ranks // nodes, gpus=gpus)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         processes = [
-            context(gpus).Process(target=_rank, args=(rank, layout, folder, function, args))
+            context(gpus).Process(target=_rank, args=(rank, topology, folder, function, args))
             for rank in range(ranks)
         ]
         for process in processes:
@@ -69,7 +69,7 @@ def _results(processes, folder, deadline):
     return [results[rank] for rank in sorted(results)]
 
 
-def _rank(rank, layout, folder, function, args):
+def _rank(rank, topology, folder, function, args):
     import torch.distributed as dist
 
     from launcher.distributed import connect
@@ -81,9 +81,9 @@ def _rank(rank, layout, folder, function, args):
         GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1", MASTER_PORT="0"
     )
     try:
-        device = connect.working_device(rank, layout)
-        store = dist.FileStore(str(folder / "store"), layout.ranks)
-        result = function(connect.join(rank, layout, device, store, PATIENCE), *args)
+        device = connect.working_device(rank, topology)
+        store = dist.FileStore(str(folder / "store"), topology.ranks)
+        result = function(connect.join(rank, topology, device, store, PATIENCE), *args)
         dist.barrier()
     except Exception as error:
         traceback.print_exc()

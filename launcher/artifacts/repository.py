@@ -285,8 +285,8 @@ class HubSnapshot:
         except MovedError:
             # The client asks for headers and content apart. It may have stored the new content
             # under the old name, for every later reader of the cache.
-            for doubtful in (path, blob) * is_new:
-                doubtful.unlink(missing_ok=True)
+            for suspect in (path, blob) * is_new:
+                suspect.unlink(missing_ok=True)
             raise
         if not path.is_file():
             raise MovedError

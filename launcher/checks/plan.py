@@ -9,9 +9,9 @@ from launcher.artifacts.files import read_settings
 from launcher.artifacts.pinned import PinnedModel
 from launcher.checks import base, disk, services
 from launcher.checks.problems import Problems
-from launcher.checks.report import CheckReport, doubts
+from launcher.checks.report import CheckReport, plan_warnings
 from launcher.cluster.admission import check_request
-from launcher.cluster.layout import planned
+from launcher.cluster.topology import planned
 from launcher.config import series_rules
 from launcher.config.engine_file import engine_request
 from launcher.config.engine_request import EngineRequest
@@ -40,26 +40,26 @@ _END_TOKEN = (
 def check(
     config: Config,
     *,
-    layout: Topology | None = None,
+    topology: Topology | None = None,
     place: Callable[[str], str] | None = None,
     earlier: Plan | None = None,
 ) -> CheckReport:
-    """`layout` is given inside an allocation, and `earlier` for a run that is being continued."""
+    """`topology` is given inside an allocation, and `earlier` for a run that is being resumed."""
     problems, warnings = Problems(place), []
     with problems.gathered():
         disk.require_writable(config.output)
     with problems.gathered():
-        warnings += services.check(config, queued=bool(config.slurm and not layout))
+        warnings += services.check(config, queued=bool(config.slurm and not topology))
     with problems.gathered():
         engine, said = engine_request(config)
         warnings += said
         problems.add(base.quantization_problems(config, engine))
     with problems.gathered():
-        if config.slurm and not layout:
+        if config.slurm and not topology:
             check_request(config)
-        queued, layout = bool(config.slurm and not layout), layout or planned(config)
+        queued, topology = bool(config.slurm and not topology), topology or planned(config)
         merge = config.merge if config.merges else None
-        if merge and merge.device != "cpu" and not (config.slurm or layout.gpus):
+        if merge and merge.device != "cpu" and not (config.slurm or topology.gpus):
             problems.add([f"merge.device: is {merge.device}, but there is no GPU here."])
     if config.task.is_custom:
         problems.stop_if_any()  # rather than keep them waiting for what their file imports
@@ -86,7 +86,7 @@ def check(
         model = hub.pin_base(config, earlier=kept)
         problems.add(base.model_problems(config, model))
     problems.stop_if_any()
-    assert layout
+    assert topology
     data = cache_key.pin(config, model, located, None if begun_on else init_from)
     data.cache = begun_on or data.cache
     if not Prepared.exists(data.cache):
@@ -121,7 +121,7 @@ def check(
         data=data,
         engine=engine,
         size=size,
-        layout=layout,
+        topology=topology,
         longest=_longest(config, model, summary),
         defaults=2,
     )
@@ -129,18 +129,18 @@ def check(
     warnings += summary.warnings
 
     def sized() -> CheckReport:
-        report = _report(config, plan, layout, summary.model_copy(deep=True), list(warnings))
+        report = _report(config, plan, topology, summary.model_copy(deep=True), list(warnings))
         if config.federated:
             with problems.gathered():
                 _add_rounds(config, report, adapted.active_peft_config)
         with problems.gathered():
-            strategy.require_possible(config, plan, layout, report.choice, report.device_memory)
+            strategy.require_possible(config, plan, topology, report.choice, report.device_memory)
         with problems.gathered():
-            disk.require_room(config.output, _output_size(config, plan, layout))
+            disk.require_room(config.output, _output_size(config, plan, topology))
         problems.stop_if_any()
         if summary.exact and not begun:
             with problems.gathered():
-                tokenized.require_trainable(config, plan, layout)
+                tokenized.require_trainable(config, plan, topology)
         problems.stop_if_any()
         return report
 
@@ -163,8 +163,8 @@ def check(
         report = sized()
         report.data.notes.append(_END_TOKEN.format(", ".join(map(str, plan.end_tokens))))
 
-    report.warnings += doubts(config, report)
-    if queued or layout.nodes > 1:
+    report.warnings += plan_warnings(config, report)
+    if queued or topology.nodes > 1:
         report.warnings += disk.unshared(_needed_by_nodes(config, plan))
     report.warnings = [problems.placed(warning) for warning in dict.fromkeys(report.warnings)]
     return report
@@ -202,30 +202,30 @@ def _pin_adapter(config: Config, earlier: Plan | None) -> PinnedModel | None:
 
 
 def _report(
-    config: Config, plan: Plan, layout: Topology, data: Summary, warnings: list[str]
+    config: Config, plan: Plan, topology: Topology, data: Summary, warnings: list[str]
 ) -> CheckReport:
-    device_memory = memory.gpu_memory(config) if layout.gpus else None
+    device_memory = memory.gpu_memory(config) if topology.gpus else None
     longest = plan.longest
-    choice = strategy.choose(config, plan, layout, device_memory, longest)
+    choice = strategy.choose(config, plan, topology, device_memory, longest)
     engines = [EngineRequest(kind="ddp")]
     if not config.model.quantize:
         engines += [EngineRequest(kind="fsdp"), EngineRequest(kind="deepspeed")]
     estimates = {
         strategy.engine_name(engine): memory.estimate(
-            config, plan.size, layout, choice.model_copy(update={"engine": engine}), longest
+            config, plan.size, topology, choice.model_copy(update={"engine": engine}), longest
         ).total
         for engine in [*engines, choice.engine]
     }
     return CheckReport(
         plan=plan,
-        layout=layout,
+        topology=topology,
         data=data,
         steps=total_steps(config.train, data.examples),
         learning_rate=config.train.learning_rate,
         choice=choice,
         device_memory=device_memory,
         estimates=estimates,
-        host_memory=memory.host_memory(config, plan.size, layout, choice, longest),
+        host_memory=memory.host_memory(config, plan.size, topology, choice, longest),
         warnings=warnings,
     )
 
@@ -235,18 +235,18 @@ def _add_rounds(config: Config, report: CheckReport, adapter: object) -> None:
     federation.require_suitable(config, adapter, clients)
     report.steps, line = federation.summary(config, clients)
     report.data.notes.insert(0, line)
-    at_once = report.layout.ranks if report.choice.engine.kind == "ddp" else 1
-    report.warnings += federation.doubts(config, report.plan, clients, at_once)
+    at_once = report.topology.ranks if report.choice.engine.kind == "ddp" else 1
+    report.warnings += federation.plan_warnings(config, report.plan, clients, at_once)
 
 
-def _output_size(config: Config, plan: Plan, layout: Topology) -> int:
+def _output_size(config: Config, plan: Plan, topology: Topology) -> int:
     # The kept ones, the best one and the one being written; each holds Adam's two moments too.
     checkpoints = (config.train.keep_checkpoints + 2) * 12 * plan.size.trainable
     checkpoints += federation.stored_size(config, plan) if config.federated else 0
     merged = 0
     if config.merge and config.merges:
         stored, dtype = read_settings(plan.model.path), config.merge.dtype
-        if dtype == "auto" and memory.value_bytes(config, layout) == 4:
+        if dtype == "auto" and memory.value_bytes(config, topology) == 4:
             dtype = "float32"
         elif dtype == "auto":
             dtype = stored.get("dtype") or stored.get("torch_dtype") or dtype

@@ -1,4 +1,4 @@
-"""What the checks found out about a run that may start, and what is doubtful in it."""
+"""What the checks found out about a run that may start, and the warnings about it."""
 
 from collections.abc import Iterator
 
@@ -13,7 +13,7 @@ from launcher.sizing import memory, strategy
 
 class CheckReport(BaseModel):
     plan: Plan
-    layout: Topology
+    topology: Topology
     data: Summary
     steps: int
     learning_rate: float
@@ -27,9 +27,9 @@ class CheckReport(BaseModel):
     warnings: list[str]
 
 
-def doubts(config: Config, report: CheckReport) -> Iterator[str]:
+def plan_warnings(config: Config, report: CheckReport) -> Iterator[str]:
     """What is allowed, but seldom meant."""
-    train, layout = config.train, report.layout
+    train, topology = config.train, report.topology
     if train.warmup_steps >= report.steps:
         yield (
             f"train.warmup_steps: the warm-up of {train.warmup_steps} steps lasts for all of the "
@@ -48,10 +48,10 @@ def doubts(config: Config, report: CheckReport) -> Iterator[str]:
     elif train.learning_rate >= 0.1:
         yield f"train.learning_rate: {train.learning_rate} is very high. 2e-4 is usual."
     apart = config.federated and report.choice.engine.kind == "ddp"
-    if train.batch_size < layout.ranks and not apart:
+    if train.batch_size < topology.ranks and not apart:
         yield (
             f"train.batch_size: {train.batch_size} examples per step leave some of the "
-            f"{layout.ranks} ranks idle. It counts over all ranks."
+            f"{topology.ranks} ranks idle. It counts over all ranks."
         )
     needed = report.estimates[strategy.engine_name(report.choice.engine)]
     if report.device_memory and needed > strategy.USABLE * report.device_memory:

@@ -35,9 +35,9 @@ def check(config: Config, queued: bool) -> list[str]:
         problems += _mlflow(config, env)
     if slurm and slurm.setup:
         # These lines may set the variables, but not the project.
-        doubtful = [problem for problem in problems if problem.startswith("trackers.use")]
-        warnings += [f"{problem} (Unless slurm.setup sees to it.)" for problem in doubtful]
-        problems = [problem for problem in problems if problem not in doubtful]
+        uncertain = [problem for problem in problems if problem.startswith("trackers.use")]
+        warnings += [f"{problem} (Unless slurm.setup sees to it.)" for problem in uncertain]
+        problems = [problem for problem in problems if problem not in uncertain]
     if problems:
         raise InputError(*problems)
     return warnings

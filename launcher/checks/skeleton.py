@@ -145,6 +145,6 @@ def _size(base: Any, adapted: nn.Module) -> ModelSize:
         vocabulary=vocabulary,
         intermediate=(intermediate or 4 * hidden) * (experts or 1),
         embedding=outside,
-        # A shared expert may be lean, but the routed ones are not.
-        lean=not experts and sum(map(is_fused_mlp, adapted.modules())) >= len(by_layer) > 0,
+        # A shared expert may be fused, but the routed ones are not.
+        fused_mlps=not experts and sum(map(is_fused_mlp, adapted.modules())) >= len(by_layer) > 0,
     )

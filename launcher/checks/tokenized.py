@@ -17,25 +17,25 @@ from launcher.sizing import memory, strategy
 _STEPS_TRIED = 64
 
 
-def require_trainable(config: Config, plan: Plan, layout: Topology) -> None:
+def require_trainable(config: Config, plan: Plan, topology: Topology) -> None:
     data = Prepared(plan.data.cache)
     if not config.data.max_length:
-        _require_fit(config, plan, layout, data)
+        _require_fit(config, plan, topology, data)
     config.task.check_batches(config, _batches(config, plan, data.train))
 
 
-def _require_fit(config: Config, plan: Plan, layout: Topology, data: Prepared) -> None:
+def _require_fit(config: Config, plan: Plan, topology: Topology, data: Prepared) -> None:
     """Nothing is cut to suit the hardware, since the result would then depend on that."""
-    device = memory.gpu_memory(config) if layout.gpus else None
-    limit = strategy.memory_limit(config, layout, device)
-    if not (limit or layout.gpus or config.slurm):
-        limit = psutil.virtual_memory().total // layout.ranks_per_node
+    device = memory.gpu_memory(config) if topology.gpus else None
+    limit = strategy.memory_limit(config, topology, device)
+    if not (limit or topology.gpus or config.slurm):
+        limit = psutil.virtual_memory().total // topology.ranks_per_node
     if not limit:
         return
 
     def needed(tokens: int) -> int:
-        choice = strategy.within(config, plan, layout, limit, tokens)
-        return memory.estimate(config, plan.size, layout, choice, tokens).total
+        choice = strategy.within(config, plan, topology, limit, tokens)
+        return memory.estimate(config, plan.size, topology, choice, tokens).total
 
     longest, together = data.longest, config.task.sequences_together
     if needed(longest) <= limit:
@@ -43,9 +43,9 @@ def _require_fit(config: Config, plan: Plan, layout: Topology, data: Prepared) -
     shorter = (2**power for power in range(longest.bit_length(), 5, -1))
     fitting = next((n for n in shorter if needed(n * together) <= strategy.USABLE * limit), None)
     if fitting:  # Otherwise the model is too large, and the rows are not to blame.
-        side = max(filter(None, (data.train, data.eval)), key=lambda one: one.lengths.max())
+        split = max(filter(None, (data.train, data.eval)), key=lambda one: one.lengths.max())
         raise InputError(
-            f"data.max_length: {side.origin(int(side.lengths.argmax()))} has {longest:,} tokens, "
+            f"data.max_length: {split.origin(int(split.lengths.argmax()))} has {longest:,} tokens, "
             f"for which a rank needs about {format_size(needed(longest))} of its "
             f"{format_size(limit)}. {strategy.advice(config)} With data.max_length: {fitting} "
             "longer rows are cut, or with data.long_rows: drop as well left out. To try them whole "

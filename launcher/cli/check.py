@@ -38,7 +38,7 @@ def show(report: "CheckReport", brief: bool) -> None:
 
 def _lines(report: "CheckReport", brief: bool) -> Iterator[tuple[str, str]]:
     model, size, data = report.plan.model, report.plan.size, report.data
-    layout, choice = report.layout, report.choice
+    topology, choice = report.topology, report.choice
     about = "" if data.exact else "about "
     commit = f" at {model.revision[:8]}" if model.revision else ""
     yield "Model", f"{model.name}{commit}, {size.parameters:,} parameters"
@@ -58,10 +58,10 @@ def _lines(report: "CheckReport", brief: bool) -> Iterator[tuple[str, str]]:
         )
     yield "Steps", f"{about}{report.steps:,}"
     yield "Rate", f"{report.learning_rate:g}"
-    devices = "GPUs" if layout.gpus else "CPUs"
+    devices = "GPUs" if topology.gpus else "CPUs"
     yield (
         "Ranks",
-        f"{layout.ranks} ({layout.nodes} x {layout.ranks_per_node} per node), on {devices}",
+        f"{topology.ranks} ({topology.nodes} x {topology.ranks_per_node} per node), on {devices}",
     )
     yield "Engine", f"{engine_name(choice.engine)}: {choice.reason}"
     if not brief:

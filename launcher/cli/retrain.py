@@ -6,8 +6,8 @@ from launcher.api.workflows import retrain as workflow
 from launcher.cli.console import err, out, print_json
 from launcher.cli.options import ConfigFile, Json, Overrides
 from launcher.cli.reporter import CommandReporter
+from launcher.retrain.decision import Decision
 from launcher.retrain.outcomes import Outcome
-from launcher.retrain.tick import Tick
 
 
 def retrain(
@@ -33,7 +33,7 @@ def retrain(
     except workflow.WaitInterrupted:
         raise typer.Exit(1) from None
     if json:
-        series, done = result.series, result.tick
+        series, done = result.series, result.decision
         entry = series.history()[done.run] if done.run else None
         print_json(
             {
@@ -49,7 +49,7 @@ def retrain(
 
 
 class _RetrainConsole(CommandReporter):
-    def show_tick(self, done: Tick) -> None:
+    def show_decision(self, done: Decision) -> None:
         for warning in done.lasting if self.quiet else done.warnings:
             self.warn(warning)
         if done.action in workflow.STUCK:

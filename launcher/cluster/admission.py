@@ -10,8 +10,8 @@ from pathlib import Path
 
 from launcher import shell
 from launcher.cluster import environment, slurm
-from launcher.cluster.layout import planned
 from launcher.cluster.scripts import JobRequest, option_name, script, srun_options
+from launcher.cluster.topology import planned
 from launcher.config.schema import Config
 from launcher.config.slurm import Resources, side_job
 from launcher.errors import InputError
@@ -58,10 +58,10 @@ def fitted(request: JobRequest) -> tuple[JobRequest, list[str]]:
 def check_request(config: Config) -> None:
     """Raise if Slurm would not run this config's jobs."""
     assert config.slurm
-    layout = planned(config)
+    topology = planned(config)
     log = config.output / "logs" / "check.log"
     requests = {
-        "slurm": JobRequest("train", config.slurm, log, layout.nodes, layout.ranks_per_node)
+        "slurm": JobRequest("train", config.slurm, log, topology.nodes, topology.ranks_per_node)
     }
     problems = _mistakes("slurm", config.slurm)
     if config.merge:
@@ -91,7 +91,7 @@ def require_gpu_build(resources: Resources) -> None:
         raise InputError(f"{problem} Install a CUDA or ROCm build, or name one in slurm.python.")
 
 
-def gpu_build_doubts(resources: Resources) -> list[str]:
+def gpu_build_warnings(resources: Resources) -> list[str]:
     if not (problem := _cpu_build(resources)):
         return []
     if _may_bring_its_own_torch(resources):

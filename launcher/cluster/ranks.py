@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Protocol
 
 from launcher.cluster import environment, slurm
-from launcher.cluster.layout import allocated_cpus
 from launcher.cluster.scripts import srun_options
+from launcher.cluster.topology import allocated_cpus
 from launcher.config.slurm import Resources
 from launcher.runs.plan import Topology
 
@@ -47,15 +47,15 @@ class Ranks(Protocol):
 
 
 class LocalRanks:
-    def __init__(self, arguments: Sequence[str], layout: Topology, log: LogPath) -> None:
+    def __init__(self, arguments: Sequence[str], topology: Topology, log: LogPath) -> None:
         self._death: Death | None = None
         command, variables = (
             [sys.executable, *arguments],
-            environment.for_ranks(on_cpus=not layout.gpus),
+            environment.for_ranks(on_cpus=not topology.gpus),
         )
         self._processes = [
             _start(command, log(rank), variables | {"RANK": str(rank)}, signal.SIGKILL)
-            for rank in range(layout.ranks)
+            for rank in range(topology.ranks)
         ]
 
     def running(self) -> bool:
@@ -88,14 +88,14 @@ class LocalRanks:
 
 class SrunRanks:
     def __init__(
-        self, arguments: Sequence[str], layout: Topology, log: LogPath, resources: Resources
+        self, arguments: Sequence[str], topology: Topology, log: LogPath, resources: Resources
     ) -> None:
-        cpus = allocated_cpus() // layout.ranks_per_node
+        cpus = allocated_cpus() // topology.ranks_per_node
         command = [
             "srun",
-            f"--nodes={layout.nodes}",
-            f"--ntasks={layout.ranks}",
-            f"--ntasks-per-node={layout.ranks_per_node}",
+            f"--nodes={topology.nodes}",
+            f"--ntasks={topology.ranks}",
+            f"--ntasks-per-node={topology.ranks_per_node}",
             f"--cpus-per-task={cpus}" if cpus else "--overcommit",
             "--distribution=block",
             "--export=ALL",
@@ -109,7 +109,7 @@ class SrunRanks:
         ]
         self._log = log("all")
         self._srun = _start(
-            command, self._log, environment.for_ranks(on_cpus=not layout.gpus), signal.SIGTERM
+            command, self._log, environment.for_ranks(on_cpus=not topology.gpus), signal.SIGTERM
         )
 
     def running(self) -> bool:

@@ -23,7 +23,7 @@ class HangWatch:
         self._timeout, self._start_timeout = timeout, max(timeout, start_timeout)
         self._started = self._looked = time.monotonic()
         self._progress: dict[int, tuple[int, float]] = {}
-        self._ticks: dict[int, tuple[int, float]] = {}
+        self._heartbeats: dict[int, tuple[int, float]] = {}
 
     def fault(self) -> Fault | None:
         now = time.monotonic()
@@ -31,12 +31,12 @@ class HangWatch:
             return None
         if now - self._looked > self._timeout / 2:
             # This process stood still too: Slurm had suspended the job.
-            self._progress, self._ticks, self._started = {}, {}, now
+            self._progress, self._heartbeats, self._started = {}, {}, now
         self._looked = now
         for rank, heartbeat in self._mailbox.heartbeats().items():
             for seen, value in (
                 (self._progress, heartbeat.progress),
-                (self._ticks, heartbeat.counter),
+                (self._heartbeats, heartbeat.counter),
             ):
                 if rank not in seen or seen[rank][0] != value:
                     seen[rank] = (value, now)
@@ -45,7 +45,7 @@ class HangWatch:
             return self._hang(absent[0], f"it did not start within {self._start_timeout} s")
         # A rank may wait long for a slower one, so it is enough that any of them gets on.
         moved = max((since for _, since in self._progress.values()), default=now)
-        silent = {rank: now - since for rank, (_, since) in self._ticks.items()}
+        silent = {rank: now - since for rank, (_, since) in self._heartbeats.items()}
         if max([now - moved, *silent.values()]) <= self._timeout:
             return None
         frozen = [rank for rank, seconds in silent.items() if seconds > self._timeout / 2]

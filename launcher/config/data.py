@@ -94,8 +94,8 @@ class DataConfig(Section):
     cache: LocalPath | None = None
     """The folder for tokenized data, which all nodes must see. By default `HF_HOME/launcher`."""
 
-    def sources(self, side: Literal["train", "eval"]) -> list[Source]:
-        given = getattr(self, side) or []
+    def sources(self, split: Literal["train", "eval"]) -> list[Source]:
+        given = getattr(self, split) or []
         listed = given if isinstance(given, list) else [given]
         return [Source(path=item) if isinstance(item, str) else item for item in listed]
 

@@ -56,7 +56,7 @@ class Layers:
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[str, Origin] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
-    doubtful: set[str] = field(default_factory=set)
+    uncertain: set[str] = field(default_factory=set)
     """Keys that the user probably meant to give, so that their absence is not reported too."""
     files: int = 0
     _task_options: list[tuple[str, Node, Shape]] = field(default_factory=list)
@@ -167,7 +167,7 @@ class Layers:
             elif not item.empty or child.takes(str) or not child.holds_more:
                 values[name] = self._lay(item, values.get(name), child, dotted, file)
             elif child.section and child.takes(NoneType):
-                self.doubtful.add(dotted)
+                self.uncertain.add(dotted)
                 self.problems.append(
                     f"{item.place}: {dotted}: is empty. Indent its keys below it, write "
                     f"`{name}: {{}}` to turn it on with the defaults, or `{name}: null` for off."
@@ -188,7 +188,7 @@ class Layers:
         siblings = [*(shape.section or Config).model_fields, *([] if key else ["extends"])]
         meant, advice = hints.for_key(name, key, siblings)
         advice = advice or f" Known here: {', '.join(siblings)}."
-        self.doubtful.update([meant] if meant else [])
+        self.uncertain.update([meant] if meant else [])
         self.problems.append(f"{node.place}: {join(key, shown(name))}: is not a known key.{advice}")
 
 

@@ -144,7 +144,7 @@ def _build(
     conflicts: Callable[[Root], Iterable[Conflict]],
 ) -> Root:
     # Keys that are missing because they were misspelt, or that have a problem already.
-    excused = layers.doubtful - layers.origins.keys()
+    excused = layers.uncertain - layers.origins.keys()
 
     def report(keys: Sequence[str], problem: str) -> None:
         if not any(within(key, known) for key in keys for known in excused):

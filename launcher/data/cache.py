@@ -88,12 +88,12 @@ def row_ends(table: NDArray[np.void]) -> NDArray[np.bool_]:
 class Examples:
     """One side of the data, in file order."""
 
-    def __init__(self, folder: Path, side: str, files: list[str]) -> None:
+    def __init__(self, folder: Path, split: str, files: list[str]) -> None:
         self._folder, self._files = folder, files
         self._ids = np.memmap(folder / "ids.bin", ID, mode="r")
         self._trained = np.memmap(folder / "trained.bin", np.bool_, mode="r")
         self._rows = released.with_prompts(np.load(folder / "rows.npy", mmap_mode="r"))
-        self._index = np.load(folder / f"{side}.npy", mmap_mode="r")
+        self._index = np.load(folder / f"{split}.npy", mmap_mode="r")
         self._ends = np.cumsum(self._rows["length"], dtype=np.int64)[self._index]
         self.lengths: NDArray[np.int64] = np.array(self._rows["length"][self._index], np.int64)
         self.label_counts: NDArray[np.int64] = np.array(self._rows["labels"][self._index], np.int64)

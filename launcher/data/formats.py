@@ -257,9 +257,9 @@ def _table_rows(
         return
     skipped, separator = tables.find_header(head, usual, is_header)
     body: Iterator[str] = itertools.chain(head[skipped + 1 :], lines)
-    tabs, quotes_in_doubt = head[skipped].count("\t"), separator == "\t"
+    tabs, ambiguous_quotes = head[skipped].count("\t"), separator == "\t"
     reader = csv.reader(
-        itertools.chain([head[skipped]], tables.quoted(body, tabs) if quotes_in_doubt else body),
+        itertools.chain([head[skipped]], tables.quoted(body, tabs) if ambiguous_quotes else body),
         delimiter=separator,
         skipinitialspace=f"{separator} " in head[skipped],
         strict=True,
@@ -273,10 +273,10 @@ def _table_rows(
         line = skipped + reader.line_num + 1
         for cells in reader:
             last = skipped + reader.line_num
-            if quotes_in_doubt and last > line and "\n" in "".join(cells).strip():
+            if ambiguous_quotes and last > line and "\n" in "".join(cells).strip():
                 if tables.are_rows("\t".join(cells).split("\n"), tabs):
                     raise _Stop(line, _ONE_OR_MANY.format(last=last))
-                quotes_in_doubt = False
+                ambiguous_quotes = False
             if any(map(str.strip, cells)) and cells != header:
                 size = sum(map(len, cells))
                 value = _table_row(header, cells) if size <= MAX_ROW else Unreadable(TOO_LARGE)

@@ -1,4 +1,4 @@
-"""Names that look like held-out data. They choose no split, but show where a choice is doubtful."""
+"""Names that look like held-out data. They choose no split, but show which choices to warn of."""
 
 import os
 import re

@@ -42,7 +42,7 @@ class Ledger:
         self._ignored = set(map(fold, self._ignore))
         self._in_turns = self._ignored
         self.unused: set[str] = set()
-        self.doubts: dict[str, str] = {}
+        self.warnings: dict[str, str] = {}
         """Of the unused columns, those that look as if meant for training, each with advice."""
 
     def open(self, value: Any, columns: Mapping[str, str]) -> dict[str, Any]:

@@ -171,8 +171,8 @@ def _denies_match(may_be: frozenset[str], value: Any, negatives: bool) -> bool:
     cells = value if isinstance(value, list) else [value]
     if negatives and isinstance(value, list) and ("score" in may_be or None in map(truth, cells)):
         return False  # A miner's score for each passage.
-    doubted = [cell for cell in cells if not (truth(cell) or str(cell).lower() in _GOOD)]
+    suspect = [cell for cell in cells if not (truth(cell) or str(cell).lower() in _GOOD)]
     # A word may be a class, unless it is all that says how a pair is related, as `contradiction`.
     if not negatives:
-        return bool(doubted)
-    return any(_is_bad(cell) or number(cell) is not None for cell in doubted)
+        return bool(suspect)
+    return any(_is_bad(cell) or number(cell) is not None for cell in suspect)

@@ -106,7 +106,7 @@ def _leave(
     ledger.leave(left, "preference", texts, columns, {part: {part: ""} for part in free})
     for name, value in left.items():
         if fold(name) in _KNOWN and not meanings.is_copy(listed(value), texts):
-            ledger.doubts[name] = (
+            ledger.warnings[name] = (
                 f"The rows are read from {', '.join(used.values())}; see data.columns."
             )
 

@@ -162,17 +162,17 @@ def _write(folder: Path, config: Config, encoder: AnyEncoder, data: PinnedData, 
     table, report = _write_tokens(folder, config, encoder, data, log)
     # A file that grew while it was read would be cached under the key of its old content.
     sources.verify(data)
-    sides = mixing.split(table, data.files, config.data.eval_size)
-    _require_rows(table, sides, config.data, encoder, data, report)
+    splits = mixing.split(table, data.files, config.data.eval_size)
+    _require_rows(table, splits, config.data, encoder, data, report)
     of_files = np.array([file.side for file in data.files])[table["file"]]
-    summary.require_readable(data, report, {side: (of_files == side).sum() for side in sides})
-    shared, doubts = _keep_apart(table, sides, config.data, data)
-    sides["train"] = mixing.weigh(sides["train"], table, data.files)
+    summary.require_readable(data, report, {split: (of_files == split).sum() for split in splits})
+    shared, warnings = _keep_apart(table, splits, config.data, data)
+    splits["train"] = mixing.weigh(splits["train"], table, data.files)
     if config.data.eval:
-        sides["eval"] = mixing.weigh(sides["eval"], table, data.files)
+        splits["eval"] = mixing.weigh(splits["eval"], table, data.files)
     np.save(folder / "rows.npy", table)
-    for side, index in sides.items():
-        np.save(folder / f"{side}.npy", index)
+    for split, index in splits.items():
+        np.save(folder / f"{split}.npy", index)
 
     tokenizer, kinds = encoder.tokenizer, report.kinds
     encoder.save(folder / "tokenizer", kinds)
@@ -186,13 +186,13 @@ def _write(folder: Path, config: Config, encoder: AnyEncoder, data: PinnedData, 
     (folder / "cache.json").write_text(json.dumps(about), encoding="utf-8")
 
     train = Examples(folder, "train", [])
-    counts = [len(train), len(sides["eval"]), train.lengths.sum(), train.label_counts.sum()]
+    counts = [len(train), len(splits["eval"]), train.lengths.sum(), train.label_counts.sum()]
     result = summary.describe(data, encoder, report, counts, summary.first_row(train))
-    used = np.concatenate(list(sides.values()))
+    used = np.concatenate(list(splits.values()))
     result.longest = report.largest_sample or int(table["length"][used].max())
-    result.eval_rows = len(np.unique(table["prompt"][sides["eval"]]))
+    result.eval_rows = len(np.unique(table["prompt"][splits["eval"]]))
     result.also_held_out = shared
-    result.warnings += doubts
+    result.warnings += warnings
     (folder / "summary.json").write_text(result.model_dump_json(), encoding="utf-8")
 
 
@@ -234,13 +234,13 @@ def _write_tokens(
 
 def _require_rows(
     table: NDArray[np.void],
-    sides: dict[str, mixing.Index],
+    splits: dict[str, mixing.Index],
     settings: DataConfig,
     encoder: AnyEncoder,
     data: PinnedData,
     report: RowStats,
 ) -> None:
-    train, held_out = (row_ends(table[sides[side]]).sum() for side in ("train", "eval"))
+    train, held_out = (row_ends(table[splits[split]]).sum() for split in ("train", "eval"))
     if settings.eval_size and bool(train) != bool(held_out):
         raise InputError(
             f"data.eval_size: {settings.eval_size} holds out {'all' if held_out else 'none'} of "
@@ -262,10 +262,10 @@ def _few_prompts(table: NDArray[np.void]) -> str:
 
 
 def _keep_apart(
-    table: NDArray[np.void], sides: dict[str, mixing.Index], settings: DataConfig, data: PinnedData
+    table: NDArray[np.void], splits: dict[str, mixing.Index], settings: DataConfig, data: PinnedData
 ) -> tuple[int, list[str]]:
     """Take what is held out from the training side. Returns how many rows that is, and warnings."""
-    train, held_out = table[sides["train"]], table[sides["eval"]]
+    train, held_out = table[splits["train"]], table[splits["eval"]]
     if size := settings.eval_size:
         count = row_ends(held_out).sum()
         asked = size if size >= 1 else size * row_ends(table).sum()
@@ -285,7 +285,7 @@ def _keep_apart(
             f"data.eval: {found}, so none is left to train on. Hold out other rows, or use "
             "data.eval_size. To score on trained rows all the same, set data.train_on_eval: true."
         )
-    sides["train"] = sides["train"][~is_shared]
+    splits["train"] = splits["train"][~is_shared]
     return count, [f"{found}, {place}, and are left out of training."]
 
 

@@ -90,7 +90,7 @@ def leave_scores(record: dict[str, Any], columns: dict[str, str], ledger: Ledger
     for part, name in find_columns.find(ledger.open(record, columns), _NAMES, columns).items():
         if part.endswith("_scores") and not is_blank(record[name]):
             ledger.unused.add(name)
-            ledger.doubts[name] = "To learn from it, set task.distill."
+            ledger.warnings[name] = "To learn from it, set task.distill."
 
 
 def _leave(
@@ -107,7 +107,7 @@ def _leave(
     free = {"input": {"pos": ""}} if fold(names["pos"]) == "answer" else {}
     free |= {} if row.instruction else {"instruction": {"prompt": ""}}
     ledger.leave(left, "retrieval", texts, columns, free, bool(row.negatives))
-    ledger.doubts |= {name: "See data.columns." for name in left if _PASSAGES.search(fold(name))}
+    ledger.warnings |= {name: "See data.columns." for name in left if _PASSAGES.search(fold(name))}
 
 
 def _numbered(record: dict[str, Any]) -> list[str]:

@@ -130,14 +130,14 @@ def check_rows(config: Config, data: PinnedData) -> list[str]:
             if file.side == "train" and (useless := config.task.row_problem(config, row)):
                 problems.add(file, record.line, UnknownColumns(useless))
         ignored |= {fold(name.rpartition(".")[2]) for name in reader.ledger.unused}
-        for name, advice in reader.ledger.doubts.items():
+        for name, advice in reader.ledger.warnings.items():
             unused[f'{file.path}: the column "{name}" is not used. {advice}'] = None
         if empty and not next(records(file), None):
             problems.add(file, None, BadRow("has no rows."))
     problems.report()
     if seen:
         _check_columns_exist(data, list(seen))
-    warnings, prefix = [*data.doubts, *unused], "In a sample: " if large else ""
+    warnings, prefix = [*data.warnings, *unused], "In a sample: " if large else ""
     warnings += [
         f'{prefix}data.ignore_columns: no row has "{name}".{did_you_mean(name, seen)}'
         for name in config.data.ignore_columns

@@ -24,7 +24,7 @@ class Selection:
     strays: list[str] = field(default_factory=list)
     """Those of them that are in no split."""
     commit: str | None = None
-    doubts: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 def is_hub_name(name: str) -> bool:
@@ -35,7 +35,7 @@ def is_hub_name(name: str) -> bool:
 @dataclass(frozen=True)
 class Selector:
     source: Source
-    side: str
+    used_for: str
     pin: Callable[[Path], PinnedFile]
     memo: Memo = field(default_factory=Memo)
     federated: bool = False
@@ -46,7 +46,7 @@ class Selector:
 
     @property
     def where(self) -> str:
-        return f"data.{self.side}: {self.source.path}"
+        return f"data.{self.used_for}: {self.source.path}"
 
     def select(self, commit: str | None = None) -> Selection:
         """`commit` is the one that a hub data set had when the run began."""
@@ -56,7 +56,7 @@ class Selector:
             raise InputError(f"{self.where}: {error}") from None
         except OSError as error:
             cause = f"{error.filename}: {error.strerror}." if error.errno else error
-            raise InputError(f"data.{self.side}: {cause}") from None
+            raise InputError(f"data.{self.used_for}: {cause}") from None
 
     def _from_hub(self, kept: str | None) -> Selection:
         from launcher.artifacts.repository import Repository
@@ -79,10 +79,10 @@ class Selector:
         root, names = _files(path, self.source.path)
         found = Listing(names, {}, lambda chosen: [root / name for name in chosen])
         choice = SplitChoice.of_files(names, self.source.split)
-        if self.side == "train" and not self.source.split:
+        if self.used_for == "train" and not self.source.split:
             clients = client_files.of_clients(self.source.path, names) if self.federated else names
             splits.require_no_test_file(clients)
-        choice.doubts += splits.doubts_of_glob(names, self.side, federated=self.federated)
+        choice.warnings += splits.glob_warnings(names, self.used_for, federated=self.federated)
         selection = self._take(found, choice)
         return (
             replace(selection, notes=[]) if path.is_file() and not self.source.split else selection
@@ -91,15 +91,15 @@ class Selector:
     def _from_listing(self, found: Listing) -> Selection:
         source = self.source
         is_free = not (source.split or source.subset or found.cards or splits.is_saved(found))
-        if self.federated and is_free and self.side == "train":
+        if self.federated and is_free and self.used_for == "train":
             return self._take(found, splits.clients(found))
         if self.federated and is_free:
             rest = [name for name in found.names if Path(source.path, name) not in self.clients]
             found = replace(found, names=rest) if data_files(rest) else found
-        return self._take(found, splits.choose(found, source, self.side, self.memo))
+        return self._take(found, splits.choose(found, source, self.used_for, self.memo))
 
     def _take(self, found: Listing, choice: SplitChoice) -> Selection:
-        if self.federated and self.side == "train":
+        if self.federated and self.used_for == "train":
             for split, names in choice.splits.items():
                 choice.splits[split] = client_files.of_clients(self.source.path, names)
         taken = slices.take(choice, found.fetch, self.pin, self.memo)
@@ -118,10 +118,10 @@ class Selector:
         note = f"{self.where}{what}: reads {some(used)}."
         if others:
             note += f" It leaves out {some(name + reasons.get(name, '') for name in others)}."
-        doubts = [f"{self.where}: {doubt}" for doubt in choice.doubts]
+        warnings = [f"{self.where}: {warning}" for warning in choice.warnings]
         left_out = [f"{self.source.path}/{name}" for name in others if is_data(name)]
         strays = [f"{self.source.path}/{name}" for name in choice.strays if name in unused]
-        return Selection([file for _, file in taken], left_out, [note], strays, doubts=doubts)
+        return Selection([file for _, file in taken], left_out, [note], strays, warnings=warnings)
 
 
 def _files(path: Path, written: str) -> tuple[Path, list[str]]:

@@ -177,7 +177,7 @@ def _leave(
         # Many data sets have the whole example once more as text.
         if not part or meanings.is_copy(value, texts) or (part == "text" and _holds(value, texts)):
             continue
-        ledger.doubts[name] = (
+        ledger.warnings[name] = (
             f"To add it to the prompt, set data.columns.input to {name}."
             if "input" in free and part in ("prompt", "text")
             else f"The rows are read from {', '.join(used.values())}; see data.columns."

@@ -25,8 +25,8 @@ from launcher.runs.plan import PinnedData, PinnedFile
 LARGE = 16 * 2**20
 """Up to this many bytes of text are tokenized on the spot, in some seconds."""
 
-Side = Literal["train", "eval"]
-_SIDES: tuple[Side, ...] = ("train", "eval")
+Split = Literal["train", "eval"]
+_SPLITS: tuple[Split, ...] = ("train", "eval")
 
 
 def locate(config: Config, earlier: PinnedData | None = None, *, often: bool = False) -> PinnedData:
@@ -41,16 +41,16 @@ def locate(config: Config, earlier: PinnedData | None = None, *, often: bool = F
     data = PinnedData(
         fingerprints={}, cache=root, commits=earlier.commits if earlier else {}, rules=2
     )
-    sources = [(side, source) for side in _SIDES for source in config.data.sources(side)]
+    sources = [(split, source) for split in _SPLITS for source in config.data.sources(split)]
     for source in client_files.default_eval(config.data) if config.federated else []:
         sources.append(("eval", source))
         data.notes.append(f"The global evaluation is on {source.path}.")
     problems: list[str] = []
-    for number, (side, source) in enumerate(sources):
+    for number, (split, source) in enumerate(sources):
         columns = config.data.columns if source.columns is None else source.columns
         pin = partial(
             _pin,
-            side,
+            split,
             number,
             source.weight,
             columns,
@@ -64,11 +64,11 @@ def locate(config: Config, earlier: PinnedData | None = None, *, often: bool = F
             if paths := _begun_on(config, earlier, number, source):
                 names = some(path.name for path in paths)
                 note = (
-                    f"data.{side}: {source.path}: reads the files that the run began on: {names}."
+                    f"data.{split}: {source.path}: reads the files that the run began on: {names}."
                 )
                 data.rules, found = 1, Selection(list(map(pin, paths)), notes=[note])
             else:
-                selector = Selector(source, side, pin, memo, bool(config.federated), clients, ours)
+                selector = Selector(source, split, pin, memo, bool(config.federated), clients, ours)
                 found = selector.select(data.commits.get(asked))
         except InputError as error:
             problems += error.problems
@@ -77,7 +77,7 @@ def locate(config: Config, earlier: PinnedData | None = None, *, often: bool = F
         data.notes += found.notes
         data.left_out += found.left_out
         data.strays += found.strays
-        data.doubts += found.doubts
+        data.warnings += found.warnings
         data.commits |= {asked: found.commit} if found.commit else {}
     memo.save()
     try:
@@ -122,7 +122,7 @@ def files_of(name: str) -> list[Path]:
 
 
 def _pin(
-    side: Side,
+    split: Split,
     source: int,
     weight: float,
     columns: dict[str, str],
@@ -136,10 +136,10 @@ def _pin(
             fingerprint = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
             size = file.tell()  # What was hashed, of a file that may be growing.
     except OSError as error:
-        raise InputError(f"data.{side}: {path}: {error.strerror}.") from None
+        raise InputError(f"data.{split}: {path}: {error.strerror}.") from None
     return PinnedFile(
         path=path,
-        side=side,
+        side=split,
         source=source,
         weight=weight,
         columns=columns,
@@ -195,10 +195,10 @@ def _template(name: str | None) -> str | None:
 
 
 def needs_hub(config: Config) -> bool:
-    return any(is_hub_name(one.path) for side in _SIDES for one in config.data.sources(side))
+    return any(is_hub_name(one.path) for split in _SPLITS for one in config.data.sources(split))
 
 
 def takes_time(config: Config) -> bool:
     """Whether `locate` may download files, or import `datasets`."""
-    sources = (source for side in _SIDES for source in config.data.sources(side))
+    sources = (source for split in _SPLITS for source in config.data.sources(split))
     return needs_hub(config) or any(one.split or Path(one.path).is_dir() for one in sources)

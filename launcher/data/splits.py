@@ -29,7 +29,7 @@ class SplitChoice:
     other_format: list[str] = field(default_factory=list)
     strays: list[str] = field(default_factory=list)
     """Data files that are in no split, though no card says that they should not be."""
-    doubts: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     @classmethod
     def of_files(cls, names: list[str], instruction: str | None = None) -> "SplitChoice":
@@ -47,7 +47,7 @@ def named_in(instruction: str) -> list[str]:
     return [re.split(r"[\[(]", part)[0].strip() for part in instruction.split("+")]
 
 
-def choose(found: Listing, source: Source, side: str, memo: Memo) -> SplitChoice:
+def choose(found: Listing, source: Source, used_for: str, memo: Memo) -> SplitChoice:
     """Raises ValueError, with a sentence that has the source as its subject."""
     names = [name for name in found.names if is_data(name)]
     if not names:
@@ -59,8 +59,8 @@ def choose(found: Listing, source: Source, side: str, memo: Memo) -> SplitChoice
     )
     splits, guessed = resolved["splits"], not resolved["declared"]
     # A folder that is named for evaluation alone needs no such word in its files' names.
-    usual = _USUAL[side] + ("train",) * (guessed or _is_one_saved(found))
-    instruction = _completed(source.split or "", next((s for s in usual if s in splits), side))
+    usual = _USUAL[used_for] + ("train",) * (guessed or _is_one_saved(found))
+    instruction = _completed(source.split or "", next((s for s in usual if s in splits), used_for))
     instruction = "+".join(splits) if instruction == "all" else instruction
     choice = SplitChoice(instruction, {}, resolved["subset"], resolved["other_format"])
     if guessed and not choice.subset:
@@ -72,16 +72,16 @@ def choose(found: Listing, source: Source, side: str, memo: Memo) -> SplitChoice
         if packed := [name for name in files if not is_readable(name)]:
             raise ValueError(f"only .gz is unpacked while reading. Unpack {some(packed, 3)}.")
         if guessed:
-            choice.doubts += _mixing(split, files, splits, side)
+            choice.warnings += _mixing(split, files, splits, used_for)
         _require_every_shard(files)
         # A slice must be the one that `datasets` would take, so it keeps that order.
         choice.splits[split] = (
             sorted(files, key=natural) if guessed and "[" not in instruction else files
         )
     if guessed and not source.subset:
-        choice.doubts += _subsets_together(choice, splits, source.revision)
+        choice.warnings += _subsets_together(choice, splits, source.revision)
     if options := resolved["unused_options"]:
-        choice.doubts.append(f"These options of its card are not applied: {', '.join(options)}.")
+        choice.warnings.append(f"These options of its card are not applied: {', '.join(options)}.")
     return choice
 
 
@@ -119,9 +119,9 @@ def require_no_test_file(names: list[str]) -> None:
         )
 
 
-def doubts_of_glob(names: list[str], side: str, *, federated: bool = False) -> list[str]:
+def glob_warnings(names: list[str], used_for: str, *, federated: bool = False) -> list[str]:
     hinted = held_out.evident(names) if federated else held_out.hinted(names)
-    if side == "train" and 0 < len(hinted) < len(names):
+    if used_for == "train" and 0 < len(hinted) < len(names):
         return [f"These look held out by their names, and are trained on too: {some(hinted)}."]
     return []
 
@@ -170,7 +170,7 @@ def _no_split(split: str, splits: dict[str, list[str]], strays: list[str]) -> st
     )
 
 
-def _mixing(split: str, files: list[str], splits: dict[str, list[str]], side: str) -> list[str]:
+def _mixing(split: str, files: list[str], splits: dict[str, list[str]], used_for: str) -> list[str]:
     """Names can put a file into two splits, or a test file into `train`."""
     if split != "train":
         trained = set(splits.get("train", ())) if split in splits else set()
@@ -179,11 +179,11 @@ def _mixing(split: str, files: list[str], splits: dict[str, list[str]], side: st
                 f"by their names, {some(shared, 3)} are both train and {split}. {_GLOB}"
             )
         return []
-    if side == "train" and 0 < len(evident := held_out.evident(files)) < len(files):
+    if used_for == "train" and 0 < len(evident := held_out.evident(files)) < len(files):
         raise ValueError(
             f"its train split has {some(evident, 3)} in it, which looks held out. {_GLOB}"
         )
-    return doubts_of_glob(files, side)
+    return glob_warnings(files, used_for)
 
 
 def _require_every_shard(files: list[str]) -> None:

@@ -213,24 +213,24 @@ def _losses(encoder: AnyEncoder, data: PinnedData, report: RowStats) -> list[str
     ]
 
 
-def refuse_empty(side: str, encoder: AnyEncoder, data: PinnedData, report: RowStats) -> InputError:
+def refuse_empty(split: str, encoder: AnyEncoder, data: PinnedData, report: RowStats) -> InputError:
     reasons = _losses(encoder, data, report)
     if report.filtered.count:
         reasons.append(f"Rows dropped by data.transform: {report.filtered.count:,}.")
     too_long = report.cut_off.count or report.dropped.count or report.made_equal.count
     advice = " Raise data.max_length." if too_long else ""
     return InputError(
-        " ".join([f"data.{side}: no row is left with a token to learn.", *reasons]) + advice
+        " ".join([f"data.{split}: no row is left with a token to learn.", *reasons]) + advice
     )
 
 
 def require_readable(data: PinnedData, report: RowStats, rows: Mapping[str, float]) -> None:
     """`rows` counts those of each side's files."""
-    for side, tally in (("train", report.unreadable), ("eval", report.unreadable_held_out)):
-        if 2 * tally.count > rows[side]:
+    for split, tally in (("train", report.unreadable), ("eval", report.unreadable_held_out)):
+        if 2 * tally.count > rows[split]:
             raise InputError(
-                f"data.{side}: the model's tokenizer cannot read these rows. In {tally.count:,} of "
-                f"{rows[side]:,.0f}, most of the query or passage becomes its unknown token, first "
-                f"at {data.files[tally.first[0]].path}:{tally.first[1]}. Take a model that knows "
+                f"data.{split}: the model's tokenizer cannot read these rows. In {tally.count:,} "
+                f"of {rows[split]:,.0f}, most of the query or passage becomes its unknown token, "
+                f"first at {data.files[tally.first[0]].path}:{tally.first[1]}. Take a model that knows "
                 "their script."
             )

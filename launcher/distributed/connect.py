@@ -18,15 +18,15 @@ from launcher.runs.plan import Topology
 _LOOPBACK = "127.0.0.1"
 
 
-def working_device(rank: int, layout: Topology) -> torch.device:
-    if not layout.gpus:
+def working_device(rank: int, topology: Topology) -> torch.device:
+    if not topology.gpus:
         # Otherwise DeepSpeed and accelerate would take any GPU that they can see.
         os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
-        os.environ["LOCAL_RANK"] = str(rank % layout.ranks_per_node)
+        os.environ["LOCAL_RANK"] = str(rank % topology.ranks_per_node)
         return torch.device("cpu")
     visible = torch.cuda.device_count()
     bound = visible == 1 and {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND"} & os.environ.keys()
-    index = 0 if bound else rank % layout.ranks_per_node
+    index = 0 if bound else rank % topology.ranks_per_node
     if index >= visible:
         raise (NodeError if torch.version.cuda or torch.version.hip else RunError)(
             f"this job is to train on GPUs, but torch {torch.__version__} sees {visible} on "
@@ -43,18 +43,18 @@ def working_device(rank: int, layout: Topology) -> torch.device:
 
 
 def meet(
-    rank: int, layout: Topology, mailbox: Mailbox, first_node: str, timeout: int
+    rank: int, topology: Topology, mailbox: Mailbox, first_node: str, timeout: int
 ) -> dist.Store:
     """Rank 0 listens on a port that the kernel chooses, so that two jobs never clash."""
     patience = timedelta(seconds=timeout)
-    host = _LOOPBACK if layout.nodes == 1 else first_node
+    host = _LOOPBACK if topology.nodes == 1 else first_node
     if rank == 0:
-        listener = socket.create_server((_LOOPBACK if layout.nodes == 1 else "", 0), backlog=4096)
+        listener = socket.create_server((_LOOPBACK if topology.nodes == 1 else "", 0), backlog=4096)
         port = listener.getsockname()[1]
         store = dist.TCPStore(
             _LOOPBACK,
             port,
-            layout.ranks,
+            topology.ranks,
             is_master=True,
             timeout=patience,
             wait_for_workers=False,
@@ -65,7 +65,7 @@ def meet(
         while (address := mailbox.address()) is None:
             time.sleep(0.1)
         port = address.port
-        store = dist.TCPStore(socket.gethostbyname(host), port, layout.ranks, timeout=patience)
+        store = dist.TCPStore(socket.gethostbyname(host), port, topology.ranks, timeout=patience)
     os.environ.update(MASTER_ADDR=host, MASTER_PORT=str(port))
     return store
 
@@ -81,25 +81,27 @@ def use_interface_towards(node: str | None) -> None:
 
 
 def join(
-    rank: int, layout: Topology, device: torch.device, store: dist.Store | None, timeout: int
+    rank: int, topology: Topology, device: torch.device, store: dist.Store | None, timeout: int
 ) -> World:
     """Without a store, the ranks meet where their launcher's variables say."""
     os.environ.update(
-        RANK=str(rank), WORLD_SIZE=str(layout.ranks), LOCAL_WORLD_SIZE=str(layout.ranks_per_node)
+        RANK=str(rank),
+        WORLD_SIZE=str(topology.ranks),
+        LOCAL_WORLD_SIZE=str(topology.ranks_per_node),
     )
     # The groups that engines make later would give up after 10 or 30 minutes, whatever this one's.
     patience = timedelta(seconds=timeout)
     set_default_timeout(patience)
     dist.init_process_group(
-        "nccl" if layout.gpus else "gloo",
+        "nccl" if topology.gpus else "gloo",
         store=store,
         rank=rank,
-        world_size=layout.ranks,
+        world_size=topology.ranks,
         timeout=patience,
-        device_id=device if layout.gpus else None,
+        device_id=device if topology.gpus else None,
     )
     total = torch.tensor(rank + 1, device=device)
     dist.all_reduce(total)
-    if total.item() != layout.ranks * (layout.ranks + 1) // 2:
+    if total.item() != topology.ranks * (topology.ranks + 1) // 2:
         raise NodeError(f"an all-reduce gave a wrong sum on {socket.gethostname()}.")
-    return World(rank, layout, device)
+    return World(rank, topology, device)

@@ -14,12 +14,12 @@ class World:
     """torch.distributed is initialised whenever there is a World, even for a single rank."""
 
     rank: int
-    layout: Topology
+    topology: Topology
     device: torch.device
 
     @property
     def size(self) -> int:
-        return self.layout.ranks
+        return self.topology.ranks
 
     @property
     def main(self) -> bool:
@@ -27,7 +27,7 @@ class World:
 
     def alone(self) -> "World":
         """This rank working by itself. Nothing that is given this world waits for the others."""
-        return World(0, Topology(nodes=1, ranks_per_node=1, gpus=self.layout.gpus), self.device)
+        return World(0, Topology(nodes=1, ranks_per_node=1, gpus=self.topology.gpus), self.device)
 
     def all_reduce(self, tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM) -> None:
         if self.size > 1:

@@ -92,14 +92,14 @@ def _replicate(module: nn.Module, world: World) -> nn.Module:
             f"accelerate did not join the {world.size} ranks on {world.device.type}: it chose "
             f"{accelerator.distributed_type.value} on {accelerator.device}. Try engine.type=fsdp."
         )
-    if world.device.type == "cpu" and min(world.layout.nodes, world.layout.ranks_per_node) > 1:
+    if world.device.type == "cpu" and min(world.topology.nodes, world.topology.ranks_per_node) > 1:
         wrapped.register_comm_hook(None, _node_by_node(world))
     return wrapped
 
 
 def _node_by_node(world: World) -> Callable[[None, dist.GradBucket], Future[Tensor]]:
     """NCCL knows the nodes. gloo's ring would carry nearly twice the gradients between them."""
-    size = world.layout.ranks_per_node
+    size = world.topology.ranks_per_node
     node, _ = dist.new_subgroups_by_enumeration(
         [list(range(first, first + size)) for first in range(0, world.size, size)]
     )

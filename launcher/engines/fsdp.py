@@ -136,8 +136,8 @@ def _untied_embedding(module: nn.Module) -> list[nn.Module]:
 
 
 def _mesh(request: EngineRequest, world: World) -> DeviceMesh:
-    layout = world.layout
-    if request.shard_within_node and layout.nodes > 1:
-        shape = (layout.nodes, layout.ranks_per_node)
+    topology = world.topology
+    if request.shard_within_node and topology.nodes > 1:
+        shape = (topology.nodes, topology.ranks_per_node)
         return init_device_mesh(world.device.type, shape, mesh_dim_names=("replicas", "shards"))
     return init_device_mesh(world.device.type, (world.size,), mesh_dim_names=("shards",))

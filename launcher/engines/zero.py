@@ -52,7 +52,7 @@ class Zero:
         self.world = world
         self.partitioned = request.zero_stage == 3
         self.parameters, self.full = trainable(module), is_full(module)
-        settings = deepspeed_config(request, train, hidden, world.layout.gpus)
+        settings = deepspeed_config(request, train, hidden, world.topology.gpus)
         move_buffers(module, world.device)
         # Every rank reads the base itself. DeepSpeed would send all of it from rank 0 once more.
         with internals.without_broadcasts(), handing_back_weights(self.partitioned):

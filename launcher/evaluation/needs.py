@@ -1,6 +1,6 @@
 """What an evaluation runs on: one rank, with one model at a time."""
 
-from launcher.cluster import layout
+from launcher.cluster import topology
 from launcher.config.engine_request import EngineRequest
 from launcher.config.schema import AdapterConfig, Config
 from launcher.config.series import EvaluateConfig
@@ -76,7 +76,7 @@ def memory(config: Config, plan: Plan) -> int:
     config = unquantized(config) if config.merges else config
     if config.merge and config.merge.dtype in ("auto", "float32"):
         config = in_float32(config)  # The result may be stored so.
-    rank = layout.planned(config)
+    rank = topology.planned(config)
     request = engine(config, plan, (gpu_memory(config) or 24 * 2**30) if rank.gpus else None)
     longest = max(plan.longest, (config.data.max_length or 1024) * config.task.sequences_together)
     choice = Strategy(

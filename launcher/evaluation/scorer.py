@@ -66,11 +66,13 @@ def score(folder: RunFolder, world: World) -> Scores:
     today = _HeldOut.of(config, plan.model, plan.data)
     today, seen = _unseen(today, request.seen)
     plan.model = request.served or plan.model
-    gpu = torch.cuda.get_device_properties(world.device).total_memory if world.layout.gpus else None
+    gpu = (
+        torch.cuda.get_device_properties(world.device).total_memory if world.topology.gpus else None
+    )
     built = needs.in_float32(config) if _is_float32(request.served) else config
     plan.engine = needs.engine(built, plan, gpu)
     loop = build(folder, built, plan, today.data, world, Control())
-    scores = _judged(loop, today, folder.path.with_name("today"))
+    scores = _scored(loop, today, folder.path.with_name("today"))
     scores.trained_on = int(today.among(today.data.train)[row_ends(today.examples.rows)].sum())
     scores.seen_by_current, then = seen, None
     try:
@@ -78,7 +80,7 @@ def score(folder: RunFolder, world: World) -> Scores:
     except InputError as error:
         scores.earlier_problem = error.problems[0]
     if then:
-        scores.earlier = _judged(loop, then, folder.path.with_name("earlier"))
+        scores.earlier = _scored(loop, then, folder.path.with_name("earlier"))
         scores.earlier.has_other_rows = not then.contents <= today.contents
     # Last, since generating changes the model's attention.
     if config.task.generates_answers and (config.evaluate or EvaluateConfig()).generate:
@@ -116,7 +118,7 @@ def _earlier(rows: RunRows, today: _HeldOut) -> _HeldOut | None:
     return then if len(then.examples) and then.contents != today.contents else None
 
 
-def _judged(loop: Loop, rows: _HeldOut, name: Path) -> Scores:
+def _scored(loop: Loop, rows: _HeldOut, name: Path) -> Scores:
     examples = rows.examples
     # What a task notes of the untrained model, as DPO does its reference, is noted of the base.
     start = name.with_name(f"{name.name}-{zlib.crc32(examples.lengths.tobytes())}")
@@ -124,7 +126,7 @@ def _judged(loop: Loop, rows: _HeldOut, name: Path) -> Scores:
         raise InputError("its rows are tokenized unlike the base's, which is their reference.")
     loop = replace(loop, examples=rows.data.train, held_out=examples)
     loop.start(start, trained=[])
-    parts, weights = loop.judge(0)
+    parts, weights = loop.score(0)
     table = examples.rows
     prompts = table["prompt"].tolist()
     return Scores(
@@ -140,10 +142,10 @@ def _judged(loop: Loop, rows: _HeldOut, name: Path) -> Scores:
 def _add_answers(scores: Scores, loop: Loop, rows: _HeldOut) -> None:
     if rows.config.data.train_on_prompt:
         # The marks of the trained tokens are what tells a prompt from its answer.
-        marked = rows.config.data.model_copy(update={"train_on_prompt": False})
+        masked = rows.config.data.model_copy(update={"train_on_prompt": False})
         try:
             rows = _HeldOut.of(
-                rows.config.model_copy(update={"data": marked}), rows.model, rows.pinned
+                rows.config.model_copy(update={"data": masked}), rows.model, rows.pinned
             )
         except InputError:  # Every answer is cut off.
             return

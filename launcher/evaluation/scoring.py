@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from launcher import events, imports
-from launcher.cluster import environment, layout
+from launcher.cluster import environment, topology
 from launcher.config.schema import Config
 from launcher.errors import InputError, RunError
 from launcher.runs import faults, warnings
@@ -28,7 +28,7 @@ def _alone(config: Config) -> "World":
 
     from launcher.distributed import connect
 
-    one = layout.planned(config).model_copy(update={"nodes": 1, "ranks_per_node": 1})
+    one = topology.planned(config).model_copy(update={"nodes": 1, "ranks_per_node": 1})
     device = connect.working_device(0, one)
     connect.use_interface_towards(None)
     return connect.join(0, one, device, dist.HashStore(), config.train.hang_timeout)

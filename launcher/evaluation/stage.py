@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from launcher import events
-from launcher.cluster import environment, layout
+from launcher.cluster import environment, topology
 from launcher.config.schema import Config
 from launcher.config.series import Command, EvaluateConfig
 from launcher.errors import InputError, RunError
@@ -64,7 +64,7 @@ def evaluate(
         earlier_still_held_out=bool(earlier) and not earlier["candidate"].has_other_rows,
         earlier_problem=problem,
         samples=_samples(scores),
-        gpu_seconds=(time.monotonic() - started) * layout.planned(config).gpus,
+        gpu_seconds=(time.monotonic() - started) * topology.planned(config).gpus,
     )
     return evaluation, [file.path for file in candidate.plan.data.files]
 

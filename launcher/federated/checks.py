@@ -69,7 +69,9 @@ def summary(config: Config, everyone: list[Client]) -> tuple[int, str]:
     )
 
 
-def doubts(config: Config, plan: Plan, everyone: list[Client], parallel: int) -> Iterator[str]:
+def plan_warnings(
+    config: Config, plan: Plan, everyone: list[Client], parallel: int
+) -> Iterator[str]:
     """`parallel` is how many clients can train at once."""
     federated = settings(config)
     drawn = per_round(federated, len(everyone))

@@ -33,7 +33,7 @@ class LocalRound:
     train: TrainConfig
     steps: int
     steps_before: int
-    """Of all earlier turns, in the order in which a single process takes them."""
+    """Of all earlier local rounds, in the order in which a single process takes them."""
 
 
 def settings(config: Config) -> FederatedConfig:
@@ -78,10 +78,10 @@ def per_round(federated: FederatedConfig, count: int) -> int:
     return max(math.floor(round(federated.client_fraction * count, 6)), 1)
 
 
-def turns(
+def local_rounds(
     config: Config, everyone: list[Client], number: int, steps_before: int
 ) -> list[LocalRound]:
-    """A round's turns, which depend on nothing but the config, the data and its number."""
+    """A round's local rounds, which depend on nothing but the config, the data and its number."""
     draw = np.random.RandomState([*divmod(config.train.seed, 2**32), number, len(everyone)])
     drawn = draw.permutation(len(everyone))[: per_round(settings(config), len(everyone))]
     planned = []
@@ -108,4 +108,8 @@ def local_training(config: Config, client: Client, number: int) -> TrainConfig:
 
 def all_steps(config: Config, everyone: list[Client]) -> int:
     numbers = range(1, settings(config).rounds + 1)
-    return sum(turn.steps for number in numbers for turn in turns(config, everyone, number, 0))
+    return sum(
+        local_round.steps
+        for number in numbers
+        for local_round in local_rounds(config, everyone, number, 0)
+    )

@@ -21,46 +21,50 @@ class Journal:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._turns: deque[LocalRound] = deque()
+        self._local_rounds: deque[LocalRound] = deque()
         self._parent = ""
         self._copied = 0
         self._earlier: list[dict[str, Any]] | None = []
 
-    def begin_round(self, turns: list[LocalRound], parent: str) -> None:
-        self._turns, self._parent, self._copied = deque(turns), parent, 0
+    def begin_round(self, local_rounds: list[LocalRound], parent: str) -> None:
+        self._local_rounds, self._parent, self._copied = deque(local_rounds), parent, 0
         self.catch_up()
 
     def start(self) -> None:
-        """The finished rounds have been told again, and replace the file all at once."""
-        path, told = self._store.run.metrics, self._earlier or []
-        lost = set(range(1, told[-1]["step"] + 1)) if told else set()
-        lost -= {line["step"] for line in told if "loss" in line}
+        """The finished rounds have been replayed, and replace the file all at once."""
+        path, replayed = self._store.run.metrics, self._earlier or []
+        lost = set(range(1, replayed[-1]["step"] + 1)) if replayed else set()
+        lost -= {line["step"] for line in replayed if "loss" in line}
         # Where a client's own file has lost a step, this one may still have it.
         kept = [line for line in read(path) if "loss" in line and line["step"] in lost]
-        joined = sorted([*kept, *told], key=lambda line: line["step"])
+        joined = sorted([*kept, *replayed], key=lambda line: line["step"])
         atomic.write_text(path, "".join(json.dumps(line) + "\n" for line in joined))
         self._earlier = None
 
     def catch_up(self) -> None:
         """Copy as far as the first client that is still training."""
-        while self._turns:
-            turn = self._turns[0]
-            folder = self._store.client_folder(turn)
+        while self._local_rounds:
+            local_round = self._local_rounds[0]
+            folder = self._store.client_folder(local_round)
             # NFS remembers that a name was missing, but a listing makes it look again.
             finished = self._earlier is not None or folder in folder.parent.glob("*")
-            source = RunFolder(folder) if finished else self._store.scratch(turn, self._parent)
-            where = {"round": turn.round, "client": turn.client.name}
+            source = (
+                RunFolder(folder) if finished else self._store.scratch(local_round, self._parent)
+            )
+            where = {"round": local_round.round, "client": local_round.client.name}
             for line in _steps(source.metrics, self._copied):
                 self._copied = step = line["step"]
-                self._write(line | {"step": turn.steps_before + step, **where, "local_step": step})
+                self._write(
+                    line | {"step": local_round.steps_before + step, **where, "local_step": step}
+                )
             if not finished:
                 return
-            self._turns.popleft()
+            self._local_rounds.popleft()
             self._copied = 0
 
     def end_round(self, record: RoundRecord) -> None:
         self.catch_up()
-        self._turns.clear()
+        self._local_rounds.clear()
         line: dict[str, Any] = {"step": record.step, "round": record.round, **record.evaluation}
         if record.aggregation_error is not None:
             line["aggregation_error"] = record.aggregation_error

@@ -1,4 +1,4 @@
-"""One client's turn: the ordinary loop on its rows, from the global adapter."""
+"""One client's local round: the ordinary loop on its rows, from the global adapter."""
 
 import copy
 import math
@@ -42,7 +42,7 @@ class ClientFailed(RunError):
 
 def begin_from(loop: Loop, tensors: dict[str, Tensor]) -> None:
     """Give the model these weights, and an optimizer that remembers nothing."""
-    keys = loop.checkpoints.layout.keys
+    keys = loop.checkpoints.adapter_format.keys
 
     def source(name: str, part: Part) -> Tensor:
         loop.control.heartbeat()
@@ -61,25 +61,25 @@ class LocalTraining:
     store: Store
     after_step: Callable[[], object]
 
-    def train(self, turn: LocalRound, last: RoundRecord) -> bool:
+    def train(self, local_round: LocalRound, last: RoundRecord) -> bool:
         """Store the client's result. False if a signal came; what was done by then is saved."""
-        scratch = self.store.scratch(turn, last.lineage)
-        loop = self._own_loop(turn, scratch)
-        progress = loop.checkpoints.resume(turn.train.keep_best)
-        self._prepare(loop, turn, self.store.weights(last), fresh=not progress.step)
+        scratch = self.store.scratch(local_round, last.lineage)
+        loop = self._own_loop(local_round, scratch)
+        progress = loop.checkpoints.resume(local_round.train.keep_best)
+        self._prepare(loop, local_round, self.store.weights(last), fresh=not progress.step)
         record = ClientRecord(
-            round=turn.round,
-            client=turn.client.name,
+            round=local_round.round,
+            client=local_round.client.name,
             parent=last.lineage,
             examples=len(loop.examples),
-            steps=turn.steps,
+            steps=local_round.steps,
         )
         try:
             if not loop.run(progress):
                 return False
         except NotFinite as error:
             self._leave_out(record, str(error))
-        on_main(loop.world, lambda: self._keep(turn, record, loop.checkpoints, progress))
+        on_main(loop.world, lambda: self._keep(local_round, record, loop.checkpoints, progress))
         return not loop.stopping
 
     def _leave_out(self, record: ClientRecord, reason: str) -> None:
@@ -88,40 +88,44 @@ class LocalTraining:
             raise ClientFailed.of(record.client, record.round, reason)
         record.left_out = reason
 
-    def _own_loop(self, turn: LocalRound, scratch: RunFolder) -> Loop:
-        loop, client = self.loop, turn.client
-        label = f"round {turn.round}, client {client.name}"
+    def _own_loop(self, local_round: LocalRound, scratch: RunFolder) -> Loop:
+        loop, client = self.loop, local_round.client
+        label = f"round {local_round.round}, client {client.name}"
         return replace(
             loop,
             examples=loop.examples.subset(client.train),
             held_out=loop.examples.subset(client.held_out) or None,
-            train=turn.train,
+            train=local_round.train,
             checkpoints=replace(loop.checkpoints, run=scratch),
             listeners=[
-                *metrics.writers(loop.world, scratch.metrics, turn.steps, label),
+                *metrics.writers(loop.world, scratch.metrics, local_round.steps, label),
                 lambda _: self.after_step(),
             ],
         )
 
     def _prepare(
-        self, loop: Loop, turn: LocalRound, tensors: dict[str, Tensor], fresh: bool
+        self, loop: Loop, local_round: LocalRound, tensors: dict[str, Tensor], fresh: bool
     ) -> None:
-        if rank := self.settings.client_ranks.get(turn.client.name):
+        if rank := self.settings.client_ranks.get(local_round.client.name):
             silence(tensors, self.layers, rank)
         if fresh:
             begin_from(loop, tensors)
         if self.settings.proximal_mu:
-            keys, device = loop.checkpoints.layout.keys, loop.world.device
+            keys, device = loop.checkpoints.adapter_format.keys, loop.world.device
             weights = {name: tensors[key].to(device) for name, key in keys.items()}
             loop.proximal = ProximalTerm(weights, self.settings.proximal_mu)
 
     def _keep(
-        self, turn: LocalRound, record: ClientRecord, checkpoints: Checkpoints, progress: TrainState
+        self,
+        local_round: LocalRound,
+        record: ClientRecord,
+        checkpoints: Checkpoints,
+        progress: TrainState,
     ) -> None:
         scratch = checkpoints.run
-        with atomic.new_folder(self.store.client_folder(turn)) as folder:
+        with atomic.new_folder(self.store.client_folder(local_round)) as folder:
             if not record.left_out:
-                step = progress.result_step(turn.train.keep_best)
+                step = progress.result_step(local_round.train.keep_best)
                 if not checkpoints.intact(step):
                     self.store.clear_scratch(scratch)
                     raise RunError(f"Client {record.client}'s result was damaged. Submit again.")
@@ -130,7 +134,7 @@ class LocalTraining:
                     self._write_adapter(folder, tensors, record.client)
                     record.result_step, record.eval_loss = step, progress.eval_losses.get(step)
                     record.sha256 = digest(folder)
-                    moved = learning_rate(turn.train, step, turn.steps) > 0
+                    moved = learning_rate(local_round.train, step, local_round.steps) > 0
                     record.trained = moved and checkpoints.had_gradient(step)
                 else:
                     self._leave_out(
@@ -146,7 +150,7 @@ class LocalTraining:
         self.store.clear_scratch(scratch)
 
     def _write_adapter(self, folder: Path, tensors: dict[str, Tensor], client: str) -> None:
-        config = copy.copy(self.loop.checkpoints.layout.config)
+        config = copy.copy(self.loop.checkpoints.adapter_format.config)
         if rank := self.settings.client_ranks.get(client):
             tensors = cut(tensors, self.layers, rank)
             # It trained at the global adapter's scale, which its own config must give too.

@@ -37,8 +37,8 @@ class Server:
         self.run, self.config, self.everyone = run, config, everyone
         self.loop, self.world = loop, world
         self.settings = clients.settings(config)
-        self.layout = loop.checkpoints.layout
-        self.layers = factors_of(loop.task.module, self.layout.keys)
+        self.adapter_format = loop.checkpoints.adapter_format
+        self.layers = factors_of(loop.task.module, self.adapter_format.keys)
         self.store = Store(run)
         self.journal = Journal(self.store)
         self.team = Team(world, loop.control, 2 * max(config.train.hang_timeout, 1800))
@@ -53,7 +53,7 @@ class Server:
             last = self._round(last)
         if last is None:
             return None
-        on_main(self.world, self._judge)
+        on_main(self.world, self._score)
         return last
 
     def _resume(self) -> RoundRecord | None:
@@ -67,7 +67,7 @@ class Server:
         last, records = None, self.store.intact_rounds()
         for record in records:
             if last:
-                self.journal.begin_round(self._turns(last), last.lineage)
+                self.journal.begin_round(self._local_rounds(last), last.lineage)
             self.journal.end_round(last := record)
         self.journal.start()
         for record in records:
@@ -82,8 +82,8 @@ class Server:
             client, reason = next(iter(left_out.items()))
             raise ClientFailed.of(client, number, reason)
 
-    def _turns(self, last: RoundRecord) -> list[LocalRound]:
-        return clients.turns(self.config, self.everyone, last.round + 1, last.step)
+    def _local_rounds(self, last: RoundRecord) -> list[LocalRound]:
+        return clients.local_rounds(self.config, self.everyone, last.round + 1, last.step)
 
     def _first_round(self) -> RoundRecord | None:
         weights = self.loop.checkpoints.weights()
@@ -95,21 +95,27 @@ class Server:
         return self._close(on_main(self.world, write))
 
     def _round(self, last: RoundRecord) -> RoundRecord | None:
-        number, turns = last.round + 1, self._turns(last)
+        number, local_rounds = last.round + 1, self._local_rounds(last)
 
         def open_round() -> list[str]:
-            finished = self.store.open_round(number, last.lineage, turns)
-            self.journal.begin_round(turns, last.lineage)
+            finished = self.store.open_round(number, last.lineage, local_rounds)
+            self.journal.begin_round(local_rounds, last.lineage)
             left_out = {own.client: own.left_out for own in finished if own.left_out}
             self._require_allowed(number, left_out)
             return [own.client for own in finished]
 
         finished = set(on_main(self.world, open_round))
-        waiting = [turn for turn in turns if turn.client.name not in finished]
+        waiting = [
+            local_round for local_round in local_rounds if local_round.client.name not in finished
+        ]
         if self.loop.world.size < self.world.size:
             # The longest first, so that the ranks finish at about the same time.
             lengths = self.loop.examples.lengths
-            waiting.sort(key=lambda turn: -turn.steps * lengths[turn.client.train].mean())
+            waiting.sort(
+                key=lambda local_round: (
+                    -local_round.steps * lengths[local_round.client.train].mean()
+                )
+            )
             places = iter(lambda: self.team.take(str(number)), None)
         else:
             places = count()
@@ -120,12 +126,12 @@ class Server:
         except ClientFailed as error:
             self.team.fail(str(error))
         self.team.meet(f"trained {number}", self._copy_metrics)
-        if on_main(self.world, self.team.told_to_stop):
+        if on_main(self.world, self.team.stop_requested):
             self._copy_metrics()
             on_main(self.world, self.team.raise_failure)
             return None
         with room_needed():
-            record = self._aggregate(last, turns) if self.world.main else last
+            record = self._aggregate(last, local_rounds) if self.world.main else last
         self.team.meet(f"aggregated {number}")
         return self._close(on_main(self.world, lambda: record))
 
@@ -137,17 +143,19 @@ class Server:
         if self.world.main:
             self.journal.catch_up()
 
-    def _aggregate(self, last: RoundRecord, turns: list[LocalRound]) -> RoundRecord:
+    def _aggregate(self, last: RoundRecord, local_rounds: list[LocalRound]) -> RoundRecord:
         self.journal.catch_up()
         sizes, left_out, trained = {}, {}, False
-        for turn in turns:
-            if (own := self.store.client(turn)) is None:
-                raise RunError(f"Rank 0 cannot see {self.store.client_folder(turn)}. Submit again.")
+        for local_round in local_rounds:
+            if (own := self.store.client(local_round)) is None:
+                raise RunError(
+                    f"Rank 0 cannot see {self.store.client_folder(local_round)}. Submit again."
+                )
             if own.left_out:
                 left_out[own.client] = own.left_out
                 reason = own.left_out[0].lower() + own.left_out[1:]
                 warn(self.world, f"client {own.client} is left out of round {own.round}: {reason}")
-            elif own.sha256 != digest(folder := self.store.client_folder(turn)):
+            elif own.sha256 != digest(folder := self.store.client_folder(local_round)):
                 raise damaged(folder)
             else:
                 sizes[own.client], trained = own.examples, trained or own.trained
@@ -167,8 +175,8 @@ class Server:
                 self.world.device,
                 self.team.heartbeat,
             )
-        weights = {name: tensors[key] for name, key in self.layout.keys.items()}
-        step = last.step + sum(turn.steps for turn in turns)
+        weights = {name: tensors[key] for name, key in self.adapter_format.keys.items()}
+        step = last.step + sum(local_round.steps for local_round in local_rounds)
         record = self._write(number, last.lineage, step, weights)
         record.weights, record.left_out, record.aggregation_error = shares, left_out, error
         record.trained = trained
@@ -181,7 +189,7 @@ class Server:
     ) -> RoundRecord:
         adapter = self.run.rounds.adapter(number)
         with atomic.new_folder(adapter) as folder:
-            self.layout.write(folder, weights)
+            self.adapter_format.write(folder, weights)
             own = lineage(parent, digest(folder))
             manifest.write(folder, "round")
         return RoundRecord(round=number, parent=parent, lineage=own, step=step)
@@ -207,7 +215,7 @@ class Server:
         on_main(self.world, write)
         return record
 
-    def _judge(self) -> None:
+    def _score(self) -> None:
         records = self.run.rounds.finished()
         if not any(record.weights for record in records):
             client, reason = next(iter(records[1].left_out.items()))

@@ -26,7 +26,7 @@ def federate(run: RunFolder, data: Prepared, loop: Loop, world: World) -> bool:
     def finish() -> None:
         adapter, digest = run.rounds.adapter(last.round), server.store.checked_digest(last)
         companions = data.tokenizer_folder, plan.model.path, data.stop_token_ids
-        server.layout.publish(adapter, digest, run.adapter, *companions)
+        server.adapter_format.publish(adapter, digest, run.adapter, *companions)
         emit(Finished(step=last.step, path=run.adapter))
 
     on_main(world, finish)

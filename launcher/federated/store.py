@@ -64,15 +64,15 @@ class Store:
         self.run.write("federation", FederationOrigin(lineage=self.origin(), clients=of_files))
         return of_files
 
-    def client_folder(self, turn: LocalRound) -> Path:
-        return self.run.rounds.clients(turn.round) / turn.client.name
+    def client_folder(self, local_round: LocalRound) -> Path:
+        return self.run.rounds.clients(local_round.round) / local_round.client.name
 
-    def client(self, turn: LocalRound) -> ClientRecord | None:
-        return read(self.client_folder(turn) / CLIENT_RECORD, ClientRecord)
+    def client(self, local_round: LocalRound) -> ClientRecord | None:
+        return read(self.client_folder(local_round) / CLIENT_RECORD, ClientRecord)
 
-    def scratch(self, turn: LocalRound, parent: str) -> RunFolder:
+    def scratch(self, local_round: LocalRound, parent: str) -> RunFolder:
         """While a client trains, it is a small run with checkpoints and metrics of its own."""
-        return RunFolder(self._scratch(turn.round, parent) / turn.client.name)
+        return RunFolder(self._scratch(local_round.round, parent) / local_round.client.name)
 
     def clear_scratch(self, scratch: RunFolder) -> None:
         if not scratch.path.is_symlink():
@@ -107,11 +107,13 @@ class Store:
             parent = record.lineage
         return records
 
-    def open_round(self, number: int, parent: str, turns: list[LocalRound]) -> list[ClientRecord]:
+    def open_round(
+        self, number: int, parent: str, local_rounds: list[LocalRound]
+    ) -> list[ClientRecord]:
         """Clear away what a round must not use, and return the clients that have finished it."""
         rounds, scratch = self.run.rounds, self._scratch(number, parent)
         (rounds.folder(number) / ROUND_RECORD).unlink(missing_ok=True)
-        names = {turn.client.name for turn in turns}
+        names = {local_round.client.name for local_round in local_rounds}
         self.make_room(rounds.adapter(number))
         clear_partials(rounds.clients(number))
         for other in set(self.run.checkpoints.glob("round-*")) - {scratch}:

@@ -32,11 +32,11 @@ class Team:
     def heartbeat(self) -> None:
         """Say that this rank is at work, and pass on a stop signal."""
         self._control.heartbeat()
-        self._store.add("beats", 1)
-        self.told_to_stop()
+        self._store.add("heartbeats", 1)
+        self.stop_requested()
 
-    def told_to_stop(self) -> bool:
-        """Whether any rank was. From then on, this one counts as signalled too."""
+    def stop_requested(self) -> bool:
+        """Whether any rank got a stop signal. From then on, this one counts as signalled too."""
         if self._control.stop_signal:
             self._store.set("stop", str(int(self._control.stop_signal)))
         elif self._store.check(["stop"]):
@@ -54,19 +54,19 @@ class Team:
             raise RunError(self._store.get("failure").decode())
 
     def meet(self, place: str, meanwhile: Callable[[], object] = lambda: None) -> None:
-        """Wait for all ranks. Only those that work can hang, so those that wait keep beating."""
-        self.told_to_stop()
+        """Wait for all ranks. Only those that work can hang, so the others keep their heartbeat."""
+        self.stop_requested()
         arrived = self._store.add(f"place {place}", 1)
-        beats, in_vain, pause = -1, 0.0, 0.001
+        heartbeats, without_progress, pause = -1, 0.0, 0.001
         while arrived < self._world.size:
             time.sleep(pause := min(2 * pause, 0.2))
             self._control.heartbeat()
-            self.told_to_stop()
+            self.stop_requested()
             meanwhile()
             # Not by the clock, which goes on while Slurm has the job suspended.
-            before, beats = beats, self._store.add("beats", 0)
-            in_vain = in_vain + pause if beats == before else 0
-            if in_vain > self._patience:
+            before, heartbeats = heartbeats, self._store.add("heartbeats", 0)
+            without_progress = without_progress + pause if heartbeats == before else 0
+            if without_progress > self._patience:
                 raise RunError(
                     f"The other ranks finished no step for {self._patience} s. If they are only "
                     "slow, raise train.hang_timeout. Submit again to continue."

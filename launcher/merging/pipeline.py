@@ -130,7 +130,7 @@ def _merge(job: MergeJob, folder: Path) -> MergeReport:
             "checks": [check for check, why_not in reasons.items() if not why_not],
             "not_checked": {check: why_not for check, why_not in reasons.items() if why_not},
             "logits": logits,
-            "warnings": [*notes, *rounding.doubts(survival, dtype)],
+            "warnings": [*notes, *rounding.warnings(survival, dtype)],
             "seconds": {name: round(value, 3) for name, value in seconds.items()},
         }
     )

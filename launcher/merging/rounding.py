@@ -61,7 +61,7 @@ def survival(changed: list[Sums]) -> Survival:
     )
 
 
-def doubts(survival: Survival, dtype: str) -> Iterator[str]:
+def warnings(survival: Survival, dtype: str) -> Iterator[str]:
     if survival.is_poor:
         finer = ", or --dtype float16 at the same size" if dtype == "bfloat16" else ""
         yield (

@@ -27,9 +27,9 @@ def entry(run: Path, current: str | None) -> dict[str, Any]:
         "name": run.name,
         "started": (run / "state").stat().st_mtime,
         "why": "not known",
-        "inputs": dict.fromkeys(("data", "base", "settings", "judging"), ""),
+        "inputs": dict.fromkeys(("data", "base", "settings", "evaluation"), ""),
         "against": rival and Path(rival).name,
         "submissions": 1,
         "outcome": outcome,
-        "told": outcome,
+        "notified": outcome,
     }

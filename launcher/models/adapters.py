@@ -51,7 +51,7 @@ _POSITIVE = ("r", "lora_alpha", "group_size")
 def peft_config(config: Config, init_from: PinnedModel | None) -> peft.PeftConfig:
     """A fresh object on each call, because PEFT writes into it."""
     if init_from:
-        return _continued(config, init_from)
+        return _from_initial(config, init_from)
     kind = config.adapter.type
     options = _checked(kind, config.adapter.peft_options)
     defaults: dict[str, Any] = {"task_type": "CAUSAL_LM"}
@@ -120,7 +120,7 @@ def _value(kind: str, key: str, value: Any, hint: Any) -> Any:
     return value
 
 
-def _continued(config: Config, init_from: PinnedModel) -> peft.PeftConfig:
+def _from_initial(config: Config, init_from: PinnedModel) -> peft.PeftConfig:
     where = f"adapter.init_from: {init_from.name}"
     try:
         stored = peft.PeftConfig.from_pretrained(str(init_from.path))

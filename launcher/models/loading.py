@@ -19,8 +19,8 @@ from launcher.config.schema import Config
 from launcher.errors import InputError
 from launcher.models import purpose
 from launcher.models.adapters import peft_config
-from launcher.models.continued import Continued
 from launcher.models.full import Full
+from launcher.models.init_from import InitialAdapter
 from launcher.models.quantized import load_quantized
 from launcher.models.tokens import add_tokens
 from launcher.models.weights import Weights, load_lazily, placeholder, unmap
@@ -38,7 +38,7 @@ def skeleton(
     """The model on the meta device, with the same modules and shapes as in training."""
     bitsandbytes.import_offline()
     adapter = None if config.full else peft_config(config, init_from)
-    start = Continued(init_from, adapter, model.name) if init_from else None
+    start = InitialAdapter(init_from, adapter, model.name) if init_from else None
     kind = kinds.kind(config, model)
     with torch.device("meta"):
         base = purpose.auto_class(kind).from_config(
@@ -81,7 +81,7 @@ def load(
     if adapter is None:
         return Full(base, kinds.kind(config, model), new_token_ids), weights
     base.requires_grad_(False)
-    start = Continued(init_from, adapter, model.name) if init_from else None
+    start = InitialAdapter(init_from, adapter, model.name) if init_from else None
     _fit(config, model, base, adapter, start, new_token_ids, end_tokens)
     for name, module in base.named_modules():
         if name.endswith(tuple(adapter.modules_to_save or ())):  # PEFT is about to copy these.
@@ -103,7 +103,7 @@ def _fit(
     model: PinnedModel,
     base: PreTrainedModel,
     adapter: peft.PeftConfig,
-    start: Continued | None,
+    start: InitialAdapter | None,
     new_token_ids: Sequence[int],
     end_tokens: Sequence[int],
 ) -> None:

@@ -28,12 +28,12 @@ def expendable(base: PreTrainedModel, kind: Kind) -> list[str]:
     ]
 
 
-def fit(adapter: peft.PeftConfig, base: PreTrainedModel, kind: Kind, continued: bool) -> None:
+def fit(adapter: peft.PeftConfig, base: PreTrainedModel, kind: Kind, has_init_from: bool) -> None:
     """Change the adapter's config in place."""
     adapter.task_type, names = kind, expendable(base, kind)
     if kind == "SEQ_CLS":
         adapter.modules_to_save = list(dict.fromkeys([*(adapter.modules_to_save or ()), *names]))
-    elif names and not continued and getattr(adapter, "exclude_modules", True) is None:
+    elif names and not has_init_from and getattr(adapter, "exclude_modules", True) is None:
         inner = (name for name, _ in base.named_modules() if name.partition(".")[0] in names)
         adapter.exclude_modules = set(inner)
 

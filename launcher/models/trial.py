@@ -61,7 +61,7 @@ def once_per_kind(trial: Callable[..., bool]) -> Callable[..., bool]:
     verdicts: dict[object, bool] = {}
 
     @wraps(trial)
-    def judge(module: nn.Module, *details: object) -> bool:
+    def cached(module: nn.Module, *details: object) -> bool:
         settings, held = _contents(module)
         values = [vars(v) if isinstance(v, PreTrainedConfig) else v for v in settings.values()]
         kind = type(module), type(module).forward, repr([list(settings), values, held, details])
@@ -70,7 +70,7 @@ def once_per_kind(trial: Callable[..., bool]) -> Callable[..., bool]:
                 verdicts[kind] = trial(module, *details)
         return verdicts[kind]
 
-    return judge
+    return cached
 
 
 def agree(

@@ -83,13 +83,13 @@ def _finite(value: Any) -> bool:
 
 
 def _history(entries: list[RunEntry]) -> charts.Chart | None:
-    judged = [(entry, entry.verdict) for entry in entries if entry.verdict]
-    if not judged:
+    gated = [(entry, entry.verdict) for entry in entries if entry.verdict]
+    if not gated:
         return None
-    metric = judged[-1][1].metric
+    metric = gated[-1][1].metric
     runs = [
         (entry.number, str(entry.outcome), verdict.candidate, verdict.incumbent)
-        for entry, verdict in judged
+        for entry, verdict in gated
         if verdict.metric == metric
     ]
     return charts.history(f"The gate's {metric}, on each run's own held-out rows", runs)

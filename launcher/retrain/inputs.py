@@ -54,9 +54,9 @@ def find(config: Config) -> Found:
         data=snapshot.fingerprint([p.file for p in parts], [p.fingerprint() for p in parts]),
         base=_digest(base.fingerprint, start and start.fingerprint),
         settings=_digest(data.template, config.data.eval_size, merge),
-        judging=_digest(evaluate, config.retrain.gate.model_dump(exclude_defaults=True)),
+        evaluation=_digest(evaluate, config.retrain.gate.model_dump(exclude_defaults=True)),
     )
-    return Found(inputs, base, parts, data.doubts + warnings + lasting, lasting)
+    return Found(inputs, base, parts, data.warnings + warnings + lasting, lasting)
 
 
 def changed_setup(run: RunFolder, before: Inputs, config: Config, found: Found) -> list[str]:

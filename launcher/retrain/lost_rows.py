@@ -12,10 +12,10 @@ from launcher.runs.plan import PinnedFile
 def too_many(config: Config, parts: list[FilePrefix], run: RunFolder) -> str | None:
     """A sentence on the side that has lost more than `retrain.max_lost_share`."""
     plan, most = run.stored_plan(), config.retrain.max_lost_share
-    for side in ("train", "eval") if plan and most < 1 else ():
+    for split in ("train", "eval") if plan and most < 1 else ():
         assert plan
-        then = [file for file in plan.data.files if file.side == side]
-        now = [part for part in parts if part.file.side == side]
+        then = [file for file in plan.data.files if file.side == split]
+        now = [part for part in parts if part.file.side == split]
         if not now or all(_goes_on(file, now) for file in then):
             continue
         if all(file.path.is_file() and file.path.stat().st_size == file.size for file in then):
@@ -25,7 +25,9 @@ def too_many(config: Config, parts: list[FilePrefix], run: RunFolder) -> str | N
             total = sum(file.used for file in then)
             lost, unit = total - sum(part.file.used for part in now), "bytes"
         if lost > most * total:
-            return f"data.{side} has lost {lost:,} of the {total:,} {unit} that {run.path.name} had"
+            return (
+                f"data.{split} has lost {lost:,} of the {total:,} {unit} that {run.path.name} had"
+            )
     return None
 
 

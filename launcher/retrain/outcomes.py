@@ -29,7 +29,7 @@ Messenger = Literal["webhook", "notify"]
 
 _MESSENGERS: tuple[Messenger, ...] = ("webhook", "notify")
 _NOTIFY_SECONDS = 90
-_TICKS, _DAYS = 5, 3
+_CALLS, _DAYS = 5, 3
 """A message is given up once it has failed in this many ticks, and is this old."""
 
 
@@ -58,7 +58,7 @@ class _Message(BaseModel):
         """Whether it is worth another try."""
         self.failures += 1
         self.not_before = time.time() + (failure.away or 0)
-        return self.failures < _TICKS or time.time() < self.made + _DAYS * 86400
+        return self.failures < _CALLS or time.time() < self.made + _DAYS * 86400
 
 
 class _Outbox(BaseModel):
@@ -86,7 +86,7 @@ def note_failure(series: Series, now: Status) -> None:
 def given_up(series: Series, entry: RunEntry) -> str:
     again = shlex.quote(str(series.run(entry.name).config_file))
     return (
-        f"{entry.name} came no further in {entry.in_vain + 1} submissions, so it waits for other "
+        f"{entry.name} came no further in {entry.without_progress + 1} submissions, so it waits for other "
         f"data or settings. It {series.history()[entry.name].failures[-1].text}. Once that is "
         f"mended, continue it with: python -m launcher submit {again}"
     )
@@ -114,16 +114,16 @@ def untold(series: Series) -> list[Outcome]:
         _store(series, outbox)  # Before the history says that they were told.
         history.notices.clear()
         for entry in history.runs:
-            entry.told = entry.outcome
+            entry.notified = entry.outcome
             for failure in entry.failures:
-                failure.told = True
+                failure.notified = True
     return news
 
 
 def _news(entry: RunEntry) -> list[tuple[Event, str]]:
     news: list[tuple[Event, str]]
-    news = [("failed", failure.text) for failure in entry.failures if not failure.told]
-    if entry.outcome and entry.outcome != "lost" and entry.outcome != entry.told:
+    news = [("failed", failure.text) for failure in entry.failures if not failure.notified]
+    if entry.outcome and entry.outcome != "lost" and entry.outcome != entry.notified:
         why = {
             "rolled back": f" to {entry.against or 'the base'}",
             "held": f" after a rollback, until `retrain --accept`. It passed: {entry.verdict}",

@@ -62,7 +62,7 @@ class Starter:
         return name, warnings
 
     def resume(
-        self, last: RunEntry, found: Found, reached: tuple[int, int], in_vain: int
+        self, last: RunEntry, found: Found, reached: tuple[int, int], without_progress: int
     ) -> list[str]:
         """On its own snapshot, but with today's resources, secrets and gate. Returns warnings."""
         run = self.series.run(last.name)
@@ -71,13 +71,13 @@ class Starter:
             entry = history[last.name]
             if entry.outcome in ("rejected", "held", "lost"):
                 run.write("promote", StageRecord())
-                entry.outcome = entry.verdict = entry.told = None
+                entry.outcome = entry.verdict = entry.notified = None
         own = {"output": run.path, "data": stored.data, "adapter": stored.adapter}
         warnings = self._submit(self.config.model_copy(update=own), found, str)
         with self.series.editing() as history:
             entry = history[last.name]
-            entry.inputs.judging = found.inputs.judging
-            entry.in_vain, entry.reached = in_vain, reached
+            entry.inputs.evaluation = found.inputs.evaluation
+            entry.without_progress, entry.reached = without_progress, reached
             entry.submissions += 1
         return warnings
 
@@ -90,9 +90,9 @@ class Starter:
         loaded = replace(self.loaded, config=config)
         report = claim.checked(loaded, restart=False)
         require_enough_rows(loaded, report.data)
-        # What the snapshot's own paths give cause to doubt, `found` says of the user's.
+        # Warnings about the snapshot's own paths are left out: `found` has them for the user's.
         own = (
-            one for one in report.warnings if not any(map(one.endswith, report.plan.data.doubts))
+            one for one in report.warnings if not any(map(one.endswith, report.plan.data.warnings))
         )
         report.warnings = [*map(worded, own), *found.warnings]
         if config.slurm:

@@ -1,13 +1,14 @@
 """What the checks found out and pinned, stored so that a queued job decides nothing twice."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from launcher.artifacts.pinned import PinnedModel
 from launcher.config.engine_request import EngineRequest
 from launcher.config.task_types import DEFAULT
+from launcher.migrations import renamed
 
 
 class PinnedFile(BaseModel):
@@ -15,6 +16,7 @@ class PinnedFile(BaseModel):
 
     path: Path
     side: Literal["train", "eval"]
+    """Its split. The name is part of `check --json`, and of the token cache's key."""
     source: int
     """Which of the config's sources gave it, counting through `train` and then `eval`."""
     weight: float
@@ -56,7 +58,7 @@ class PinnedData(BaseModel):
     """The data files of a folder or hub data set that no source uses."""
     strays: list[str] = Field(default_factory=list)
     """Those of them that are in no split at all, which the user may not expect."""
-    doubts: list[str] = Field(default_factory=list)
+    warnings: list[str] = Field(default_factory=list)
     """What else in the choice of files may not be meant."""
     rules: int = 1
     """By which its files were chosen: the launcher's first, or (2) those of `datasets`."""
@@ -76,8 +78,8 @@ class ModelSize(BaseModel):
     """The width of the MLPs that one token passes through in a layer."""
     embedding: int = 0
     """The base's parameters outside its layers."""
-    lean: bool = False
-    """Whether its MLPs keep two wide tensors for the backward pass, and not four."""
+    fused_mlps: bool = False
+    """Whether its MLPs are fused, and so keep two wide tensors for the backward pass, not four."""
 
 
 class Topology(BaseModel):
@@ -105,14 +107,14 @@ class Strategy(BaseModel):
 
 
 class Plan(BaseModel):
-    format: Literal[1] = 1
+    format: Literal[2] = 2
     launcher_version: str
     model: PinnedModel
     init_from: PinnedModel | None = None
     data: PinnedData
     engine: EngineRequest
     size: ModelSize
-    layout: Topology | None = None
+    topology: Topology | None = None
     """The ranks that it was checked for."""
     longest: int = 0
     """The most tokens that must share a micro-batch, or for large data a guess at that."""
@@ -121,3 +123,8 @@ class Plan(BaseModel):
     defaults: int = 1
     """Whose defaults the keys have that the config leaves out: the first release's, or later."""
     warnings: list[str] = Field(default_factory=list)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrated(cls, stored: Any) -> Any:
+        return renamed.plan(stored)

@@ -46,6 +46,7 @@ class Attempt(BaseModel):
     number: int
     job: str | None
     layout: Topology
+    """Its topology, under the name that `status --json` gives it."""
     nodes: list[str]
     from_step: int
     token_budget: int | None = None

@@ -48,7 +48,7 @@ class Series:
         """Also if its history is lost: only `retrain` leaves that lock beside a run."""
         if stored.read(self._file, History):
             return True
-        marked = self._file.exists() or Path(self.ticking().lock_file).exists()
+        marked = self._file.exists() or Path(self.decision_lock().lock_file).exists()
         return any(marked or run.record_file(COPY).exists() for run in self._folders())
 
     @property
@@ -126,7 +126,6 @@ class Series:
         with FileLock(self.path / ".locks" / "history"):
             history, damage = self.history(), self.damage
             yield history
-            history.format = 2
             if damage:
                 history.notices.append(Notice(event="repaired", text=damage))
                 if os.path.lexists(self._file):  # It may be an edit.
@@ -157,8 +156,9 @@ class Series:
             history.shares |= copy.shares if copy else {}
         return history
 
-    def ticking(self) -> FileLock:
+    def decision_lock(self) -> FileLock:
         """Held while deciding whether to start a run, and until it is submitted."""
+        # Earlier releases take the same file, and it marks a series that has lost its history.
         return FileLock(self.path / ".locks" / "ticking")
 
     def _folders(self) -> Iterator[RunFolder]:

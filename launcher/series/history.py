@@ -2,11 +2,12 @@
 
 import time
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from launcher.evaluation.paired import Difference
+from launcher.migrations import renamed
 from launcher.runs.moves import RUN
 
 Event = Literal["promoted", "rejected", "held", "rolled back", "repaired", "failed"]
@@ -18,7 +19,7 @@ class Inputs(BaseModel):
     data: str
     base: str
     settings: str
-    judging: str
+    evaluation: str
     """Of `evaluate` and the gate, a change of which needs no training."""
 
 
@@ -56,7 +57,7 @@ class Verdict(BaseModel):
 class Failure(BaseModel):
     submission: int
     text: str
-    told: bool = False
+    notified: bool = False
 
 
 class RunEntry(BaseModel):
@@ -69,16 +70,16 @@ class RunEntry(BaseModel):
     outcome: Literal["promoted", "rejected", "held", "rolled back", "lost"] | None = None
     verdict: Verdict | None = None
     warnings: list[str] = Field(default_factory=list)
-    """The run's own when it last ended. It may be pruned before its outcome is told."""
+    """The run's own when it last ended. It may be pruned before people are notified of it."""
     failures: list[Failure] = Field(default_factory=list)
     gpu_hours: float | None = None
     submissions: int = 0
-    in_vain: int = 0
+    without_progress: int = 0
     """How many of those in a row found the run no further than the one before."""
     reached: tuple[int, int] = (0, 0)
     """The stages and saved steps that the last submission found."""
-    told: str | None = None
-    """The outcome that people were last told of."""
+    notified: str | None = None
+    """The outcome that people were last notified of."""
     pruned: bool = False
     data_accepted: bool = False
     """The user has accepted that its data lacks rows of the current model's."""
@@ -107,18 +108,23 @@ class Notice(BaseModel):
 
 
 class History(BaseModel):
-    format: Literal[1, 2] = 2
+    format: Literal[3] = 3
     runs: list[RunEntry] = Field(default_factory=list)
     shares: dict[int, float] = Field(default_factory=dict)
     """For a `data.eval_size` that is a number of rows, the share which it stood for at first."""
     base: Path | None = None
     """The config's, which is served if no run is left."""
     notices: list[Notice] = Field(default_factory=list)
-    """What happened to the series as a whole, and is yet to be told."""
+    """What happened to the series as a whole, of which people are yet to be notified."""
     owed: str | None = None
     """Why the next tick has to train, whatever the data."""
     hook_owed: bool = False
     """A tick has switched the link, and `on_promote` has not yet succeeded."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrated(cls, stored: Any) -> Any:
+        return renamed.history(stored)
 
     def __getitem__(self, name: str) -> RunEntry:
         return next(entry for entry in self.runs if entry.name == name)

@@ -34,7 +34,7 @@ def mend(series: Series) -> None:
         if series.current() != served.name:
             return
         lost = history[served.name]
-        lost.outcome = lost.told = "lost"
+        lost.outcome = lost.notified = "lost"
         promoted = (one for one in reversed(history.runs) if one.outcome == "promoted")
         whole = (one.name for one in promoted if _is_whole(series, one))
         name = _serve(series, history, next(whole, None))

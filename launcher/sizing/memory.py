@@ -57,22 +57,22 @@ def shards_base(engine: EngineRequest) -> bool:
     return engine.kind == "fsdp" or (engine.kind == "deepspeed" and engine.zero_stage == 3)
 
 
-def value_bytes(config: Config, layout: Topology) -> int:
+def value_bytes(config: Config, topology: Topology) -> int:
     dtype = config.model.dtype
-    return 4 if dtype == "float32" or (dtype == "auto" and not layout.gpus) else 2
+    return 4 if dtype == "float32" or (dtype == "auto" and not topology.gpus) else 2
 
 
-def _shards(engine: EngineRequest, layout: Topology) -> int:
+def _shards(engine: EngineRequest, topology: Topology) -> int:
     if engine.kind == "ddp":
         return 1
-    return layout.ranks_per_node if engine.shard_within_node else layout.ranks
+    return topology.ranks_per_node if engine.shard_within_node else topology.ranks
 
 
 def estimate(
-    config: Config, size: ModelSize, layout: Topology, choice: Strategy, longest_example: int
+    config: Config, size: ModelSize, topology: Topology, choice: Strategy, longest_example: int
 ) -> Estimate:
-    engine, value = choice.engine, value_bytes(config, layout)
-    shards = _shards(engine, layout)
+    engine, value = choice.engine, value_bytes(config, topology)
+    shards = _shards(engine, topology)
 
     stored = 4 if config.full else value
     weights: float = size.parameters * stored
@@ -82,43 +82,45 @@ def estimate(
     elif shards_base(engine):
         # The embeddings and two layers are whole at a time: one in use, one being fetched.
         gathered = (size.embedding + 2 * size.largest_layer) * stored
-        own = 0 if engine.offload_parameters and layout.gpus else weights / shards
+        own = 0 if engine.offload_parameters and topology.gpus else weights / shards
         weights = own + (gathered if engine.reshard_after_forward else weights)
-        if not layout.gpus:  # gloo gathers into a buffer of its own first.
+        if not topology.gpus:  # gloo gathers into a buffer of its own first.
             weights += max(size.vocabulary * size.hidden, size.largest_layer) * stored
 
     # In float32: the values and their gradients whole, a master copy and two moments sharded.
-    optimizer = 0 if engine.offload_optimizer and layout.gpus else 12 / shards
+    optimizer = 0 if engine.offload_optimizer and topology.gpus else 12 / shards
     training = size.trainable * (8 + optimizer)
     if config.full:
-        training = _all_weights_trained(size, layout, choice, value)
+        training = _all_weights_trained(size, topology, choice, value)
     bucket = engine.deepspeed.get("zero_optimization", {}).get("reduce_bucket_size")
-    if layout.gpus and isinstance(bucket, int):  # On a CPU, its unused pages cost nothing.
+    if topology.gpus and isinstance(bucket, int):  # On a CPU, its unused pages cost nothing.
         training += 4 * bucket
 
     # A micro-batch holds at least one example, and at most a rank's share of the step.
-    share = -(-config.train.batch_size // layout.ranks) * longest_example
+    share = -(-config.train.batch_size // topology.ranks) * longest_example
     share *= config.task.sequences_per_example // config.task.sequences_together
     tokens = max(min(choice.token_budget, share), longest_example)
     wide = (size.intermediate or 4 * size.hidden) * value
     layer = 10 * size.hidden * value + 4 * wide
-    lean, recomputed = size.lean and not config.model.quantize, _recomputed(size, choice)
-    kept = recomputed * size.hidden * value
-    kept += (size.layers - recomputed) * (layer - 2 * wide * lean)
+    fused, checkpointed = size.fused_mlps and not config.model.quantize, _checkpointed(size, choice)
+    kept = checkpointed * size.hidden * value
+    kept += (size.layers - checkpointed) * (layer - 2 * wide * fused)
     logits = 12 * size.vocabulary * min(tokens, rows_in_a_chunk(size.vocabulary))
     activations = tokens * (kept + 2 * layer) + logits
 
-    runtime = _GPU_RUNTIME if layout.gpus else _CPU_RUNTIME
+    runtime = _GPU_RUNTIME if topology.gpus else _CPU_RUNTIME
     return Estimate(round(weights), round(training), activations, runtime)
 
 
-def _all_weights_trained(size: ModelSize, layout: Topology, choice: Strategy, value: int) -> float:
+def _all_weights_trained(
+    size: ModelSize, topology: Topology, choice: Strategy, value: int
+) -> float:
     """Bytes besides the float32 weights."""
     engine = choice.engine
-    shards, whole = _shards(engine, layout), 4 * size.trainable
+    shards, whole = _shards(engine, topology), 4 * size.trainable
     # Gradients and two moments; DeepSpeed has a master copy too.
     state = whole * (4 if engine.kind == "deepspeed" else 3) / shards
-    if layout.gpus and _state_is_offloaded(engine):
+    if topology.gpus and _state_is_offloaded(engine):
         state = 0
     if shards_base(engine):  # A unit's gradients are whole until they are exchanged.
         return state + 4 * (size.embedding + size.largest_layer)
@@ -126,10 +128,10 @@ def _all_weights_trained(size: ModelSize, layout: Topology, choice: Strategy, va
         state += whole
     # A layer's casts to half precision wait for the backward pass, unless it is recomputed.
     casts = size.trainable * value if value < 4 else 0
-    return state + casts * (1 - _recomputed(size, choice) / size.layers)
+    return state + casts * (1 - _checkpointed(size, choice) / size.layers)
 
 
-def _recomputed(size: ModelSize, choice: Strategy) -> int:
+def _checkpointed(size: ModelSize, choice: Strategy) -> int:
     return (choice.recomputed_layers or size.layers) * choice.activation_checkpointing
 
 
@@ -138,20 +140,20 @@ def _state_is_offloaded(engine: EngineRequest) -> bool:
 
 
 def host_memory(
-    config: Config, size: ModelSize, layout: Topology, choice: Strategy, longest_example: int
+    config: Config, size: ModelSize, topology: Topology, choice: Strategy, longest_example: int
 ) -> int:
     """Bytes to ask for on each node, with a margin."""
-    if not layout.gpus:
-        rank: float = estimate(config, size, layout, choice, longest_example).total
+    if not topology.gpus:
+        rank: float = estimate(config, size, topology, choice, longest_example).total
     else:
         # Weights pass through on their way to the GPU, and a checkpoint is gathered here.
         rank = _GPU_HOST_RUNTIME + 4 * max(size.largest_layer, size.embedding)
         if not config.full:
             rank += 12 * size.trainable
         elif _state_is_offloaded(choice.engine):
-            rank += 16 * size.trainable / _shards(choice.engine, layout)
+            rank += 16 * size.trainable / _shards(choice.engine, topology)
         if choice.engine.offload_parameters:
             # Pinned memory is allocated in powers of two.
-            weights = size.parameters * (4 if config.full else value_bytes(config, layout))
-            rank += 2 * weights / _shards(choice.engine, layout)
-    return -(-round(MARGIN * rank * layout.ranks_per_node) // (256 * MIB)) * 256 * MIB
+            weights = size.parameters * (4 if config.full else value_bytes(config, topology))
+            rank += 2 * weights / _shards(choice.engine, topology)
+    return -(-round(MARGIN * rank * topology.ranks_per_node) // (256 * MIB)) * 256 * MIB

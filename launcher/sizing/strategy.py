@@ -20,58 +20,58 @@ _LEAST_GATHERED_NEARBY, _LEAST_GATHERED_FROM_AFAR = 4096, 16384
 budgets, a smaller one costs more than recomputing does."""
 
 
-def memory_limit(config: Config, layout: Topology, device_memory: int | None) -> int | None:
+def memory_limit(config: Config, topology: Topology, device_memory: int | None) -> int | None:
     """One rank's, where it is known. `device_memory` is a GPU's."""
-    if not layout.gpus and config.slurm and config.slurm.memory:
-        return config.slurm.memory // layout.ranks_per_node
+    if not topology.gpus and config.slurm and config.slurm.memory:
+        return config.slurm.memory // topology.ranks_per_node
     return device_memory
 
 
 def choose(
-    config: Config, plan: Plan, layout: Topology, device_memory: int | None, longest_example: int
+    config: Config, plan: Plan, topology: Topology, device_memory: int | None, longest_example: int
 ) -> Strategy:
-    limit = memory_limit(config, layout, device_memory)
-    return within(config, plan, layout, limit, longest_example)
+    limit = memory_limit(config, topology, device_memory)
+    return within(config, plan, topology, limit, longest_example)
 
 
 def within(
-    config: Config, plan: Plan, layout: Topology, limit: int | None, longest_example: int
+    config: Config, plan: Plan, topology: Topology, limit: int | None, longest_example: int
 ) -> Strategy:
     """The fastest way that fits, or the leanest if none does."""
     tried = []
-    for engine, reason in _engines(config, plan.engine, layout, limit):
-        for budget, recomputed in _batches(config, engine, layout, limit, plan.size.layers):
+    for engine, reason in _engines(config, plan.engine, topology, limit):
+        for budget, checkpointed in _batches(config, engine, topology, limit, plan.size.layers):
             choice = Strategy(
                 engine=engine,
                 token_budget=config.engine.token_budget or max(budget, longest_example),
-                activation_checkpointing=recomputed != 0,
-                recomputed_layers=recomputed or None,
+                activation_checkpointing=checkpointed != 0,
+                recomputed_layers=checkpointed or None,
                 reason=reason,
             )
-            needed = estimate(config, plan.size, layout, choice, longest_example).total
+            needed = estimate(config, plan.size, topology, choice, longest_example).total
             if not limit or needed <= USABLE * limit:
                 return choice
             tried.append((needed, choice))
     needed, choice = min(tried, key=lambda pair: pair[0])
-    device = "GPU" if layout.gpus else "rank"
+    device = "GPU" if topology.gpus else "rank"
     reason = f"the leanest way, though {format_size(needed)} per {device} may be too much"
     return choice.model_copy(update={"reason": reason})
 
 
 def _batches(
-    config: Config, engine: EngineRequest, layout: Topology, limit: int | None, layers: int
+    config: Config, engine: EngineRequest, topology: Topology, limit: int | None, layers: int
 ) -> Iterator[tuple[int, int | None]]:
     """Token budgets with a number of recomputed layers (None for all), the fastest first."""
-    sharded = shards_base(engine) and (layout.ranks > 1 or engine.offload_parameters)
+    sharded = shards_base(engine) and (topology.ranks > 1 or engine.offload_parameters)
     if config.engine.token_budget:
         budgets: Sequence[int] = [config.engine.token_budget]
-    elif layout.gpus:
+    elif topology.gpus:
         budgets = _GPU_BUDGETS if limit else _GPU_BUDGETS[-1:]
     else:
         budgets = _CPU_BUDGETS if sharded else _CPU_BUDGETS[-1:]
     least = budgets[-1]
     if sharded:
-        near = (engine.shard_within_node or layout.nodes == 1) and not engine.offload_parameters
+        near = (engine.shard_within_node or topology.nodes == 1) and not engine.offload_parameters
         least = max(least, _LEAST_GATHERED_NEARBY if near else _LEAST_GATHERED_FROM_AFAR)
     asked = engine.activation_checkpointing
     for budget in budgets:
@@ -86,10 +86,10 @@ def advice(config: Config) -> str:
 
 
 def require_possible(
-    config: Config, plan: Plan, layout: Topology, choice: Strategy, device_memory: int | None
+    config: Config, plan: Plan, topology: Topology, choice: Strategy, device_memory: int | None
 ) -> None:
     """Only the weights' size is certain enough to refuse a run."""
-    needed = estimate(config, plan.size, layout, choice, 0)
+    needed = estimate(config, plan.size, topology, choice, 0)
     weights = needed.weights + needed.training * config.full
     what = "weights, gradients and moments" if config.full else "weights"
     if device_memory and weights > device_memory:
@@ -101,7 +101,7 @@ def require_possible(
 
 
 def _engines(
-    config: Config, request: EngineRequest, layout: Topology, limit: int | None
+    config: Config, request: EngineRequest, topology: Topology, limit: int | None
 ) -> Iterator[tuple[EngineRequest, str]]:
     """From the least traffic to the most: weights move only if they do not fit."""
 
@@ -116,19 +116,19 @@ def _engines(
         yield engine("deepspeed"), "engine.offload needs a sharded base"
     elif config.model.quantize:
         yield engine("ddp"), "a quantized base is not sharded"
-    elif not limit and layout.gpus:
+    elif not limit and topology.gpus:
         yield engine("ddp"), "for now; the job chooses when it sees its GPUs"
     elif not limit:
         yield engine("ddp"), f"on CPUs each rank keeps {held}, so only {moving} move"
     else:
-        device = "one GPU" if layout.gpus else "one rank's memory"
+        device = "one GPU" if topology.gpus else "one rank's memory"
         yield engine("ddp"), f"{held} fits {device}, so only {moving} move"
-        if layout.ranks_per_node > 1:
+        if topology.ranks_per_node > 1:
             yield (
                 engine("fsdp", shard_within_node=True),
                 f"{held} fits one node but not {device}, so it is sharded within each node",
             )
-        if layout.nodes > 1:
+        if topology.nodes > 1:
             yield engine("deepspeed"), f"{held} does not fit one node, so all nodes share it"
         # Never offload unasked: its host memory has to be requested before the job sees its GPUs.
 

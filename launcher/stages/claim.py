@@ -34,14 +34,14 @@ class AlreadyUnderWay(Exception):
     """Another submission has the run."""
 
 
-def checked(loaded: Loaded, restart: bool, layout: Topology | None = None) -> "CheckReport":
+def checked(loaded: Loaded, restart: bool, topology: Topology | None = None) -> "CheckReport":
     """Run the checks, those against the folder's earlier run among them. Nothing is written."""
     from launcher.checks.plan import check
 
     run = RunFolder(loaded.config.output)
     _refuse_unless_free(run, loaded, None, restart)
     earlier = earlier_plan(run, restart)
-    checks = partial(check, loaded.config, layout=layout, place=loaded.place, earlier=earlier)
+    checks = partial(check, loaded.config, topology=topology, place=loaded.place, earlier=earlier)
     # This process may stay until the run ends, and torch with transformers takes 350 MiB.
     report = checks() if "torch" in sys.modules else forked.call(checks, "checking the run")
     _refuse_unless_free(run, loaded, report.plan, restart)

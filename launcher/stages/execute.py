@@ -12,7 +12,7 @@ from pathlib import Path
 
 from launcher import events
 from launcher.artifacts import hub
-from launcher.cluster import environment, layout, slurm
+from launcher.cluster import environment, slurm, topology
 from launcher.errors import InputError, RunError
 from launcher.runs import faults, reserve, warnings
 from launcher.runs.folder import RunFolder
@@ -21,7 +21,7 @@ from launcher.stages import table
 from launcher.stages.cancelling import withdraw_waiting_jobs
 from launcher.stages.own_job import requeued_at_the_limit
 from launcher.stages.table import Supervisor
-from launcher.stages.train import CONTINUE, StageOutcome, train
+from launcher.stages.train import RESUME, StageOutcome, train
 
 
 def job(folder: str, stage: Stage) -> None:
@@ -35,7 +35,7 @@ def job(folder: str, stage: Stage) -> None:
     try:
         if not table.spec(stage).has_ranks:
             environment.settle_in(1)
-        state = _recorded(run, stage, lambda: train(run, layout.planned(run.config()), own))
+        state = _recorded(run, stage, lambda: train(run, topology.planned(run.config()), own))
     except (InputError, RunError) as error:
         sys.exit(f"error: {error}")
     if state == "stopped" and run.cancel_marker.exists():
@@ -75,7 +75,7 @@ def _recorded(run: RunFolder, stage: Stage, training: Supervisor) -> State:
 def _outcome(run: RunFolder, stage: Stage, training: Supervisor) -> StageOutcome:
     try:
         if run.cancel_marker.exists():
-            return StageOutcome("stopped", Fault(kind="stop", message="cancelled", advice=CONTINUE))
+            return StageOutcome("stopped", Fault(kind="stop", message="cancelled", advice=RESUME))
         if outdated := faults.of_another_version(run.plan().launcher_version):
             return StageOutcome("failed", outdated)
         with reserve.held(run):
@@ -83,9 +83,7 @@ def _outcome(run: RunFolder, stage: Stage, training: Supervisor) -> StageOutcome
             _check_unchanged(run)
             return table.spec(stage).run(run, training)
     except KeyboardInterrupt:
-        return StageOutcome(
-            "stopped", Fault(kind="stop", message="received SIGINT", advice=CONTINUE)
-        )
+        return StageOutcome("stopped", Fault(kind="stop", message="received SIGINT", advice=RESUME))
     except Exception as error:
         if run.exists() and not isinstance(error, InputError | RunError):
             _log(traceback.format_exc().rstrip())

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from launcher.cluster import environment
-from launcher.cluster.layout import launched
+from launcher.cluster.topology import launched
 from launcher.config.loading import Loaded
 from launcher.runs.attempts import Mailbox
 from launcher.runs.folder import RunFolder
@@ -34,14 +34,14 @@ def is_launched() -> bool:
 
 def serve(loaded: Loaded, restart: bool, show: Callable[["CheckReport"], None]) -> bool:
     """Do this rank's part. True on rank 0, which is to report the result."""
-    layout, rank = launched(loaded.config), int(os.environ["RANK"])
-    environment.settle_in(layout.ranks_per_node, offline=rank > 0)
+    topology, rank = launched(loaded.config), int(os.environ["RANK"])
+    environment.settle_in(topology.ranks_per_node, offline=rank > 0)
     import torch.distributed as dist
 
     from launcher.distributed import connect
 
-    device = connect.working_device(rank, layout)
-    world = connect.join(rank, layout, device, None, loaded.config.train.hang_timeout)
+    device = connect.working_device(rank, topology)
+    world = connect.join(rank, topology, device, None, loaded.config.train.hang_timeout)
     hosts = [""] * world.size
     dist.all_gather_object(hosts, socket.gethostname())
     run = RunFolder(loaded.config.output)
@@ -54,11 +54,11 @@ def serve(loaded: Loaded, restart: bool, show: Callable[["CheckReport"], None]) 
     restart = restart and not int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
     with contextlib.ExitStack() as held:
         if not own_job.is_requeued(run):
-            show(report := claim.checked(loaded, restart, layout))
+            show(report := claim.checked(loaded, restart, topology))
             held.enter_context(submission.taken_on(loaded, report, restart, job, {}))
 
         def train() -> StageOutcome:
-            attempt = begin_attempt(run, layout, hosts[:: layout.ranks_per_node], job)
+            attempt = begin_attempt(run, topology, hosts[:: topology.ranks_per_node], job)
             _announced(attempt.number)
             _train(run, attempt.number, world)
             fault = _fault(run, attempt)
@@ -83,7 +83,7 @@ def _train(run: RunFolder, attempt: int, world: "World") -> None:
 
     rank = Rank(run, attempt, world.rank)
     rank.heartbeat.phase = "connected"
-    on_stop_signals(rank.told_to_stop)
+    on_stop_signals(rank.request_stop)
     if world.main:
         threading.Thread(target=_await_cancel, args=[run, rank], daemon=True).start()
     log = run.rank_log(attempt, world.rank).open("a", buffering=1)

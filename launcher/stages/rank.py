@@ -58,7 +58,7 @@ class Rank:
         self.heartbeat = Heartbeat(pid=os.getpid(), phase="starting", progress=0, counter=0)
 
     def main(self) -> NoReturn:
-        on_stop_signals(self.told_to_stop)
+        on_stop_signals(self.request_stop)
         faulthandler.enable()
         faulthandler.register(DUMP_STACKS)
         threading.Thread(target=self._keep_heartbeat, daemon=True).start()
@@ -107,19 +107,19 @@ class Rank:
         with imports.quickly():
             from launcher.distributed import connect
 
-        layout, nodes = self.attempt.layout, self.attempt.nodes
+        topology, nodes = self.attempt.layout, self.attempt.nodes
         alarm = threading.Timer(self.config.engine.connect_timeout, self._give_up_connecting)
         alarm.daemon = True
         alarm.start()
         # The alarm and the supervisor name the node at fault, so they must ring before torch does.
         patience = 2 * max(self.config.engine.connect_timeout, self.config.train.hang_timeout, 1800)
-        device = connect.working_device(self.rank, layout)
+        device = connect.working_device(self.rank, topology)
         self.heartbeat.phase = "connecting"
         self._post_heartbeat()
-        store = connect.meet(self.rank, layout, self.mailbox, nodes[0], patience)
+        store = connect.meet(self.rank, topology, self.mailbox, nodes[0], patience)
         others = (node for node in nodes if node != self.attempt.node_of(self.rank))
         connect.use_interface_towards(next(others, None))
-        world = connect.join(self.rank, layout, device, store, patience)
+        world = connect.join(self.rank, topology, device, store, patience)
         alarm.cancel()
         self.heartbeat.phase = "connected"
         return world
@@ -141,7 +141,7 @@ class Rank:
         self._report(Fault(kind="node", message=message, advice=advice), blamed=late[:1])
         self.exit(1)
 
-    def told_to_stop(self, number: int, _: FrameType | None) -> None:
+    def request_stop(self, number: int, _: FrameType | None) -> None:
         self.control.stop_signal = number
         if not self.control.training:
             self._report_stop()

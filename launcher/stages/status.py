@@ -59,7 +59,7 @@ class Status(BaseModel):
     adapter: str | None
     model: str | None
     merged: str | None
-    doubts: list[str] = Field(exclude=True)
+    state_warnings: list[str] = Field(exclude=True)
     """Why the state may be out of date, and what it leaves unsaid."""
 
     @computed_field  # type: ignore[prop-decorator]
@@ -67,7 +67,7 @@ class Status(BaseModel):
     def warnings(self) -> list[str]:
         """Read only when they are shown: waiting for a run asks for its status again and again."""
         run = RunFolder(Path(self.run))
-        return [*warnings.read(run), *_damage(run), *self.doubts]
+        return [*warnings.read(run), *_damage(run), *self.state_warnings]
 
     @computed_field  # type: ignore[prop-decorator]
     @cached_property
@@ -91,7 +91,7 @@ class Status(BaseModel):
 
 def status(run: RunFolder, strict: bool = False) -> Status:
     """With `strict`, it raises rather than guess where Slurm does not answer."""
-    submission, doubts = RunFolder.open(run.path).submission(), []
+    submission, state_warnings = RunFolder.open(run.path).submission(), []
     stages: list[StageStatus] = []
     for name in submission.stages:
         stage = StageStatus(name=name, state=run.record(name).state, job=submission.jobs.get(name))
@@ -104,7 +104,9 @@ def status(run: RunFolder, strict: bool = False) -> Status:
                         f"Cannot tell whether job {stage.job} is alive: {error}. Try again, or "
                         "end the run with `cancel` on its cluster."
                     ) from None
-                doubts.append(f"Slurm does not answer ({error}), so this is the last known state.")
+                state_warnings.append(
+                    f"Slurm does not answer ({error}), so this is the last known state."
+                )
         elif before.state in ("failed", "stopped"):
             stage.state, stage.reason = "stopped", f"{before.name} did not finish"
         else:
@@ -130,7 +132,7 @@ def status(run: RunFolder, strict: bool = False) -> Status:
     training = (current.name, current.state) == ("train", "running")
     if current.state == "completed":
         outputs = (path for name in submission.stages for path in table.spec(name).outputs(run))
-        doubts += [f"{path} was deleted." for path in outputs if not path.exists()]
+        state_warnings += [f"{path} was deleted." for path in outputs if not path.exists()]
     return Status(
         run=str(run.path),
         state=current.state,
@@ -150,7 +152,7 @@ def status(run: RunFolder, strict: bool = False) -> Status:
         adapter=str(run.adapter) if run.holds(run.adapter) else None,
         model=str(run.model) if run.result == run.model and run.holds(run.model) else None,
         merged=str(run.merged) if run.holds(run.merged) else None,
-        doubts=doubts,
+        state_warnings=state_warnings,
         **progress.model_dump(exclude={"seconds_per_step"}),
     )
 

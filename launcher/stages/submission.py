@@ -38,7 +38,7 @@ def job_requests(config: Config, report: "CheckReport", stages: list[Stage]) -> 
     wanted = {}
     for stage in stages:
         wanted[stage], warnings = admission.fitted(requests.request(stage, config, report))
-        warnings += admission.gpu_build_doubts(wanted[stage].resources)
+        warnings += admission.gpu_build_warnings(wanted[stage].resources)
         report.warnings.extend(text for text in warnings if text not in report.warnings)
     return wanted
 

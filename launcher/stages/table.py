@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from launcher import events
-from launcher.cluster import layout
+from launcher.cluster import topology
 from launcher.cluster.scripts import JobRequest
 from launcher.config.schema import Config
 from launcher.config.slurm import side_job
@@ -84,12 +84,12 @@ def _prepare(run: RunFolder) -> None:
     for warning in summary.warnings:
         events.warn(warning)
     if not run.saved_step():
-        require_trainable(config, plan, plan.layout or layout.planned(config))
+        require_trainable(config, plan, plan.topology or topology.planned(config))
 
 
 def _train_request(job: JobRequest, config: Config, report: "CheckReport") -> JobRequest:
     assert config.slurm
-    ranks = layout.planned(config)
+    ranks = topology.planned(config)
     return replace(
         job,
         resources=config.slurm,

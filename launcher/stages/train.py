@@ -22,9 +22,9 @@ from launcher.runs.records import Attempt, Fault, StageRecord, State
 from launcher.stages.attempt import supervise
 from launcher.stages.signals import Received, noting_stop_signals
 
-CONTINUE = "Give the same command again to continue from the last checkpoint."
+RESUME = "Give the same command again to continue from the last checkpoint."
 _TAKEN = {True: "preempted", False: "ended by Slurm"}
-_MOST_IN_VAIN = 20
+_MOST_WITHOUT_PROGRESS = 20
 _RETRIED = ("killed", "hang", "communication")
 
 
@@ -36,7 +36,7 @@ class StageOutcome:
     fault: Fault | None = None
 
 
-def train(run: RunFolder, layout: Topology, job: str | None) -> StageOutcome:
+def train(run: RunFolder, topology: Topology, job: str | None) -> StageOutcome:
     """Train in the Slurm job `job`, or without one on this machine."""
     config = run.config()
     resources = config.slurm or SlurmConfig()
@@ -46,7 +46,7 @@ def train(run: RunFolder, layout: Topology, job: str | None) -> StageOutcome:
         while not run.result.exists():
             if stuck := _no_progress(run, config.train.retries):
                 return StageOutcome("failed", stuck)
-            attempt = begin_attempt(run, layout, nodes, job)
+            attempt = begin_attempt(run, topology, nodes, job)
             ranks = _start(run, attempt, resources)
             fault = supervise(run, config, attempt, ranks, received, limit)
             if outcome := end_attempt(run, fault, received):
@@ -54,23 +54,23 @@ def train(run: RunFolder, layout: Topology, job: str | None) -> StageOutcome:
     return StageOutcome("completed")
 
 
-def begin_attempt(run: RunFolder, layout: Topology, nodes: list[str], job: str | None) -> Attempt:
+def begin_attempt(run: RunFolder, topology: Topology, nodes: list[str], job: str | None) -> Attempt:
     record = run.record("train")
     attempt = Attempt(
         number=next(n for n in itertools.count(len(record.attempts) + 1) if _is_free(run, n)),
         job=job,
-        layout=layout,
+        layout=topology,
         nodes=nodes,
         from_step=run.saved_step(),
     )
     if last := next(reversed(_counted(record)), None):
         attempt.token_budget = last.token_budget
         attempt.activation_checkpointing = last.activation_checkpointing
-        if last.fault and last.fault.kind == "memory" and (leaner := _leaner(run)):
-            attempt.token_budget, attempt.activation_checkpointing = leaner
+        if last.fault and last.fault.kind == "memory" and (smaller := _less_memory(run)):
+            attempt.token_budget, attempt.activation_checkpointing = smaller
             events.warn(
-                f"memory ran out, so micro-batches now hold {leaner[0]} tokens"
-                + (" and activations are recomputed." if leaner[1] else ".")
+                f"memory ran out, so micro-batches now hold {smaller[0]} tokens"
+                + (" and activations are recomputed." if smaller[1] else ".")
             )
     record.attempts.append(attempt)
     run.write("train", record)
@@ -103,25 +103,27 @@ def end_attempt(run: RunFolder, fault: Fault | None, received: Received) -> Stag
     _say(f"attempt {attempt.number} ended at step {run.saved_step()}: {fault}")
 
     if run.cancel_marker.exists():
-        return StageOutcome("stopped", Fault(kind="stop", message="cancelled", advice=CONTINUE))
-    if fault.kind in ("input", "error") or (fault.kind == "memory" and not _leaner(run)):
+        return StageOutcome("stopped", Fault(kind="stop", message="cancelled", advice=RESUME))
+    if fault.kind in ("input", "error") or (fault.kind == "memory" and not _less_memory(run)):
         return StageOutcome("failed", fault)
     if job and job.state != "RUNNING":
         return StageOutcome("pending", fault)  # requeueing now would undo a scancel
     if received.by_user or (fault.kind == "stop" and not attempt.job):
-        return StageOutcome("stopped", fault.model_copy(update={"advice": CONTINUE}))
+        return StageOutcome("stopped", fault.model_copy(update={"advice": RESUME}))
     if stuck := _no_progress(run, run.config().train.retries):
         return StageOutcome("failed", stuck)
     # Starting again in place saves the wait in the queue, but twice in vain points to the nodes.
-    in_vain = [a.fault for a in _counted(record) if a.fault and a.from_step >= run.saved_step()]
-    twice = [earlier.kind in _RETRIED for earlier in in_vain[-2:]] == [True, True]
+    without_progress = [
+        a.fault for a in _counted(record) if a.fault and a.from_step >= run.saved_step()
+    ]
+    twice = [earlier.kind in _RETRIED for earlier in without_progress[-2:]] == [True, True]
     if attempt.job and (taken or twice or fault.kind in ("stop", "node")):
         # Exiting instead would be recorded as a failure, and would cancel the merge.
         if (refusal := _requeue(attempt.job)) is None:
             return StageOutcome("pending", fault)
         if taken or fault.kind == "stop":
             message = f"{fault}, and Slurm would not requeue the job ({refusal})"
-            return StageOutcome("stopped", Fault(kind="stop", message=message, advice=CONTINUE))
+            return StageOutcome("stopped", Fault(kind="stop", message=message, advice=RESUME))
     return None
 
 
@@ -142,16 +144,18 @@ def _start(run: RunFolder, attempt: Attempt, resources: Resources) -> Ranks:
 def _no_progress(run: RunFolder, retries: int) -> Fault | None:
     """The fault to give up with, if one more attempt would be one retry too many."""
     attempts, saved = _counted(run.record("train")), run.saved_step()
-    in_vain = [_ending(attempt) for attempt in attempts if attempt.from_step >= saved]
+    without_progress = [_ending(attempt) for attempt in attempts if attempt.from_step >= saved]
     useful = [_ending(attempt) for attempt in attempts if attempt.from_step < saved]
     # Preemption says nothing against the run, so it has a wider bound. So has running out of
     # memory: there is soon nothing left to halve.
-    failures = [f for f in in_vain if f.kind != "memory" and f.message not in _TAKEN.values()]
+    failures = [
+        f for f in without_progress if f.kind != "memory" and f.message not in _TAKEN.values()
+    ]
     failures += [fault for fault in useful[-1:] if fault.kind not in ("stop", "memory")]
     if len(failures) > retries:
         why = f"after {retries} retries (train.retries)" + " that saved no new step" * bool(retries)
-    elif len(in_vain) > max(retries, _MOST_IN_VAIN):
-        why = f"after {len(in_vain)} attempts in a row that saved no new step"
+    elif len(without_progress) > max(retries, _MOST_WITHOUT_PROGRESS):
+        why = f"after {len(without_progress)} attempts in a row that saved no new step"
     else:
         return None
     last = _ending(attempts[-1])
@@ -162,7 +166,7 @@ def _ending(attempt: Attempt) -> Fault:
     return attempt.fault or Fault(kind="lost", message="the job ended without a word")
 
 
-def _leaner(run: RunFolder) -> tuple[int, bool] | None:
+def _less_memory(run: RunFolder) -> tuple[int, bool] | None:
     """A token budget and whether to recompute, to need less memory than the last attempt."""
     setup = run.read("setup", Setup)
     if setup is None:
@@ -171,10 +175,10 @@ def _leaner(run: RunFolder) -> tuple[int, bool] | None:
     last = run.record("train").attempts[-1]
     budget = last.token_budget or setup.choice.token_budget
     all_layers = setup.choice.activation_checkpointing and not setup.choice.recomputed_layers
-    recompute = last.activation_checkpointing or all_layers
+    checkpointing = last.activation_checkpointing or all_layers
     if budget > setup.longest_example:
-        return max(budget // 2, setup.longest_example), recompute
-    if not recompute and run.config().engine.activation_checkpointing is not False:
+        return max(budget // 2, setup.longest_example), checkpointing
+    if not checkpointing and run.config().engine.activation_checkpointing is not False:
         return budget, True
     return None
 

@@ -1,4 +1,4 @@
-"""Trains a user's task. Their code sees one example at a time, so no layout can change it."""
+"""Trains a user's task. Their code sees one example at a time, so no topology can change it."""
 
 import math
 import sys

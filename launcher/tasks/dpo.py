@@ -56,10 +56,10 @@ class Dpo(Task):
         file: Path,
         world: World,
     ) -> None:
-        sides = needed()
-        self.reference = on_main(world, lambda: _read(file, sides[0][0].cached_rows))
+        splits = needed()
+        self.reference = on_main(world, lambda: _read(file, splits[0][0].cached_rows))
         saved_at, size = on_main(world, time.monotonic), PAIRS_PER_RANK * world.size
-        for examples, indices in sides:
+        for examples, indices in splits:
             unknown = np.isnan(self.reference[examples.numbers(indices), 0])
             missing = np.array(indices, np.int64)[unknown].tolist()
             for start in range(0, len(missing), size):
@@ -82,14 +82,14 @@ class Dpo(Task):
     def evaluation(self, examples: Examples) -> EvaluationWork:
         everything = range(len(examples))
 
-        def judge(summed: Tensor) -> dict[str, Tensor]:
+        def score(summed: Tensor) -> dict[str, Tensor]:
             margins = self._margins(summed, examples, everything)
             # Until the model has moved, a margin's sign is that of its rounding error.
             tied = margins.abs() <= 1e-5 * self.beta * summed.view(-1, 2).sum(1)
             right = (margins > 0).double().masked_fill(tied, 0.5)
             return {"loss": -functional.logsigmoid(margins), "accuracy": right, "margin": margins}
 
-        return EvaluationWork(self._apart(examples, everything), judge, [1] * len(examples))
+        return EvaluationWork(self._apart(examples, everything), score, [1] * len(examples))
 
     def _apart(self, examples: Examples, indices: Sequence[int]) -> Samples:
         return self.language.samples_of([[part] for i in indices for part in examples.parts(i)])

@@ -97,7 +97,7 @@ class Embedding(Task):
         rows = joined.rows
         table = _Table(rows, [row.positives[:1] + row.negatives for row in rows], pool=True)
 
-        def judge(vectors: Tensor) -> dict[str, Tensor]:
+        def score(vectors: Tensor) -> dict[str, Tensor]:
             losses, ranks = [], []
             for share in torch.arange(len(rows)).split(1 + _SCORES_AT_ONCE // len(vectors)):
                 places = share.tolist()
@@ -105,9 +105,9 @@ class Embedding(Task):
                 scores = self._scores(table, vectors[:, : self.dimension], places).cpu()
                 for place, own, counts in zip(places, scores, table.negatives(places), strict=True):
                     ranks.append(ranking.ranks(own[table.relevant[place]], own[counts]))
-            return ranking.judged(joined, torch.cat(losses), ranks, self.settings.metrics)
+            return ranking.scored(joined, torch.cat(losses), ranks, self.settings.metrics)
 
-        return EvaluationWork(self._samples(table), judge, joined.weights)
+        return EvaluationWork(self._samples(table), score, joined.weights)
 
     def _samples(self, table: _Table) -> Samples:
         def run(forward: Forward, micro_step: MicroStep, rank: int) -> Tensor:

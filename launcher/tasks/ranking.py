@@ -30,7 +30,7 @@ def ranks(positives: Tensor, negatives: Tensor) -> list[int]:
     return [1 + n + count for n, count in enumerate(ahead.tolist())]
 
 
-def judged(
+def scored(
     joined: Joined, losses: Tensor, ranks: Sequence[Sequence[int]], names: Iterable[str]
 ) -> dict[str, Tensor]:
     """Each example's part, from the loss of each query and the ranks of its positives."""

@@ -67,7 +67,7 @@ class Reranker(Task):
         rows = joined.rows
         sides = [side for row in rows for side in (row.positives, row.negatives)]
 
-        def judge(scores: Tensor) -> dict[str, Tensor]:
+        def score(scores: Tensor) -> dict[str, Tensor]:
             by_side = scores.cpu().split([len(side) for side in sides])
             pairs = list(zip(by_side[::2], by_side[1::2], strict=True))
             losses = self._losses(
@@ -75,10 +75,10 @@ class Reranker(Task):
                 [row.positives[:1] + row.negatives for row in rows],
             )
             ranks = [ranking.ranks(*pair) for pair in pairs]
-            return ranking.judged(joined, losses, ranks, self.settings.metrics)
+            return ranking.scored(joined, losses, ranks, self.settings.metrics)
 
         samples = self._samples([[part] for side in sides for part in side])
-        return EvaluationWork(samples, judge, joined.weights)
+        return EvaluationWork(samples, score, joined.weights)
 
     def _samples(self, groups: Sequence[Sequence[Part]]) -> Samples:
         if isinstance(self.scorer, Sft):

@@ -62,7 +62,7 @@ class Work:
 @dataclass(frozen=True)
 class EvaluationWork:
     samples: Samples
-    judge: Callable[[Tensor], dict[str, Tensor]]
+    score: Callable[[Tensor], dict[str, Tensor]]
     """From one row of output for every sample: each example's part of `loss` and other metrics."""
     weights: Sequence[int]
     """Each example's part of what the sums of those are divided by."""

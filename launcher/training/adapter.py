@@ -21,8 +21,8 @@ from launcher.errors import RunError
 from launcher.models.stored import signature
 from launcher.models.tensors import saved_tensors, trainable
 from launcher.training.checkpoint_files import sha256
-from launcher.training.proof import Mismatch, checksum, written
 from launcher.training.result import new_result, write_generation_config
+from launcher.training.verification import Mismatch, checksum, written
 
 WEIGHTS = "adapter_model.safetensors"
 CONFIG = "adapter_config.json"
@@ -42,7 +42,7 @@ class AdapterFormat:
     constants: dict[str, Tensor]
     """What PEFT's file holds besides."""
     shapes: dict[str, tuple[int, ...]]
-    first_values: dict[str, int]
+    initial_checksums: dict[str, int]
     save_bin: bool
 
     @classmethod
@@ -137,7 +137,7 @@ class AdapterFormat:
                 if not tensor.isfinite().all():
                     raise RunError(f"The adapter's {key} is not finite. Lower train.learning_rate.")
                 changed = changed or (
-                    key in self.names and checksum(tensor) != self.first_values[key]
+                    key in self.names and checksum(tensor) != self.initial_checksums[key]
                 )
         if not changed:
             raise RunError(

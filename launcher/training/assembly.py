@@ -60,11 +60,11 @@ def build(
     if config.federated and config.federated.aggregation == "ffa":
         freeze_random_factor(model, weights)
     if choice.activation_checkpointing:
-        _recompute(model.get_base_model(), choice.recomputed_layers)
+        _checkpoint_activations(model.get_base_model(), choice.recomputed_layers)
     for layer in blocks(model):
         fuse(layer)
     task = task_for(config, plan.model, data, model, dtype, world)
-    layout = (
+    contents = (
         ModelFormat.of(model, task.module, weights, plan.model.path)
         if isinstance(model, Full)
         else AdapterFormat.of(model, task.module, config.adapter.save_bin)
@@ -79,7 +79,9 @@ def build(
     return Loop(
         task=task,
         engine=engine,
-        checkpoints=Checkpoints(run, layout, engine, config.train.keep_checkpoints, world, control),
+        checkpoints=Checkpoints(
+            run, contents, engine, config.train.keep_checkpoints, world, control
+        ),
         listeners=metrics.writers(world, run.metrics, setup.steps),
         examples=data.train,
         held_out=data.eval,
@@ -99,14 +101,14 @@ def _choose(config: Config, plan: Plan, longest: int, world: World, control: Con
         smallest = torch.tensor(total, device=world.device)
         dist.all_reduce(smallest, dist.ReduceOp.MIN)
         memory = int(smallest)
-    choice = on_main(world, lambda: choose(config, plan, world.layout, memory, longest))
+    choice = on_main(world, lambda: choose(config, plan, world.topology, memory, longest))
     choice.token_budget = control.token_budget or choice.token_budget
     if control.activation_checkpointing:
         choice.activation_checkpointing, choice.recomputed_layers = True, None
     return choice
 
 
-def _recompute(base: PreTrainedModel, layers: int | None) -> None:
+def _checkpoint_activations(base: PreTrainedModel, layers: int | None) -> None:
     """The first ones: when the backward pass gets to them, the others' activations are gone."""
     base.activation_checkpointing_enable()
     for layer in blocks(base.get_decoder())[layers:] if layers else []:

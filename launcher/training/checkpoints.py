@@ -23,7 +23,7 @@ from launcher.training.callbacks import States
 from launcher.training.checkpoint_files import RECORD, CheckpointRecord
 from launcher.training.leftovers import clear_partials, set_aside
 from launcher.training.model import ModelFormat
-from launcher.training.proof import Key, Live, Mismatch, reading_back
+from launcher.training.verification import Key, Live, Mismatch, reading_back
 
 _PARTS: tuple[Part, ...] = ("weight", *MOMENTS)
 
@@ -65,7 +65,7 @@ class Checkpoints:
     saved_step: int = 0
 
     @property
-    def layout(self) -> AdapterFormat:
+    def adapter_format(self) -> AdapterFormat:
         """For what works with adapters only."""
         assert isinstance(self.contents, AdapterFormat)
         return self.contents
@@ -86,7 +86,7 @@ class Checkpoints:
 
                 self.engine.restore(source, progress.step)
                 live = self._live(_PARTS, 0)
-                on_main(self.world, lambda: live.prove(read, self.control.heartbeat))
+                on_main(self.world, lambda: live.verify(read, self.control.heartbeat))
         return progress
 
     def save(self, progress: TrainState) -> None:
@@ -122,7 +122,9 @@ class Checkpoints:
         """Those of the untrained model, gathered on rank 0 and proven."""
         live = self._live(["weight"], 0)
         whole = {name: tensor for name, _, tensor in self._gathered(live.keys)}
-        on_main(self.world, lambda: live.prove(lambda name, _: whole[name], self.control.heartbeat))
+        on_main(
+            self.world, lambda: live.verify(lambda name, _: whole[name], self.control.heartbeat)
+        )
         return whole
 
     def intact(self, step: int) -> CheckpointRecord | None:
@@ -202,7 +204,7 @@ class Checkpoints:
             )
             # After the checksums, so that what they vouch for later is what was proven.
             with reading_back(), self.contents.opened(folder) as read:
-                live.prove(read, self.control.heartbeat)
+                live.verify(read, self.control.heartbeat)
             (folder / RECORD).write_text(record.model_dump_json(), encoding="utf-8")
         self.control.heartbeat()
         saved = [step for step in checkpoint_files.steps(self.run) if step <= progress.step]

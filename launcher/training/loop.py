@@ -70,10 +70,10 @@ class Loop:
             size = len(self.examples)
             steps = range(1, min(self.steps, steps_per_epoch(self.train, size)) + 1)
             taken = (i for n in steps for i in step_examples(self.train, size, n, self.shuffle))
-            sides = [(self.examples, list(taken if trained is None else trained))]
+            splits = [(self.examples, list(taken if trained is None else trained))]
             if self.held_out is not None:
-                sides.append((self.held_out, list(range(len(self.held_out)))))
-            return sides
+                splits.append((self.held_out, list(range(len(self.held_out)))))
+            return splits
 
         self.task.module.eval()
         self.task.start(self.passes.outputs, needed, file, self.world)
@@ -155,7 +155,7 @@ class Loop:
     def evaluate(self, progress: TrainState) -> None:
         """If it is interrupted, it leaves no trace, and is done again on resume."""
         try:
-            parts, weights = self.judge(progress.step)
+            parts, weights = self.score(progress.step)
         except Stopped:
             return
         figures = {name: math.fsum(values) / sum(weights) for name, values in parts.items()}
@@ -164,18 +164,18 @@ class Loop:
         emit(Evaluated(step=progress.step, metrics=named), *self.listeners)
 
     @torch.no_grad()
-    def judge(self, step: int) -> tuple[dict[str, list[float]], list[int]]:
+    def score(self, step: int) -> tuple[dict[str, list[float]], list[int]]:
         """Each held-out example's part of each metric, and its weight."""
         examples = self.held_out
         assert examples is not None
         self.task.module.eval()
         evaluation = self.task.evaluation(examples)
-        outputs = self.passes.outputs(evaluation.samples, self._told_to_stop)
-        parts = {name: values.tolist() for name, values in evaluation.judge(outputs).items()}
+        outputs = self.passes.outputs(evaluation.samples, self._stop_requested)
+        parts = {name: values.tolist() for name, values in evaluation.score(outputs).items()}
         self._total(parts["loss"], examples, list(range(len(examples))), "evaluation", step)
         return parts, list(evaluation.weights)
 
-    def _told_to_stop(self) -> bool:
+    def _stop_requested(self) -> bool:
         self._agree(torch.zeros(0, device=self.world.device))
         return self.stopping
 

@@ -31,8 +31,8 @@ from launcher.merging.tensors import Spec, Stored, create_weights, open_weights
 from launcher.models.full import Full
 from launcher.models.tensors import trainable
 from launcher.models.weights import Weights, load_lazily, unmap
-from launcher.training.proof import written
 from launcher.training.result import new_result, write_generation_config
+from launcher.training.verification import written
 
 CONFIG = "config.json"
 SHARD_BYTES = 5 * 1024**3

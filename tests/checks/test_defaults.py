@@ -28,7 +28,7 @@ def check(project, command):
 
 
 @pytest.fixture
-def sides(project, command):
+def splits(project, command):
     """The rows that are trained on, and those that are held out."""
 
     def run(records, *overrides):
@@ -36,7 +36,7 @@ def sides(project, command):
         code, out, _ = command("prepare", "run.yaml", "--json", *overrides)
         assert code == 0, out
         data = Prepared(Path(json.loads(out)["cache"]))
-        return [[records[n - 1] for n in side.rows["line"]] for side in (data.train, data.eval)]
+        return [[records[n - 1] for n in split.rows["line"]] for split in (data.train, data.eval)]
 
     return run
 
@@ -87,7 +87,7 @@ def test_with_train_on_prompt_a_long_prompt_is_cut_and_not_dropped(check):
 
 
 @pytest.mark.parametrize("size", [0.2, 20])
-def test_no_prompt_is_on_both_sides_whatever_its_answer_case_or_space(sides, size):
+def test_no_prompt_is_in_both_splits_whatever_its_answer_case_or_space(splits, size):
     spellings = ("What is {}?", "what is {}?", " WHAT IS {}?\n", "What is {}?")
     records = [
         {"prompt": prompt.format(n), "completion": f"It is {n}." + "\n" * k}
@@ -96,8 +96,8 @@ def test_no_prompt_is_on_both_sides_whatever_its_answer_case_or_space(sides, siz
     ]
 
     def shared(*overrides):
-        both = sides(records, f"data.eval_size={size}", *overrides)
-        train, held_out = ({row["prompt"].strip().lower() for row in side} for side in both)
+        both = splits(records, f"data.eval_size={size}", *overrides)
+        train, held_out = ({row["prompt"].strip().lower() for row in split} for split in both)
         assert len(both[1]) >= 20
         return train & held_out
 
@@ -105,18 +105,18 @@ def test_no_prompt_is_on_both_sides_whatever_its_answer_case_or_space(sides, siz
     assert shared("data.split_by=row")
 
 
-def test_conversations_are_split_by_their_first_question_and_not_by_a_greeting(sides):
+def test_conversations_are_split_by_their_first_question_and_not_by_a_greeting(splits):
     def talk(*texts):
         roles = ("user", "assistant")
         return {"messages": [{"role": roles[n % 2], "content": t} for n, t in enumerate(texts)]}
 
     greeted = [talk("Hi there", "Hello!", f"Tell me about {n}", "Gladly.") for n in range(100)]
-    assert len(sides(greeted, "data.eval_size=10")[1]) == 10
+    assert len(splits(greeted, "data.eval_size=10")[1]) == 10
     branches = [
         talk(f"Tell me all about {n}", "So.", more, "So.") for n in range(50) for more in "ab"
     ]
-    both = sides(branches, "data.eval_size=0.3")
-    train, held_out = ({row["messages"][0]["content"] for row in side} for side in both)
+    both = splits(branches, "data.eval_size=0.3")
+    train, held_out = ({row["messages"][0]["content"] for row in split} for split in both)
     assert not train & held_out
 
 
@@ -152,7 +152,7 @@ def test_each_task_has_its_own_rate(project, overrides, rate):
     assert load(project / "run.yaml", overrides).config.train.learning_rate == rate
 
 
-def test_full_fine_tuning_has_no_doubt_about_its_own_default(check):
+def test_full_fine_tuning_has_no_warning_about_its_own_default(check):
     assert check(tiny.rows(20), "adapter.type=none")["warnings"] == []
 
 

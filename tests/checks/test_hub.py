@@ -154,7 +154,7 @@ def test_a_branch_that_moves_in_mid_download_gives_no_mixture(mirror, moment):
         assert files(snapshot).items() <= versions[snapshot.name[1] * 40].items()
 
 
-def test_a_continued_run_gets_its_own_commit_or_none(mirror):
+def test_a_resumed_run_gets_its_own_commit_or_none(mirror):
     first = hub.pin("owner/open", weights=False)
     mirror.branches["main"] = SECOND
     if mirror.mirror:

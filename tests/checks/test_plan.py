@@ -102,7 +102,7 @@ def test_a_disk_that_other_nodes_cannot_see_is_warned_of(project, monkeypatch, k
     kinds = {"/": "lustre", f"{project}/run": kind}
     mounts = [SimpleNamespace(mountpoint=place, fstype=own) for place, own in kinds.items()]
     monkeypatch.setattr(disk.psutil, "disk_partitions", lambda all: mounts)
-    warnings = report(layout=Topology(nodes=2, ranks_per_node=1, gpus=False)).warnings
+    warnings = report(topology=Topology(nodes=2, ranks_per_node=1, gpus=False)).warnings
     assert [f"may not see the output ({project}/run)." in w for w in warnings] == [True] * warned
     assert not report().warnings
 

@@ -29,9 +29,9 @@ def config_of(quantize=None, **sections):
 def choose(size, nodes, gpus, gib, longest=1024, quantize=None, **engine):
     config = config_of(quantize, engine=engine)
     plan = SimpleNamespace(size=size, engine=engine_request(config)[0])
-    layout = Topology(nodes=nodes, ranks_per_node=gpus or 1, gpus=gpus > 0)
-    choice = strategy.choose(config, plan, layout, gib and gib * GIB, longest)
-    strategy.require_possible(config, plan, layout, choice, gib and gib * GIB)
+    topology = Topology(nodes=nodes, ranks_per_node=gpus or 1, gpus=gpus > 0)
+    choice = strategy.choose(config, plan, topology, gib and gib * GIB, longest)
+    strategy.require_possible(config, plan, topology, choice, gib and gib * GIB)
     return choice
 
 
@@ -50,7 +50,7 @@ def test_auto_keeps_the_base_off_the_network_where_memory_allows(size, nodes, gp
     assert strategy.engine_name(choose(size, nodes, gpus, gib).engine) == engine
 
 
-def test_activations_are_recomputed_only_when_asked_for_or_needed():
+def test_activations_are_checkpointed_only_when_asked_for_or_needed():
     assert not choose(B8, 1, 1, 80).activation_checkpointing
     assert choose(B8, 1, 1, 80, activation_checkpointing=True).activation_checkpointing
     assert choose(B8, 1, 1, 80, longest=32768).activation_checkpointing
@@ -58,47 +58,49 @@ def test_activations_are_recomputed_only_when_asked_for_or_needed():
     assert not choose(B8, 1, 1, 24, activation_checkpointing=False).activation_checkpointing
 
 
-def test_no_more_layers_are_recomputed_than_memory_demands():
+def test_no_more_layers_are_checkpointed_than_memory_demands():
     counts = [choose(B8, 1, 1, gib, longest=8192).recomputed_layers for gib in (32, 48, 56)]
     assert B8.layers > counts[0] > counts[1] > counts[2] > 0
-    choice, layout = (
+    choice, topology = (
         choose(B8, 1, 1, 48, longest=8192),
         Topology(nodes=1, ranks_per_node=1, gpus=True),
     )
     fewer = choice.model_copy(update={"recomputed_layers": counts[1] - 1})
-    needed = [memory.estimate(config_of(), B8, layout, one, 8192).total for one in (choice, fewer)]
+    needed = [
+        memory.estimate(config_of(), B8, topology, one, 8192).total for one in (choice, fewer)
+    ]
     assert needed[0] <= strategy.USABLE * 48 * GIB < needed[1]
     assert choose(B8, 1, 1, 80, activation_checkpointing=True).recomputed_layers is None
 
 
-def test_a_quantized_base_is_not_credited_with_lean_modules():
-    usual = B8.model_copy(update={"lean": False})
+def test_a_quantized_base_is_not_credited_with_fused_modules():
+    usual = B8.model_copy(update={"fused_mlps": False})
     assert choose(B8, 1, 1, 22, 2048, "nf4") == choose(usual, 1, 1, 22, 2048, "nf4")
     assert choose(B8, 1, 1, 32, 2048) != choose(usual, 1, 1, 32, 2048)
 
 
 def test_nor_are_routed_experts_beside_a_shared_one():
-    def lean(kind, **settings):
+    def is_fused(kind, **settings):
         settings = AutoConfig.for_model(kind, **tiny.ARCHITECTURES["llama"], **settings)
         with torch.device("meta"):
             base = AutoModelForCausalLM.from_config(settings)
             adapted = get_peft_model(base, LoraConfig(target_modules=["down_proj"]))
-        return skeleton._size(base, adapted).lean
+        return skeleton._size(base, adapted).fused_mlps
 
-    assert lean("qwen2")
-    assert not lean("qwen2_moe", num_experts=4, num_experts_per_tok=2)
+    assert is_fused("qwen2")
+    assert not is_fused("qwen2_moe", num_experts=4, num_experts_per_tok=2)
 
 
-def test_each_recomputed_layer_saves_the_same_when_all_weights_are_trained():
+def test_each_checkpointed_layer_saves_the_same_when_all_weights_are_trained():
     config, size = (
         config_of(adapter={"type": "none"}),
         B8.model_copy(update={"trainable": B8.parameters}),
     )
-    choice, layout = choose(B8, 1, 1, 80), Topology(nodes=1, ranks_per_node=1, gpus=True)
+    choice, topology = choose(B8, 1, 1, 80), Topology(nodes=1, ranks_per_node=1, gpus=True)
 
     def needed(layers):
         update = {"activation_checkpointing": layers > 0, "recomputed_layers": layers or None}
-        return memory.estimate(config, size, layout, choice.model_copy(update=update), 1024).total
+        return memory.estimate(config, size, topology, choice.model_copy(update=update), 1024).total
 
     assert config.full
     assert needed(0) - needed(1) == pytest.approx(needed(1) - needed(2))
@@ -140,8 +142,8 @@ def test_quantizing_or_offloading_fits_a_model_that_otherwise_is_refused():
     assert choose(B70, 1, 1, 80, quantize="nf4").engine.kind == "ddp"
     offloaded = choose(B70, 1, 1, 80, offload=True)
     assert strategy.engine_name(offloaded.engine) == "zero3 with offload"
-    layout = Topology(nodes=1, ranks_per_node=1, gpus=True)
-    assert memory.host_memory(config_of(), B70, layout, offloaded, 1024) > 2 * B70.parameters
+    topology = Topology(nodes=1, ranks_per_node=1, gpus=True)
+    assert memory.host_memory(config_of(), B70, topology, offloaded, 1024) > 2 * B70.parameters
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from launcher.errors import InputError
     ("cuda", "settings", "outcome"),
     [
         (None, {"gpus_per_node": 1}, "refused"),
-        (None, {"gpus_per_node": 1, "setup": ["module load pytorch"]}, "doubted"),
+        (None, {"gpus_per_node": 1, "setup": ["module load pytorch"]}, "warned"),
         (None, {"gpus_per_node": 1, "python": "/other/python"}, "queued"),
         (None, {}, "queued"),
         ("12.8", {"gpus_per_node": 1}, "queued"),
@@ -22,7 +22,7 @@ def test_a_job_that_torch_cannot_run_is_not_queued(tmp_path, monkeypatch, cuda, 
     torch = ModuleSpec("torch", None, origin=str(tmp_path / "a.py"))
     monkeypatch.setattr(admission, "find_spec", lambda _: torch)
     resources = SlurmConfig.model_validate(settings)
-    assert bool(admission.gpu_build_doubts(resources)) == (outcome != "queued")
+    assert bool(admission.gpu_build_warnings(resources)) == (outcome != "queued")
     if outcome == "refused":
         with pytest.raises(InputError, match=r"torch 2\.13\.0, which is built without"):
             admission.require_gpu_build(resources)

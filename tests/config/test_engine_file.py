@@ -137,7 +137,7 @@ def test_a_wrong_file_is_refused_with_its_line(request_of, text, cause):
         request_of(text)
 
 
-def test_presets_go_by_name_and_say_nothing_in_vain():
+def test_presets_go_by_name_and_have_no_ignored_setting():
     assert {"zero1", "zero2", "zero3", "zero3_offload"} <= presets().keys()
     for name, path in presets().items():
         request, warnings = resolve(config=name)

@@ -63,10 +63,10 @@ def test_long_rows_can_be_refused(bench):
         bench.prepare(bench.file([SHORT, LONG_ANSWER]), max_length=71, long_rows="refuse")
 
 
-@pytest.mark.parametrize("side", ["train", "eval"])
-def test_cutting_off_every_answer_is_refused(bench, side):
-    files = {"train": bench.file([SHORT]), side: bench.file([LONG_PROMPT] * 3)}
-    with pytest.raises(InputError, match=f"data.{side}: no row is left.*has 72 tokens.*Raise"):
+@pytest.mark.parametrize("split", ["train", "eval"])
+def test_cutting_off_every_answer_is_refused(bench, split):
+    files = {"train": bench.file([SHORT]), split: bench.file([LONG_PROMPT] * 3)}
+    with pytest.raises(InputError, match=f"data.{split}: no row is left.*has 72 tokens.*Raise"):
         bench.summarize(max_length=30, **files)
 
 
@@ -82,7 +82,7 @@ def test_weights_repeat_or_thin_their_source(bench):
     assert repeats == {("a", 1): 10, ("b", 2): 5, ("b", 3): 5, ("c", 1): 2}
 
 
-def test_a_rows_side_never_changes_as_the_data_grows_or_moves(bench):
+def test_a_rows_split_never_changes_as_the_data_grows_or_moves(bench):
     def held_out(rows):
         prepared = bench.prepare(bench.file(rows), eval_size=0.2)
         assert len(prepared.train) + len(prepared.eval) == len(rows)
@@ -93,7 +93,7 @@ def test_a_rows_side_never_changes_as_the_data_grows_or_moves(bench):
     assert before == {text for text in after if int(text.split()[1]) < 200}
 
 
-def test_the_hash_that_decides_a_side_is_the_same_in_every_version():
+def test_the_hash_that_decides_a_split_is_the_same_in_every_version():
     assert shapes.content_hash(shapes.parse(SHORT, {})) == 7950477116079183919
 
 

@@ -51,13 +51,13 @@ def config(folder, train, federated=None, **data):
     return Config(output=folder / "run", model={"name": "tiny"}, data=data, federated=federated)
 
 
-def texts(data, side="train"):
-    own = (file for file in data.files if file.side == side)
+def texts(data, used_for="train"):
+    own = (file for file in data.files if file.side == used_for)
     return [record.value["text"] for file in own for record in rows.records(file)]
 
 
-def names(data, side="train"):
-    return list(dict.fromkeys(text.split()[0] for text in texts(data, side)))
+def names(data, used_for="train"):
+    return list(dict.fromkeys(text.split()[0] for text in texts(data, used_for)))
 
 
 def reference(folder, source):
@@ -150,7 +150,7 @@ def test_folders_and_the_hub_give_the_rows_of_datasets(tmp_path, server, layout)
         ("a.csv", [{"config_name": "few", "nrows": 1}], "leaves out rows with nrows"),
     ],
 )
-def test_a_doubtful_folder_is_refused_with_its_cause(tmp_path, listed, card, cause):
+def test_an_ambiguous_folder_is_refused_with_its_cause(tmp_path, listed, card, cause):
     with pytest.raises(InputError, match=f"^data.train: .*{cause}"):
         sources.locate(config(tmp_path, write(tmp_path / "rows", files(listed, card))))
 
@@ -164,20 +164,20 @@ def test_a_doubtful_folder_is_refused_with_its_cause(tmp_path, listed, card, cau
         ("a.parquet _temporary/0/a.parquet _delta_log/0.json", "a.parquet", "a.parquet"),
     ],
 )
-def test_each_side_takes_its_files_once(tmp_path, listed, trained, held_out):
+def test_each_split_takes_its_files_once(tmp_path, listed, trained, held_out):
     folder = write(tmp_path / "rows", files(listed, count=1))
     data = sources.locate(config(tmp_path, folder, eval=folder))
     assert (texts(data), texts(data, "eval")) == ([f"{trained} 0"], [f"{held_out} 0"])
 
 
 def test_the_plan_says_what_may_not_be_meant(tmp_path):
-    def doubts(path):
-        return sources.locate(config(tmp_path, path)).doubts
+    def warnings(path):
+        return sources.locate(config(tmp_path, path)).warnings
 
     def notes(listed, pattern=""):
         folder = write(tmp_path / str(len(listed)), files(listed))
         return " ".join(
-            sources.locate(config(tmp_path, folder + pattern)).notes + doubts(folder + pattern)
+            sources.locate(config(tmp_path, folder + pattern)).notes + warnings(folder + pattern)
         )
 
     assert "new.jsonl (named for no split)" in notes("train.jsonl new.jsonl")
@@ -277,7 +277,7 @@ for text in sys.argv[1:]:
     assert len(texts(sources.locate(config(tmp_path, sliced), often=True))) == 4
 
 
-def test_a_run_of_the_first_release_continues_on_its_files(tmp_path, monkeypatch):
+def test_a_run_of_the_first_release_resumes_on_its_files(tmp_path, monkeypatch):
     folder = write(tmp_path / "rows", files("extra.jsonl train.jsonl"))
     settings = config(tmp_path, folder)
     stored = sources.locate(config(tmp_path, f"{folder}/*")).model_dump(exclude={"rules"})
@@ -304,7 +304,7 @@ def versions(server, request):
     return server
 
 
-def test_a_continued_run_keeps_its_commit_when_the_branch_moves(tmp_path, versions):
+def test_a_resumed_run_keeps_its_commit_when_the_branch_moves(tmp_path, versions):
     settings = config(tmp_path, "owner/rows")
     earlier = sources.locate(settings)
     versions.branches["main"] = SECOND

@@ -1,4 +1,4 @@
-"""Every engine, layout, architecture and adapter gives the result of transformers and PEFT."""
+"""Every engine, topology, architecture and adapter gives the result of transformers and PEFT."""
 
 import peft
 import pytest

@@ -111,24 +111,24 @@ def test_zero3_fetches_one_layer_ahead_and_no_more(tmp_path):
     assert on_ranks(2, most_layers_gathered, run) == [2, 2]
 
 
-def test_a_vision_tower_does_not_count_among_the_recomputed_layers():
+def test_a_vision_tower_does_not_count_among_the_checkpointed_layers():
     text = tiny.ARCHITECTURES["llama"] | {"vocab_size": tiny.VOCABULARY}
     vision = {"num_hidden_layers": 3, "hidden_size": 8, "num_attention_heads": 2}
     with torch.device("meta"):
         base = AutoModelForCausalLM.from_config(
             AutoConfig.for_model("gemma3", text_config=text, vision_config=vision)
         )
-    assembly._recompute(base, 1)
+    assembly._checkpoint_activations(base, 1)
     layers = base.model.language_model.layers
     assert [layer.gradient_checkpointing for layer in layers] == [True, False]
 
 
-def with_some_layers_recomputed(world, run):
+def with_some_layers_checkpointed(world, run):
     def layer_runs_and_gradients(layers):
         loop, calls = built(world, run), Counter()
         base = loop.task.base
         if layers != 0:
-            assembly._recompute(base, layers)
+            assembly._checkpoint_activations(base, layers)
         for number, layer in enumerate(blocks(base)):
             layer.mlp.register_forward_pre_hook(lambda *_, number=number: calls.update([number]))
         loop.task.module.train()
@@ -138,8 +138,8 @@ def with_some_layers_recomputed(world, run):
     return [layer_runs_and_gradients(layers) for layers in (0, 1, None)]
 
 
-def test_only_the_chosen_layers_are_recomputed(llama, tmp_path):
-    (results,) = on_ranks(1, with_some_layers_recomputed, runs.new_run(tmp_path, llama))
+def test_only_the_chosen_layers_are_checkpointed(llama, tmp_path):
+    (results,) = on_ranks(1, with_some_layers_checkpointed, runs.new_run(tmp_path, llama))
     counts, gradients = zip(*results, strict=True)
     assert counts == ([1, 1], [2, 1], [2, 2])
     torch.testing.assert_close(gradients[1:], gradients[:1] * 2)

@@ -41,6 +41,6 @@ def _step_that_may_not_wait(world, run):
     return loop.task.packs, loop.task.shares, bool((losses > 0).all())
 
 
-def test_the_shortcuts_hold_and_the_host_never_waits_between_micro_batches(llama, tmp_path):
+def test_the_optimizations_hold_and_the_host_never_waits_between_micro_batches(llama, tmp_path):
     run = runs.new_run(tmp_path, llama, model={"dtype": "auto"})
     assert on_ranks(1, _step_that_may_not_wait, run, gpus=True) == [(True, True, True)]

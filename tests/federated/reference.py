@@ -1,4 +1,4 @@
-"""An independent federation: plain transformers and PEFT, a new model for every client's turn.
+"""An independent federation: plain transformers and PEFT, a new model for every local round.
 
 It shares no code with the launcher, and aggregates on whole matrices.
 """

@@ -59,10 +59,10 @@ def _train_all(world, runs):
     return [worker.train(run, world, Control()) for run in runs]
 
 
-def train(*runs, engine="ddp", ranks=1, **layout):
+def train(*runs, engine="ddp", ranks=1, **topology):
     for run in runs:
         use(run, engine)
-    assert all(map(all, on_ranks(ranks, _train_all, runs, **layout)))
+    assert all(map(all, on_ranks(ranks, _train_all, runs, **topology)))
 
 
 def client(run, number, name):

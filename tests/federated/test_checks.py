@@ -11,7 +11,7 @@ from launcher.checks.plan import check
 from launcher.config.loading import load
 from launcher.data import client_files, sources
 from launcher.errors import InputError
-from launcher.federated.clients import Client, turns
+from launcher.federated.clients import Client, local_rounds
 from launcher.runs import identity
 from tests import tiny
 from tests.federated.runs import CLIENTS, config_of, write_clients
@@ -135,7 +135,9 @@ def test_round_takes_a_seeded_share_without_replacement(tmp_path, llama):
     def drawn(number, seed=0, fraction=0.29):
         federated = {"client_fraction": fraction}
         config = config_of(tmp_path, llama, train={"seed": seed}, federated=federated)
-        return [turn.client.name for turn in turns(config, everyone, number, 0)]
+        return [
+            local_round.client.name for local_round in local_rounds(config, everyone, number, 0)
+        ]
 
     assert len(set(drawn(1))) == 29
     assert len(drawn(1, fraction=0.001)) == 1
@@ -143,7 +145,7 @@ def test_round_takes_a_seeded_share_without_replacement(tmp_path, llama):
     assert len(Counter(name for number in range(1, 30) for name in drawn(number))) == 100
 
 
-def test_run_cannot_be_continued_with_other_federated_settings(tmp_path, llama):
+def test_run_cannot_be_resumed_with_other_federated_settings(tmp_path, llama):
     before, after = (config_of(tmp_path, llama, federated={"proximal_mu": mu}) for mu in (0, 1))
     assert identity.changed_settings(before, after) == [
         "federated.proximal_mu: was 0.0 and is now 1.0."

@@ -27,7 +27,7 @@ def unbroken(tmp_path_factory, llama):
     return run
 
 
-def test_run_stopped_anywhere_continues_under_any_engine_and_repeats_no_step(
+def test_run_stopped_anywhere_resumes_under_any_engine_and_repeats_no_step(
     tmp_path, llama, unbroken, capsys
 ):
     run = new_run(tmp_path, llama, **SETTINGS)

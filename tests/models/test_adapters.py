@@ -39,8 +39,8 @@ def test_an_adapter_whose_loading_alters_the_base_is_refused(tmp_path):
 
 def test_settings_of_a_first_adapter_may_be_repeated_but_not_changed(tmp_path):
     first = stored(tmp_path, peft.LoraConfig(r=4, target_modules=["q", "v"], inference_mode=True))
-    continued = peft_config(config(r=4, target_modules=["v", "q"]), first)
-    assert (continued.r, continued.lora_alpha, continued.inference_mode) == (4, 8, False)
+    second = peft_config(config(r=4, target_modules=["v", "q"]), first)
+    assert (second.r, second.lora_alpha, second.inference_mode) == (4, 8, False)
     with pytest.raises(InputError, match=r"adapter\.r: 8 differs from the 4 of first"):
         peft_config(config(r=8), first)
     with pytest.raises(InputError, match=r"adapter\.type: first is a lora adapter"):

@@ -17,13 +17,13 @@ def branching(seed, count=6, longest=9):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_each_beginning_is_in_the_row_once(seed):
+def test_each_prefix_is_in_the_row_once(seed):
     examples = branching(seed)
     packing, kept, places = Packing.sharing(examples, CPU)
-    beginnings = [tuple(ids[: end + 1]) for ids in examples for end in range(len(ids))]
-    row = [beginnings[token] for token in kept]
-    assert sorted(row) == sorted(set(beginnings))
-    assert [row[place] for place in places] == beginnings
+    prefixes = [tuple(ids[: end + 1]) for ids in examples for end in range(len(ids))]
+    row = [prefixes[token] for token in kept]
+    assert sorted(row) == sorted(set(prefixes))
+    assert [row[place] for place in places] == prefixes
     assert sum(packing.lengths) == len(row)
 
 
@@ -47,15 +47,16 @@ def assert_attends_as_if_alone(examples, window, device=CPU, dtype=torch.float32
     found = found[0].to(CPU, torch.float32)[places]
     alone = (one[places].split([len(ids) for ids in examples]) for one in inputs)
     expected = torch.cat([by_definition(*parts, window) for parts in zip(*alone, strict=True)])
-    slope = torch.randn_like(expected)
+    gradient = torch.randn_like(expected)
     torch.testing.assert_close(
-        *([one, *torch.autograd.grad(one, inputs, slope)] for one in (found, expected)), **tolerance
+        *([one, *torch.autograd.grad(one, inputs, gradient)] for one in (found, expected)),
+        **tolerance,
     )
 
 
 @pytest.mark.parametrize("window", [None, 3])
 @pytest.mark.parametrize("seed", range(5))
-def test_examples_with_common_beginnings_attend_as_if_alone(seed, window):
+def test_examples_with_shared_prefixes_attend_as_if_alone(seed, window):
     assert_attends_as_if_alone(branching(seed), window)
 
 

@@ -286,7 +286,7 @@ class Optional(LlamaMLP):
         return self.down_proj(self.norm(inner) if hasattr(self, "norm") else inner)
 
 
-def test_each_mlp_is_judged_with_its_own_settings():
+def test_each_mlp_is_verified_with_its_own_settings():
     plain, limited, normed = (mlp(Optional) for _ in range(3))
     limited.limit, normed.norm = 7.0, nn.LayerNorm(56)
     assert [is_fused(one) for one in (plain, limited, normed)] == [True, False, False]

@@ -73,8 +73,8 @@ def test_a_released_run_with_a_damaged_file_can_be_seen_and_restarted(tmp_path, 
 
 
 def attempt(job):
-    layout = Topology(nodes=1, ranks_per_node=1, gpus=False)
-    return Attempt(number=1, job=job, layout=layout, nodes=["a"], from_step=0)
+    topology = Topology(nodes=1, ranks_per_node=1, gpus=False)
+    return Attempt(number=1, job=job, layout=topology, nodes=["a"], from_step=0)
 
 
 @pytest.mark.parametrize("released", [False, True])
@@ -147,8 +147,8 @@ def test_a_long_error_takes_one_line_of_the_list(tmp_path, capsys):
 @pytest.fixture
 def series(tmp_path):
     series = Series(tmp_path)
-    inputs = Inputs(data="", base="", settings="", judging="")
-    with series.ticking(), series.editing() as history:
+    inputs = Inputs(data="", base="", settings="", evaluation="")
+    with series.decision_lock(), series.editing() as history:
         for number, outcome in enumerate(("promoted", "promoted", "rejected"), 1):
             name = recorded(tmp_path / f"run-{number:04}").path.name
             against = series.current()

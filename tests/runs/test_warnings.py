@@ -15,7 +15,7 @@ def test_a_warning_is_printed_each_time_and_stored_once_and_whole(tmp_path, caps
     assert warnings.read(run) == ["two\nlines"]
 
 
-def test_a_continued_run_keeps_what_an_earlier_release_printed(tmp_path):
+def test_a_resumed_run_keeps_what_an_earlier_release_printed(tmp_path):
     run = recorded(tmp_path / "run")
     run.logs.mkdir()
     run.stage_log("prepare").write_text("warning: of the rows\n")

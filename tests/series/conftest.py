@@ -11,14 +11,14 @@ from tests.series.team import Team, rows
 def past(tmp_path_factory, llama):
     """A team that has trained the story's three runs, on this machine and undisturbed."""
     team = Team(tmp_path_factory.mktemp("past"), llama)
-    assert team.tick()["outcome"] == "promoted"
+    assert team.retrain()["outcome"] == "promoted"
     team.add(rows([132, *range(200, 264)]))
-    assert team.tick()["outcome"] == "promoted"
+    assert team.retrain()["outcome"] == "promoted"
     team.add(rows([300]))
     team.shuffle_answers()
-    assert team.tick()["outcome"] == "rejected"
+    assert team.retrain()["outcome"] == "rejected"
     team.cli("rollback", team.output)
-    assert team.tick()["action"] == "unchanged"
+    assert team.retrain()["action"] == "unchanged"
     return team
 
 

@@ -59,7 +59,7 @@ class Nightly:
         assert code is None or done.code == code, str(done)
         return done
 
-    def tick(self, arguments="", code=0):
+    def retrain(self, arguments="", code=0):
         return json.loads(self.give(f"retrain run.yaml --json {arguments}", code).out)
 
     def status(self):

@@ -34,7 +34,7 @@ def story(tmp_path_factory, llama, _cluster):
     # @reboot fires as the daemon starts, where a time of day would take up to a minute.
     seen.tables = [schedule("--cron", when, "--install") for when in ("0 2 * * *", "@reboot")]
     with cron.running():
-        wait_for(team, team.told, "cron's tick to end")
+        wait_for(team, team.notifications, "cron's tick to end")
     seen.tables.append(schedule("--remove"))
     seen.first = team.current()
 
@@ -42,7 +42,7 @@ def story(tmp_path_factory, llama, _cluster):
     with team.data.open("a") as file:
         file.write('{"prompt": "132: sky", "comple')
     seen.quiet = team.cli("retrain", team.config, "--quiet")
-    seen.unchanged, seen.queued_in_vain = team.tick(), len(jobs()) - len(before)
+    seen.unchanged, seen.queued_needlessly = team.retrain(), len(jobs()) - len(before)
 
     with team.data.open("a") as file:
         file.write('tion": "blue"}\n')
@@ -60,9 +60,9 @@ def story(tmp_path_factory, llama, _cluster):
     team.shuffle_answers()
     seen.mail = team.cli("retrain", team.config, "--quiet")
     seen.when_killed = team.kill("run-0003", "evaluate")
-    seen.recovery = team.tick("--wait")
+    seen.recovery = team.retrain("--wait")
     seen.after_rejection = team.current()
 
     team.cli("rollback", team.output)
-    seen.after_rollback = team.tick()
+    seen.after_rollback = team.retrain()
     return seen

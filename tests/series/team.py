@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import yaml
 
 from launcher.config.loading import load
-from launcher.retrain.tick import tick
+from launcher.retrain.decision import deciding
 from launcher.series.settings import for_series
 from tests import tiny
 from tests.driver import Run
@@ -67,7 +67,7 @@ class Team(Run):
         shuffled = [row | {"completion": one} for row, one in zip(lines, answers, strict=True)]
         tiny.write_jsonl(self.data, shuffled)
 
-    def tick(self, *arguments, **options):
+    def retrain(self, *arguments, **options):
         return json.loads(self.cli("retrain", self.config, "--json", *arguments, **options))
 
     def history(self):
@@ -82,7 +82,7 @@ class Team(Run):
         path = self.config.parent / name
         return path.read_text().splitlines() if path.exists() else []
 
-    def told(self):
+    def notifications(self):
         return [(one["event"], one["run"]) for one in map(json.loads, self.written("told"))]
 
     def stage(self, run, stage):
@@ -149,5 +149,5 @@ def wait_for(team, condition, what, seconds=400):
 
 def decide(team, *overrides, force=False):
     """A tick in this process, which carries no run out."""
-    with tick(for_series(load(team.config, overrides)), force) as done:
+    with deciding(for_series(load(team.config, overrides)), force) as done:
         return done

@@ -108,14 +108,14 @@ def test_every_kind_of_run_is_gated_by_the_figures_of_its_training(
         "train": {"batch_size": 8, "steps": 8, "learning_rate": 3e-3},
     }
     team.config.write_text(yaml.safe_dump(settings | sections))
-    assert team.tick()["outcome"] == "promoted"
+    assert team.retrain()["outcome"] == "promoted"
     run = RunFolder(team.output / "run-0001")
     lines = [json.loads(line) for line in run.metrics.read_text().splitlines() if "eval_" in line]
     metrics = run.read(OF_STAGE, Evaluation).metrics
     for role, line in (("base", lines[0]), ("candidate", lines[-1])):
         expected = {key[5:]: value for key, value in line.items() if key.startswith("eval_")}
         assert {name: metrics[role][name] for name in expected} == pytest.approx(expected, abs=1e-5)
-    assert team.tick()["action"] == "unchanged"
+    assert team.retrain()["action"] == "unchanged"
     team.cli("report", team.output)
     page = (team.output / "report.html").read_text()
     assert ("<h2>Rounds" in page) == ("federated" in sections)

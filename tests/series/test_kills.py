@@ -15,12 +15,12 @@ SLOW_ONCE = "if [ -e slow ]; then rm slow; sleep 300; fi; echo ${LAUNCHER_RUN##*
 
 
 @pytest.mark.slurm
-def test_killed_at_every_stage_current_stays_whole_and_the_next_tick_recovers(
+def test_killed_at_every_stage_current_stays_whole_and_the_next_retrain_recovers(
     tmp_path, llama, cluster
 ):
     sections = {"slurm": SLURM, "retrain": {"on_promote": SLOW_ONCE, "retries": 1}}
     team = Team(tmp_path, llama, cluster, train={"checkpoint_steps": 5}, **sections)
-    assert team.tick("--wait")["outcome"] == "promoted"
+    assert team.retrain("--wait")["outcome"] == "promoted"
     team.add(rows(range(200, 264)))
     (tmp_path / "slow").touch()
 
@@ -28,7 +28,7 @@ def test_killed_at_every_stage_current_stays_whole_and_the_next_tick_recovers(
     wait_until(lambda: list(team.output.glob("run-0002/data/*/*")), "the snapshot")
     command.kill()
     command.communicate()
-    assert team.tick("train.steps=300")["text"].startswith("Started run-0002")
+    assert team.retrain("train.steps=300")["text"].startswith("Started run-0002")
 
     moments = {
         "train": lambda: list(team.output.glob("run-0002/checkpoints/step-*")),
@@ -40,7 +40,7 @@ def test_killed_at_every_stage_current_stays_whole_and_the_next_tick_recovers(
         current = team.kill("run-0002", stage, moment)
         assert current == ("run-0002" if stage == "promote" else "run-0001")
         assert read_complete(team.output / "current" / "merged")
-        done = team.tick("train.steps=300", *["--wait"] * (stage == "promote"))
+        done = team.retrain("train.steps=300", *["--wait"] * (stage == "promote"))
         assert done["text"] == f"Continued run-0002 at {stage}."
     assert (done["outcome"], team.written("reloads")) == ("promoted", ["run-0001", "run-0002"])
     attempts = team.status()["attempts"]
@@ -57,12 +57,12 @@ def test_local_series_recovers_starts_warm_and_keeps_its_split(tmp_path, llama):
     wait_until(lambda: team.stage("run-0001", "evaluate") == "running", "evaluate", 400)
     killed.kill()
     killed.communicate()
-    assert team.tick(env={"no_proxy": "127.0.0.1"})["outcome"] == "promoted"
+    assert team.retrain(env={"no_proxy": "127.0.0.1"})["outcome"] == "promoted"
     first = team.written("held_out_candidate")
     assert len(first) == 6
 
     team.add(rows(range(200, 264)))
-    assert team.tick(env={"no_proxy": "127.0.0.1"})["outcome"] == "promoted"
+    assert team.retrain(env={"no_proxy": "127.0.0.1"})["outcome"] == "promoted"
     later = team.written("held_out_candidate")
     assert [row for row in later if json.loads(row)["prompt"] < "200"] == first
     assert len(later) > len(first)

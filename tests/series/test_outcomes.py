@@ -122,7 +122,10 @@ def test_retry_after_is_waited_for_as_seconds_or_as_a_date(server):
 
 @pytest.fixture
 def series(tmp_path):
-    series, inputs = Series(tmp_path / "series"), Inputs(data="", base="", settings="", judging="")
+    series, inputs = (
+        Series(tmp_path / "series"),
+        Inputs(data="", base="", settings="", evaluation=""),
+    )
     with series.editing() as history:
         for name in ("run-0001", "run-0002"):
             entry = RunEntry(name=name, why="", inputs=inputs, against=None, outcome="promoted")
@@ -130,7 +133,7 @@ def series(tmp_path):
     return series
 
 
-def tick(series, settings):
+def retrain(series, settings):
     return len(outcomes.untold(series)), len(outcomes.deliver(series, settings))
 
 
@@ -138,36 +141,36 @@ def runs_posted(server):
     return [body["run"] for _, body in server.posts]
 
 
-def test_the_next_tick_delivers_what_failed_and_nothing_else(server, series, tmp_path):
+def test_the_next_retrain_delivers_what_failed_and_nothing_else(server, series, tmp_path):
     settings = RetrainConfig(webhook=server.url, notify={"run": "cat >> told", "folder": tmp_path})
     server.answers = [404, 200]
-    assert tick(series, settings) == (2, 1)
+    assert retrain(series, settings) == (2, 1)
     assert b"hunter2" not in b"".join(damage.contents(series.path).values())
-    assert [tick(series, settings), tick(series, settings)] == [(0, 0)] * 2
+    assert [retrain(series, settings), retrain(series, settings)] == [(0, 0)] * 2
     assert runs_posted(server) == ["run-0001", "run-0002", "run-0001"]
     assert len((tmp_path / "told").read_text().splitlines()) == 2
 
 
-def test_a_long_retry_after_holds_across_ticks(server, series, monkeypatch):
+def test_a_long_retry_after_holds_across_retrains(server, series, monkeypatch):
     settings = RetrainConfig(webhook=server.url)
     server.answers, server.retry_after = [429], "3600"
-    assert [tick(series, settings), tick(series, settings)] == [(2, 1), (0, 0)]
+    assert [retrain(series, settings), retrain(series, settings)] == [(2, 1), (0, 0)]
     assert (runs_posted(server), server.waits) == (["run-0001"], [])
     monkeypatch.setattr(outcomes, "time", SimpleNamespace(time=lambda: time.time() + 3601))
-    tick(series, settings)
+    retrain(series, settings)
     assert runs_posted(server) == ["run-0001", "run-0001", "run-0002"]
 
 
-def test_ticks_at_once_send_each_outcome_once(server, series):
+def test_retrains_at_once_send_each_outcome_once(server, series):
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(tick, [series] * 8, [RetrainConfig(webhook=server.url)] * 8))
+        list(pool.map(retrain, [series] * 8, [RetrainConfig(webhook=server.url)] * 8))
     assert runs_posted(server) == ["run-0001", "run-0002"]
 
 
 def test_a_damaged_outbox_is_told_of_and_set_aside(server, series):
     outcomes.untold(series)
     damage.zero_inside(series.path / ".outbox.json")
-    assert [tick(series, RetrainConfig(webhook=server.url)) for _ in range(2)] == [(0, 0)] * 2
+    assert [retrain(series, RetrainConfig(webhook=server.url)) for _ in range(2)] == [(0, 0)] * 2
     ((_, body),) = server.posts
     assert "may not have been told" in body["text"]
     assert len(list(series.path.glob("*.damaged"))) == 1

@@ -164,14 +164,14 @@ def test_cron_fires_by_the_clock_through_a_login_shell(tmp_path, llama, cluster)
     command = (sys.executable, "-m", "launcher", "schedule", team.config, "--cron=* * * * *")
     team.finish(team.start(*cron.inside, *command, "--install"))
     with cron.running():
-        wait_until(team.told, "cron's tick to end", 600)
-    assert team.told() == [("promoted", "run-0001")]
+        wait_until(team.notifications, "cron's tick to end", 600)
+    assert team.notifications() == [("promoted", "run-0001")]
     assert len(team.history()) == 1
 
 
 @pytest.mark.slow
 @pytest.mark.slurm
-def test_scrontab_fires_a_tick_and_keeps_other_entries(tmp_path, llama, cluster):
+def test_scrontab_fires_a_retrain_and_keeps_other_entries(tmp_path, llama, cluster):
     if not shutil.which("scrontab"):
         leave_out("the test of scrontab (it is not installed; see docs/testing.md)")
     with (cluster.folder / "slurm.conf").open("a") as settings:
@@ -185,9 +185,9 @@ def test_scrontab_fires_a_tick_and_keeps_other_entries(tmp_path, llama, cluster)
     for times in ("@daily", "* * * * *"):
         team.cli("schedule", team.config, "--scrontab", "--cron", times, "--install")
     assert cluster.run("scrontab", "-l").count("launcher retrain") == 1
-    wait_until(team.told, "a later tick to tell the outcome", 600)
+    wait_until(team.notifications, "a later tick to tell the outcome", 600)
     team.cli("schedule", team.config, "--scrontab", "--remove")
     assert cluster.run("scrontab", "-l") == others.strip()
-    assert team.told() == [("promoted", "run-0001")]
+    assert team.notifications() == [("promoted", "run-0001")]
     assert (tmp_path / "my models" / "retrain.log").exists()
     cluster.run("scrontab", "-r")

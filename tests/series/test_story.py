@@ -7,7 +7,7 @@ from tests.series.story import OTHERS
 pytestmark = pytest.mark.slurm
 
 
-def test_cron_fires_the_first_tick_though_the_path_is_odd(story):
+def test_cron_fires_the_first_retrain_though_the_path_is_odd(story):
     assert story.first == "run-0001"
     verdict = story.team.history()[0]["verdict"]
     assert verdict["candidate"] < verdict["incumbent"]
@@ -22,7 +22,7 @@ def test_schedule_leaves_other_entries_alone(story):
 
 
 def test_half_a_line_is_no_change_and_queues_nothing(story):
-    assert (story.unchanged["action"], story.queued_in_vain, story.quiet) == ("unchanged", 0, "")
+    assert (story.unchanged["action"], story.queued_needlessly, story.quiet) == ("unchanged", 0, "")
 
 
 def test_ten_calls_at_once_queue_one_run(story):
@@ -47,18 +47,18 @@ def test_shuffled_answers_are_rejected_and_cron_mails_only_the_promotion(story):
     assert "run-0002 was promoted: loss is" in line
 
 
-def test_next_tick_continues_a_killed_run_without_training_again(story):
+def test_next_retrain_resumes_a_killed_run_without_training_again(story):
     assert story.when_killed == "run-0002"
     assert story.recovery["text"] == "Continued run-0003 at evaluate."
     assert len(list(story.team.output.glob("run-0003/logs/train.attempt-*.rank-0.log"))) == 1
 
 
-def test_rollback_is_not_undone_and_each_outcome_is_told_once(story):
+def test_rollback_is_not_undone_and_each_outcome_is_notified_once(story):
     team = story.team
     assert (story.after_rollback["action"], team.current()) == ("unchanged", "run-0001")
     reloads = ["promoted run-0001", "promoted run-0002", "rolled back run-0001"]
     assert team.written("reloads") == reloads
-    assert team.told() == [
+    assert team.notifications() == [
         ("promoted", "run-0001"),
         ("promoted", "run-0002"),
         ("failed", "run-0003"),

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.ranks
 WEIGHTS = "adapter_model.safetensors"
 
 
-def continued(desk, config="run.yaml"):
+def resumed(desk, config="run.yaml"):
     done = desk.give(f"submit {config} merge=false --json")
     assert done.code == 0, str(done)
     weights = [(desk.folder / name / WEIGHTS).read_bytes() for name in ("run/adapter", "unbroken")]
@@ -39,13 +39,13 @@ def test_editing_the_stored_config_does_not_change_the_run(stopped):
         assert done.code == 2
         assert "train.learning_rate: was 0.01 and is now 0.5" in done.err
     assert run.config() == submitted  # which is what a requeued job reads
-    assert not [text for text in continued(stopped)["warnings"] if "config.yaml" in text]
+    assert not [text for text in resumed(stopped)["warnings"] if "config.yaml" in text]
     assert (run.earlier / "replaced-1/config.yaml").read_text() == edited
 
 
-def test_a_released_run_continues_from_its_own_config_and_is_guarded_from_then_on(stopped):
+def test_a_released_run_resumes_from_its_own_config_and_is_guarded_from_then_on(stopped):
     run = as_released(RunFolder(stopped.folder / "run"))
-    continued(stopped, "run/config.yaml")
+    resumed(stopped, "run/config.yaml")
     run.config_file.unlink()
     assert run.config().train.learning_rate == 0.01
     assert not run.earlier.exists()
@@ -53,7 +53,7 @@ def test_a_released_run_continues_from_its_own_config_and_is_guarded_from_then_o
 
 def test_an_attempt_gives_the_step_that_it_really_began_from(stopped):
     damage.cut_short(stopped.folder / "run/checkpoints/step-2" / WEIGHTS)
-    assert continued(stopped)["attempts"][1]["from_step"] == 0
+    assert resumed(stopped)["attempts"][1]["from_step"] == 0
 
 
 def test_ctrl_c_during_the_imports_is_quiet(tmp_path):
@@ -78,7 +78,7 @@ def test_ctrl_c_at_any_moment_of_a_check_is_quiet(tmp_path, llama):
 
 
 @pytest.mark.slow
-def test_a_run_that_is_renamed_stops_and_continues_in_its_new_place(tmp_path, llama, undisturbed):
+def test_a_run_that_is_renamed_stops_and_resumes_in_its_new_place(tmp_path, llama, undisturbed):
     run = Run(tmp_path, llama, train={"checkpoint_steps": 2})
     command = run.launch("submit", run.config)
     run.wait_for_training(1)
@@ -105,9 +105,7 @@ rm disk/filler
 
 
 @pytest.mark.slow
-def test_a_full_disk_is_named_and_the_run_continues_once_there_is_room(
-    tmp_path, llama, undisturbed
-):
+def test_a_full_disk_is_named_and_the_run_resumes_once_there_is_room(tmp_path, llama, undisturbed):
     if not shutil.which("unshare") or subprocess.run(["unshare", "-m", "true"]).returncode:
         leave_out("a full disk (it needs a mount namespace)")
     run = Run(tmp_path, llama)

@@ -30,7 +30,7 @@ def test_finished_run_is_reported_and_not_done_again(undisturbed):
     assert [run["run"] for run in listing] == [str(undisturbed.path)]
 
 
-def test_run_continues_after_ctrl_c_and_after_its_command_is_killed(tmp_path, llama, undisturbed):
+def test_run_resumes_after_ctrl_c_and_after_its_command_is_killed(tmp_path, llama, undisturbed):
     run = Run(tmp_path, llama, train={"checkpoint_steps": 7}, engine={"ranks_per_node": 2})
     command = run.launch("submit", run.config)
     run.wait_for_training(1)

@@ -82,7 +82,7 @@ def assert_next_run_keeps_the_defaults(series, number, topic):
         return set(data.eval.rows["hash"].tolist()), set(data.train.rows["hash"].tolist())
 
     series.write(topic, rows(topic, range(100, 160)))
-    assert series.tick()["text"] == f"Started run-000{number}: the data has changed."
+    assert series.retrain()["text"] == f"Started run-000{number}: the data has changed."
     data = RunFolder(series.output / f"run-000{number}").config().data
     assert (data.max_length, data.split_by, data.train_on_eval) == (1024, "row", True)
     pairs = zip(split("run-0001"), split(f"run-000{number}"), strict=True)
@@ -99,7 +99,7 @@ def series(tmp_path, llama):
 def test_a_series_that_a_release_began_promotes_its_next_run(source, series):
     series.give("retrain run.yaml", source=source)
     assert (series.events(), series.current()) == (["promoted"], "run-0001")
-    assert series.tick()["action"] == "unchanged"
+    assert series.retrain()["action"] == "unchanged"
     assert_next_run_keeps_the_defaults(series, 2, "food")
     assert (series.events(), series.current()) == (["promoted"], "run-0002")
 
@@ -107,19 +107,19 @@ def test_a_series_that_a_release_began_promotes_its_next_run(source, series):
 @pytest.mark.slow
 def test_a_series_keeps_the_defaults_that_it_began_with(source, series, tmp_path, llama):
     old = os.environ | {"PYTHONPATH": str(source)}
-    tick = [sys.executable, "-m", "launcher", "retrain", "run.yaml"]
-    subprocess.run(tick, cwd=series.folder, env=old, check=True)
+    retrain = [sys.executable, "-m", "launcher", "retrain", "run.yaml"]
+    subprocess.run(retrain, cwd=series.folder, env=old, check=True)
     assert series.events() == ["promoted"]
     bare = Nightly(shutil.copytree(series.folder, tmp_path / "bare", symlinks=True), llama)
 
-    assert series.tick()["action"] == "unchanged"
+    assert series.retrain()["action"] == "unchanged"
     for number, topic in ((2, "food"), (3, "stone")):
         assert_next_run_keeps_the_defaults(series, number, topic)
     assert series.events() == ["promoted", "promoted"]
-    assert "data.max_length: was 1024" in series.tick("data.max_length=null")["text"]
+    assert "data.max_length: was 1024" in series.retrain("data.max_length=null")["text"]
 
     (bare.output / "series.json").write_text("")
     bare.news()
-    assert bare.tick()["run"].endswith("run-0002")
+    assert bare.retrain()["run"].endswith("run-0002")
     assert bare.status()["history"][0]["outcome"] == "promoted"
     assert bare.events()[0] == "repaired"

@@ -27,9 +27,9 @@ PREEMPTED = Fault(kind="stop", message="preempted")
 def test_retries_are_bounded_only_while_no_step_is_saved(tmp_path, history, gives_up):
     run = RunFolder(tmp_path)
     (run.checkpoints / "step-10").mkdir(parents=True)
-    layout = Topology(nodes=1, ranks_per_node=1, gpus=False)
+    topology = Topology(nodes=1, ranks_per_node=1, gpus=False)
     attempts = [
-        Attempt(number=number, job=None, layout=layout, nodes=["a"], from_step=step, fault=fault)
+        Attempt(number=number, job=None, layout=topology, nodes=["a"], from_step=step, fault=fault)
         for number, (step, fault) in enumerate(history, 1)
     ]
     run.write("train", StageRecord(attempts=attempts))

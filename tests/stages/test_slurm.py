@@ -95,7 +95,7 @@ def test_run_outlives_what_a_cluster_does_to_it(tmp_path, llama, cluster, undist
 
 
 @pytest.mark.slow
-def test_run_continues_under_other_engines_and_sizes(tmp_path, llama, cluster, undisturbed):
+def test_run_resumes_under_other_engines_and_sizes(tmp_path, llama, cluster, undisturbed):
     run = Run(tmp_path, llama, cluster, engine={"type": "zero3"}, slurm=TWO_NODES, merge=True)
     run.submit()
     run.wait_for_training(1)

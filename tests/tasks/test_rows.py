@@ -136,7 +136,7 @@ def test_an_encoders_texts_are_cut_to_its_positions(tmp_path):
     assert any("128 for a query with a passage" in warning for warning in report.warnings)
 
 
-def test_a_split_keeps_a_query_on_one_side(llama, tmp_path):
+def test_a_split_keeps_a_query_in_one_split(llama, tmp_path):
     rows = [row | {"query": f"q{n % 10}"} for n, row in enumerate(cases.queries(40))]
     data = checked(tmp_path, llama, "embedding", rows, eval_size=0.5).data
     assert data.eval_examples % 4 == 0 and 0 < data.eval_examples < 40

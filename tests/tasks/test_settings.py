@@ -104,7 +104,7 @@ def test_the_length_is_the_bases_until_the_config_sets_one(tmp_path):
     assert saved_lengths(new_run(tmp_path / "d", base)) == {"max_seq_length": 4096}
 
 
-def test_a_continued_bi_encoder_starts_as_its_adapter_ended(tmp_path):
+def test_a_bi_encoder_starts_as_its_initial_adapter_ended(tmp_path):
     base = tiny.encoder(tmp_path / "base")
     task = {"pooling": "cls", "query_instruction": "<q>", "query_max_length": 30}
     first = new_run(tmp_path / "a", base, rate=5e-3, task=task, model={"new_tokens": ["<q>"]})

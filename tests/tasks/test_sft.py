@@ -79,7 +79,7 @@ def test_a_faint_leak_that_no_config_declares_is_found(llama, tmp_path):
     assert not task.packs and "would influence each other" in warning
 
 
-def test_beginnings_are_not_shared_where_neighbouring_tokens_mix(llama, tmp_path):
+def test_prefixes_are_not_shared_where_neighbouring_tokens_mix(llama, tmp_path):
     def mix(layer, inputs, options):
         (hidden,), inside = inputs, options["position_ids"][..., None] > 0
         return (hidden + torch.where(inside, hidden.roll(1, 1), 0) / 100,), options

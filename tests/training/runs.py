@@ -112,10 +112,10 @@ def _train(world, run, stop_after_lines):
     return worker.train(run, world, control)
 
 
-def train(run, engine="ddp", ranks=1, stop_after_lines=None, checkpointing=None, **layout):
+def train(run, engine="ddp", ranks=1, stop_after_lines=None, checkpointing=None, **topology):
     """Whether the run finished."""
     use(run, engine, checkpointing)
-    (finished,) = set(on_ranks(ranks, _train, run, stop_after_lines, **layout))
+    (finished,) = set(on_ranks(ranks, _train, run, stop_after_lines, **topology))
     return finished
 
 

@@ -164,7 +164,7 @@ def in_small_pieces(world, run, stop_after_lines):
         ],
     ),
 )
-def test_a_run_that_is_stopped_and_continued_on_other_ranks_ends_like_one_process(
+def test_a_run_that_is_stopped_and_resumed_on_other_ranks_ends_like_one_process(
     kind, first, then, undisturbed, tmp_path
 ):
     run = of_kind(tmp_path, kind)

@@ -161,8 +161,8 @@ def test_a_broken_tensor_is_found_on_reading_back(value, problem, finished, llam
     model = peft.get_peft_model(
         reference.base(llama), peft.LoraConfig(r=4, target_modules="all-linear")
     )
-    layout = AdapterFormat.of(model, model)
-    layout.verify(finished.adapter)
+    adapter_format = AdapterFormat.of(model, model)
+    adapter_format.verify(finished.adapter)
     tensors = runs.adapter(finished.adapter)
     key = "base_model.model.model.layers.1.self_attn.v_proj.lora_A.weight"
     del tensors[key]
@@ -170,7 +170,7 @@ def test_a_broken_tensor_is_found_on_reading_back(value, problem, finished, llam
         tensors | ({} if value is None else {key: value}), tmp_path / "adapter_model.safetensors"
     )
     with pytest.raises(RunError, match=f"{key}.* {problem}"):
-        layout.verify(tmp_path)
+        adapter_format.verify(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ def test_a_run_moves_between_engines_and_sizes_on_a_signal_to_one_rank(run, unbr
 
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", runs.ENGINES)
-def test_every_engine_continues_and_is_continued(engine, run, unbroken):
+def test_every_engine_resumes_and_is_resumed(engine, run, unbroken):
     assert not runs.train(run, "ddp", 1, stop_after_lines=3)
     assert not runs.train(run, engine, 3, stop_after_lines=6)
     assert runs.train(run, "ddp", 1)
@@ -152,7 +152,7 @@ def test_a_checkpoint_is_a_small_peft_folder(unbroken, llama):
     assert loss == pytest.approx(runs.column(unbroken, "eval_loss")[2], abs=1e-5)
 
 
-def test_dropout_resumes_exactly_in_the_same_layout(llama, tmp_path, unbroken):
+def test_dropout_resumes_exactly_on_the_same_topology(llama, tmp_path, unbroken):
     whole, broken = (
         runs.new_run(tmp_path / name, llama, adapter={"lora_dropout": 0.3}, **SETTINGS)
         for name in ("whole", "broken")

@@ -8,7 +8,7 @@ from typing import Any
 
 from launcher.api import progress
 from launcher.api.reporting import Reporter
-from launcher.cluster import layout
+from launcher.cluster import topology
 from launcher.config.loading import Loaded
 from launcher.errors import InputError, RunError
 from launcher.runs.folder import RunFolder
@@ -54,12 +54,12 @@ def _in_allocation(loaded: Loaded, chain: bool, restart: bool, reporter: Reporte
         )
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         raise InputError("`run` starts the ranks itself. Leave out the srun in front of it.")
-    folder, ranks = RunFolder(loaded.config.output), layout.allocated(loaded.config)
+    folder, ranks = RunFolder(loaded.config.output), topology.allocated(loaded.config)
     # After a requeue the job's id proves whose run it is. A dead node may still hold the lock.
     held: AbstractContextManager[Any] = nullcontext()
     if not own_job.is_requeued(folder):
         report = claim.checked(loaded, restart, ranks)
-        report.warnings += layout.shortages(ranks, report.host_memory)
+        report.warnings += topology.shortages(ranks, report.host_memory)
         chained = submission.chained_merge(loaded.config, report, job) if chain else {}
         reporter.show_plan(report)
         held = submission.taken_on(loaded, report, restart, job, chained)

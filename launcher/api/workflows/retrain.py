@@ -8,13 +8,13 @@ from typing import Protocol
 
 from launcher.api import progress
 from launcher.api.reporting import Reporter
-from launcher.cluster import layout
+from launcher.cluster import topology
 from launcher.config.loading import Loaded, load_messengers
 from launcher.config.series import RetrainConfig
 from launcher.errors import InputError, RunError
 from launcher.retrain import outcomes
+from launcher.retrain.decision import Decision, deciding
 from launcher.retrain.outcomes import Outcome
-from launcher.retrain.tick import Tick, tick
 from launcher.series.folder import Series
 from launcher.series.history import Event
 from launcher.series.settings import for_series
@@ -28,7 +28,7 @@ STUCK: dict[str, Event] = {"held": "held", "given up": "failed"}
 
 
 class RetrainReporter(Reporter, Protocol):
-    def show_tick(self, done: Tick) -> None: ...
+    def show_decision(self, done: Decision) -> None: ...
 
     def show_outcome(self, outcome: Outcome) -> None: ...
 
@@ -40,7 +40,7 @@ class WaitInterrupted(KeyboardInterrupt):
 @dataclass(frozen=True)
 class RetrainResult:
     series: Series
-    tick: Tick
+    decision: Decision
     news: list[Outcome]
     """What has become of the series' runs since that was last announced."""
     failed: bool
@@ -59,7 +59,7 @@ def retrain(
     try:
         loaded = load_run(config, overrides)
         series, settings = Series(loaded.config.output), loaded.config.retrain
-        done, ended = _tick(loaded, reporter, force, accept, wait, by_cron)
+        done, ended = _decide(loaded, reporter, force, accept, wait, by_cron)
         if ended:
             outcomes.note_failure(series, ended)
         event = STUCK.get(done.action)
@@ -71,16 +71,16 @@ def retrain(
     return RetrainResult(series, done, news, bool(stuck or (ended and ended.state != "completed")))
 
 
-def _tick(
+def _decide(
     loaded: Loaded, reporter: RetrainReporter, force: bool, accept: bool, wait: bool, by_cron: bool
-) -> tuple[Tick, Status | None]:
+) -> tuple[Decision, Status | None]:
     """With the run's last status, if this process saw it to its end."""
     loaded, series = for_series(loaded), Series(loaded.config.output)
-    with tick(loaded, force, accept) as done:
-        reporter.show_tick(done)
+    with deciding(loaded, force, accept) as done:
+        reporter.show_decision(done)
         run, own = series.run(done.run or ""), done.action in ("started", "continued")
         if here := own and not loaded.config.slurm:
-            training = partial(train, run, layout.planned(loaded.config), None)
+            training = partial(train, run, topology.planned(loaded.config), None)
             with progress.watching(run, reporter):
                 execute.foreground(run, training, None)
     if here:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from launcher.api import progress
 from launcher.api.reporting import Reporter
-from launcher.cluster import layout
+from launcher.cluster import topology
 from launcher.cluster.scripts import script
 from launcher.config.layers import ConfigSource, Override
 from launcher.config.loading import Loaded
@@ -65,7 +65,7 @@ def submit(
 
 
 def _run_here(loaded: Loaded, report: "CheckReport", restart: bool, reporter: Reporter) -> bool:
-    run, ranks = RunFolder(loaded.config.output), layout.planned(loaded.config)
+    run, ranks = RunFolder(loaded.config.output), topology.planned(loaded.config)
     with submission.taken_on(loaded, report, restart, None, {}) as left:
         if left:
             with progress.watching(run, reporter):

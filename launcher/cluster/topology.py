@@ -13,14 +13,14 @@ from launcher.runs.plan import Topology
 
 
 def planned(config: Config) -> Topology:
-    """The layout that `submit` gives this config."""
+    """The topology that `submit` gives this config."""
     if config.slurm:
-        return _layout(config, config.slurm.nodes, config.slurm.gpus_per_node)
-    return _layout(config, 1, _local_gpus())
+        return _topology(config, config.slurm.nodes, config.slurm.gpus_per_node)
+    return _topology(config, 1, _local_gpus())
 
 
 def allocated(config: Config) -> Topology:
-    """The layout in the Slurm allocation that this process runs in."""
+    """The topology in the Slurm allocation that this process runs in."""
     job = slurm.job(os.environ["SLURM_JOB_ID"])
     if job is None or job.state != "RUNNING":
         raise InputError(f"Slurm job {os.environ['SLURM_JOB_ID']} (SLURM_JOB_ID) is not running.")
@@ -30,11 +30,11 @@ def allocated(config: Config) -> Topology:
     gpus = int(os.environ.get("SLURM_GPUS_ON_NODE", 0)) or job.gpus_per_node or in_all // nodes
     if not gpus and config.slurm and config.slurm.gpus_per_node:
         raise InputError("slurm.gpus_per_node: the config asks for GPUs, but this job has none.")
-    return _layout(config, nodes, gpus, int(os.environ.get("SLURM_NTASKS_PER_NODE", 1)))
+    return _topology(config, nodes, gpus, int(os.environ.get("SLURM_NTASKS_PER_NODE", 1)))
 
 
 def launched(config: Config) -> Topology:
-    """The layout that torchrun or `accelerate launch` has started."""
+    """The topology that torchrun or `accelerate launch` has started."""
     ranks = int(os.environ["WORLD_SIZE"])
     per_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     gpus = bool(_local_gpus() or os.environ.get("SLURM_GPUS_ON_NODE"))
@@ -64,7 +64,7 @@ def shortages(ranks: Topology, memory: int) -> list[str]:
     return warnings
 
 
-def _layout(config: Config, nodes: int, gpus: int, cpu_ranks: int = 1) -> Topology:
+def _topology(config: Config, nodes: int, gpus: int, cpu_ranks: int = 1) -> Topology:
     ranks = config.engine.ranks_per_node or gpus or cpu_ranks
     if 0 < gpus < ranks:
         raise InputError(f"engine.ranks_per_node: {ranks} ranks cannot share {gpus} GPUs.")

@@ -19,7 +19,7 @@ from launcher.training import adapter, assembly
 from launcher.training.checkpoints import TrainState
 from launcher.training.failures import not_finite
 from launcher.training.passes import Passes
-from launcher.training.proof import Mismatch, checksum
+from launcher.training.verification import Mismatch, checksum
 from tests.federated import runs as federations
 from tests.matrix import slow_except
 from tests.ranks import on_ranks
@@ -254,7 +254,7 @@ def spoiling_restore():
 
 
 @ranks
-def test_the_copy_into_the_result_and_the_restored_weights_are_proven_too(llama, tmp_path):
+def test_the_copy_into_the_result_and_the_restored_weights_are_verified_too(llama, tmp_path):
     run = runs.new_run(tmp_path, llama, train=SHORT)
     on_ranks(1, spoiled_after_training, run)
     last = runs.adapter(run.checkpoints / "step-2")
@@ -273,7 +273,7 @@ def with_spoiled_rounds(world, run, engine):
 
 
 @ranks
-def test_the_files_of_clients_and_rounds_are_proven(llama, tmp_path):
+def test_the_files_of_clients_and_rounds_are_verified(llama, tmp_path):
     clients, settings = {"0": runs.ROWS[:2]}, {"federated": {"rounds": 1}}
     spoiled, sound = (federations.new_run(tmp_path / n, llama, clients, **settings) for n in "ab")
     on_ranks(1, with_spoiled_rounds, spoiled, "ddp")
@@ -284,10 +284,10 @@ def test_the_files_of_clients_and_rounds_are_proven(llama, tmp_path):
 def without_gradients(world, all_runs):
     backward = Passes.backward
 
-    def in_vain(self, work, examples, count, scale, seed):
+    def no_backward(self, work, examples, count, scale, seed):
         return backward(self, work, examples, float("inf"), scale, seed)
 
-    with patch.object(Passes, "backward", in_vain):
+    with patch.object(Passes, "backward", no_backward):
         for run in all_runs:
             failure(world, run, "No gradient ever moved the .* but for weight decay")
             failure(world, run, "No gradient")  # Resumed at its last step.
@@ -298,13 +298,13 @@ def without_gradients(world, all_runs):
 def test_what_only_weight_decay_changed_is_no_result(engine, llama, tmp_path):
     first = runs.new_run(tmp_path / "first", llama, train=SHORT, adapter={"r": 4})
     assert runs.train(first)
-    continued = {"adapter": {"init_from": str(first.adapter), "r": 4, "lora_alpha": 32}}
+    from_first = {"adapter": {"init_from": str(first.adapter), "r": 4, "lora_alpha": 32}}
     proximal = {"federated": {"rounds": 2, "proximal_mu": 5}}
     all_runs = [
         runs.new_run(tmp_path / "fresh", llama, train=SHORT),
-        runs.new_run(tmp_path / "continued", llama, train=SHORT, **continued),
+        runs.new_run(tmp_path / "continued", llama, train=SHORT, **from_first),
         runs.new_run(tmp_path / "full", llama, train=SHORT, adapter={"type": "none"}),
-        federations.new_run(tmp_path / "rounds", llama, {"0": runs.ROWS}, **continued, **proximal),
+        federations.new_run(tmp_path / "rounds", llama, {"0": runs.ROWS}, **from_first, **proximal),
     ]
     for run in all_runs:
         runs.use(run, engine)

@@ -1,4 +1,4 @@
-"""`adapter.init_from` continues all of an adapter, as plain PEFT loads it."""
+"""`adapter.init_from` starts from all of an adapter, as plain PEFT loads it."""
 
 import json
 import math
@@ -94,7 +94,7 @@ def loaded(base, adapter, rows, **options):
     return model, AutoTokenizer.from_pretrained(adapter)
 
 
-def continuing(folder, base, first, rows=ROWS, **sections):
+def starting_from(folder, base, first, rows=ROWS, **sections):
     """Checked as before the queue."""
     sections = {"train": SHORT, "adapter": {"init_from": str(first)}} | sections
     run = runs.new_run(folder, base, rows, rows[:4], **sections)
@@ -124,7 +124,7 @@ def notes(run):
 )
 def test_an_adapter_is_trained_on_as_by_plain_peft(way, engine, ranks, tmp_path):
     base, first = made_by_peft(tmp_path, way)
-    run = continuing(tmp_path, base, first)
+    run = starting_from(tmp_path, base, first)
     assert runs.train(run, engine, ranks)
 
     rows = WAYS[way][1]
@@ -158,7 +158,7 @@ def test_further_tokens_are_added_to_the_adapters(way, tmp_path):
     base, first = made_by_peft(tmp_path, way)
     # So small a step that the result still shows the adapter that it started from.
     train = SHORT | {"learning_rate": 1e-6}
-    run = continuing(tmp_path, base, first, model={"new_tokens": ["<more>"]}, train=train)
+    run = starting_from(tmp_path, base, first, model={"new_tokens": ["<more>"]}, train=train)
     assert runs.train(run)
 
     rows = WAYS[way][1]
@@ -184,7 +184,7 @@ def test_dpo_goes_on_with_the_tokens_and_template_of_sft(llama, tmp_path):
     sft = runs.new_run(tmp_path / "sft", llama, ROWS, ROWS[:2], train=SHORT, **settings)
     assert runs.train(sft)
     pairs = [{"prompt": r["prompt"], "chosen": r["completion"], "rejected": "No."} for r in ROWS]
-    dpo = continuing(tmp_path / "dpo", llama, sft.adapter, pairs, task={"type": "dpo"})
+    dpo = starting_from(tmp_path / "dpo", llama, sft.adapter, pairs, task={"type": "dpo"})
     assert f"tokenizer is that of the adapter {sft.adapter}" in notes(dpo)
     assert "the adapter's chat template" in notes(dpo)
     assert runs.train(dpo)
@@ -203,9 +203,9 @@ def test_dpo_goes_on_with_the_tokens_and_template_of_sft(llama, tmp_path):
 
 
 @slow
-def test_a_continued_run_is_scored_after_its_first_adapter_is_gone(tmp_path):
+def test_a_run_is_scored_after_its_first_adapter_is_gone(tmp_path):
     base, first = made_by_peft(tmp_path, "frozen-resized")
-    run = continuing(tmp_path, base, first)
+    run = starting_from(tmp_path, base, first)
     assert runs.train(run)
     run.write("train", run.record("train").model_copy(update={"state": "completed"}))
     shutil.rmtree(first)
@@ -221,9 +221,9 @@ def test_a_warm_start_begins_where_the_current_model_ended(llama, tmp_path):
     (tmp_path / "mine.jinja").write_text(TEMPLATE)
     sections = {"model": {"new_tokens": ["sky", "rose"]}, "data": {"template": "mine.jinja"}}
     team = Team(tmp_path, llama, train={"steps": 15}, retrain={"warm_start": True}, **sections)
-    team.tick()
+    team.retrain()
     team.add([{"prompt": "7: lime", "completion": "green"}])
-    team.tick()
+    team.retrain()
     first, second = (RunFolder(team.output / name) for name in ("run-0001", "run-0002"))
     assert second.plan().data.tokenizer == first.adapter
     ended = runs.column(first, "eval_loss")[-1]
@@ -231,19 +231,19 @@ def test_a_warm_start_begins_where_the_current_model_ended(llama, tmp_path):
     assert second.record("evaluate").state == "completed"
 
 
-def test_a_checkpoint_is_continued_with_the_tokenizer_of_its_run(tmp_path):
+def test_a_checkpoint_is_started_from_with_the_tokenizer_of_its_run(tmp_path):
     base, first = made_by_peft(tmp_path, "whole-spare")
-    run = continuing(tmp_path, base, first)
+    run = starting_from(tmp_path, base, first)
     assert runs.train(run)
     run.write("submission", Submission(stages=["train"]))
-    text, has_token = first_text(continuing(tmp_path / "next", base, run.checkpoints / "step-2"))
+    text, has_token = first_text(starting_from(tmp_path / "next", base, run.checkpoints / "step-2"))
     assert text.startswith("### user") and has_token
 
 
 def test_an_adapter_from_the_hub_brings_its_tokenizer(server, tmp_path):  # noqa: F811
     base, first = made_by_peft(tmp_path, "whole-padded")
     server.add("owner/first", hub.contents(first))
-    run = continuing(tmp_path, base, "owner/first")
+    run = starting_from(tmp_path, base, "owner/first")
     text, has_token = first_text(run)
     assert text.startswith("### user") and has_token
     assert Prepared(run.plan().data.cache).stop_token_ids == [2, IDS[2]]
@@ -255,7 +255,9 @@ def test_a_saved_alpaca_prompt_renders_rows_as_it_did(tmp_path):
     rows = [{"instruction": "Add.", "input": f"{n} and 2", "output": f"{n + 2}"} for n in range(4)]
     first = runs.new_run(tmp_path, base, rows, rows, train=SHORT)
     assert runs.train(first)
-    assert first_text(continuing(tmp_path / "next", base, first.adapter, rows)) == first_text(first)
+    assert first_text(starting_from(tmp_path / "next", base, first.adapter, rows)) == first_text(
+        first
+    )
 
 
 def first_text(run):
@@ -267,7 +269,7 @@ def first_text(run):
 def test_a_template_in_the_config_wins_over_the_adapters(tmp_path):
     base, first = made_by_peft(tmp_path, "whole-spare")
     (tmp_path / "mine.jinja").write_text(tiny.CHATML)
-    run = continuing(tmp_path, base, first, data={"template": str(tmp_path / "mine.jinja")})
+    run = starting_from(tmp_path, base, first, data={"template": str(tmp_path / "mine.jinja")})
     text, has_token = first_text(run)
     assert text.startswith("<|im_start|>user") and has_token
 
@@ -287,7 +289,7 @@ def test_what_an_adapters_folder_lacks_is_the_bases(kept, start, has_token, tmp_
     for path in list(first.iterdir()):
         if not path.name.startswith("adapter_") and path.name not in kept:
             path.unlink()
-    run = continuing(tmp_path, base, first)
+    run = starting_from(tmp_path, base, first)
     text, found = first_text(run)
     assert text.startswith(start) and found == has_token
     assert ("has none" in notes(run)) != has_token
@@ -304,7 +306,7 @@ def test_a_tokenizer_that_conflicts_with_the_bases_is_refused(tmp_path):
     base, first = made_by_peft(tmp_path, "whole-spare")
     renamed(first, [("a", "swap"), ("b", "a"), ("swap", "b")])
     with pytest.raises(InputError, match=r"init_from: .* 'b' in the adapter and 'a' in the base"):
-        continuing(tmp_path, base, first)
+        starting_from(tmp_path, base, first)
 
 
 @pytest.mark.parametrize("token", ["<|reserved_special_token_0|>", "<tool_call>"])
@@ -314,10 +316,10 @@ def test_an_adapter_may_rename_only_a_token_that_the_base_holds_free(token, tmp_
     tokenizer.add_tokens([token], special_tokens=True)
     tokenizer.save_pretrained(base)
     if "reserved" in token:
-        assert first_text(continuing(tmp_path, base, first))[1]
+        assert first_text(starting_from(tmp_path, base, first))[1]
     else:
         with pytest.raises(InputError, match="token 259 is '<sum>' in the adapter"):
-            continuing(tmp_path, base, first)
+            starting_from(tmp_path, base, first)
 
 
 @pytest.mark.parametrize("fault", ["wider", "more tokens", "lost rows"])
@@ -334,4 +336,4 @@ def test_embeddings_that_do_not_fit_are_refused(fault, tmp_path):
         kept = {key: one for key, one in tensors.items() if "lora" in key}
         save_file(kept, first / "adapter_model.safetensors")
     with pytest.raises(InputError, match=r"init_from: .* does not fit"):
-        runs.train(continuing(tmp_path, base, first))
+        runs.train(starting_from(tmp_path, base, first))

@@ -42,7 +42,7 @@ def fail(series, kind, stage="train"):
     run.write(stage, StageRecord(state="failed", fault=Fault(kind=kind, message="boom")))
     with series.editing() as history:
         history["run-0003"].outcome = history["run-0003"].verdict = None
-        history["run-0003"].reached, history["run-0003"].in_vain = (3, 60), 0
+        history["run-0003"].reached, history["run-0003"].without_progress = (3, 60), 0
 
 
 def test_unchanged_inputs_are_seen_without_heavy_imports(team):
@@ -105,15 +105,15 @@ def test_changed_gate_judges_a_rejected_run_again_without_training(team, series,
 
 def test_run_that_keeps_failing_is_given_up_until_the_data_changes(team, series, submitted):
     fail(series, "error")
-    ticks = [decide(team) for _ in range(4)]
-    assert [one.action for one in ticks] == ["continued", "continued", "given up", "given up"]
-    assert "boom" in ticks[-1].text
+    decisions = [decide(team) for _ in range(4)]
+    assert [one.action for one in decisions] == ["continued", "continued", "given up", "given up"]
+    assert "boom" in decisions[-1].text
     team.add(rows([400]))
     assert decide(team).run == "run-0004"
 
 
 @pytest.mark.parametrize(("kind", "run"), [("lost", "run-0003"), ("error", "run-0004")])
-def test_with_new_data_only_an_interrupted_run_is_continued(team, series, submitted, kind, run):
+def test_with_new_data_only_an_interrupted_run_is_resumed(team, series, submitted, kind, run):
     fail(series, kind)
     team.add(rows([400]))
     assert decide(team).run == run
@@ -126,5 +126,5 @@ def test_bad_row_is_named_in_the_users_file_and_leaves_no_run(team, series):
     assert str(refusal.value).startswith(f"{team.data}:99: ")
     assert not (series.path / "run-0004").exists()
     assert "rows.jsonl:99" in team.cli("retrain", team.config, "--quiet", code=2)
-    (told,) = map(json.loads, team.written("told"))
-    assert (told["event"], told["current"]) == ("failed", "run-0001")
+    (notified,) = map(json.loads, team.written("told"))
+    assert (notified["event"], notified["current"]) == ("failed", "run-0001")

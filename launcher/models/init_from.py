@@ -30,7 +30,7 @@ _REPEATED = re.compile(
 """With its embeddings, PEFT saves everything that their wrappers hold."""
 
 
-class Continued:
+class InitialAdapter:
     def __init__(self, source: PinnedModel, adapter: peft.PeftConfig, base_name: str) -> None:
         self._where, self._base_name = f"adapter.init_from: {source.name}", base_name
         try:

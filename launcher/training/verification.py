@@ -108,20 +108,20 @@ class Live:
                 heartbeat()
         return live
 
-    def prove(self, read: Source, heartbeat: Callable[[], None]) -> None:
+    def verify(self, read: Source, heartbeat: Callable[[], None]) -> None:
         """`read` gives the files' tensors. Of replicas, the lowest rank's must be saved."""
         for key, shards in self._shards():
-            values, proven = read(*key).reshape(-1), 0
+            values, verified = read(*key).reshape(-1), 0
             for (start, stop, expected), rank in sorted(shards.items(), key=lambda one: one[1]):
-                if start == proven < stop:
+                if start == verified < stop:
                     if checksum(values[start:stop]) != expected:
                         raise Mismatch(
                             f"values {start:,} to {stop - 1:,} of {_named(key)} differ between "
                             f"rank {rank} and the file"
                         )
-                    proven = stop
-            if proven != len(values):
-                raise Mismatch(f"no rank holds value {proven:,} of {_named(key)}")
+                    verified = stop
+            if verified != len(values):
+                raise Mismatch(f"no rank holds value {verified:,} of {_named(key)}")
             heartbeat()
 
     def _shards(self) -> Iterator[tuple[Key, dict[tuple[int, int, int], int]]]:

@@ -56,7 +56,7 @@ def undisturbed(tmp_path_factory):
         ],
     ),
 )
-def test_a_run_that_is_stopped_and_continued_elsewhere_ends_like_one_process(
+def test_a_run_that_is_stopped_and_resumed_elsewhere_ends_like_one_process(
     kind, first, then, undisturbed, tmp_path
 ):
     # At 0.02, a random decoder's gradient norm passes 100, where float32's rounding passes 1e-4.
@@ -81,7 +81,7 @@ def test_half_precision_follows_float32(kind, dtype, engine, undisturbed, tmp_pa
     assert runs.column(run, "loss") == pytest.approx(expected, abs=50 * step)
 
 
-def _slope_beside_difference(world, run):
+def _gradient_beside_difference(world, run):
     """Along the step's gradient: its norm, and how fast the loss changes."""
     config, plan = run.config(), run.plan()
     data = worker.Prepared(plan.data.cache)
@@ -89,11 +89,11 @@ def _slope_beside_difference(world, run):
     work = loop.task.work(data.train, range(7), 1)
     loop.task.module.train()
     loop.passes.backward(work, 7, 1, 1.0, 0)
-    slopes = {p: p.grad.clone() for p in loop.task.module.parameters() if p.requires_grad}
-    norm, losses = torch.nn.utils.get_total_norm(slopes.values()).item(), []
+    gradients = {p: p.grad.clone() for p in loop.task.module.parameters() if p.requires_grad}
+    norm, losses = torch.nn.utils.get_total_norm(gradients.values()).item(), []
     for distance in (1e-3, -2e-3):
-        for parameter, slope in slopes.items():
-            parameter.data += distance * slope / norm
+        for parameter, gradient in gradients.items():
+            parameter.data += distance * gradient / norm
         losses.append(loop.passes.backward(work, 7, 1, 1.0, 0).sum().item())
     return norm, (losses[0] - losses[1]) / 2e-3
 
@@ -101,8 +101,8 @@ def _slope_beside_difference(world, run):
 def test_both_passes_of_a_bi_encoder_have_the_same_dropout(tmp_path):
     adapter = {"lora_dropout": 0.5, "init_lora_weights": False, "r": 4, "lora_alpha": 4}
     run = cases.new_run(tmp_path, "embedding", adapter=adapter)
-    ((slope, difference),) = on_ranks(1, _slope_beside_difference, run)
-    assert slope == pytest.approx(difference, rel=1e-2)
+    ((gradient, difference),) = on_ranks(1, _gradient_beside_difference, run)
+    assert gradient == pytest.approx(difference, rel=1e-2)
 
 
 def _train_until_the_reference_is_first_saved(world, run):
@@ -144,8 +144,8 @@ def test_on_two_slurm_nodes_zero3_and_a_killed_fsdp_end_like_one_process(kind, c
 
     def run(name, cluster=None, **sections):
         one = Run(tmp_path / name, base, cluster, steps=24, task=task, **sections)
-        for side, records in zip(("train", "eval"), rows(kind), strict=True):
-            tiny.write_jsonl(tmp_path / name / f"{side}.jsonl", records)
+        for split, records in zip(("train", "eval"), rows(kind), strict=True):
+            tiny.write_jsonl(tmp_path / name / f"{split}.jsonl", records)
         return one
 
     alone, slurm = run("alone"), {"nodes": 2, "cpus_per_task": 1}

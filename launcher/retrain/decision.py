@@ -27,7 +27,7 @@ _LOOKS = 3
 
 
 @dataclass
-class Tick:
+class Decision:
     action: Action
     run: str | None
     text: str
@@ -37,33 +37,33 @@ class Tick:
 
 
 @contextmanager
-def tick(loaded: Loaded, force: bool, accept: bool = False) -> Iterator[Tick]:
+def deciding(loaded: Loaded, force: bool, accept: bool = False) -> Iterator[Decision]:
     """Without Slurm, a run that was started or continued is the block's to carry out."""
     series = Series(loaded.config.output)
-    lock = series.ticking()
+    lock = series.decision_lock()
     try:
         lock.acquire(timeout=0)
     except Timeout:
-        yield Tick("under way", None, "Another retrain is at work on this series.")
+        yield Decision("under way", None, "Another retrain is at work on this series.")
         return
     with ExitStack() as held:
         try:
             starter = Starter(series, loaded, held)
-            done = _Ticker(series, loaded.config, starter, force, accept).decide()
+            done = _Decider(series, loaded.config, starter, force, accept).decide()
         finally:
             lock.release()
         yield done
 
 
 @dataclass
-class _Ticker:
+class _Decider:
     series: Series
     config: Config
     starter: Starter
     force: bool
     accept: bool
 
-    def decide(self) -> Tick:
+    def decide(self) -> Decision:
         recovery.mend(self.series)
         if self.series.history().hook_owed:
             promotion.run_hook(self.series, self.config.retrain.on_promote, "rolled back")
@@ -78,14 +78,16 @@ class _Ticker:
         now = status(run, strict=True) if run and run.exists() else None
         if last and now:
             if now.active:
-                return Tick("under way", last.name, f"{last.name} is {now.state} ({now.stage}).")
+                return Decision(
+                    "under way", last.name, f"{last.name} is {now.state} ({now.stage})."
+                )
             outcomes.note_failure(self.series, now)
         for _ in range(_LOOKS - 1):
             with suppress(snapshot.Replaced):
                 return self._look(last, now)
         return self._look(last, now)
 
-    def _look(self, last: RunEntry | None, now: Status | None) -> Tick:
+    def _look(self, last: RunEntry | None, now: Status | None) -> Decision:
         found = inputs.find(self.config)
         recovery.follow_base(self.series, found.base.path)
         if not last:
@@ -98,31 +100,33 @@ class _Ticker:
         done.lasting = found.lasting if done.action not in ("started", "continued") else []
         return done
 
-    def _after(self, last: RunEntry, now: Status | None, found: Found) -> Tick:
+    def _after(self, last: RunEntry, now: Status | None, found: Found) -> Decision:
         run = self.series.run(last.name)
         if changes := inputs.changed_setup(run, last.inputs, self.config, found):
             return self._seen_before(found) or self._start(found, "; ".join(changes))
         new_data = last.inputs.data != found.inputs.data
-        new_gate = last.inputs.judging != found.inputs.judging
+        new_gate = last.inputs.evaluation != found.inputs.evaluation
         if now and now.state != "completed" and last.outcome != "rolled back":
-            in_vain = 0 if new_gate or _reached(run, now) > last.reached else last.in_vain + 1
-            spent = in_vain > self.config.retrain.retries
+            without_progress = (
+                0 if new_gate or _reached(run, now) > last.reached else last.without_progress + 1
+            )
+            spent = without_progress > self.config.retrain.retries
             faults = [stage.fault for stage in now.stages if stage.fault]
             interrupted = not any(fault.kind in ("input", "error") for fault in faults)
             # A promoted run that failed still owes the user's hook.
             if not spent and (interrupted or not new_data or last.outcome in ("promoted", "lost")):
-                return self._continue(last, now, found, in_vain)
+                return self._resume(last, now, found, without_progress)
             if not new_data:
-                return Tick("given up", last.name, outcomes.given_up(self.series, last))
-        elif now and not new_data and self._is_judged_again(last, new_gate):
-            return self._continue(last, now, found, 0)
+                return Decision("given up", last.name, outcomes.given_up(self.series, last))
+        elif now and not new_data and self._meets_gate_again(last, new_gate):
+            return self._resume(last, now, found, 0)
         if not new_data:
-            return Tick("unchanged", last.name, f"Nothing has changed since {last.name}.")
+            return Decision("unchanged", last.name, f"Nothing has changed since {last.name}.")
         if seen := self._seen_before(found):
             return seen
         return self._start(found, "the data has changed", self.config.retrain.min_new_rows)
 
-    def _is_judged_again(self, last: RunEntry, new_gate: bool) -> bool:
+    def _meets_gate_again(self, last: RunEntry, new_gate: bool) -> bool:
         if self._excuses(last):
             with self.series.editing() as history:
                 history[last.name].excused = True
@@ -134,14 +138,16 @@ class _Ticker:
     def _excuses(self, last: RunEntry) -> bool:
         return self.accept and bool(last.verdict and last.verdict.fails_only_on_earlier_rows)
 
-    def _seen_before(self, found: Found) -> Tick | None:
+    def _seen_before(self, found: Found) -> Decision | None:
         """Inputs that were put back would make the current model again, or undo a rollback."""
         for entry in self.series.history().runs:
             run = self.series.run(entry.name)
             settled = entry.outcome == "rolled back" or entry.name == self.series.current()
             alike = settled and entry.inputs.data == found.inputs.data and run.exists()
             if alike and not inputs.changed_setup(run, entry.inputs, self.config, found):
-                return Tick("unchanged", entry.name, f"The inputs are again those of {entry.name}.")
+                return Decision(
+                    "unchanged", entry.name, f"The inputs are again those of {entry.name}."
+                )
         return None
 
     def _last(self) -> RunEntry | None:
@@ -151,7 +157,7 @@ class _Ticker:
             self.starter.discard(runs.pop())
         return runs[-1] if runs else None
 
-    def _start(self, found: Found, why: str, least: int = 0) -> Tick:
+    def _start(self, found: Found, why: str, least: int = 0) -> Decision:
         """Unless the data has lost too many rows, or gained fewer than `least`."""
         runs, current = self.series.history().runs, self.series.current()
         standing = (one for one in reversed(runs) if one.outcome not in ("rolled back", "lost"))
@@ -162,37 +168,37 @@ class _Ticker:
                 f"{loss}, so nothing is trained. Restore them, or if that is meant, give "
                 "`retrain --accept`."
             )
-            return Tick("held", None, text)
+            return Decision("held", None, text)
         if least and not loss and (count := self._new_rows(found)) is not None and count < least:
             text = f"{count:,} rows are new, and retrain.min_new_rows is {least:,}."
-            return Tick("too few rows", runs[-1].name, text)
+            return Decision("too few rows", runs[-1].name, text)
         # Handed on, since the run that was accepted may be pruned before any is promoted.
         accepted = bool(loss or (known and known.name != current))
         excused = bool(runs) and self._excuses(runs[-1])
         name, warnings = self.starter.start(found, why, accepted, excused)
-        return Tick("started", name, f"Started {name}: {why}.", warnings)
+        return Decision("started", name, f"Started {name}: {why}.", warnings)
 
-    def _continue(self, last: RunEntry, now: Status, found: Found, in_vain: int) -> Tick:
+    def _resume(self, last: RunEntry, now: Status, found: Found, without_progress: int) -> Decision:
         reached = _reached(self.series.run(last.name), now)
         try:
-            warnings = self.starter.resume(last, found, reached, in_vain)
+            warnings = self.starter.resume(last, found, reached, without_progress)
         except InputError as error:
             if last.outcome == "promoted" and last.inputs.data == found.inputs.data:
                 raise
             # If the fault is not the old run's, the new one meets it too, and is refused.
             return self._start(found, f"{last.name} cannot go on ({error.problems[0]})")
         stage = "the gate" if now.state == "completed" else now.stage
-        return Tick("continued", last.name, f"Continued {last.name} at {stage}.", warnings)
+        return Decision("continued", last.name, f"Continued {last.name} at {stage}.", warnings)
 
     def _new_rows(self, found: Found) -> int | None:
         """Since the last run that reached the gate, by content: a window of rows counts too."""
-        judged = [one for one in self.series.history().runs if one.verdict]
-        if not judged or not (before := snapshot.files_of(self.series.run(judged[-1].name))):
+        gated = [one for one in self.series.history().runs if one.verdict]
+        if not gated or not (before := snapshot.files_of(self.series.run(gated[-1].name))):
             return None
         files = [part.file for part in found.parts if part.file.side == "train"]
         unchanged = {file.fingerprint for file in files} & {file.fingerprint for file in before}
-        sides = ([f for f in side if f.fingerprint not in unchanged] for side in (files, before))
-        now, then = (snapshot.distinct_rows(self.config, side) for side in sides)
+        changed = ([f for f in own if f.fingerprint not in unchanged] for own in (files, before))
+        now, then = (snapshot.distinct_rows(self.config, own) for own in changed)
         return len(now - then)
 
 

@@ -1,6 +1,6 @@
-"""What each shortcut is worth on a CPU: the launcher's speed and memory with one thing changed.
+"""What each optimization is worth on a CPU: speed and memory with one thing changed.
 
-python -m benchmarks.shortcuts DATA [CHANGE ...] [--steps N]
+python -m benchmarks.optimizations DATA [CHANGE ...] [--steps N]
 """
 
 import argparse
@@ -17,11 +17,11 @@ _BUILT = "import launcher.training.assembly as assembly; "
 CHANGES: dict[str, tuple[str, dict[str, str]]] = {
     "nothing": ("", {}),
     "no-sharing": ("from launcher.tasks.sft import Sft; Sft._try_sharing = lambda *_: False", {}),
-    "no-lean-modules": (_BUILT + "assembly.make_lean = lambda layer: None", {}),
+    "no-fused-modules": (_BUILT + "assembly.fuse = lambda layer: None", {}),
     "plain-malloc": ("", {"GLIBC_TUNABLES": ""}),
     "no-spinning": ("", {"OMP_WAIT_POLICY": "PASSIVE"}),
     "compiled": (
-        _BUILT + "assembly.make_lean = lambda layer: [part.compile(dynamic=True) for part in "
+        _BUILT + "assembly.fuse = lambda layer: [part.compile(dynamic=True) for part in "
         "(layer.mlp, layer.input_layernorm, layer.post_attention_layernorm)]",
         {},
     ),
