@@ -42,17 +42,19 @@ class Source(Section):
     """One source of rows, with its options."""
 
     path: PathOrName
-    """A file, glob, folder or hub data set."""
+    """A file, a glob, a folder or the name of a hub dataset."""
     weight: PositiveFloat = Field(default=1.0, le=1000)
-    """How often an epoch holds each row: 2 is twice, and 0.25 a fixed quarter of the rows."""
+    """How often each row occurs in an epoch. With 2 every row occurs twice, and with 0.25 a fixed
+    quarter of the rows occurs once."""
     split: str | None = None
-    """Such as `test` or `train[:500]`. By default `train`; for `eval`, `validation` or `test`."""
+    """The dataset's split, or a slice of it, such as `test` or `train[:500]`. The default is
+    `train` for `data.train`, and `validation` or `test` for `data.eval`."""
     subset: str | None = None
-    """The subset (configuration) of a hub data set or folder that has several."""
+    """The subset (configuration) of a hub dataset or folder that has several."""
     revision: str | None = None
     """A hub branch, tag or commit. The run is pinned to the commit that it names at submission."""
     columns: dict[str, str] | None = None
-    """Replaces `data.columns` for this source."""
+    """The column names of this source, used in place of `data.columns`."""
 
     @field_validator("columns")
     @classmethod
@@ -64,35 +66,47 @@ class DataConfig(Section):
     """The rows to train and evaluate on."""
 
     train: PathOrName | Source | list[PathOrName | Source]
-    """A file, glob, folder or hub data set; a mapping with `path` and options; or a list."""
+    """The training data: a file, glob, folder or hub dataset, a mapping with `path` and options, or
+    a list of these."""
     eval: PathOrName | Source | list[PathOrName | Source] | None = None
-    """Held-out rows, given in the same ways."""
+    """The held-out data to evaluate on, given in the same ways as `train`."""
     eval_size: int | float | None = None
-    """In place of `eval`: the share (0.05) or number (200) of rows to split off."""
+    """The fraction (0.05) or number (200) of training rows to hold out for evaluation. Give this or
+    `eval`."""
     split_by: Literal["prompt", "row"] = "prompt"
-    """Which rows stay on one side: all with the same prompt, or only exact copies."""
+    """Which rows are kept in the same split: all rows with the same prompt (`prompt`), or only
+    exact copies (`row`)."""
     train_on_eval: bool = False
-    """Keep the training rows that `eval` has too, by the rule of `split_by`."""
+    """Keep training rows that also occur in `eval`, which are otherwise left out. `split_by`
+    decides which rows count as the same."""
     columns: dict[str, str] = Field(default_factory=dict)
-    """The rows' own names, where they are unusual: `{prompt: query, completion: reply}`."""
+    """Maps the parts of a row to your column names, where those are unusual, such as `{prompt:
+    query, completion: reply}`."""
     transform: Reference | None = None
-    """Your function from a row to a row, a list of rows, or None to drop it."""
+    """Your function, as `file.py:name`, that takes a row and returns a row, a list of rows, or None
+    to drop it."""
     ignore_columns: list[str] = Field(default_factory=list)
-    """Columns and turn fields to leave out, whatever they mean: `[label, messages.loss]`."""
+    """Columns, and fields of chat turns, to leave out whatever they mean, such as `[label,
+    messages.loss]`."""
     template: Literal["alpaca"] | PathOrName | None = None
-    """A Jinja chat template file, or `alpaca`. By default the model's own, else `alpaca`."""
+    """A Jinja chat template file, or `alpaca`. The default is the model's own template, or `alpaca`
+    if it has none."""
     template_options: dict[str, JsonValue] = Field(default_factory=dict)
-    """Variables for the chat template: `{enable_thinking: false}`. A row's own ones win."""
+    """Variables for the chat template, such as `{enable_thinking: false}`. A row's own variables
+    take precedence."""
     train_on_prompt: bool = False
-    """Train on every token, not only on the assistant's turns."""
+    """Compute the loss on every token. By default the loss mask covers only the assistant's
+    turns."""
     max_length: PositiveInt | None = None
-    """The most tokens in one example. By default rows are trained whole."""
+    """The maximum number of tokens in one example. By default rows are trained whole."""
     long_rows: LongRows | None = None
-    """For a row past `max_length` (by default `truncate`) or the model's positions (`refuse`)."""
+    """What to do with a row that is too long. The default is `truncate` for a row longer than
+    `max_length`, and `refuse` for one longer than the model's context."""
     shuffle: bool = True
-    """If false, rows are trained in file order."""
+    """Whether to shuffle the rows. If false, they are trained in file order."""
     cache: LocalPath | None = None
-    """The folder for tokenized data, which all nodes must see. By default `HF_HOME/launcher`."""
+    """The folder for tokenized data, which all nodes must be able to read. The default is
+    `HF_HOME/launcher`."""
 
     def sources(self, split: Literal["train", "eval"]) -> list[Source]:
         given = getattr(self, split) or []
@@ -108,7 +122,7 @@ class DataConfig(Section):
     @classmethod
     def _not_empty(cls, value: Any) -> Any:
         if value in ("", []) or (isinstance(value, list) and "" in value):
-            raise ValueError("must name a file, glob, folder or hub data set")
+            raise ValueError("must name a file, glob, folder or hub dataset")
         return value
 
     @field_validator("eval_size", mode="before")

@@ -71,7 +71,7 @@ def presets() -> dict[str, Path]:
 
 
 def engine_request(config: Config) -> tuple[EngineRequest, list[str]]:
-    """The request, and warnings about what the file says in vain."""
+    """The request, and warnings about the file's settings that have no effect."""
     section = config.engine
     request: dict[str, Any] = {"kind": _KINDS[section.type]}
     warnings: list[str] = []

@@ -11,23 +11,31 @@ class FederatedConfig(Section):
     """Simulated federation: each file of `data.train` is a client. It gives no privacy."""
 
     rounds: PositiveInt = 10
-    """How often clients are drawn, trained and aggregated."""
+    """The number of rounds. In each, clients are sampled and trained, and their adapters are
+    aggregated."""
     client_fraction: float = Field(default=1.0, gt=0, le=1)
-    """The share of the clients in a round, rounded down, but at least one."""
+    """The fraction of the clients that train in a round. Their number is rounded down, but is at
+    least one."""
     local_epochs: PositiveFloat | None = None
-    """A client's passes over its rows in a round. 1 if `train.steps` is left out too."""
+    """The number of passes that a client makes over its rows in a round. It is 1 if `train.steps`
+    is left out too."""
     local_eval_size: int | float = 0
-    """The share (0.1) or number (5) of its rows that a client holds out, to pick its best step."""
+    """The fraction (0.1) or number (5) of its rows that a client holds out, to pick its best
+    step."""
     aggregation: Literal["fedavg", "ffa", "svd"] = "fedavg"
-    """`fedavg` averages A and B apart, `ffa` freezes A, and `svd` averages the products."""
+    """How the clients' LoRA matrices are combined: `fedavg` averages A and B separately, `ffa`
+    freezes A and averages B, and `svd` averages the products."""
     proximal_mu: NonNegativeFloat = 0.0
-    """FedProx: adds `mu / 2` times the squared distance from the global adapter to the loss."""
+    """FedProx's coefficient. `mu / 2` times the squared distance from the global adapter is added
+    to the loss."""
     client_ranks: dict[str, PositiveInt] = Field(default_factory=dict)
-    """With `svd`, ranks below `adapter.r` for some clients: `{0: 4, 3: 8}`."""
+    """With `svd`, LoRA ranks below `adapter.r` for some clients, such as `{0: 4, 3: 8}`."""
     leave_out_non_finite: bool = False
-    """Leave a client out of a round if its loss or update is not finite, and do not fail."""
+    """If a client's loss or update is not finite, leave it out of that round and do not fail the
+    run."""
     fedit_layout: bool = False
-    """Also write every adapter to `fedit/`, where and as FedIT's scripts expect it."""
+    """Also write every adapter to `fedit/`, with the paths and format that FedIT's scripts
+    expect."""
 
     @field_validator("local_eval_size", mode="before")
     @classmethod

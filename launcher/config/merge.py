@@ -12,14 +12,18 @@ class MergeConfig(Section):
     """How the adapter is folded into its base."""
 
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """The weights' dtype. `auto` is the base's, or float32 for a small update or a float32 run."""
+    """The dtype of the merged weights. `auto` is the base's dtype, or float32 if the update is
+    small or the run trained in float32."""
     format: Literal["safetensors", "bin"] = "safetensors"
-    """`bin` writes `pytorch_model.bin`, for tools that read nothing else."""
+    """The format of the weight files. `bin` writes `pytorch_model.bin`, for tools that read nothing
+    else."""
     max_shard_size: Size = Field(default=5 * 1024**3, gt=0)
-    """The most that one weights file holds, unless a single tensor is larger."""
+    """The maximum size of one weights file. Only a single larger tensor exceeds it."""
     device: str = Field(default="cpu", pattern=r"^(cpu|cuda(:\d+)?)$")
-    """Where the arithmetic runs: `cpu`, `cuda` or `cuda:N`."""
+    """The device that does the arithmetic: `cpu`, `cuda` or `cuda:N`."""
     compare: bool = False
-    """Compare logits with plain PEFT's above 1B parameters too. This loads the whole model."""
+    """Compare the merged model's logits with plain PEFT's even if it has more than 1B parameters.
+    This loads the whole model."""
     slurm: Resources | None = None
-    """The merge job's own resources. It takes the rest from `slurm:`, but for GPUs and sizes."""
+    """The merge job's own resources. What is left out is taken from `slurm:`, except for GPUs and
+    sizes."""

@@ -55,7 +55,7 @@ _NOTES = {
     ),
     "It is the global batch size, over all GPUs and accumulation steps.": "train.batch_size",
     "It counts the GPUs of one node.": "gpus gres",
-    "It takes the path of a file or folder, or a hub data set's name.": "dataset datasets",
+    "It takes the path of a file or folder, or a hub dataset's name.": "dataset datasets",
     "It takes PEFT's module names, and is all linear layers by default.": "lora_target",
     "All linear layers are adapted by default.": "lora_target_linear",
     "Set train.warmup_steps to this share of the steps, whose number `check` shows.": (
@@ -95,7 +95,7 @@ _NOTES = {
     "The model's own chat template is used by default. data.template takes a Jinja file.": (
         "chat_template data.template"
     ),
-    "Submitting the same config again continues from the last checkpoint.": (
+    "Submitting the same config again resumes from the last checkpoint.": (
         "resume_from_checkpoint"
     ),
     "A tracked run is named after its output folder. For W&B, WANDB_NAME overrides that.": (

@@ -29,19 +29,20 @@ class ModelConfig(Section):
     """The base model."""
 
     name: PathOrName
-    """A hub name or a folder."""
+    """The model's name on the hub, or the folder that holds it."""
     revision: str | None = None
     """A hub branch, tag or commit. The run is pinned to the commit that it names at submission."""
     trust_remote_code: bool = False
     """Whether the model's own Python code may run."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """`auto` is float32 on a CPU; on a GPU it is bfloat16, or float16 where that is missing."""
+    """The dtype of the base's weights. `auto` is float32 on a CPU, and on a GPU bfloat16, or
+    float16 if the GPU lacks bfloat16."""
     quantize: Literal["nf4", "int8"] | None = None
-    """Train on a quantized base (QLoRA). Needs the `qlora` extra."""
+    """Train on a quantized base (QLoRA). This needs the `qlora` extra."""
     new_tokens: list[str] = Field(default_factory=list)
-    """Special tokens to add, whose embeddings are trained and saved."""
+    """Special tokens to add to the tokenizer. Their embeddings are trained and saved."""
     train_end_token: bool = True
-    """Train the end-of-turn token's rows too, if the base never learnt that token."""
+    """Also train the embeddings of the end-of-turn token, if the base never learnt that token."""
 
 
 class AdapterConfig(Section):
@@ -67,54 +68,62 @@ class TrainConfig(Section):
     """The optimizer, its schedule and the checkpoints."""
 
     batch_size: PositiveInt = 16
-    """Examples per optimizer step, over all ranks."""
+    """The global batch size: the number of examples in one optimizer step, over all ranks. It is
+    split into micro-batches, whose gradients are accumulated."""
     steps: PositiveInt | None = None
-    """Optimizer steps; the data repeats as needed. Give this or `epochs`."""
+    """The number of optimizer steps. The data repeats as needed. Give this or `epochs`."""
     epochs: PositiveFloat | None = None
-    """Passes over the data. 1 if `steps` is left out too."""
+    """The number of passes over the data. It is 1 if `steps` is left out too."""
     learning_rate: PositiveFloat = 2e-4
-    """AdamW's peak rate. The default [depends on the task](training.md#the-learning-rate)."""
+    """AdamW's peak learning rate. The default [depends on the
+    task](training.md#the-learning-rate)."""
     schedule: Literal["constant", "linear", "cosine"] = "cosine"
-    """How the rate falls after the warm-up."""
+    """How the learning rate decays after the warm-up."""
     warmup_steps: NonNegativeInt = 0
-    """Steps over which the rate rises from zero."""
+    """The number of steps over which the learning rate rises from zero."""
     weight_decay: NonNegativeFloat = 0.0
     """AdamW's weight decay."""
     max_grad_norm: NonNegativeFloat = 1.0
-    """Gradients are clipped to this norm; 0 turns that off."""
+    """Gradients are clipped to this norm. 0 turns clipping off."""
     seed: NonNegativeInt = Field(default=0, lt=2**63)
-    """Decides the adapter's first values and the order of the rows."""
+    """The random seed, which decides the adapter's initial values and the order of the rows."""
     eval_steps: PositiveInt | None = None
-    """Evaluate this often, besides before training and at the end."""
+    """The number of steps between evaluations. The run also evaluates before training and at the
+    end."""
     checkpoint_steps: PositiveInt | None = None
-    """Save this often, in place of `checkpoint_interval`."""
+    """The number of steps between checkpoints, used in place of `checkpoint_interval`."""
     checkpoint_interval: Duration = 600
-    """Save this often by the clock, and whenever told to stop."""
+    """The time between checkpoints. The run also saves one whenever it is asked to stop."""
     keep_checkpoints: PositiveInt = 3
-    """How many of the newest checkpoints stay, besides the best by evaluation loss."""
+    """How many of the newest checkpoints are kept, besides the one with the lowest evaluation
+    loss."""
     keep_best: bool = False
     """Make the checkpoint with the lowest evaluation loss the result, not the last step."""
     retries: NonNegativeInt = 3
-    """How often in a row a run starts again without having saved a new step."""
+    """How many times in a row a failed run is restarted without having saved a new step."""
     hang_timeout: Duration = 1800
     """A rank that makes no progress for this long counts as hung."""
 
 
 class EngineConfig(Section):
-    """How the work is spread. Nothing here changes the result."""
+    """How training is distributed over devices. Nothing here changes the result."""
 
     type: Literal["auto", "zero3", "fsdp", "ddp"] = "auto"
-    """`zero3` is DeepSpeed, `fsdp` torch's FSDP2, `ddp` accelerate. `auto` shards as it must."""
+    """The training engine: `zero3` is DeepSpeed ZeRO-3, `fsdp` is torch's FSDP2, and `ddp` is data
+    parallelism through accelerate. `auto` shards the model only as far as memory requires."""
     ranks_per_node: PositiveInt | None = None
-    """One per GPU if left out, or 1 without GPUs."""
+    """The number of training processes on each node. The default is one per GPU, or 1 without
+    GPUs."""
     config: PathOrName | None = None
-    """A DeepSpeed JSON or accelerate YAML of yours, or the name of a preset in `ds_configs/`."""
+    """Your DeepSpeed JSON or accelerate YAML file, or the name of a preset in `ds_configs/`."""
     offload: bool | None = None
     """Keep sharded parameters and optimizer state in CPU memory."""
     token_budget: PositiveInt | None = None
-    """The most tokens in one micro-batch. Chosen to fit the device if left out."""
+    """The maximum number of tokens in one micro-batch. By default it is chosen to fit the
+    device."""
     activation_checkpointing: bool | None = None
-    """Recompute all layers to save memory. If left out, as few layers as memory demands."""
+    """`true` uses activation checkpointing in every layer, and `false` in none. By default it is
+    used in as few layers as memory requires."""
     connect_timeout: Duration = 600
     """How long the ranks wait for each other at the start."""
 
@@ -123,9 +132,9 @@ class Config(Section):
     """One run."""
 
     version: Literal[1] = 1
-    """The version of this format."""
+    """The version of the config format."""
     output: LocalPath
-    """The run folder."""
+    """The run folder, which receives the checkpoints, logs and results."""
     model: ModelConfig
     task: AnyTask = Field(default_factory=dict, validate_default=True)
     data: DataConfig
@@ -141,7 +150,7 @@ class Config(Section):
     retrain: RetrainConfig = RetrainConfig()
     trackers: TrackersConfig = TrackersConfig()
     callbacks: list[Reference] = Field(default_factory=list)
-    """Your functions, each called with every event of training."""
+    """Your functions, each as `file.py:name`. Each is called with every training event."""
     _plugins: dict[str, Plugin] = PrivateAttr(default_factory=dict)
 
     @property

@@ -22,9 +22,9 @@ class Command(Section):
     """A shell command of yours. Plain text is short for `{run: TEXT}`."""
 
     run: str = Field(min_length=1)
-    """What bash runs."""
+    """The command line, which bash runs."""
     folder: LocalPath = Path()
-    """Its working directory. By default the folder of the file that names the command."""
+    """The command's working directory. The default is the folder of the file that names it."""
 
 
 def _command(value: Any) -> Any:
@@ -44,17 +44,21 @@ class EvaluateConfig(Section):
     """How the base, the current model and the run's own are compared."""
 
     generate: NonNegativeInt = 100
-    """For `sft`: how many held-out rows are answered, for `exact_match`. 0 turns that off."""
+    """For `sft`, the number of held-out rows for which an answer is generated, to measure
+    `exact_match`. 0 turns generation off."""
     max_new_tokens: PositiveInt | None = None
-    """The longest answer. By default 32 tokens more than twice the length of the row's own."""
+    """The maximum length of a generated answer. The default is twice the length of the row's own
+    answer, plus 32 tokens."""
     answer_pattern: str | None = None
-    """A regular expression whose last match, or its first group, is what must be equal."""
+    """A regular expression that extracts the part of an answer that `exact_match` compares: its
+    last match, or that match's first group."""
     command: UserCommand = None
     """A shell command, run once for each model. It prints a JSON object of further metrics."""
     gpus: NonNegativeInt | None = None
-    """GPUs for the job. One if left out, or none if training has none."""
+    """The number of GPUs for the evaluation job. The default is one, or none if training uses
+    none."""
     time: Duration | None = None
-    """The job's time limit, if not `slurm.time`."""
+    """The evaluation job's time limit. The default is `slurm.time`."""
 
     @field_validator("answer_pattern")
     @classmethod
@@ -76,17 +80,20 @@ class GateConfig(Section):
     """What a new model must reach to be promoted."""
 
     metric: str = "loss"
-    """The metric in which it must beat the current model, or at first the base."""
+    """The metric on which a new model is compared with the current one. The first model of a series
+    is compared with the base."""
     margin: float = 0.0
-    """How much worse it may be. A negative margin demands that much improvement."""
+    """How much worse than the current model a new one may be. A negative margin requires that much
+    improvement."""
     higher_is_better: bool | None = None
-    """Required for a metric of `evaluate.command`."""
+    """Whether a higher value of the metric is better. It is required for a metric that
+    `evaluate.command` reports."""
     min_rows: PositiveInt = 20
-    """The fewest held-out rows to judge on."""
+    """The minimum number of held-out rows on which the gate decides."""
     at_least: dict[str, float] = Field(default_factory=dict)
-    """Absolute thresholds, such as `{exact_match: 0.6}`."""
+    """Lower bounds that metrics must reach, such as `{exact_match: 0.6}`."""
     at_most: dict[str, float] = Field(default_factory=dict)
-    """Likewise, such as `{loss: 1.2}`."""
+    """Upper bounds that metrics must not exceed, such as `{loss: 1.2}`."""
 
     def direction(self, known: Mapping[str, bool]) -> bool | None:
         given = self.higher_is_better
@@ -99,22 +106,25 @@ class RetrainConfig(Section):
     min_new_rows: NonNegativeInt = 0
     """Changed data starts a run only once this many rows were not in the last run's data."""
     max_lost_share: float = Field(default=0.25, ge=0, le=1)
-    """Data that lacks more of the current model's rows is held until `retrain --accept`."""
+    """If the data lacks more than this fraction of the current model's rows, nothing is trained
+    until `retrain --accept`."""
     warm_start: bool = False
     """Start from the current adapter, as long as `model` and `adapter` stay the same."""
     gate: GateConfig = GateConfig()
     keep: PositiveInt = 5
-    """How many of the newest runs stay, besides the current one and the one before it."""
+    """How many of the newest runs are kept, besides the current one and the one before it."""
     retries: NonNegativeInt = 2
-    """How often in a row a run is submitted again without having come further."""
+    """How many times in a row a run is submitted again without progress."""
     on_promote: UserCommand = None
-    """A shell command that follows each promotion and rollback: to reload a server."""
+    """A shell command that runs after each promotion and rollback, for example to reload a
+    server."""
     notify: UserCommand = Field(default=None, exclude=True)
     """A shell command that gets each outcome as JSON on stdin. It is never stored."""
     webhook: str | None = Field(default=None, exclude=True, repr=False)
     """A URL to which each outcome is posted as JSON. It is never stored or shown."""
     webhook_format: Literal["auto", "json", "slack", "discord", "teams", "google_chat"] = "auto"
-    """The body to post. `auto` goes by the URL's host, and is `json` for unknown hosts."""
+    """The format of the posted body. `auto` chooses by the URL's host, and is `json` for unknown
+    hosts."""
 
     @field_validator("webhook")
     @classmethod

@@ -12,7 +12,7 @@ class Resources(Section):
     """What one job asks of Slurm."""
 
     partition: str | None = None
-    """Slurm's default partition if left out."""
+    """The partition to submit to. By default Slurm chooses it."""
     account: str | None = None
     """The account to charge."""
     qos: str | None = None
@@ -20,27 +20,32 @@ class Resources(Section):
     constraint: str | None = None
     """Node features, as for `sbatch --constraint`."""
     time: Duration | None = None
-    """The time limit of one job. A run that needs longer saves and requeues."""
+    """The time limit of one job. A run that needs longer saves a checkpoint and is requeued."""
     gpus_per_node: NonNegativeInt = 0
-    """GPUs on each node. A job that asks for GPUs never trains without them."""
+    """The number of GPUs on each node. A job that asks for GPUs never trains without them."""
     gpu_type: str | None = None
     """The GPUs' type as the cluster names it, such as `a100`."""
     cpus_per_task: PositiveInt | None = None
-    """CPUs for each rank."""
+    """The number of CPUs for each rank."""
     memory: Size | None = None
-    """Memory for each node; `0G` is all of it. Estimated from the plan if left out."""
+    """The memory for each node. `0G` asks for all of it. By default it is estimated from the
+    plan."""
     setup: list[str] = Field(default_factory=list)
-    """Shell lines that run first (`module load`, `conda activate`). A failing one ends the job."""
+    """Shell lines that run at the start of the job, such as `module load` or `conda activate`. If
+    one fails, the job ends."""
     env: dict[str, str | None] = Field(default_factory=dict)
-    """Environment variables, taken as text. The job gets all; only plain settings are stored."""
+    """Environment variables for the job, taken as text. The job gets all of them, but only those
+    that are plain settings are stored in the run folder."""
     env_from: dict[str, str] = Field(default_factory=dict)
-    """For a variable that is null in `env`, a config file that has its value. Runs note it here."""
+    """For each variable that is null in `env`, the config file that has its value. A run records
+    this here, so that it need not store the value."""
     sbatch: dict[str, str | int | bool] = Field(default_factory=dict)
     """More sbatch options, such as `{exclude: node7, exclusive: true}`."""
     srun: list[str] = Field(default_factory=list)
     """More srun options, such as `--container-image=...`."""
     python: str | None = None
-    """The interpreter that srun starts, if not the submitting one (inside a container, say)."""
+    """The Python interpreter that srun starts, for example inside a container. The default is the
+    one that submits the run."""
 
     @field_validator("setup", "srun", mode="before", json_schema_input_type=list[str] | str)
     @classmethod
@@ -49,16 +54,17 @@ class Resources(Section):
 
 
 class SlurmConfig(Resources):
-    """Leave this section out to run on this machine."""
+    """What the training job asks of Slurm. Leave this section out to run on this machine."""
 
     nodes: PositiveInt = 1
-    """Nodes to train on."""
+    """The number of nodes to train on."""
     gpu_memory: Size | None = None
-    """One GPU's memory, for the plan, where `gpu_type` does not tell it."""
+    """The memory of one GPU. The plan needs it if `gpu_type` does not imply it."""
     requeue: bool = True
     """Whether the job goes back into the queue after preemption or at its time limit."""
     stop_margin: Duration | None = None
-    """How long before the time limit to stop and save: 3 minutes, or a quarter of a short limit."""
+    """How long before the time limit the run stops and saves. The default is 3 minutes, or a
+    quarter of a short limit."""
 
 
 def side_job(slurm: Resources | None, own: Resources | None) -> Resources:

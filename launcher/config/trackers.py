@@ -13,9 +13,11 @@ class TrackersConfig(Section):
     """Where metrics are sent, besides `metrics.jsonl`. None of these can fail the training."""
 
     use: list[Tracker] | Tracker = Field(default_factory=list)
-    """One, or a list. Each needs the extra of its name, and reads its own environment variables."""
+    """The tracker to use, or a list of them. Each needs the extra of its name, and reads its own
+    environment variables."""
     project: str | None = None
-    """W&B's project and MLflow's experiment. By default their variables', else `launcher`."""
+    """The name of the W&B project and the MLflow experiment. The default comes from their
+    environment variables, or else is `launcher`."""
 
     @property
     def names(self) -> list[Tracker]:

@@ -10,7 +10,8 @@ from launcher.config.task import TaskSpec
 
 class DpoSpec(TaskSpec):
     beta: PositiveFloat = 0.1
-    """How strongly the model is held to the one that the run started with."""
+    """How strongly the model is held to the reference model, which is the one that the run started
+    with."""
 
     row_format = "launcher.data.preferences"
     encoder = "launcher.data.preference_tokens:PreferenceEncoder"

@@ -15,13 +15,15 @@ if TYPE_CHECKING:
 
 class EmbeddingSpec(RetrievalSpec):
     pooling: Pooling | None = None
-    """By default the model's own, else `mean` for encoders and `last` for decoders."""
+    """How token states are pooled into an embedding. The default is the model's own, or else `mean`
+    for encoders and `last` for decoders."""
     normalize: bool = True
-    """Compare by cosine, not by dot product."""
+    """Normalize the embeddings, so that similarity is the cosine and not the dot product."""
     temperature: PositiveFloat = 0.02
-    """Similarities are divided by this."""
+    """The temperature by which similarities are divided in the loss."""
     matryoshka: list[PositiveInt] = Field(default_factory=list)
-    """Average the loss over embeddings cut to these dimensions."""
+    """The dimensions for Matryoshka training. The loss is averaged over the embeddings cut to each
+    of them."""
 
     encoder = "launcher.data.retrieval_tokens:RetrievalEncoder"
     implementation = "launcher.tasks.embedding:build"

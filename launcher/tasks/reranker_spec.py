@@ -8,7 +8,8 @@ from launcher.tasks.retrieval import RetrievalSpec
 
 class RerankerSpec(RetrievalSpec):
     question: str | None = None
-    """What a language model is asked. By default its own, else FlagEmbedding's."""
+    """The question that a language model is asked about each query and passage. The default is the
+    model's own, or else FlagEmbedding's."""
 
     encoder = "launcher.data.retrieval_tokens:PairEncoder"
     implementation = "launcher.tasks.reranker:build"

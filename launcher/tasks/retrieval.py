@@ -15,17 +15,18 @@ if TYPE_CHECKING:
 
 class RetrievalSpec(TaskSpec):
     group_size: PositiveInt = 8
-    """A query's positive and negatives in one step, at most."""
+    """The maximum number of passages for one query in a step, counting its positive and its
+    negatives."""
     distill: bool = False
     """Also learn from the rows' `pos_scores` and `neg_scores`."""
     query_instruction: str | None = None
-    """Put directly before each query. By default the model's own."""
+    """The text that is put directly before each query. The default is the model's own."""
     passage_instruction: str | None = None
-    """Put directly before each passage. By default the model's own."""
+    """The text that is put directly before each passage. The default is the model's own."""
     query_max_length: PositiveInt | None = None
-    """The most tokens of a query, with its instruction."""
+    """The maximum number of tokens in a query, including its instruction."""
     passage_max_length: PositiveInt | None = None
-    """The most tokens of a passage, with its instruction."""
+    """The maximum number of tokens in a passage, including its instruction."""
 
     row_format = "launcher.data.retrieval"
     model_options = frozenset({"query_instruction", "passage_instruction"})

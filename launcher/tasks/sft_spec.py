@@ -11,7 +11,8 @@ if TYPE_CHECKING:
 
 class SftSpec(TaskSpec):
     loss: Reference | None = None
-    """Your function from the trained tokens to a loss for each. By default cross-entropy."""
+    """Your function, as `file.py:name`, that takes the trained tokens and returns a loss for each.
+    The default is cross-entropy."""
 
     row_format = "launcher.data.shapes"
     encoder = "launcher.data.tokens:Encoder"
