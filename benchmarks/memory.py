@@ -18,7 +18,7 @@ CASES = {
     "zero3": "engine.type=zero3 engine.ranks_per_node=2",
     "rank-128": "adapter.r=128",
     "long": "data.max_length=256",
-    "recomputed": "data.max_length=256 engine.activation_checkpointing=true",
+    "checkpointed": "data.max_length=256 engine.activation_checkpointing=true",
 }
 TOLERANCE = 0.25
 

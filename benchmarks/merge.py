@@ -105,8 +105,13 @@ def ours(folder: Path, output: Path) -> dict[str, float]:
     seconds, cpu, memory = measure(["-m", "launcher", "merge", *paths])
     report = json.loads((output / "merge_report.json").read_text())
     shutil.rmtree(output)
-    proof = sum(value for name, value in report["seconds"].items() if name != "merge")
-    return {"ours s": seconds, "of which proof s": proof, "ours CPU s": cpu, "ours MiB": memory}
+    verification = sum(value for name, value in report["seconds"].items() if name != "merge")
+    return {
+        "ours s": seconds,
+        "of which verification s": verification,
+        "ours CPU s": cpu,
+        "ours MiB": memory,
+    }
 
 
 def peer(folder: Path, output: Path) -> dict[str, float]:
@@ -132,7 +137,9 @@ def compare(folder: Path, output: Path, count: int) -> None:
         first, second = (peer, ours) if pair % 2 else (ours, peer)
         row = first(folder, output) | second(folder, output)
         row["speed-up"] = row["peer s"] / row["ours s"]
-        row["without proof"] = row["peer s"] / (row["ours s"] - row["of which proof s"])
+        row["without verification"] = row["peer s"] / (
+            row["ours s"] - row["of which verification s"]
+        )
         row["both flushed"] = (row["peer s"] + row["peer's flush s"]) / row["ours s"]
         row["memory ratio"] = row["peer MiB"] / row["ours MiB"]
         show(f"pair {pair + 1}", row)

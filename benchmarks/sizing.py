@@ -76,7 +76,7 @@ def cells(size: ModelSize, topology: Topology, gpu: int) -> list[str]:
 
 
 def main() -> None:
-    header = ["Model", "Nodes", "Engine", "Token budget", "Layers recomputed", "GiB per GPU"]
+    header = ["Model", "Nodes", "Engine", "Token budget", "Layers checkpointed", "GiB per GPU"]
     for gpus, gib in MACHINES:
         print(f"\n## Nodes of {gpus} GPUs with {gib} GiB\n")
         print_table(

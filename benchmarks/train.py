@@ -155,7 +155,9 @@ class Benchmark:
         frozen = self.plan["parameters"] - head * (2 - self.model["tie_word_embeddings"])
         total = 0
         for (members,) in assign([len(ids) for ids, _ in rows], 1, self.token_budget):
-            batch = MicroBatch.of([rows[n] for n in members], 0, torch.device("cpu"), share_prefixes=True)
+            batch = MicroBatch.of(
+                [rows[n] for n in members], 0, torch.device("cpu"), share_prefixes=True
+            )
             sizes = zip(batch.packing.lengths, batch.packing.contexts, strict=True)
             total += 6 * layers * hidden * sum(own * (2 * whole - own) for own, whole in sizes)
             total += batch.ids.numel() * (4 * frozen + 6 * self.plan["trainable_parameters"])

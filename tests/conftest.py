@@ -76,7 +76,7 @@ def llama(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def real_data():
-    """The folder of public data sets that the slow tests train on; see docs/testing.md."""
+    """The folder of public datasets that the slow tests train on; see docs/testing.md."""
     if "LAUNCHER_REAL_DATA" not in os.environ:
         leave_out("the tests on real data (LAUNCHER_REAL_DATA is not set)")
     return Path(os.environ["LAUNCHER_REAL_DATA"])

@@ -1,4 +1,4 @@
-"""As what a task needs its base, judged by the base's config.json. No torch is imported here."""
+"""As what a task needs its base, going by the base's config.json. No torch is imported here."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""A model or data set on the hub at one commit: its files, their cache, and why a request failed.
+"""A model or dataset on the hub at one commit: its files, their cache, and why a request failed.
 
 Mirrors serve files well and the rest of the hub's API poorly. So a commit is the one that the
 files' own headers name, and every file must name the same.
@@ -205,7 +205,7 @@ class Repository:
                 "one. If it is valid, check the spelling of the name."
             )
         if isinstance(error, errors.RepositoryNotFoundError) or code == 404:
-            what = "a folder nor" if self.kind == "model" else "a file or folder nor a data set"
+            what = "a folder nor" if self.kind == "model" else "a file or folder nor a dataset"
             revision = self.kept or self.revision
             at = "" if revision == "main" else f' at revision "{revision}"'
             return (

@@ -221,6 +221,7 @@ def _report(
         topology=topology,
         data=data,
         steps=total_steps(config.train, data.examples),
+        global_batch_size=config.train.batch_size,
         learning_rate=config.train.learning_rate,
         choice=choice,
         device_memory=device_memory,

@@ -16,6 +16,7 @@ class CheckReport(BaseModel):
     topology: Topology
     data: Summary
     steps: int
+    global_batch_size: int
     learning_rate: float
     choice: Strategy
     device_memory: int | None
@@ -51,7 +52,7 @@ def plan_warnings(config: Config, report: CheckReport) -> Iterator[str]:
     if train.batch_size < topology.ranks and not apart:
         yield (
             f"train.batch_size: {train.batch_size} examples per step leave some of the "
-            f"{topology.ranks} ranks idle. It counts over all ranks."
+            f"{topology.ranks} ranks idle. It is the global batch size, over all ranks."
         )
     needed = report.estimates[strategy.engine_name(report.choice.engine)]
     if report.device_memory and needed > strategy.USABLE * report.device_memory:

@@ -8,5 +8,5 @@ from launcher.stages import cancelling
 def cancel(run: RunPath, json: Json = False) -> None:
     now = cancelling.cancel(run_at(run))
     if now.active:
-        err.print("The run is told to stop, and is still finishing what it was doing.")
+        err.print("The run has been asked to stop, and is still finishing what it was doing.")
     show(now, json)

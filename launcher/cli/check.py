@@ -57,6 +57,7 @@ def _lines(report: "CheckReport", brief: bool) -> Iterator[tuple[str, str]]:
             ),
         )
     yield "Steps", f"{about}{report.steps:,}"
+    yield "Batch", f"global batch size {report.global_batch_size:,}, over all ranks"
     yield "Rate", f"{report.learning_rate:g}"
     devices = "GPUs" if topology.gpus else "CPUs"
     yield (
@@ -66,8 +67,8 @@ def _lines(report: "CheckReport", brief: bool) -> Iterator[tuple[str, str]]:
     yield "Engine", f"{engine_name(choice.engine)}: {choice.reason}"
     if not brief:
         layers = f"{choice.recomputed_layers or size.layers} of {size.layers} layers"
-        recomputed = f", {layers} recomputed" if choice.activation_checkpointing else ""
-        yield "Batches", f"up to {choice.token_budget:,} tokens at a time{recomputed}"
+        saving = f", activation checkpointing in {layers}" * choice.activation_checkpointing
+        yield "Passes", f"micro-batches of up to {choice.token_budget:,} tokens{saving}"
         each = ", ".join(f"{name} {format_size(n)}" for name, n in report.estimates.items())
         limit = f" (a GPU has {format_size(report.device_memory)})" if report.device_memory else ""
         yield "Memory", f"estimated per rank: {each}{limit}"

@@ -3,7 +3,7 @@
 ids.bin, trained.bin    the tokens of all examples, end to end
 rows.npy                where each example lies in those, and where it came from
 parts.npy               the sequences within the rows, for tasks whose rows have several
-train.npy, eval.npy     the rows of each side, repeated or thinned by their source's weight
+train.npy, eval.npy     the rows of each split, repeated or thinned by their source's weight
 cache.json              the format, the source files and what the tokenizer added
 summary.json            the counts that the plan shows
 tokenizer/              the tokenizer, with the new tokens and the template that was used
@@ -86,7 +86,7 @@ def row_ends(table: NDArray[np.void]) -> NDArray[np.bool_]:
 
 
 class Examples:
-    """One side of the data, in file order."""
+    """One split of the data, in file order."""
 
     def __init__(self, folder: Path, split: str, files: list[str]) -> None:
         self._folder, self._files = folder, files
@@ -143,7 +143,7 @@ class Examples:
         return len(self._rows)
 
     def numbers(self, indices: Sequence[int]) -> NDArray[np.int64]:
-        """Which of the cache's rows, of either side, these examples are."""
+        """Which of the cache's rows, of either split, these examples are."""
         return np.array(self._index[list(indices)], np.int64)
 
     @property

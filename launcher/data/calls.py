@@ -116,6 +116,6 @@ def _with_ids(messages: list[Any]) -> list[Message]:
 
 
 def unwrapped(message: Message) -> Message:
-    """Hermes' data sets hold a result within the tags that a template writes around it."""
+    """Hermes' datasets hold a result within the tags that a template writes around it."""
     wrapped = message["role"] == "tool" and _WRAPPED.fullmatch(message["content"].strip())
     return message | {"content": wrapped[1].strip()} if wrapped else message

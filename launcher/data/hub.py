@@ -1,4 +1,4 @@
-"""Lists a hub data set at one commit, and fetches the files that are chosen from it."""
+"""Lists a hub dataset at one commit, and fetches the files that are chosen from it."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,7 +13,7 @@ from launcher.data.listing import Listing
 T = TypeVar("T")
 
 _WHOLE_BELOW = 1000
-"""From so many files on, the list in a data set's description may be cut short."""
+"""From so many files on, the list in a dataset's description may be cut short."""
 
 
 def read(source: Repository, select: Callable[[Listing], T]) -> tuple[T, str]:

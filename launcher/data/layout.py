@@ -127,6 +127,6 @@ def _inside(pattern: object) -> str:
     path = PurePath(str(pattern))
     if path.is_absolute() or ".." in path.parts or "://" in str(pattern) or "::" in str(pattern):
         raise ValueError(
-            "its card names files outside the data set. Download those, and name them instead."
+            "its card names files outside the dataset. Download those, and name them instead."
         )
     return str(path) if path.parts else ""

@@ -1,4 +1,4 @@
-"""The files of a folder or hub data set, by name, before anything is chosen from them."""
+"""The files of a folder or hub dataset, by name, before anything is chosen from them."""
 
 import os
 import re

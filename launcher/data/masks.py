@@ -1,4 +1,4 @@
-"""Tokenizes samples, and marks the tokens that hold their trained characters.
+"""Tokenizes samples, with a loss mask for the tokens that hold their trained characters.
 
 A tokenizer works on what lies between its added tokens, each part by itself. So texts are cut
 before turn tokens, and a piece that recurs, such as a system turn, is tokenized once a batch.

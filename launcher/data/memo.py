@@ -1,4 +1,4 @@
-"""Answers kept from one tick of a series to the next, which then need not import `datasets`."""
+"""Answers kept from one `retrain` to the next, which then need not import `datasets`."""
 
 import json
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Chooses the rows of each side. Every choice rests on a row's content, so none needs a seed."""
+"""Chooses the rows of each split. Every choice rests on a row's content, so none needs a seed."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,7 @@ Index = NDArray[np.int64]
 def split(
     rows: NDArray[np.void], files: list[PinnedFile], eval_size: float | None
 ) -> dict[str, Index]:
-    """The numbers of the train and eval rows. A split leaves no prompt on both sides."""
+    """The numbers of the train and eval rows. No prompt is in both splits."""
     hashes = rows["prompt"]
     if eval_size is None or not len(rows):
         held_out = np.array([file.side == "eval" for file in files])[rows["file"]]

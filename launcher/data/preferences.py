@@ -76,7 +76,7 @@ def parse(value: Any, columns: dict[str, str], ledger: Ledger | None = None) -> 
 
 
 def content_hash(row: Preference) -> int:
-    """Of the prompt, so that a split never has the same one on both sides."""
+    """Of the prompt, so that the same one is never in both splits."""
     prompt = row.chosen.messages[: next(iter(row.chosen.trained), -1)]
     return shapes.content_hash(row.chosen._replace(messages=prompt))
 

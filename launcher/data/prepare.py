@@ -256,7 +256,7 @@ def _few_prompts(table: NDArray[np.void]) -> str:
     if prompts >= len(np.unique(table["hash"])):
         return ""
     return (
-        f" Rows with the same prompt stay on one side, and these have only {prompts:,}. To split "
+        f" Rows with the same prompt stay together, and these have only {prompts:,}. To split "
         "them all the same, set data.split_by: row."
     )
 
@@ -264,7 +264,7 @@ def _few_prompts(table: NDArray[np.void]) -> str:
 def _keep_apart(
     table: NDArray[np.void], splits: dict[str, mixing.Index], settings: DataConfig, data: PinnedData
 ) -> tuple[int, list[str]]:
-    """Take what is held out from the training side. Returns how many rows that is, and warnings."""
+    """Take held-out rows out of the training split. Returns how many they are, and warnings."""
     train, held_out = table[splits["train"]], table[splits["eval"]]
     if size := settings.eval_size:
         count = row_ends(held_out).sum()

@@ -1,4 +1,4 @@
-"""What makes rows ask the same, so that they belong on the same side of a split.
+"""What makes rows ask the same, so that they belong in the same split.
 
 Series rest on these hashes for good: a change would hand held-out rows to training.
 """

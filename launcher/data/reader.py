@@ -44,7 +44,7 @@ class Reader:
         return row
 
     def hashes(self, row: Any) -> tuple[int, int]:
-        """The row's own, and the one that decides its side."""
+        """The row's own, and the one that decides its split."""
         own = self._shapes.content_hash(row)
         return own, prompt_hash(row) if self._by_prompt else own
 

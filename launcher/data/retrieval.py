@@ -77,7 +77,7 @@ def stands_alone(path: Path) -> bool:
 
 
 def content_hash(row: Query) -> int:
-    """Of the query, so that a split never has the same one on both sides."""
+    """Of the query, so that the same one is never in both splits."""
     return xxhash.xxh3_64_intdigest(json.dumps(row.text).encode())
 
 

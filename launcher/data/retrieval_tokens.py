@@ -25,7 +25,7 @@ _LEAST_TEXT = 4
 """Tokens that a limit must leave for the text, beside special tokens and fixed words."""
 
 _Sequence = tuple[list[int], list[int] | None]
-"""Token ids, and their marks if they have any."""
+"""Token ids, and their loss mask if they have one."""
 
 
 class RetrievalEncoder:

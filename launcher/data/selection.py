@@ -1,4 +1,4 @@
-"""What one source gives: a file, a glob, a folder or a hub data set."""
+"""What one source gives: a file, a glob, a folder or a hub dataset."""
 
 import glob
 import re
@@ -49,7 +49,7 @@ class Selector:
         return f"data.{self.used_for}: {self.source.path}"
 
     def select(self, commit: str | None = None) -> Selection:
-        """`commit` is the one that a hub data set had when the run began."""
+        """`commit` is the one that a hub dataset had when the run began."""
         try:
             return self._from_hub(commit) if is_hub_name(self.source.path) else self._from_disk()
         except ValueError as error:
@@ -70,12 +70,12 @@ class Selector:
     def _from_disk(self) -> Selection:
         path = Path(self.source.path).absolute()
         if self.source.revision:
-            raise ValueError("is not a hub data set, so it has no revision.")
+            raise ValueError("is not a hub dataset, so it has no revision.")
         if path.is_dir():
             _refuse_stale_files(path)
             return self._from_listing(Listing.of_folder(path, self.ours))
         if self.source.subset:
-            raise ValueError("is not a folder or hub data set, so it has no subset.")
+            raise ValueError("is not a folder or hub dataset, so it has no subset.")
         root, names = _files(path, self.source.path)
         found = Listing(names, {}, lambda chosen: [root / name for name in chosen])
         choice = SplitChoice.of_files(names, self.source.split)

@@ -174,7 +174,7 @@ def _leave(
         ledger.leave(left, "chat", texts, columns, {part: {part: ""} for part in free})
     for name, value in left.items():
         part = _PART_BY_NAME.get(fold(name))
-        # Many data sets have the whole example once more as text.
+        # Many datasets have the whole example once more as text.
         if not part or meanings.is_copy(value, texts) or (part == "text" and _holds(value, texts)):
             continue
         ledger.warnings[name] = (

@@ -32,7 +32,7 @@ _SPLITS: tuple[Split, ...] = ("train", "eval")
 def locate(config: Config, earlier: PinnedData | None = None, *, often: bool = False) -> PinnedData:
     """Enough to check the rows before the model is fetched. `cache` is still the parent folder.
 
-    A run that is continued keeps the hub commits of its `earlier` plan. A caller that asks `often`
+    A run that is resumed keeps the hub commits of its `earlier` plan. A caller that asks `often`
     has the slow answers kept in the cache.
     """
     root = config.data.cache or default_cache()

@@ -1,4 +1,4 @@
-"""Which files of a folder or hub data set a source means, and what the plan should say of that."""
+"""Which files of a folder or hub dataset a source means, and what the plan should say of that."""
 
 import re
 from collections import Counter
@@ -37,7 +37,7 @@ class SplitChoice:
         instruction = _completed(instruction or "", "train")
         if set(named_in(instruction)) != {"train"}:
             raise ValueError(
-                "is not a folder or hub data set with splits, so it has no split "
+                "is not a folder or hub dataset with splits, so it has no split "
                 f'"{instruction}". It can be sliced, as in train[:100].'
             )
         return cls(instruction, {"train": names})

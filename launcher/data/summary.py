@@ -33,7 +33,7 @@ class Summary(BaseModel):
     tokens: int
     trained_tokens: int
     longest: int
-    """The tokens of the longest example on either side, as it is trained."""
+    """The tokens of the longest example in either split, as it is trained."""
     truncated: int
     dropped: int
     """Left out for their length, or because what they teach lies beyond `max_length`."""
@@ -225,12 +225,12 @@ def refuse_empty(split: str, encoder: AnyEncoder, data: PinnedData, report: RowS
 
 
 def require_readable(data: PinnedData, report: RowStats, rows: Mapping[str, float]) -> None:
-    """`rows` counts those of each side's files."""
+    """`rows` counts those of each split's files."""
     for split, tally in (("train", report.unreadable), ("eval", report.unreadable_held_out)):
         if 2 * tally.count > rows[split]:
             raise InputError(
                 f"data.{split}: the model's tokenizer cannot read these rows. In {tally.count:,} "
                 f"of {rows[split]:,.0f}, most of the query or passage becomes its unknown token, "
-                f"first at {data.files[tally.first[0]].path}:{tally.first[1]}. Take a model that knows "
-                "their script."
+                f"first at {data.files[tally.first[0]].path}:{tally.first[1]}. Take a model that "
+                "knows their script."
             )

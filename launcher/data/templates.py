@@ -65,7 +65,7 @@ class Template:
         else:
             self.name = settings.template or template_name(data)
             self._source = text or _one_template(tokenizer.chat_template)
-        # An adapter that is continued brings the template that was saved with it.
+        # The adapter of `init_from` brings the template that was saved with it.
         self.alpaca = _shipped("alpaca").strip() in self._source
         self.notes = [f"Conversations are rendered with {self.name}."]
         self.warnings: list[str] = []

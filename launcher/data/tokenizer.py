@@ -1,4 +1,4 @@
-"""The tokenizer of a run: the base's, or that of the adapter which it continues."""
+"""The tokenizer of a run: the base's, or that of the adapter which it starts from."""
 
 import re
 from pathlib import Path
@@ -71,7 +71,7 @@ def new_token_ids(
 
 
 def adapter_stop_ids(data: PinnedData) -> list[int]:
-    """The tokens at which the continued adapter stops, which the new data may never show."""
+    """The tokens at which the initial adapter stops, which the new data may never show."""
     return token_ids(_settings(data.tokenizer, "generation_config.json").get("eos_token_id"))
 
 

@@ -1,4 +1,4 @@
-"""Turns a batch of records into token ids, and marks the tokens that are trained."""
+"""Turns a batch of records into token ids and loss masks."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field

@@ -141,7 +141,7 @@ def _scored(loop: Loop, rows: _HeldOut, name: Path) -> Scores:
 
 def _add_answers(scores: Scores, loop: Loop, rows: _HeldOut) -> None:
     if rows.config.data.train_on_prompt:
-        # The marks of the trained tokens are what tells a prompt from its answer.
+        # The loss mask is what tells a prompt from its answer.
         masked = rows.config.data.model_copy(update={"train_on_prompt": False})
         try:
             rows = _HeldOut.of(

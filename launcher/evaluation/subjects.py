@@ -32,7 +32,7 @@ class RunRows(BaseModel):
 
 
 class ScoringRequest(BaseModel):
-    """What the scoring process is told besides a config and a plan."""
+    """What the scoring process is given besides a config and a plan."""
 
     served: PinnedModel | None = None
     """A merged model to score in the place of the plan's base and adapter, whose tokens it has."""
@@ -139,7 +139,7 @@ def model_files(run: RunFolder) -> tuple[bool, Path | None]:
 
 
 def _tokenizer(run: RunFolder) -> Path | None:
-    """A run that continued an adapter took its tokens and template, and has saved them."""
+    """A run that started from an adapter took its tokens and template, and has saved them."""
     if not run.plan().data.tokenizer:
         return None
     return run.adapter if run.adapter.exists() else run.merged

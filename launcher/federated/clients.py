@@ -67,7 +67,7 @@ def clients(config: Config, data: PinnedData, examples: Examples) -> list[Client
 
 
 def _held_out(rows: NDArray[np.void], size: float) -> NDArray[np.bool_]:
-    """By content, so that they are the same in every round, and copies stay on one side."""
+    """By content, so that they are the same in every round, and copies stay in one split."""
     if not size or not len(rows):
         return np.zeros(len(rows), np.bool_)
     return up_to(rows, int(size) if size >= 1 else max(1, round(size * row_ends(rows).sum())))

@@ -1,4 +1,4 @@
-"""Splits one data set into the files of clients, as FedIT names them."""
+"""Splits one dataset into the files of clients, as FedIT names them."""
 
 import json
 import math
@@ -130,7 +130,7 @@ def _row(value: Any, column: str, needed: bool) -> tuple[str, str | None]:
 
 
 def _hold_out(rows: Rows, size: float, draw: np.random.RandomState) -> tuple[Index, Index]:
-    """Both sides, shuffled. The copies of a held-out row are held out too."""
+    """Both splits, shuffled. The copies of a held-out row are held out too."""
     order = draw.permutation(len(rows.texts))
     count = int(size) if size >= 1 else math.ceil(round(size * len(order), 6))
     chosen = {rows.texts[number] for number in order[:count]}

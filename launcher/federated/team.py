@@ -69,6 +69,6 @@ class Team:
             if without_progress > self._patience:
                 raise RunError(
                     f"The other ranks finished no step for {self._patience} s. If they are only "
-                    "slow, raise train.hang_timeout. Submit again to continue."
+                    "slow, raise train.hang_timeout. Submit again to resume."
                 )
             arrived = self._store.add(f"place {place}", 0)

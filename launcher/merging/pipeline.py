@@ -1,4 +1,4 @@
-"""One merge from start to end: place, write, prove, and only then let the output appear."""
+"""One merge from start to end: place, write, verify, and only then let the output appear."""
 
 import gc
 import time

@@ -53,7 +53,7 @@ def _tokenizer(cache: Path | None) -> list[str]:
 
 
 def _stock(folder: Path) -> dict[str, int]:
-    """A series noted the size of each file when it judged the run."""
+    """A series noted the size of each file when the run met the gate."""
     prefix = f"{folder.name}/"
     with suppress(*_UNREADABLE):
         sizes = dict(json.loads((folder.parent / "state/stock.json").read_bytes())["sizes"])

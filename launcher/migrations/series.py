@@ -10,7 +10,7 @@ from launcher.errors import InputError
 
 
 def entry(run: Path, current: str | None) -> dict[str, Any]:
-    """From its logs. What it was made from is not known, so the next tick trains."""
+    """From its logs. What it was made from is not known, so the next `retrain` trains."""
     log, rival = run / "logs/promote.log", None
     text = log.read_text(errors="replace") if log.is_file() else ""
     outcome = [None, *re.findall(r"^(promoted|rejected): ", text, re.MULTILINE)][-1]

@@ -72,7 +72,7 @@ class InitialAdapter:
         def patterns(keys: Iterable[str]) -> dict[str, str]:
             return {key: re.sub(r"\.\d+\.", ".N.", key) for key in keys}
 
-        # PEFT renames some keys while loading. Those are left for the job to judge.
+        # PEFT renames some keys while loading. Those are left for the job to check.
         on_both_sides = {*patterns(stored).values()} & {*patterns(own).values()}
         for key, kind in patterns(stored | own).items():
             shapes = [list(side[key].shape) if key in side else "missing" for side in (stored, own)]
@@ -111,7 +111,7 @@ class InitialAdapter:
         return next((one.shape[axis] for one, axis in found if one.ndim == 2), None)
 
     def _aligned(self, model: peft.PeftModel) -> dict[str, Tensor]:
-        """The stored tensors, with the model's first values for tokens that they do not know."""
+        """The stored tensors, with the model's initial values for tokens that they do not know."""
         stored, own = dict(self._stored), saved_tensors(model)
         for name in self._layers:
             prefix = f"{_PREFIX}{name}."

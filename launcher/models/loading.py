@@ -71,7 +71,7 @@ def load(
     device: torch.device,
     end_tokens: Sequence[int] = (),
 ) -> tuple[peft.PeftModel | Full, Weights]:
-    """The adapter has its first values. The base is usable once its weights have been placed."""
+    """The adapter has its initial values. The base is usable once its weights have been placed."""
     bitsandbytes.import_offline()
     adapter = None if config.full else peft_config(config, init_from)
     base, weights = _base(config, model, device)
@@ -166,7 +166,7 @@ def _architecture(config: Config, model: PinnedModel) -> PreTrainedConfig:
 
 @contextmanager
 def _in_float32(adapter: peft.PeftConfig, target: nn.Module) -> Iterator[None]:
-    """Without this, PEFT rounds an adapter's first values to the dtype of the base's file."""
+    """Without this, PEFT rounds an adapter's initial values to the dtype of the base's file."""
     reads_weights = getattr(adapter, "use_dora", False)
     stored = {p: p.data for p in target.parameters() if p.is_floating_point()}
     for parameter, data in stored.items():

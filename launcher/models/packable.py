@@ -1,4 +1,4 @@
-"""Whether a model can take several examples in one row. The model itself is the judge."""
+"""Whether a model can take several examples in one row. The model itself is tested."""
 
 from collections.abc import Callable
 

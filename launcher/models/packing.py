@@ -19,9 +19,9 @@ class Packing:
     """Of each example's stretch of the row."""
     causal: bool = True
     contexts: list[int] = field(default_factory=list)
-    """Of the whole examples. They are longer where their beginning lies in another's stretch."""
+    """Of the whole examples. They are longer where their prefix lies in another's stretch."""
     places: Tensor | None = None
-    """Where in the row the whole examples' tokens are, unless no beginning is shared."""
+    """Where in the row the whole examples' tokens are, unless no prefix is shared."""
     windows: set[int | None] = field(default_factory=set)
     """The sliding windows that the layers asked for."""
     _edges: tuple[Tensor, Tensor] | None = None
@@ -33,7 +33,7 @@ class Packing:
     def sharing(
         cls, examples: Sequence[np.ndarray], device: torch.device
     ) -> tuple["Packing", np.ndarray, np.ndarray]:
-        """A row that holds each common beginning once, since a token sees only those before it.
+        """A row that holds each shared prefix once, since a token sees only those before it.
 
         Of the examples' tokens end to end: which stay in the row, and each one's place there.
         """

@@ -23,7 +23,7 @@ Action = Literal[
     "started", "continued", "under way", "unchanged", "too few rows", "held", "given up"
 ]
 _LOOKS = 3
-"""How often a tick begins again because a file was replaced under it."""
+"""How often `retrain` begins again because a file was replaced under it."""
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Decision:
 
 @contextmanager
 def deciding(loaded: Loaded, force: bool, accept: bool = False) -> Iterator[Decision]:
-    """Without Slurm, a run that was started or continued is the block's to carry out."""
+    """Without Slurm, a run that was started or resumed is the block's to carry out."""
     series = Series(loaded.config.output)
     lock = series.decision_lock()
     try:
@@ -151,7 +151,7 @@ class _Decider:
         return None
 
     def _last(self) -> RunEntry | None:
-        """The newest run, once what a killed tick left of a newer one is gone."""
+        """The newest run, once what a killed `retrain` left of a newer one is gone."""
         runs = self.series.history().runs
         if runs and not runs[-1].submissions and not self.series.run(runs[-1].name).exists():
             self.starter.discard(runs.pop())
@@ -188,7 +188,7 @@ class _Decider:
             # If the fault is not the old run's, the new one meets it too, and is refused.
             return self._start(found, f"{last.name} cannot go on ({error.problems[0]})")
         stage = "the gate" if now.state == "completed" else now.stage
-        return Decision("continued", last.name, f"Continued {last.name} at {stage}.", warnings)
+        return Decision("continued", last.name, f"Resumed {last.name} at {stage}.", warnings)
 
     def _new_rows(self, found: Found) -> int | None:
         """Since the last run that reached the gate, by content: a window of rows counts too."""

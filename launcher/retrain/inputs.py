@@ -26,7 +26,7 @@ class Found:
     parts: list[FilePrefix]
     warnings: list[str]
     lasting: list[str]
-    """Warnings of what no later tick sets right."""
+    """Warnings of what no later `retrain` sets right."""
 
     def has_base_of(self, run: RunFolder, before: Inputs) -> bool:
         plan = run.stored_plan()
@@ -37,7 +37,7 @@ def find(config: Config) -> Found:
     data = sources.locate(config, often=True)
     parts, warnings = snapshot.parts(data)
     lasting = []
-    if data.strays:  # A tick shows no plan, and would pass over new files for ever.
+    if data.strays:  # `retrain` shows no plan, and would pass over new files for ever.
         lasting.append(
             f"These files are in no split of their folder, and are not used: {some(data.strays)}. "
             "To use them, name the files with a glob."

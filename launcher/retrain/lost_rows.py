@@ -10,7 +10,7 @@ from launcher.runs.plan import PinnedFile
 
 
 def too_many(config: Config, parts: list[FilePrefix], run: RunFolder) -> str | None:
-    """A sentence on the side that has lost more than `retrain.max_lost_share`."""
+    """A sentence on the split that has lost more than `retrain.max_lost_share`."""
     plan, most = run.stored_plan(), config.retrain.max_lost_share
     for split in ("train", "eval") if plan and most < 1 else ():
         assert plan

@@ -30,7 +30,7 @@ Messenger = Literal["webhook", "notify"]
 _MESSENGERS: tuple[Messenger, ...] = ("webhook", "notify")
 _NOTIFY_SECONDS = 90
 _CALLS, _DAYS = 5, 3
-"""A message is given up once it has failed in this many ticks, and is this old."""
+"""A message is given up once it has failed in this many calls of `retrain`, and is this old."""
 
 
 class Outcome(BaseModel):
@@ -66,7 +66,7 @@ class _Outbox(BaseModel):
     messages: list[_Message] = Field(default_factory=list)
 
     def add(self, outcomes: Iterable[Outcome]) -> None:
-        """What is still waiting, such as a refusal that each tick meets, is not added again."""
+        """What is still waiting, such as a refusal that recurs each time, is not added again."""
         waiting = [(message.outcome, message.to) for message in self.messages]
         new = (pair for pair in product(outcomes, _MESSENGERS) if pair not in waiting)
         self.messages += [_Message(outcome=outcome, to=to) for outcome, to in new]
@@ -86,9 +86,9 @@ def note_failure(series: Series, now: Status) -> None:
 def given_up(series: Series, entry: RunEntry) -> str:
     again = shlex.quote(str(series.run(entry.name).config_file))
     return (
-        f"{entry.name} came no further in {entry.without_progress + 1} submissions, so it waits for other "
-        f"data or settings. It {series.history()[entry.name].failures[-1].text}. Once that is "
-        f"mended, continue it with: python -m launcher submit {again}"
+        f"{entry.name} came no further in {entry.without_progress + 1} submissions, so it waits "
+        f"for other data or settings. It {series.history()[entry.name].failures[-1].text}. Once "
+        f"that is mended, resume it with: python -m launcher submit {again}"
     )
 
 
@@ -111,7 +111,7 @@ def untold(series: Series) -> list[Outcome]:
                 whole = f"{entry.name} {text.removesuffix('.') + '.' if warned else text}{warned}"
                 news.append(of_series(series, event, whole).model_copy(update=about))
         outbox.add(news)
-        _store(series, outbox)  # Before the history says that they were told.
+        _store(series, outbox)  # Before the history says that they were sent.
         history.notices.clear()
         for entry in history.runs:
             entry.notified = entry.outcome
@@ -139,7 +139,7 @@ def deliver(series: Series, settings: RetrainConfig, *more: Outcome) -> list[str
     """
     keeps = series.exists() and os.access(series.path, os.W_OK)
     if not (keeps and (more or _outbox_file(series).exists())):
-        return [warning for outcome in more for warning in tell(outcome, settings)]
+        return [warning for outcome in more for warning in notify(outcome, settings)]
     warnings, away = [], set()
     with _outbox(series) as outbox:
         outbox.add(more)
@@ -154,18 +154,18 @@ def deliver(series: Series, settings: RetrainConfig, *more: Outcome) -> list[str
                     if failure.away is not None:
                         away.add(message.to)
                     again = message.note_failure(failure)
-                    next_step = "The next tick tries again." if again else "It is given up."
+                    next_step = "The next `retrain` tries again." if again else "It is given up."
                     warnings.append(f"{_warning(message.outcome, message.to, failure)} {next_step}")
                     if again:
                         continue
             outbox.messages.remove(message)
-            # At once, in case this tick is killed. A full disk must not silence the messengers.
+            # At once, in case this process is killed. A full disk must not silence the messengers.
             with suppress(OSError):
                 _store(series, outbox)
     return warnings
 
 
-def tell(outcome: Outcome, settings: RetrainConfig) -> list[str]:
+def notify(outcome: Outcome, settings: RetrainConfig) -> list[str]:
     """One try, for where there is no series to keep a message in. Returns warnings."""
     warnings = []
     for messenger in _MESSENGERS:
@@ -206,7 +206,7 @@ def _warning(outcome: Outcome, messenger: Messenger, failure: Undelivered) -> st
 
 @contextmanager
 def _outbox(series: Series) -> Iterator[_Outbox]:
-    """One tick has it at a time, so that no two send the same message."""
+    """One `retrain` has it at a time, so that no two send the same message."""
     with FileLock(series.path / ".locks" / "outbox"):
         try:
             outbox = _Outbox.model_validate_json(_outbox_file(series).read_bytes())
@@ -216,7 +216,7 @@ def _outbox(series: Series) -> Iterator[_Outbox]:
             outbox = _Outbox()
             aside = atomic.partial_path(_outbox_file(series)).with_suffix(".damaged")
             _outbox_file(series).rename(aside)
-            text = f"some outcomes may not have been told, as {aside} is damaged."
+            text = f"some outcomes may not have been sent, as {aside} is damaged."
             outbox.add([of_series(series, "failed", f"{text} `status` lists them all.")])
         yield outbox
         with suppress(OSError):

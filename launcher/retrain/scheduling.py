@@ -60,9 +60,9 @@ def command(
 
 
 def scron_options(config: Config) -> dict[str, str]:
-    """A tick checks and submits, so it is a small job."""
+    """`retrain` only checks and submits, so it is a small job."""
     if not config.slurm:
-        raise InputError("--scrontab: needs a `slurm:` section, or the tick itself would train.")
+        raise InputError("--scrontab: needs a `slurm:` section, or its own job would train.")
     site = side_job(config.slurm, config.merge.slurm if config.merge else None)
     return site.model_dump(include={"partition", "account", "qos"}, exclude_none=True) | {
         "job-name": re.sub(r"[^\w.-]", "_", f"{config.output.name}-retrain"),
@@ -95,7 +95,7 @@ def _may_hold_secret(override: str) -> bool:
 def _variables(
     config_file: Path, overrides: list[str], config: Config
 ) -> tuple[list[str], list[str]]:
-    """`NAME=value` for what a tick needs of this environment, and warnings of what is left out."""
+    """`NAME=value` for what `retrain` needs of this environment, and warnings of the rest."""
     jobs = filter(None, (config.slurm, config.merge.slurm if config.merge else None))
     inherited = {name for job in jobs for name, value in job.env.items() if value is None}
     with variables_used() as named:
@@ -104,7 +104,7 @@ def _variables(
     for name, value in sorted(os.environ.items()):
         if name == "PATH":
             continue
-        # What the config names is part of a path, which needs no proof that it is a setting.
+        # What the config names is part of a path, and so counts as a plain setting.
         if name in named:
             public = not secrets.holds_secret(f"{name}={value}")
         elif _CARRIED.fullmatch(name) or name in inherited:

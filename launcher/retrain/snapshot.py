@@ -51,7 +51,7 @@ class FilePrefix:
 
 
 class Replaced(InputError):
-    """A file was written anew during a tick, which has to look at it again."""
+    """A file was written anew during `retrain`, which has to look at it again."""
 
 
 @dataclass(frozen=True)

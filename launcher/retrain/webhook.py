@@ -14,7 +14,7 @@ from launcher import __version__, secrets
 
 _TRIES = 3
 _LONGEST_WAIT = 60
-"""Seconds. A receiver that asks for more is left to a later tick."""
+"""Seconds. A receiver that asks for more is left to a later `retrain`."""
 _LONGEST_TEXT = 1900
 """In bytes, so that it is under Discord's 2,000 characters however they are counted."""
 

@@ -8,14 +8,14 @@ from launcher import __version__
 from launcher.errors import OUT_OF_ROOM, InputError, NodeError, RunError
 from launcher.runs.records import Fault, FaultKind, Stage
 
-AGAIN = "Give the same command again to continue."
+AGAIN = "Give the same command again to resume."
 
 _BY_WORDING: list[tuple[FaultKind, str, str]] = [
     (
         "error",
         # Of an error in a log, or in a library's own exception, only the wording is left.
         "|".join(map(os.strerror, OUT_OF_ROOM)),
-        "Free some space, then submit again to continue from the last checkpoint.",
+        "Free some space, then submit again to resume from the last checkpoint.",
     ),
     (
         "memory",
@@ -52,7 +52,7 @@ def from_text(message: str) -> Fault:
     for kind, wording, advice in _BY_WORDING:
         if re.search(wording, message):
             return Fault(kind=kind, message=message, advice=advice)
-    advice = "The log has the traceback. Once the cause is mended, submit again to continue."
+    advice = "The log has the traceback. Once the cause is mended, submit again to resume."
     return Fault(kind="error", message=message, advice=advice)
 
 

@@ -1,4 +1,4 @@
-"""What must stay the same for a run to be continued: all that decides its result."""
+"""What must stay the same for a run to be resumed: all that decides its result."""
 
 from collections.abc import Iterator
 from typing import Any

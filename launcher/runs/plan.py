@@ -51,15 +51,15 @@ class PinnedData(BaseModel):
     tokenizer: Path | None = None
     """The folder with the tokenizer, where that is not the model's."""
     commits: dict[str, str] = Field(default_factory=dict)
-    """Of hub data sets, by `NAME@REVISION`."""
+    """Of hub datasets, by `NAME@REVISION`."""
     notes: list[str] = Field(default_factory=list)
     """How the sources were resolved: hub commits, and the files that are used and left out."""
     left_out: list[str] = Field(default_factory=list)
-    """The data files of a folder or hub data set that no source uses."""
+    """The data files of a folder or hub dataset that no source uses."""
     strays: list[str] = Field(default_factory=list)
     """Those of them that are in no split at all, which the user may not expect."""
     warnings: list[str] = Field(default_factory=list)
-    """What else in the choice of files may not be meant."""
+    """About what else in the choice of files may not be meant."""
     rules: int = 1
     """By which its files were chosen: the launcher's first, or (2) those of `datasets`."""
 

@@ -117,9 +117,9 @@ class History(BaseModel):
     notices: list[Notice] = Field(default_factory=list)
     """What happened to the series as a whole, of which people are yet to be notified."""
     owed: str | None = None
-    """Why the next tick has to train, whatever the data."""
+    """Why the next `retrain` has to train, whatever the data."""
     hook_owed: bool = False
-    """A tick has switched the link, and `on_promote` has not yet succeeded."""
+    """`retrain` has switched the link, and `on_promote` has not yet succeeded."""
 
     @model_validator(mode="before")
     @classmethod

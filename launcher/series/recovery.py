@@ -79,7 +79,7 @@ def _serve(series: Series, history: History, name: str | None) -> str:
 
 
 def _note_deleted_merge(series: Series, served: RunEntry) -> None:
-    """Whoever serves the adapter may have deleted it on purpose, so it is only told."""
+    """Whoever serves the adapter may have deleted it on purpose, so people are only notified."""
     run = series.run(served.name)
     text = "is served, but its merged/ was deleted. `retrain --force` makes a new model"
     is_gone = run.record("merge").state == "completed" and not run.merged.exists()

@@ -65,7 +65,7 @@ def _is_leftover(name: str) -> bool:
 
 
 def _listed(run: RunFolder, names: list[str]) -> Iterator[str]:
-    from launcher.migrations import tokens  # It needs numpy, which an idle tick does not.
+    from launcher.migrations import tokens  # It needs numpy, unlike an idle `retrain`.
 
     inside = [Path(name) for name in names if name.startswith(_LISTED)]
     listed = set()

@@ -126,7 +126,7 @@ def _all_weights_trained(
         return state + 4 * (size.embedding + size.largest_layer)
     if engine.kind == "deepspeed" and engine.zero_stage == 1:
         state += whole
-    # A layer's casts to half precision wait for the backward pass, unless it is recomputed.
+    # A layer's casts to half precision wait for the backward pass, unless it is checkpointed.
     casts = size.trainable * value if value < 4 else 0
     return state + casts * (1 - _checkpointed(size, choice) / size.layers)
 

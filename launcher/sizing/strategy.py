@@ -17,7 +17,7 @@ _CPU_BUDGETS = (2048, 1024)
 """A CPU gains from the larger one only where the base is gathered for each micro-batch."""
 _LEAST_GATHERED_NEARBY, _LEAST_GATHERED_FROM_AFAR = 4096, 16384
 """A sharded base is gathered twice for each micro-batch, however few tokens that has. Below these
-budgets, a smaller one costs more than recomputing does."""
+budgets, a smaller one costs more than activation checkpointing does."""
 
 
 def memory_limit(config: Config, topology: Topology, device_memory: int | None) -> int | None:
@@ -37,7 +37,7 @@ def choose(
 def within(
     config: Config, plan: Plan, topology: Topology, limit: int | None, longest_example: int
 ) -> Strategy:
-    """The fastest way that fits, or the leanest if none does."""
+    """The fastest way that fits, or the one with the least memory if none does."""
     tried = []
     for engine, reason in _engines(config, plan.engine, topology, limit):
         for budget, checkpointed in _batches(config, engine, topology, limit, plan.size.layers):
@@ -54,14 +54,14 @@ def within(
             tried.append((needed, choice))
     needed, choice = min(tried, key=lambda pair: pair[0])
     device = "GPU" if topology.gpus else "rank"
-    reason = f"the leanest way, though {format_size(needed)} per {device} may be too much"
+    reason = f"needs the least memory, but {format_size(needed)} per {device} may be too much"
     return choice.model_copy(update={"reason": reason})
 
 
 def _batches(
     config: Config, engine: EngineRequest, topology: Topology, limit: int | None, layers: int
 ) -> Iterator[tuple[int, int | None]]:
-    """Token budgets with a number of recomputed layers (None for all), the fastest first."""
+    """Token budgets with a number of checkpointed layers (None for all), the fastest first."""
     sharded = shards_base(engine) and (topology.ranks > 1 or engine.offload_parameters)
     if config.engine.token_budget:
         budgets: Sequence[int] = [config.engine.token_budget]

@@ -18,7 +18,7 @@ def cancel(run: RunFolder, patience: float = 120) -> Status:
             atomic.write_text(run.cancel_marker, "")
             submission = run.submission()
             jobs = set(submission.jobs.values())
-            # The user's own job may have more to do, unless it only waits to continue this run.
+            # The user's own job may have more to do, unless it only waits to resume this run.
             own = submission.borrowed and slurm.job(submission.borrowed)
             if not own or own.state == "RUNNING":
                 jobs.discard(submission.borrowed or "")

@@ -1,4 +1,4 @@
-"""Taking a run folder over: as a new run, to continue the one in it, or in that one's place."""
+"""Taking a run folder over: as a new run, to resume the one in it, or in that one's place."""
 
 import contextlib
 import itertools

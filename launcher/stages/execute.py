@@ -104,7 +104,7 @@ def _staying_in_place(run: RunFolder, stage: Stage) -> Iterator[None]:
     if not moved.exists():
         raise RunError(f"{run.path} was deleted while its run was under way.")
     message = f"the run was moved from {run.path} while it was under way"
-    advice = f"Submit it with {shlex.quote(f'output={moved.path}')} to continue."
+    advice = f"Submit it with {shlex.quote(f'output={moved.path}')} to resume."
     reserve.release(moved)
     _note(moved, stage, StageOutcome("stopped", Fault(kind="stop", message=message, advice=advice)))
     withdraw_waiting_jobs(moved, after=stage)

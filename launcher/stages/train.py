@@ -22,7 +22,7 @@ from launcher.runs.records import Attempt, Fault, StageRecord, State
 from launcher.stages.attempt import supervise
 from launcher.stages.signals import Received, noting_stop_signals
 
-RESUME = "Give the same command again to continue from the last checkpoint."
+RESUME = "Give the same command again to resume from the last checkpoint."
 _TAKEN = {True: "preempted", False: "ended by Slurm"}
 _MOST_WITHOUT_PROGRESS = 20
 _RETRIED = ("killed", "hang", "communication")
@@ -70,7 +70,7 @@ def begin_attempt(run: RunFolder, topology: Topology, nodes: list[str], job: str
             attempt.token_budget, attempt.activation_checkpointing = smaller
             events.warn(
                 f"memory ran out, so micro-batches now hold {smaller[0]} tokens"
-                + (" and activations are recomputed." if smaller[1] else ".")
+                + (" and activation checkpointing is on." if smaller[1] else ".")
             )
     record.attempts.append(attempt)
     run.write("train", record)
@@ -112,7 +112,7 @@ def end_attempt(run: RunFolder, fault: Fault | None, received: Received) -> Stag
         return StageOutcome("stopped", fault.model_copy(update={"advice": RESUME}))
     if stuck := _no_progress(run, run.config().train.retries):
         return StageOutcome("failed", stuck)
-    # Starting again in place saves the wait in the queue, but twice in vain points to the nodes.
+    # Restarting in place saves queueing, but two attempts without progress point to the nodes.
     without_progress = [
         a.fault for a in _counted(record) if a.fault and a.from_step >= run.saved_step()
     ]
@@ -167,7 +167,7 @@ def _ending(attempt: Attempt) -> Fault:
 
 
 def _less_memory(run: RunFolder) -> tuple[int, bool] | None:
-    """A token budget and whether to recompute, to need less memory than the last attempt."""
+    """A token budget and activation checkpointing that need less memory than the last attempt."""
     setup = run.read("setup", Setup)
     if setup is None:
         return None

@@ -99,7 +99,7 @@ class Sft(Task):
 
     @torch.no_grad()
     def verify(self, forward: Forward) -> list[str]:
-        """No list of architectures stays complete, so the model itself is the judge."""
+        """No list of architectures stays complete, so the model itself is tested."""
         head, self.loss.head = self.loss.head, None
         assert head is not None
         tokens = np.random.RandomState(0).randint(head.vocabulary // 2, size=24)

@@ -73,7 +73,7 @@ class Task(Protocol):
     """What an engine wraps."""
 
     def verify(self, forward: Forward) -> list[str]:
-        """Try the shortcuts on the wrapped module, drop those that are wrong, and say which."""
+        """Try the optimizations on the wrapped module, drop the wrong ones, and say which."""
 
     def start(
         self,

@@ -113,7 +113,7 @@ class AdapterFormat:
         base: Path,
         stop_token_ids: Sequence[int],
     ) -> None:
-        """Make a checkpoint the run's result. `digest` is the SHA-256 of its proven weights."""
+        """Make a checkpoint the run's result. `digest` is the SHA-256 of its verified weights."""
         with new_result(target, tokenizer, base=signature(base) or "") as folder:
             shutil.copyfile(checkpoint / WEIGHTS, folder / WEIGHTS)
             if sha256(folder / WEIGHTS) != digest:

@@ -108,7 +108,7 @@ def _read(folder: Path) -> CheckpointRecord:
     try:
         stored = json.loads((folder / RECORD).read_bytes())
         if stored["format"] > FORMAT:
-            raise RunError(f"{folder} was written by a newer launcher. Continue the run with that.")
+            raise RunError(f"{folder} was written by a newer launcher. Resume the run with that.")
         return CheckpointRecord.model_validate(stored)
     except (KeyError, TypeError, ValueError):
         raise ValueError(f"{RECORD} is unreadable") from None

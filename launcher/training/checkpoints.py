@@ -90,7 +90,7 @@ class Checkpoints:
         return progress
 
     def save(self, progress: TrainState) -> None:
-        """No rank returns before the checkpoint is on disk, and proven to hold what it does."""
+        """No rank returns before the checkpoint is on disk, and verified to hold what it does."""
         if progress.step == self.saved_step:
             return
         live = self._live(_PARTS, progress.step)
@@ -119,7 +119,7 @@ class Checkpoints:
         on_main(self.world, write)
 
     def weights(self) -> dict[str, Tensor]:
-        """Those of the untrained model, gathered on rank 0 and proven."""
+        """Those of the untrained model, gathered on rank 0 and verified."""
         live = self._live(["weight"], 0)
         whole = {name: tensor for name, _, tensor in self._gathered(live.keys)}
         on_main(
@@ -202,7 +202,7 @@ class Checkpoints:
                 callback_states=progress.callback_states,
                 stopped_by=progress.stopped_by,
             )
-            # After the checksums, so that what they vouch for later is what was proven.
+            # After the checksums, so that what they vouch for later is what was verified.
             with reading_back(), self.contents.opened(folder) as read:
                 live.verify(read, self.control.heartbeat)
             (folder / RECORD).write_text(record.model_dump_json(), encoding="utf-8")

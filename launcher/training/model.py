@@ -37,7 +37,7 @@ from launcher.training.verification import written
 CONFIG = "config.json"
 SHARD_BYTES = 5 * 1024**3
 _SAMPLE = 4096
-"""So many of each tensor's first values are remembered, to tell that training changed them."""
+"""So many of each tensor's initial values are remembered, to tell that training changed them."""
 
 
 @dataclass(frozen=True)

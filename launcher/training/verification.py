@@ -1,4 +1,4 @@
-"""The proof that saved tensors are the live ones, by a route that shares nothing with the gather.
+"""Verifies that saved tensors are the live ones, by a route that shares nothing with the gather.
 
 Each rank hashes the values that it holds, where they lie, and says which range of the whole tensor
 they are. The same ranges of the file, read back, must have the same hashes and leave no gap.
@@ -37,7 +37,7 @@ class Mismatch(RunError):
     def __str__(self) -> str:
         return (
             f"The saved weights are not the trained ones: {self.finding}. They are not used. "
-            "Submit again to continue from the last good checkpoint. If this comes back, check the "
+            "Submit again to resume from the last good checkpoint. If this comes back, check the "
             "disk and the nodes, leave engine.config out, or choose another engine.type."
         )
 
@@ -136,7 +136,7 @@ class Live:
 def _compare_replicas(engine: Engine, key: Key, step: int, world: World) -> None:
     """Unlike processors round the same update differently, by a last bit or two in each step.
 
-    So they do the first values, where those are computed, as DoRA's are.
+    So they do the initial values, where those are computed, as DoRA's are.
     """
     first = engine.read(*key).to(world.device, copy=True).reshape(-1)
     dist.broadcast(first, 0)

@@ -1,4 +1,4 @@
-"""Folders and hub data sets give the rows that `datasets` gives, or a refusal with its cause."""
+"""Folders and hub datasets give the rows that `datasets` gives, or a refusal with its cause."""
 
 import gzip
 import io
@@ -145,7 +145,7 @@ def test_folders_and_the_hub_give_the_rows_of_datasets(tmp_path, server, layout)
         ("a.txt", None, "holds no JSON.* only .*a.txt"),
         ("a.jsonl", [declare(train="b.jsonl")], "its card names b.jsonl, which is missing"),
         ("a.jsonl", [declare(train="b*")], 'names no JSON.* for the split "train"'),
-        ("a.jsonl", [declare(train="http://127.0.0.1:1/a.jsonl")], "outside the data set"),
+        ("a.jsonl", [declare(train="http://127.0.0.1:1/a.jsonl")], "outside the dataset"),
         ("a.jsonl", [{"data_files": "a.jsonl"}], r"card \(README.md\) is not valid"),
         ("a.csv", [{"config_name": "few", "nrows": 1}], "leaves out rows with nrows"),
     ],
@@ -351,7 +351,7 @@ def test_a_conversion_to_parquet_has_a_folder_for_each_subset(tmp_path, server):
 @pytest.mark.parametrize(
     ("source", "refusal", "cause"),
     [
-        ("owner/none", None, "neither a file or folder nor a data set"),
+        ("owner/none", None, "neither a file or folder nor a dataset"),
         ({"path": "owner/rows", "revision": "v9"}, None, 'has no revision "v9"'),
         ("owner/gated", None, "is gated, and no token is set.*/datasets/owner/gated"),
         ("owner/rows", (403,), "answered 403"),

@@ -1,4 +1,4 @@
-"""A series on this machine, whose ticks are forked so that hundreds of them are quick."""
+"""A series on this machine, whose commands are forked so that hundreds of them are quick."""
 
 import json
 from functools import cache
@@ -36,7 +36,7 @@ class Nightly:
             "adapter": {"r": 4, "modules_to_save": ["lm_head"]},
             "train": {"batch_size": 12, "steps": 40, "learning_rate": 1e-2},
             "evaluate": {"generate": 0},
-            "retrain": {"notify": "cat >> told", "on_promote": "echo $LAUNCHER_EVENT "},
+            "retrain": {"notify": "cat >> notified", "on_promote": "echo $LAUNCHER_EVENT "},
         }
         self.configure(**sections)
         self._heard = 0
@@ -74,7 +74,7 @@ class Nightly:
 
     def news(self):
         """What `notify` was given since this was last asked."""
-        path = self.folder / "told"
+        path = self.folder / "notified"
         lines = path.read_text().splitlines() if path.exists() else []
         fresh, self._heard = lines[self._heard :], len(lines)
         return list(map(json.loads, fresh))

@@ -34,7 +34,7 @@ def story(tmp_path_factory, llama, _cluster):
     # @reboot fires as the daemon starts, where a time of day would take up to a minute.
     seen.tables = [schedule("--cron", when, "--install") for when in ("0 2 * * *", "@reboot")]
     with cron.running():
-        wait_for(team, team.notifications, "cron's tick to end")
+        wait_for(team, team.notifications, "cron's retrain to end")
     seen.tables.append(schedule("--remove"))
     seen.first = team.current()
 

@@ -48,7 +48,7 @@ class Team(Run):
             "train": {"batch_size": 8, "steps": 60, "learning_rate": 1e-2, "eval_steps": 15},
             "retrain": {
                 "on_promote": 'echo "$LAUNCHER_EVENT ${LAUNCHER_RUN##*/}" >> reloads',
-                "notify": "cat >> told",
+                "notify": "cat >> notified",
                 "gate": {"min_rows": len(self.held_out)},
             },
         }
@@ -83,7 +83,7 @@ class Team(Run):
         return path.read_text().splitlines() if path.exists() else []
 
     def notifications(self):
-        return [(one["event"], one["run"]) for one in map(json.loads, self.written("told"))]
+        return [(one["event"], one["run"]) for one in map(json.loads, self.written("notified"))]
 
     def stage(self, run, stage):
         path = self.output / run / "state" / f"{stage}.json"
@@ -140,7 +140,7 @@ class PrivateCron:
 
 def wait_for(team, condition, what, seconds=400):
     def met():
-        failed = [event for event in team.written("told") if '"event": "failed"' in event]
+        failed = [event for event in team.written("notified") if '"event": "failed"' in event]
         assert not failed, f"{failed}\n{team.logs()}"
         return condition()
 
@@ -148,6 +148,6 @@ def wait_for(team, condition, what, seconds=400):
 
 
 def decide(team, *overrides, force=False):
-    """A tick in this process, which carries no run out."""
+    """A `retrain` in this process, which carries no run out."""
     with deciding(for_series(load(team.config, overrides)), force) as done:
         return done

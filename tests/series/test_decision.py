@@ -1,4 +1,4 @@
-"""What a tick decides, after three runs. Submitting itself is the story's to show."""
+"""What `retrain` decides, after three runs. Submitting itself is the story's to show."""
 
 import json
 import os
@@ -126,5 +126,5 @@ def test_bad_row_is_named_in_the_users_file_and_leaves_no_run(team, series):
     assert str(refusal.value).startswith(f"{team.data}:99: ")
     assert not (series.path / "run-0004").exists()
     assert "rows.jsonl:99" in team.cli("retrain", team.config, "--quiet", code=2)
-    (notified,) = map(json.loads, team.written("told"))
+    (notified,) = map(json.loads, team.written("notified"))
     assert (notified["event"], notified["current"]) == ("failed", "run-0001")

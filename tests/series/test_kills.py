@@ -41,7 +41,7 @@ def test_killed_at_every_stage_current_stays_whole_and_the_next_retrain_recovers
         assert current == ("run-0002" if stage == "promote" else "run-0001")
         assert read_complete(team.output / "current" / "merged")
         done = team.retrain("train.steps=300", *["--wait"] * (stage == "promote"))
-        assert done["text"] == f"Continued run-0002 at {stage}."
+        assert done["text"] == f"Resumed run-0002 at {stage}."
     assert (done["outcome"], team.written("reloads")) == ("promoted", ["run-0001", "run-0002"])
     attempts = team.status()["attempts"]
     assert [attempt["from_step"] > 0 for attempt in attempts] == [False, True]

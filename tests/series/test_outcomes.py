@@ -48,7 +48,7 @@ OUTCOME = outcomes.Outcome(event="promoted", text="$(date) <b>", series="/s", cu
 def test_webhook_is_tried_again_and_a_command_gets_the_text_as_text(server, tmp_path):
     server.answers = [503, 200]
     notify = {"run": 'echo "$LAUNCHER_TEXT" > said', "folder": tmp_path}
-    assert outcomes.tell(OUTCOME, RetrainConfig(webhook=server.url, notify=notify)) == []
+    assert outcomes.notify(OUTCOME, RetrainConfig(webhook=server.url, notify=notify)) == []
     assert server.posts == [("/hunter2", OUTCOME.model_dump())] * 2
     assert (tmp_path / "said").read_text() == "$(date) <b>\n"
 
@@ -56,7 +56,7 @@ def test_webhook_is_tried_again_and_a_command_gets_the_text_as_text(server, tmp_
 def test_failing_messengers_only_warn_and_are_never_shown_or_stored(server):
     server.answers = [404]
     settings = RetrainConfig(webhook=server.url, notify="exit 3 # hunter2")
-    webhook, command = outcomes.tell(OUTCOME, settings)
+    webhook, command = outcomes.notify(OUTCOME, settings)
     assert "HTTP 404" in webhook
     assert "failed (3)" in command
     assert "hunter2" not in webhook + command + settings.model_dump_json()
@@ -84,7 +84,9 @@ def test_the_host_chooses_the_body(url, form):
 def test_each_service_gets_the_body_that_it_shows(server):
     def posted(form, text="a <!channel> & <users/all>"):
         outcome = OUTCOME.model_copy(update={"text": text})
-        assert outcomes.tell(outcome, RetrainConfig(webhook=server.url, webhook_format=form)) == []
+        assert (
+            outcomes.notify(outcome, RetrainConfig(webhook=server.url, webhook_format=form)) == []
+        )
         return server.posts[-1][1]
 
     assert posted("slack")["text"] == "a &lt;!channel&gt; &amp; &lt;users/all&gt;"
@@ -100,7 +102,8 @@ def test_each_service_gets_the_body_that_it_shows(server):
 
 def test_a_login_in_the_url_is_sent_as_basic_authentication(server):
     assert (
-        outcomes.tell(OUTCOME, RetrainConfig(webhook=server.url.replace("//", "//me:a%40b@"))) == []
+        outcomes.notify(OUTCOME, RetrainConfig(webhook=server.url.replace("//", "//me:a%40b@")))
+        == []
     )
     assert server.headers["Authorization"] == "Basic bWU6YUBi"
 
@@ -108,7 +111,7 @@ def test_a_login_in_the_url_is_sent_as_basic_authentication(server):
 @pytest.mark.parametrize("status", [301, 302, 303, 307, 308])
 def test_a_redirect_is_not_taken_for_delivery(server, status):
     server.answers = [status]
-    (warning,) = outcomes.tell(OUTCOME, RetrainConfig(webhook=server.url))
+    (warning,) = outcomes.notify(OUTCOME, RetrainConfig(webhook=server.url))
     assert "redirect" in warning
     assert len(server.posts) == 1
 
@@ -116,7 +119,7 @@ def test_a_redirect_is_not_taken_for_delivery(server, status):
 def test_retry_after_is_waited_for_as_seconds_or_as_a_date(server):
     for server.retry_after in ("30", formatdate(time.time() + 30, usegmt=True)):
         server.answers = [429]
-        assert outcomes.tell(OUTCOME, RetrainConfig(webhook=server.url)) == []
+        assert outcomes.notify(OUTCOME, RetrainConfig(webhook=server.url)) == []
     assert server.waits == [30, pytest.approx(30, abs=10)]
 
 
@@ -142,13 +145,15 @@ def runs_posted(server):
 
 
 def test_the_next_retrain_delivers_what_failed_and_nothing_else(server, series, tmp_path):
-    settings = RetrainConfig(webhook=server.url, notify={"run": "cat >> told", "folder": tmp_path})
+    settings = RetrainConfig(
+        webhook=server.url, notify={"run": "cat >> notified", "folder": tmp_path}
+    )
     server.answers = [404, 200]
     assert retrain(series, settings) == (2, 1)
     assert b"hunter2" not in b"".join(damage.contents(series.path).values())
     assert [retrain(series, settings), retrain(series, settings)] == [(0, 0)] * 2
     assert runs_posted(server) == ["run-0001", "run-0002", "run-0001"]
-    assert len((tmp_path / "told").read_text().splitlines()) == 2
+    assert len((tmp_path / "notified").read_text().splitlines()) == 2
 
 
 def test_a_long_retry_after_holds_across_retrains(server, series, monkeypatch):
@@ -167,10 +172,10 @@ def test_retrains_at_once_send_each_outcome_once(server, series):
     assert runs_posted(server) == ["run-0001", "run-0002"]
 
 
-def test_a_damaged_outbox_is_told_of_and_set_aside(server, series):
+def test_a_damaged_outbox_is_reported_and_set_aside(server, series):
     outcomes.untold(series)
     damage.zero_inside(series.path / ".outbox.json")
     assert [retrain(series, RetrainConfig(webhook=server.url)) for _ in range(2)] == [(0, 0)] * 2
     ((_, body),) = server.posts
-    assert "may not have been told" in body["text"]
+    assert "may not have been sent" in body["text"]
     assert len(list(series.path.glob("*.damaged"))) == 1

@@ -1,4 +1,4 @@
-"""Ticks and commands on a series whose runs are only recorded, so that no cluster is needed."""
+"""Commands on a series whose runs are only recorded, so that no cluster is needed."""
 
 import json
 from unittest.mock import Mock

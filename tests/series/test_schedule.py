@@ -164,7 +164,7 @@ def test_cron_fires_by_the_clock_through_a_login_shell(tmp_path, llama, cluster)
     command = (sys.executable, "-m", "launcher", "schedule", team.config, "--cron=* * * * *")
     team.finish(team.start(*cron.inside, *command, "--install"))
     with cron.running():
-        wait_until(team.notifications, "cron's tick to end", 600)
+        wait_until(team.notifications, "cron's retrain to end", 600)
     assert team.notifications() == [("promoted", "run-0001")]
     assert len(team.history()) == 1
 
@@ -185,7 +185,7 @@ def test_scrontab_fires_a_retrain_and_keeps_other_entries(tmp_path, llama, clust
     for times in ("@daily", "* * * * *"):
         team.cli("schedule", team.config, "--scrontab", "--cron", times, "--install")
     assert cluster.run("scrontab", "-l").count("launcher retrain") == 1
-    wait_until(team.notifications, "a later tick to tell the outcome", 600)
+    wait_until(team.notifications, "a later retrain to send the outcome", 600)
     team.cli("schedule", team.config, "--scrontab", "--remove")
     assert cluster.run("scrontab", "-l") == others.strip()
     assert team.notifications() == [("promoted", "run-0001")]

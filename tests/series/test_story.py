@@ -49,7 +49,7 @@ def test_shuffled_answers_are_rejected_and_cron_mails_only_the_promotion(story):
 
 def test_next_retrain_resumes_a_killed_run_without_training_again(story):
     assert story.when_killed == "run-0002"
-    assert story.recovery["text"] == "Continued run-0003 at evaluate."
+    assert story.recovery["text"] == "Resumed run-0003 at evaluate."
     assert len(list(story.team.output.glob("run-0003/logs/train.attempt-*.rank-0.log"))) == 1
 
 

@@ -1,4 +1,4 @@
-"""Nightly ticks while the data, the series' files and its jobs meet with seeded accidents."""
+"""Nightly retraining while the data, the series' files and its jobs meet with seeded accidents."""
 
 import json
 import random
@@ -33,7 +33,7 @@ class Year:
         accept = " --accept" * (number == self.accepts_on)
         done = self.series.give(f"retrain run.yaml --quiet{accept}", None, kill_when=self.kill)
         events = self.series.events()
-        self.counts.update(f"told {event}" for event in events)
+        self.counts.update(f"notified {event}" for event in events)
         if done.code == -9:
             self.counts["killed"] += 1
             self.expected = {"failed"}
@@ -171,7 +171,11 @@ def test_a_bad_week(tmp_path, llama):
     week = [Year.exported_wrongly, Year.history_damaged, Year.job_killed, Year.model_damaged]
     year = Year(tmp_path, llama, seed=1)
     live(year, week)
-    assert year.counts["killed"] and year.counts["told promoted"] and year.counts["told rejected"]
+    assert (
+        year.counts["killed"]
+        and year.counts["notified promoted"]
+        and year.counts["notified rejected"]
+    )
 
 
 @pytest.mark.slow
@@ -182,5 +186,5 @@ def test_a_year(tmp_path, llama):
     year.draw.shuffle(accidents)
     live(year, accidents)
     assert all(year.counts[one.__name__] for one in kinds) and year.counts["killed"]
-    assert all(year.counts[f"told {event}"] for event in ("promoted", "rejected", "held"))
+    assert all(year.counts[f"notified {event}"] for event in ("promoted", "rejected", "held"))
     assert year.score(year.served).mean() < year.score(llama).mean() / 10

@@ -83,7 +83,7 @@ def test_a_run_that_is_renamed_stops_and_resumes_in_its_new_place(tmp_path, llam
     command = run.launch("submit", run.config)
     run.wait_for_training(1)
     old, run.path = run.path, run.path.rename(tmp_path / "renamed")
-    assert f"output={run.path} to continue" in run.finish(command, code=1)
+    assert f"output={run.path} to resume" in run.finish(command, code=1)
     assert not old.exists()
     assert run.status()["state"] == "stopped"
     run.submit(f"output={run.path}")

@@ -85,7 +85,7 @@ def _decide(
                 execute.foreground(run, training, None)
     if here:
         return done, status(run)
-    # Cron's ticks would pile up behind a long run.
+    # Cron's calls would pile up behind a long run.
     if not (wait and (own or (done.action == "under way" and done.run and not by_cron))):
         return done, None
     try:
@@ -111,7 +111,7 @@ def _announce_error(
     try:
         _announce(series, settings, reporter, failure)
     except (InputError, OSError):
-        for warning in outcomes.tell(failure, settings):
+        for warning in outcomes.notify(failure, settings):
             reporter.warn(warning)
 
 
