@@ -6,7 +6,7 @@ from launcher.api.workflows import retrain as workflow
 from launcher.cli.console import err, out, print_json
 from launcher.cli.options import ConfigFile, Json, Overrides
 from launcher.cli.reporter import CommandReporter
-from launcher.retrain.decision import Decision
+from launcher.retrain.decision import RetrainDecision
 from launcher.retrain.outcomes import Outcome
 
 
@@ -49,7 +49,7 @@ def retrain(
 
 
 class _RetrainConsole(CommandReporter):
-    def show_decision(self, done: Decision) -> None:
+    def show_decision(self, done: RetrainDecision) -> None:
         for warning in done.lasting if self.quiet else done.warnings:
             self.warn(warning)
         if done.action in workflow.STUCK:

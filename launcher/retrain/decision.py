@@ -27,7 +27,7 @@ _LOOKS = 3
 
 
 @dataclass
-class Decision:
+class RetrainDecision:
     action: Action
     run: str | None
     text: str
@@ -37,14 +37,14 @@ class Decision:
 
 
 @contextmanager
-def deciding(loaded: Loaded, force: bool, accept: bool = False) -> Iterator[Decision]:
+def deciding(loaded: Loaded, force: bool, accept: bool = False) -> Iterator[RetrainDecision]:
     """Without Slurm, a run that was started or resumed is the block's to carry out."""
     series = Series(loaded.config.output)
     lock = series.decision_lock()
     try:
         lock.acquire(timeout=0)
     except Timeout:
-        yield Decision("under way", None, "Another retrain is at work on this series.")
+        yield RetrainDecision("under way", None, "Another retrain is at work on this series.")
         return
     with ExitStack() as held:
         try:
@@ -63,7 +63,7 @@ class _Decider:
     force: bool
     accept: bool
 
-    def decide(self) -> Decision:
+    def decide(self) -> RetrainDecision:
         recovery.mend(self.series)
         if self.series.history().hook_owed:
             promotion.run_hook(self.series, self.config.retrain.on_promote, "rolled back")
@@ -78,7 +78,7 @@ class _Decider:
         now = status(run, strict=True) if run and run.exists() else None
         if last and now:
             if now.active:
-                return Decision(
+                return RetrainDecision(
                     "under way", last.name, f"{last.name} is {now.state} ({now.stage})."
                 )
             outcomes.note_failure(self.series, now)
@@ -87,7 +87,7 @@ class _Decider:
                 return self._look(last, now)
         return self._look(last, now)
 
-    def _look(self, last: RunEntry | None, now: Status | None) -> Decision:
+    def _look(self, last: RunEntry | None, now: Status | None) -> RetrainDecision:
         found = inputs.find(self.config)
         recovery.follow_base(self.series, found.base.path)
         if not last:
@@ -100,7 +100,7 @@ class _Decider:
         done.lasting = found.lasting if done.action not in ("started", "continued") else []
         return done
 
-    def _after(self, last: RunEntry, now: Status | None, found: Found) -> Decision:
+    def _after(self, last: RunEntry, now: Status | None, found: Found) -> RetrainDecision:
         run = self.series.run(last.name)
         if changes := inputs.changed_setup(run, last.inputs, self.config, found):
             return self._seen_before(found) or self._start(found, "; ".join(changes))
@@ -117,11 +117,13 @@ class _Decider:
             if not spent and (interrupted or not new_data or last.outcome in ("promoted", "lost")):
                 return self._resume(last, now, found, without_progress)
             if not new_data:
-                return Decision("given up", last.name, outcomes.given_up(self.series, last))
+                return RetrainDecision("given up", last.name, outcomes.given_up(self.series, last))
         elif now and not new_data and self._meets_gate_again(last, new_gate):
             return self._resume(last, now, found, 0)
         if not new_data:
-            return Decision("unchanged", last.name, f"Nothing has changed since {last.name}.")
+            return RetrainDecision(
+                "unchanged", last.name, f"Nothing has changed since {last.name}."
+            )
         if seen := self._seen_before(found):
             return seen
         return self._start(found, "the data has changed", self.config.retrain.min_new_rows)
@@ -138,14 +140,14 @@ class _Decider:
     def _excuses(self, last: RunEntry) -> bool:
         return self.accept and bool(last.verdict and last.verdict.fails_only_on_earlier_rows)
 
-    def _seen_before(self, found: Found) -> Decision | None:
+    def _seen_before(self, found: Found) -> RetrainDecision | None:
         """Inputs that were put back would make the current model again, or undo a rollback."""
         for entry in self.series.history().runs:
             run = self.series.run(entry.name)
             settled = entry.outcome == "rolled back" or entry.name == self.series.current()
             alike = settled and entry.inputs.data == found.inputs.data and run.exists()
             if alike and not inputs.changed_setup(run, entry.inputs, self.config, found):
-                return Decision(
+                return RetrainDecision(
                     "unchanged", entry.name, f"The inputs are again those of {entry.name}."
                 )
         return None
@@ -157,7 +159,7 @@ class _Decider:
             self.starter.discard(runs.pop())
         return runs[-1] if runs else None
 
-    def _start(self, found: Found, why: str, least: int = 0) -> Decision:
+    def _start(self, found: Found, why: str, least: int = 0) -> RetrainDecision:
         """Unless the data has lost too many rows, or gained fewer than `least`."""
         runs, current = self.series.history().runs, self.series.current()
         standing = (one for one in reversed(runs) if one.outcome not in ("rolled back", "lost"))
@@ -168,17 +170,19 @@ class _Decider:
                 f"{loss}, so nothing is trained. Restore them, or if that is meant, give "
                 "`retrain --accept`."
             )
-            return Decision("held", None, text)
+            return RetrainDecision("held", None, text)
         if least and not loss and (count := self._new_rows(found)) is not None and count < least:
             text = f"{count:,} rows are new, and retrain.min_new_rows is {least:,}."
-            return Decision("too few rows", runs[-1].name, text)
+            return RetrainDecision("too few rows", runs[-1].name, text)
         # Handed on, since the run that was accepted may be pruned before any is promoted.
         accepted = bool(loss or (known and known.name != current))
         excused = bool(runs) and self._excuses(runs[-1])
         name, warnings = self.starter.start(found, why, accepted, excused)
-        return Decision("started", name, f"Started {name}: {why}.", warnings)
+        return RetrainDecision("started", name, f"Started {name}: {why}.", warnings)
 
-    def _resume(self, last: RunEntry, now: Status, found: Found, without_progress: int) -> Decision:
+    def _resume(
+        self, last: RunEntry, now: Status, found: Found, without_progress: int
+    ) -> RetrainDecision:
         reached = _reached(self.series.run(last.name), now)
         try:
             warnings = self.starter.resume(last, found, reached, without_progress)
@@ -188,7 +192,7 @@ class _Decider:
             # If the fault is not the old run's, the new one meets it too, and is refused.
             return self._start(found, f"{last.name} cannot go on ({error.problems[0]})")
         stage = "the gate" if now.state == "completed" else now.stage
-        return Decision("continued", last.name, f"Resumed {last.name} at {stage}.", warnings)
+        return RetrainDecision("continued", last.name, f"Resumed {last.name} at {stage}.", warnings)
 
     def _new_rows(self, found: Found) -> int | None:
         """Since the last run that reached the gate, by content: a window of rows counts too."""

@@ -13,7 +13,7 @@ from launcher.config.loading import Loaded, load_messengers
 from launcher.config.series import RetrainConfig
 from launcher.errors import InputError, RunError
 from launcher.retrain import outcomes
-from launcher.retrain.decision import Decision, deciding
+from launcher.retrain.decision import RetrainDecision, deciding
 from launcher.retrain.outcomes import Outcome
 from launcher.series.folder import Series
 from launcher.series.history import Event
@@ -28,7 +28,7 @@ STUCK: dict[str, Event] = {"held": "held", "given up": "failed"}
 
 
 class RetrainReporter(Reporter, Protocol):
-    def show_decision(self, done: Decision) -> None: ...
+    def show_decision(self, done: RetrainDecision) -> None: ...
 
     def show_outcome(self, outcome: Outcome) -> None: ...
 
@@ -40,7 +40,7 @@ class WaitInterrupted(KeyboardInterrupt):
 @dataclass(frozen=True)
 class RetrainResult:
     series: Series
-    decision: Decision
+    decision: RetrainDecision
     news: list[Outcome]
     """What has become of the series' runs since that was last announced."""
     failed: bool
@@ -73,7 +73,7 @@ def retrain(
 
 def _decide(
     loaded: Loaded, reporter: RetrainReporter, force: bool, accept: bool, wait: bool, by_cron: bool
-) -> tuple[Decision, Status | None]:
+) -> tuple[RetrainDecision, Status | None]:
     """With the run's last status, if this process saw it to its end."""
     loaded, series = for_series(loaded), Series(loaded.config.output)
     with deciding(loaded, force, accept) as done:
