@@ -6,7 +6,7 @@ Anything that is not a record of an earlier format comes back as it is, to be va
 
 from typing import Any
 
-_PLAN = {"size.lean": "fused_mlps", "data.doubts": "warnings", "layout": "topology"}
+_PLAN = {"size.lean": "fused_mlps"}
 _HISTORY = {
     "runs.inputs.judging": "evaluation",
     "runs.in_vain": "without_progress",
@@ -22,7 +22,7 @@ def plan(stored: Any) -> Any:
 
 def history(stored: Any) -> Any:
     """A series' series.json, or a run's copy of its entry there."""
-    return _migrated(stored, _HISTORY, to_format=3)
+    return _migrated(stored, _HISTORY, to_format=2)
 
 
 def _migrated(stored: Any, names: dict[str, str], to_format: int) -> Any:

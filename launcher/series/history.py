@@ -108,7 +108,7 @@ class Notice(BaseModel):
 
 
 class History(BaseModel):
-    format: Literal[3] = 3
+    format: Literal[2] = 2
     runs: list[RunEntry] = Field(default_factory=list)
     shares: dict[int, float] = Field(default_factory=dict)
     """For a `data.eval_size` that is a number of rows, the share which it stood for at first."""

@@ -5,13 +5,13 @@ import json
 import pytest
 
 from launcher.runs import stored
-from launcher.runs.plan import Plan, Topology
+from launcher.runs.plan import Plan
 from launcher.series.folder import Series
 from launcher.series.history import History
 from tests.training import runs
 
 
-def earlier_history(version):
+def earlier_history():
     entry = {
         "name": "run-0001",
         "why": "it is the first run",
@@ -25,13 +25,12 @@ def earlier_history(version):
         "in_vain": 2,
         "told": "promoted",
     }
-    return {"format": version, "runs": [entry], "shares": {"25": 0.25}}
+    return {"format": 1, "runs": [entry], "shares": {"25": 0.25}}
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_a_history_keeps_its_values_and_is_written_in_the_new_format(tmp_path, version):
+def test_a_history_keeps_its_values_and_is_written_in_the_new_format(tmp_path):
     file, series = tmp_path / "series.json", Series(tmp_path)
-    file.write_text(json.dumps(earlier_history(version)))
+    file.write_text(json.dumps(earlier_history()))
     assert series.damage is None
     with series.editing() as history:
         (entry,) = history.runs
@@ -39,7 +38,7 @@ def test_a_history_keeps_its_values_and_is_written_in_the_new_format(tmp_path, v
     assert (entry.notified, entry.without_progress) == ("promoted", 2)
     assert [failure.notified for failure in entry.failures] == [True, False]
     assert history.shares == {25: 0.25}
-    assert json.loads(file.read_text())["format"] == 3
+    assert json.loads(file.read_text())["format"] == 2
     assert series.history() == history
 
 
@@ -52,12 +51,9 @@ def test_a_malformed_history_counts_as_damaged(tmp_path, entries):
 def test_a_plan_keeps_its_values(tmp_path, llama):
     run = runs.new_run(tmp_path, llama)
     expected = run.plan()
-    expected.size.fused_mlps, expected.data.warnings = True, ["test.jsonl looks held out"]
-    expected.topology = Topology(nodes=2, ranks_per_node=4, gpus=True)
+    expected.size.fused_mlps = True
     earlier = expected.model_dump(mode="json") | {"format": 1}
     earlier["size"]["lean"] = earlier["size"].pop("fused_mlps")
-    earlier["data"]["doubts"] = earlier["data"].pop("warnings")
-    earlier["layout"] = earlier.pop("topology")
     run.record_file("plan").write_text(json.dumps(earlier))
     assert Plan.model_validate_json(run.record_file("plan").read_bytes()) == expected
     assert run.plan().format == 2
