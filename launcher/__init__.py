@@ -10,7 +10,7 @@ The names in `__all__` are the Python interface. All other modules of the packag
 
 from importlib import import_module
 
-__version__ = "0.2.0"
+from launcher.version import __version__
 
 __all__ = [
     "InputError",

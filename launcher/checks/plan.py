@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from launcher import __version__, imports
+from launcher import imports
 from launcher.artifacts import hub, kinds
 from launcher.artifacts.files import read_settings
 from launcher.artifacts.pinned import PinnedModel
@@ -26,6 +26,7 @@ from launcher.runs.folder import RunFolder
 from launcher.runs.plan import PinnedData, Plan, Topology
 from launcher.sizing import memory, strategy
 from launcher.training import callbacks
+from launcher.version import __version__
 
 _OLD_TOKENS = (
     "This run keeps the tokens that it began with. An earlier launcher made them, which read some "

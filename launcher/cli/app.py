@@ -7,10 +7,11 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from launcher import __version__, imports
+from launcher import imports
 from launcher.cli.commands import COMMANDS, GROUPS
 from launcher.cli.console import err, print_json, warned
 from launcher.errors import InputError, RunError, explained
+from launcher.version import __version__
 
 
 class _GroupedCommands(TyperGroup):

@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 import xxhash
 
-from launcher import __version__, atomic
+from launcher import atomic
+from launcher.version import __version__
 
 T = TypeVar("T")
 

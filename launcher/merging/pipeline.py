@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from transformers.utils import logging
 
-from launcher import __version__, imports
+from launcher import imports
 from launcher.artifacts.files import weight_files
 from launcher.compat.transformers import float32_modules, never_asking_for_trust
 from launcher.errors import InputError, is_out_of_room
@@ -33,6 +33,7 @@ from launcher.merging.placement import Placement, place
 from launcher.merging.progress import progress
 from launcher.merging.report import REPORT_FILE, MergedAdapter, MergeReport, Widened
 from launcher.merging.tensors import Spec, create_weights
+from launcher.version import __version__
 
 
 def run(job: MergeJob) -> MergeReport:

@@ -7,7 +7,6 @@ from typing import Any
 
 import jinja2
 
-from launcher import __version__
 from launcher.config.fields import format_duration
 from launcher.evaluation.results import newest
 from launcher.merging.report import read_complete
@@ -19,6 +18,7 @@ from launcher.series import usage
 from launcher.series.folder import Series
 from launcher.series.history import RunEntry
 from launcher.stages.status import status
+from launcher.version import __version__
 
 
 def render(run: RunFolder) -> str:

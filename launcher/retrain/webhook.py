@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
-from launcher import __version__, secrets
+from launcher import secrets
+from launcher.version import __version__
 
 _TRIES = 3
 _LONGEST_WAIT = 60

@@ -4,9 +4,9 @@ import errno
 import os
 import re
 
-from launcher import __version__
 from launcher.errors import OUT_OF_ROOM, InputError, NodeError, RunError
 from launcher.runs.records import Fault, FaultKind, Stage
+from launcher.version import __version__
 
 AGAIN = "Give the same command again to resume."
 

@@ -5,9 +5,9 @@ import sys
 import pytest
 import typer
 
-from launcher import __version__
 from launcher.cli.app import _app, main
 from launcher.cli.commands import COMMANDS, GROUPS
+from launcher.version import __version__
 from tests.driver import ROOT
 
 

@@ -5,7 +5,6 @@ import shutil
 
 import pytest
 
-from launcher import __version__
 from launcher.artifacts.pinned import PinnedModel
 from launcher.cli.app import main
 from launcher.config.engine_request import EngineRequest
@@ -13,6 +12,7 @@ from launcher.config.schema import Config
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import ModelSize, PinnedData, Plan
 from launcher.runs.records import Fault, StageRecord, Submission
+from launcher.version import __version__
 
 STEP = {"loss": 2.0, "tokens": 10, "seconds": 0.5}
 

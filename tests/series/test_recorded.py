@@ -5,7 +5,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from launcher import __version__, manifest
+from launcher import manifest
 from launcher.artifacts import hub
 from launcher.cli.app import main
 from launcher.config.engine_request import EngineRequest
@@ -19,6 +19,7 @@ from launcher.runs.plan import ModelSize, Plan
 from launcher.runs.records import Fault, StageRecord, Submission
 from launcher.series.folder import Series
 from launcher.stages.status import status
+from launcher.version import __version__
 from tests.series.team import Team, decide, rows
 
 

@@ -9,7 +9,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from launcher import __version__
 from launcher.artifacts import hub
 from launcher.config.engine_request import EngineRequest
 from launcher.config.schema import Config
@@ -19,6 +18,7 @@ from launcher.distributed.control import Control
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import ModelSize, Plan
 from launcher.stages import worker
+from launcher.version import __version__
 from tests import reference, tiny
 from tests.ranks import on_ranks
 
