@@ -10,8 +10,6 @@ The names in `__all__` are the Python interface. All other modules of the packag
 
 from importlib import import_module
 
-from launcher.version import __version__
-
 __all__ = [
     "InputError",
     "MergeResult",
@@ -34,6 +32,7 @@ if TYPE_CHECKING:
     from launcher.api.results import MergeResult, PlanSummary
     from launcher.api.run import Run
     from launcher.errors import InputError, RunError
+    from launcher.version import __version__
 else:
     # Every command, job and rank imports this file, and none of them needs these.
     _MODULES = {
@@ -41,6 +40,7 @@ else:
         **dict.fromkeys(["MergeResult", "PlanSummary"], "api.results"),
         **dict.fromkeys(["InputError", "RunError"], "errors"),
         "Run": "api.run",
+        "__version__": "version",
     }
 
     def __getattr__(name: str) -> object:
