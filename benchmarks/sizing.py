@@ -11,7 +11,8 @@ from launcher.artifacts.pinned import PinnedModel
 from launcher.config.engine_request import EngineRequest
 from launcher.config.schema import Config
 from launcher.errors import InputError
-from launcher.runs.plan import ModelSize, PinnedData, Plan, Topology
+from launcher.runs.plan import PinnedData, Plan, Topology
+from launcher.runs.size import ModelSize
 from launcher.sizing import memory, strategy
 from launcher.sizing.memory import GIB
 

@@ -1,24 +1,23 @@
 """The checks that need torch: the adapter on the model's skeleton, which holds no weights."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoTokenizer
 
 from launcher.artifacts import kinds
 from launcher.artifacts.files import read_settings
 from launcher.artifacts.pinned import PinnedModel
+from launcher.checks.size import model_size
 from launcher.config.schema import Config
 from launcher.errors import InputError, did_you_mean
-from launcher.models import purpose
+from launcher.models import architecture
 from launcher.models.adapters import peft_config
-from launcher.models.fused import is_fused_mlp
 from launcher.models.loading import skeleton
-from launcher.runs.plan import ModelSize
+from launcher.runs.size import ModelSize
 
 _FUSED_EXPERTS = {"gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"}
 """PEFT finds these in the fused tensors that transformers makes of a checkpoint's experts."""
@@ -41,15 +40,14 @@ def adapted_skeleton(
     adapted = skeleton(config, model, init_from, new_token_ids, end_tokens)
     if init_from:
         _require_every_token(config, model, init_from, base, adapted)
-    return adapted, _size(base, adapted)
+    return adapted, model_size(base, adapted)
 
 
 def _base(config: Config, model: PinnedModel) -> Any:
-    trusted, kind = config.model.trust_remote_code, kinds.kind(config, model)
+    kind = kinds.kind(config, model)
     try:
-        architecture = AutoConfig.from_pretrained(model.path, trust_remote_code=trusted)
         with torch.device("meta"):
-            return purpose.auto_class(kind).from_config(architecture, trust_remote_code=trusted)
+            return architecture.build(config, model, architecture.settings(config, model))
     except Exception as error:  # A model's own code may raise anything.
         cause = " ".join(str(error).split("\n\n")[0].split())[:300]
         if "trust_remote_code" in str(error):
@@ -120,31 +118,3 @@ def _require_every_token(
             f"adapter.init_from: {init_from.name} does not fit {model.name}: it has rows for "
             f"{left:,} tokens, and the model has {tokens:,}. Name the base that it was trained on."
         )
-
-
-def _size(base: Any, adapted: nn.Module) -> ModelSize:
-    by_layer: Counter[str] = Counter()
-    for name, weight in base.named_parameters():
-        layer = re.match(r".*?\.\d+\.", name)
-        by_layer[layer[0] if layer else ""] += weight.numel()
-    outside = by_layer.pop("", 0)
-    text = base.config.get_text_config()
-    vocabulary, hidden = base.get_input_embeddings().weight.shape
-    intermediate = getattr(text, "moe_intermediate_size", None) or getattr(
-        text, "intermediate_size", None
-    )
-    if isinstance(intermediate, list):
-        intermediate = max(intermediate)
-    experts = getattr(text, "num_experts_per_tok", None)
-    return ModelSize(
-        parameters=outside + by_layer.total(),
-        trainable=sum(weight.numel() for weight in adapted.parameters() if weight.requires_grad),
-        largest_layer=max(by_layer.values(), default=0),
-        layers=getattr(text, "num_hidden_layers", len(by_layer)),
-        hidden=hidden,
-        vocabulary=vocabulary,
-        intermediate=(intermediate or 4 * hidden) * (experts or 1),
-        embedding=outside,
-        # A shared expert may be fused, but the routed ones are not.
-        fused_mlps=not experts and sum(map(is_fused_mlp, adapted.modules())) >= len(by_layer) > 0,
-    )

@@ -52,6 +52,9 @@ class AdapterConfig(Section):
 
     type: Literal["lora", "oft", "boft", "hra", "road", "none"] = "lora"
     """The PEFT method. `none` trains all weights, and the result is a model in `model/`."""
+    experts: bool | None = None
+    """Whether the routed experts of a [mixture](experts.md) are adapted. By
+    default they are not, unless `target_modules` or `target_parameters` asks for them."""
     init_from: PathOrName | None = None
     """A PEFT adapter to start from. Other keys may repeat its settings, but not change them."""
     allow_other_base: bool = False

@@ -1,6 +1,5 @@
 """The base with its adapter: as a skeleton for the checks, or with weights for an engine."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -9,7 +8,7 @@ from typing import Any
 import peft
 import torch
 from torch import nn
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from launcher.artifacts import kinds
 from launcher.artifacts.pinned import PinnedModel
@@ -17,15 +16,13 @@ from launcher.compat import bitsandbytes
 from launcher.compat.peft import around_each_target
 from launcher.config.schema import Config
 from launcher.errors import InputError
-from launcher.models import purpose
+from launcher.models import architecture, purpose
 from launcher.models.adapters import peft_config
+from launcher.models.base import load_base
 from launcher.models.full import Full
 from launcher.models.init_from import InitialAdapter
-from launcher.models.quantized import load_quantized
 from launcher.models.tokens import add_tokens
-from launcher.models.weights import Weights, load_lazily, placeholder, unmap
-
-_RANDOM = re.compile(r"dropout|pdrop|layerdrop|drop_path")
+from launcher.models.weights import Weights, placeholder, unmap
 
 
 def skeleton(
@@ -41,9 +38,7 @@ def skeleton(
     start = InitialAdapter(init_from, adapter, model.name) if init_from else None
     kind = kinds.kind(config, model)
     with torch.device("meta"):
-        base = purpose.auto_class(kind).from_config(
-            _architecture(config, model), trust_remote_code=config.model.trust_remote_code
-        )
+        base = architecture.build(config, model, architecture.settings(config, model))
         if adapter is None:
             return Full(base, kind, new_token_ids)
         _fit(config, model, base, adapter, start, new_token_ids, end_tokens)
@@ -51,16 +46,6 @@ def skeleton(
     if start:
         start.require_fit(adapted)
     return adapted
-
-
-def compute_dtype(config: Config, device: torch.device) -> torch.dtype:
-    if config.model.dtype != "auto":
-        dtype: torch.dtype = getattr(torch, config.model.dtype)
-        return dtype
-    if device.type == "cpu":
-        return torch.float32
-    native = torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if native else torch.float16
 
 
 def load(
@@ -74,7 +59,7 @@ def load(
     """The adapter has its initial values. The base is usable once its weights have been placed."""
     bitsandbytes.import_offline()
     adapter = None if config.full else peft_config(config, init_from)
-    base, weights = _base(config, model, device)
+    base, weights = load_base(config, model, device)
     for module in base.modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
@@ -115,53 +100,6 @@ def _fit(
     add_tokens(base, adapter, new_token_ids[:asked], new_token_ids[asked:], bool(start))
     if end_tokens:
         add_tokens(base, adapter, end_tokens, [], extend=True)
-
-
-def _base(
-    config: Config, model: PinnedModel, device: torch.device
-) -> tuple[PreTrainedModel, Weights]:
-    dtype, kind = compute_dtype(config, device), kinds.kind(config, model)
-
-    def from_pretrained(**options: Any) -> PreTrainedModel:
-        torch.manual_seed(config.train.seed)  # For a new classification head.
-        base, report = purpose.auto_class(kind).from_pretrained(
-            model.path,
-            config=_architecture(config, model),
-            dtype=dtype,
-            trust_remote_code=config.model.trust_remote_code,
-            local_files_only=True,
-            use_kernels=False,  # They would be fetched from the hub.
-            output_loading_info=True,
-            ignore_mismatched_sizes=kind == "SEQ_CLS",
-            **options,
-        )
-        lacking = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
-        new = tuple(f"{name}." for name in purpose.expendable(base, kind))
-        if missing := sorted(key for key in lacking if not key.startswith(new)):
-            raise InputError(
-                f"model.name: {model.name} lacks {len(missing)} weights of {kinds.NAMES[kind]}, "
-                f"such as {missing[0]}. They would be random and frozen. Use another base."
-            )
-        return base
-
-    if not config.model.quantize:
-        return load_lazily(from_pretrained, dtype)
-    base = load_quantized(from_pretrained, config.model.quantize, dtype, device)
-    return base, Weights(dtype, {parameter: parameter.dtype for parameter in base.parameters()})
-
-
-def _architecture(config: Config, model: PinnedModel) -> PreTrainedConfig:
-    """The model's config, without dropout. Router jitter stays: some models need it to route."""
-    architecture = AutoConfig.from_pretrained(
-        model.path, trust_remote_code=config.model.trust_remote_code, local_files_only=True
-    )
-    if kinds.kind(config, model) == "SEQ_CLS":
-        architecture.num_labels, architecture.problem_type = 1, None
-    for part in (architecture, architecture.get_text_config()):
-        for key, value in vars(part).items():
-            if isinstance(value, float) and _RANDOM.search(key):
-                setattr(part, key, 0.0)
-    return architecture
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from launcher.artifacts.pinned import PinnedModel
 from launcher.config.engine_request import EngineRequest
 from launcher.config.task_types import DEFAULT
 from launcher.migrations import renamed
+from launcher.runs.size import ModelSize
 
 
 class PinnedFile(BaseModel):
@@ -62,24 +63,6 @@ class PinnedData(BaseModel):
     """About what else in the choice of files may not be meant."""
     rules: int = 1
     """By which its files were chosen: the launcher's first, or (2) those of `datasets`."""
-
-
-class ModelSize(BaseModel):
-    """What memory estimates need to know of the model with its adapter."""
-
-    parameters: int
-    """Of the base."""
-    trainable: int
-    largest_layer: int
-    layers: int
-    hidden: int
-    vocabulary: int
-    intermediate: int = 0
-    """The width of the MLPs that one token passes through in a layer."""
-    embedding: int = 0
-    """The base's parameters outside its layers."""
-    fused_mlps: bool = False
-    """Whether its MLPs are fused, and so keep two wide tensors for the backward pass, not four."""
 
 
 class Topology(BaseModel):

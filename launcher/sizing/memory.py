@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from launcher.config.engine_request import EngineRequest
 from launcher.config.schema import Config
-from launcher.runs.plan import ModelSize, Strategy, Topology
+from launcher.runs.plan import Strategy, Topology
+from launcher.runs.size import ModelSize
 from launcher.sizing.chunks import rows_in_a_chunk
 
 MIB, GIB = 1024**2, 1024**3

@@ -17,9 +17,10 @@ from launcher.distributed.main_rank import on_main, warn
 from launcher.distributed.world import World
 from launcher.engines.engine import Engine, blocks
 from launcher.models.adapters import freeze_random_factor
+from launcher.models.base import compute_dtype
 from launcher.models.full import Full
 from launcher.models.fused import fuse
-from launcher.models.loading import compute_dtype, load
+from launcher.models.loading import load
 from launcher.models.weights import Weights
 from launcher.runs.folder import RunFolder, Setup
 from launcher.runs.plan import Plan, Strategy

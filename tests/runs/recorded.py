@@ -10,8 +10,9 @@ from launcher.cli.app import main
 from launcher.config.engine_request import EngineRequest
 from launcher.config.schema import Config
 from launcher.runs.folder import RunFolder
-from launcher.runs.plan import ModelSize, PinnedData, Plan
+from launcher.runs.plan import PinnedData, Plan
 from launcher.runs.records import Fault, StageRecord, Submission
+from launcher.runs.size import ModelSize
 from launcher.version import __version__
 
 STEP = {"loss": 2.0, "tokens": 10, "seconds": 0.5}

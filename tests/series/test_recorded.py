@@ -15,8 +15,9 @@ from launcher.retrain import snapshot
 from launcher.retrain.starting import Starter
 from launcher.runs import warnings
 from launcher.runs.folder import RunFolder
-from launcher.runs.plan import ModelSize, Plan
+from launcher.runs.plan import Plan
 from launcher.runs.records import Fault, StageRecord, Submission
+from launcher.runs.size import ModelSize
 from launcher.series.folder import Series
 from launcher.stages.status import status
 from launcher.version import __version__

@@ -16,7 +16,8 @@ from launcher.data import cache_key
 from launcher.data.prepare import prepare
 from launcher.distributed.control import Control
 from launcher.runs.folder import RunFolder
-from launcher.runs.plan import ModelSize, Plan
+from launcher.runs.plan import Plan
+from launcher.runs.size import ModelSize
 from launcher.stages import worker
 from launcher.version import __version__
 from tests import reference, tiny

@@ -22,7 +22,8 @@ from launcher.distributed.control import Control
 from launcher.errors import InputError, RunError
 from launcher.merging.tensors import Stored
 from launcher.runs.folder import RunFolder
-from launcher.runs.plan import ModelSize, Strategy, Topology
+from launcher.runs.plan import Strategy, Topology
+from launcher.runs.size import ModelSize
 from launcher.sizing import chunks, memory
 from launcher.stages import claim, requests, worker
 from launcher.training import assembly, model
