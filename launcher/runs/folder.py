@@ -19,6 +19,7 @@ from launcher.migrations import runs as released
 from launcher.plugins import Plugins
 from launcher.privacy import EVERYONE, Readers
 from launcher.runs import moves, stored
+from launcher.runs.batching import Batching
 from launcher.runs.plan import Plan, Strategy
 from launcher.runs.records import Stage, StageRecord, Submission
 from launcher.runs.rounds import Rounds
@@ -34,6 +35,8 @@ class Setup(BaseModel):
     dtype: str
     longest_example: int
     choice: Strategy
+    batching: Batching | None = None
+    """What the loaded model proved right. It is added before the first step."""
     rounds: int | None = None
     at_once: int = 1
     """How many steps run side by side, on different clients."""
