@@ -26,7 +26,7 @@ class Head:
     def of(cls, model: PreTrainedModel) -> "Head":
         config = model.config.get_text_config()
         scale = 1 / (getattr(config, "logits_scaling", None) or 1)
-        for key in ("logit_scale", "lm_head_multiplier"):
+        for key in ("logit_scale", "lm_head_multiplier", "output_multiplier"):
             scale *= getattr(config, key, None) or 1
         cap = getattr(config, "final_logit_softcapping", None)
         return cls(model.get_output_embeddings(), config.vocab_size, scale, cap)
