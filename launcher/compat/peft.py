@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from launcher.compat.patching import replaced
 from launcher.compat.torch import has_hooks
@@ -45,6 +45,49 @@ def plain_operands(layer: Any) -> Operands | None:
     if trained or b.bias is not None or any(map(has_hooks, (base, a, b))):
         return None
     return weight, bias, a.weight, b.weight, layer.scaling[name]
+
+
+class ExpertFactors(NamedTuple):
+    """A LoRA on weights of shape (experts, rows, columns)."""
+
+    a: Tensor
+    """As (experts * rank, width)."""
+    b: Tensor
+    """As (width, rank * experts)."""
+    scale: float
+    swapped: bool
+    """Whether an expert's `B @ A` is added as it is. Otherwise its transpose is."""
+
+
+def parameter_wrappers(module: nn.Module) -> tuple[list[Any], nn.Module]:
+    """PEFT nests a wrapper for each adapted parameter. These, outermost first, and their module."""
+    from peft.tuners.lora import ParamWrapper
+
+    wrappers = []
+    while isinstance(module, ParamWrapper):
+        wrappers.append(module)
+        module = module.base_layer
+    return wrappers, module
+
+
+def lora_parameter(base: nn.Module, name: str, rank: int, alpha: int) -> nn.Module:
+    """Like `lora_linear`, for one of a module's parameters."""
+    from peft import LoraConfig
+    from peft.tuners.lora import ParamWrapper
+
+    config = LoraConfig(init_lora_weights=False)
+    layer: nn.Module = ParamWrapper(base, "default", name, config=config, r=rank, lora_alpha=alpha)
+    return layer
+
+
+def expert_factors(wrapper: Any) -> ExpertFactors | None:
+    """Of a `ParamWrapper` with one active adapter on several experts."""
+    names = wrapper.active_adapters
+    if len(names) != 1 or names[0] not in wrapper.lora_A or wrapper.num_experts == 1:
+        return None
+    (name,) = names
+    a, b = wrapper.lora_A[name].weight, wrapper.lora_B[name].weight
+    return ExpertFactors(a, b, wrapper.scaling[name], wrapper._did_swap_in_out_features)
 
 
 def around_each_target(

@@ -17,6 +17,7 @@ from launcher.compat.bitsandbytes import forget_inputs
 from launcher.compat.deepspeed import whole_shape
 from launcher.compat.peft import Operands, lora_linear, plain_operands
 from launcher.compat.torch import has_hooks
+from launcher.models.experts import fuse_experts
 from launcher.models.precision import rounding
 from launcher.models.trial import agree, isolated, once_per_kind, stand_in
 
@@ -29,6 +30,7 @@ _WIDTH, _INNER = 8, 12
 
 def fuse(layer: nn.Module) -> None:
     """Within one layer, whose weights every engine gathers together."""
+    fuse_experts(layer)
     for module in layer.modules():
         if _is_fused_lora(module):
             _install(_lora, module)

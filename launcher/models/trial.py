@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import wraps
-from itertools import chain
+from itertools import chain, count
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
+
+from launcher.compat.deepspeed import whole_shape
 
 _CASES = [(1.0, True), (1e-3, True), (1e3, True), (1e3, False)]
 """The inputs' size, and the training mode. Small inputs show an epsilon, and large ones a clamp."""
@@ -40,6 +42,30 @@ def stand_in(module: nn.Module, **parts: Any) -> nn.Module:
     for key, value in (settings | {key: object() for key in held} | parts).items():
         setattr(small, key, value)
     return small
+
+
+def shrunken(module: nn.Module) -> nn.Module:
+    """A stand-in with small, random and frozen parameters, in its own modules too.
+
+    In shapes and in settings, equal sizes stay equal, and one that was twice another stays so.
+    """
+    sizes = {1: 1}
+    unrelated = count(8, 8)  # Kernels want aligned rows.
+    for size in sorted({size for one in module.parameters() for size in whole_shape(one)} - {1}):
+        doubled = size > 2 and size % 2 == 0 and size // 2 in sizes
+        sizes[size] = 2 * sizes[size // 2] if doubled else next(unrelated)
+
+    def shrink(one: nn.Module) -> nn.Module:
+        settings, _ = _contents(one)
+        parts: dict[str, Any] = {k: sizes.get(v, v) for k, v in settings.items() if type(v) is int}
+        parts |= {key: shrink(child) for key, child in one.named_children()}
+        for key, parameter in one.named_parameters(recurse=False):
+            shape = [sizes[size] for size in whole_shape(parameter)]
+            values = torch.randn(shape, dtype=torch.float32) / max(shape, default=1) ** 0.5
+            parts[key] = nn.Parameter(values, requires_grad=False)
+        return stand_in(one, **parts)
+
+    return shrink(module)
 
 
 def _contents(module: nn.Module) -> tuple[dict[str, Any], list[str]]:

@@ -64,3 +64,17 @@ def test_a_file_without_a_version_is_loaded_as_an_old_one(settings, factor):
     adapted = peft.get_peft_model(base, config)
     tensors = {k: torch.ones_like(t) for k, t in peft.get_peft_model_state_dict(adapted).items()}
     assert max(one.max() for one in compat.as_loaded(adapted, tensors).values()) == factor
+
+
+@pytest.mark.parametrize("transposed", [True, False])
+def test_the_factors_of_experts_give_pefts_update(transposed):
+    base = nn.ParameterDict({"up": torch.zeros(2, 4, 5), "down": torch.zeros(2, 5, 4)})
+    base.is_transposed = transposed
+    inner = compat.lora_parameter(base, "up", rank=3, alpha=6)
+    outer = compat.lora_parameter(inner, "down", rank=3, alpha=6)
+    assert compat.parameter_wrappers(outer) == ([outer, inner], base)
+    a, b, scale, swapped = compat.expert_factors(inner)
+    product = scale * b[:, 1::2] @ a[3:]
+    assert swapped != transposed and product.all()
+    expected = inner.get_delta_weight("default")[1]
+    torch.testing.assert_close(product if swapped else product.T, expected)
