@@ -15,31 +15,11 @@ from launcher.models import grouped
 from launcher.models.experts import expert_warnings, fuse_experts, is_fused_experts
 from launcher.models.precision import autocast
 from tests import tiny
-from tests.families import catalog
-from tests.families.experts import MIXTURES, expert_parameters
+from tests.families.experts import KINDS, MIXTURES, Unknown, adapt, base
 from tests.matrix import slow_except
 
-KINDS = ["Qwen3-MoE", "gpt-oss", "Llama 4", "Nemotron 3", "DeepSeek-V4"]
 IDS = torch.randint(3, tiny.VOCABULARY, (2, 19), generator=torch.Generator().manual_seed(0))
 CPU = torch.device("cpu")
-
-
-def base(name, **settings):
-    torch.manual_seed(0)
-    family = catalog.FAMILIES[name]
-    model = family.auto_class.from_config(family.config(**settings), attn_implementation="eager")
-    for key, tensor in model.state_dict().items():
-        if key.endswith("tid2eid"):
-            tensor.copy_(torch.rand(len(tensor), 4).argsort()[:, : tensor.shape[1]])
-        elif tensor.is_floating_point() and not tensor.any():
-            tensor.normal_(0, 0.1)
-    return model
-
-
-def adapt(model, targets=None, **options):
-    options = {"r": 3, "lora_alpha": 5, "target_modules": [], "init_lora_weights": False} | options
-    targets = expert_parameters(model) if targets is None else targets
-    return peft.get_peft_model(model, peft.LoraConfig(target_parameters=targets, **options))
 
 
 def fused(model):
@@ -227,22 +207,13 @@ def test_a_token_keeps_its_input_and_each_experts_first_projection():
     assert sum(sizes.values()) == 100 * (4 * floats + 8 * indices) + 4 * 4
 
 
-class Unknown(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.weight = nn.Parameter(torch.randn(4, 64, 64))
-
-    def forward(self, tokens, power):
-        return torch.einsum("ti,eio->teo", tokens, self.weight).tanh().sum(1) ** power
-
-
 def test_unknown_experts_are_recomputed_with_a_warning():
-    plain = adapt(nn.ModuleDict({"experts": Unknown()}), ["experts.weight"])
+    plain = adapt(nn.ModuleDict({"experts": Unknown(64)}), ["experts.weight"])
     ours = copy.deepcopy(plain)
     fuse_experts(ours)
     (warning,) = expert_warnings(ours)
     assert "the adapter on Unknown" in warning
-    tokens, grads, saved = torch.randn(5, 64).div(16).requires_grad_(), [], []
+    tokens, grads, saved = torch.randn(5, 64).requires_grad_(), [], []
     for model in (plain, ours):
         with kept() as sizes:
             outputs = model.experts(tokens, power=3)
