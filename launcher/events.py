@@ -43,11 +43,13 @@ class Step(Event):
     learning_rate: float
     tokens: int
     seconds: float
+    peak_memory: int
+    """The most bytes that any rank has held since it started."""
 
     @property
     def metrics(self) -> dict[str, float]:
         """The figures, by their names in metrics.jsonl."""
-        names = ("loss", "grad_norm", "learning_rate", "tokens", "seconds")
+        names = ("loss", "grad_norm", "learning_rate", "tokens", "seconds", "peak_memory")
         return {name: getattr(self, name) for name in names}
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from launcher.config.fields import format_duration
+from launcher.config.fields import format_duration, format_size
 from launcher.evaluation.results import newest
 from launcher.merging.report import read_complete
 from launcher.report import charts
@@ -105,4 +105,5 @@ def _template() -> jinja2.Template:
     )
     pages.filters["date"] = lambda when: time.strftime("%Y-%m-%d %H:%M", time.localtime(when))
     pages.filters["figure"] = lambda value: f"{value:.4g}" if isinstance(value, float) else value
+    pages.filters["size"] = format_size
     return pages.get_template("page.html")

@@ -35,6 +35,8 @@ class Setup(BaseModel):
     dtype: str
     longest_example: int
     choice: Strategy
+    estimated_memory: int | None = None
+    """What `peak_memory` in the metrics is expected to reach."""
     batching: Batching | None = None
     """What the loaded model proved right. It is added before the first step."""
     rounds: int | None = None

@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from launcher.config.fields import format_size
 from launcher.runs.folder import Setup
 
 Line = dict[str, Any]
@@ -23,6 +24,7 @@ class Progress(BaseModel):
     loss: float | None = None
     tokens_per_second: float | None = None
     seconds_per_step: float | None = None
+    peak_memory: int | None = None
 
     def seconds_left(self, setup: Setup) -> float | None:
         if not self.seconds_per_step:
@@ -39,9 +41,15 @@ def progress(metrics: Path) -> Progress:
     steps, found = list(islice(_newest_first(metrics, "loss"), 20)), Progress()
     if steps:
         found.step, found.loss = steps[0]["step"], steps[0]["loss"]
+        found.peak_memory = steps[0].get("peak_memory")
         found.seconds_per_step = fmean(line["seconds"] for line in steps)
         found.tokens_per_second = fmean(line["tokens"] for line in steps) / found.seconds_per_step
     return found
+
+
+def beside_estimate(peak: int, estimated: int | None) -> str:
+    estimate = f" (estimated {format_size(estimated)})" if estimated else ""
+    return f"{format_size(peak)} per rank{estimate}"
 
 
 def eval_loss(metrics: Path) -> float | None:

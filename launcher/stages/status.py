@@ -51,6 +51,9 @@ class Status(BaseModel):
     rounds: list[RoundStatus] = []
     tokens_per_second: float | None
     seconds_left: float | None
+    peak_memory: int | None
+    """Bytes on the fullest rank, in the attempt that took the last step."""
+    estimated_memory: int | None
     error: str | None
     advice: str | None
     log: str | None
@@ -83,6 +86,11 @@ class Status(BaseModel):
         if later and later[-1] > start:
             return f"the held-out loss rose from {start:.4f} at the start to {later[-1]:.4f}"
         return None
+
+    @property
+    def memory(self) -> str | None:
+        peak = self.peak_memory
+        return metrics.beside_estimate(peak, self.estimated_memory) if peak else None
 
     @property
     def active(self) -> bool:
@@ -144,6 +152,7 @@ def status(run: RunFolder, strict: bool = False) -> Status:
         rounds=rounds,
         eval_loss=rounds[-1].eval_loss if rounds else metrics.eval_loss(run.metrics),
         seconds_left=progress.seconds_left(setup) if setup and training else None,
+        estimated_memory=setup.estimated_memory if setup else None,
         error=str(current.fault) if current.fault and current.state == "failed" else None,
         advice=current.fault.advice if current.fault else None,
         log=current.fault.log if current.fault else None,

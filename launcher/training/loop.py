@@ -24,6 +24,7 @@ from launcher.training.callbacks import Callbacks
 from launcher.training.checkpoints import Checkpoints, TrainState
 from launcher.training.failures import not_finite
 from launcher.training.passes import Passes, Stopped
+from launcher.training.peak_memory import peak_memory
 from launcher.training.schedule import learning_rate
 
 LOSS_SCALE_STEPS = 500
@@ -53,6 +54,8 @@ class Loop:
     save_requested: bool = False
     """Whether a callback does."""
     saved_at: float = 0.0
+    peak_memory: int = 0
+    """Of the fullest rank, when the ranks last agreed."""
 
     @property
     def steps(self) -> int:
@@ -148,7 +151,13 @@ class Loop:
         tokens = sum(map(sum, work.samples.lengths))
         seconds = time.perf_counter() - started
         event = Step(
-            step=step, loss=loss, grad_norm=norm, learning_rate=rate, tokens=tokens, seconds=seconds
+            step=step,
+            loss=loss,
+            grad_norm=norm,
+            learning_rate=rate,
+            tokens=tokens,
+            seconds=seconds,
+            peak_memory=self.peak_memory,
         )
         emit(event, *self.listeners)
 
@@ -180,15 +189,18 @@ class Loop:
         return self.stopping
 
     def _agree(self, losses: Tensor) -> list[float]:
-        """Sum each example's loss over the ranks. Stop signals and the clock ride along."""
+        """Sum each example's loss over the ranks. Signals, the clock and memory ride along."""
         late = (
             self.world.main and time.monotonic() - self.saved_at >= self.train.checkpoint_interval
         )
-        message = torch.cat([losses, losses.new_tensor([self.control.stop_signal, late])])
+        peaks = [0.0] * self.world.size  # A place for each rank, so that a sum tells the largest.
+        peaks[self.world.rank] = peak_memory(self.world.device)
+        message = torch.cat([losses, losses.new_tensor([self.control.stop_signal, late, *peaks])])
         self.world.all_reduce(message)
-        *values, stop, save_due = message.tolist()
-        self.stopping, self.save_due = stop > 0, save_due > 0
-        return values
+        values = message.tolist()
+        stop, save_due, *peaks = values[len(losses) :]
+        self.stopping, self.save_due, self.peak_memory = stop > 0, save_due > 0, int(max(peaks))
+        return values[: len(losses)]
 
     def _is_last(self, progress: TrainState) -> bool:
         return progress.step == self.steps or progress.stopped_by is not None
