@@ -47,9 +47,9 @@ def _require_fit(config: Config, plan: Plan, topology: Topology, data: Prepared)
         raise InputError(
             f"data.max_length: {split.origin(int(split.lengths.argmax()))} has {longest:,} tokens, "
             f"for which a rank needs about {format_size(needed(longest))} of its "
-            f"{format_size(limit)}. {strategy.advice(config)} With data.max_length: {fitting} "
-            "longer rows are cut, or with data.long_rows: drop as well left out. To try them whole "
-            f"all the same, set data.max_length: {longest}."
+            f"{format_size(limit)}. {strategy.advice(config, plan.size)} With data.max_length: "
+            f"{fitting} longer rows are cut, or with data.long_rows: drop as well left out. To try "
+            f"them whole all the same, set data.max_length: {longest}."
         )
 
 

@@ -9,6 +9,8 @@ class Control:
     """Set after an attempt ran out of memory; it then overrides the plan."""
     activation_checkpointing: bool = False
     """Likewise."""
+    engine: str | None = None
+    """Likewise, by its name."""
     training: bool = False
     """Set by the loop before its first step. Until then a stop signal ends the rank at once."""
     stop_signal: int = 0

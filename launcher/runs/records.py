@@ -50,8 +50,9 @@ class Attempt(BaseModel):
     nodes: list[str]
     from_step: int
     token_budget: int | None = None
-    """Set after the memory ran out, like `activation_checkpointing`."""
+    """Set after the memory ran out, like `activation_checkpointing` and `engine`."""
     activation_checkpointing: bool = False
+    engine: str | None = None
     started: float = Field(default_factory=time.time)
     ended: float | None = None
     fault: Fault | None = None

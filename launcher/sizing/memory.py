@@ -7,7 +7,7 @@ from launcher.config.engine_request import EngineRequest
 from launcher.config.schema import Config
 from launcher.runs.plan import Strategy, Topology
 from launcher.runs.size import ModelSize
-from launcher.sizing.chunks import rows_in_a_chunk
+from launcher.sizing import activations
 
 MIB, GIB = 1024**2, 1024**3
 MARGIN = 1.5
@@ -19,7 +19,9 @@ _GPU_RUNTIME = 3 * GIB // 2
 """CUDA's context, workspaces and NCCL's buffers."""
 _GPU_HOST_RUNTIME = 6 * GIB
 
-_QUANTIZED_BYTES = {"nf4": 0.57, "int8": 1.0}
+_SCALES_OF_4_BITS = 1 / 64 + 4 / (64 * 256)
+"""Bytes per parameter: one for each block of 64, and a float32 for each 256 of those."""
+_WITHOUT_FLASH_ATTENTION = r"t4|[pv]100s?|mi\d+[a-z]?"
 _GPU_GIB = {
     **{"t4": 15, "p100": 16, "v100": 16, "a10": 22, "a10g": 22, "l4": 22, "a30": 24, "a5000": 24},
     **{"3090": 24, "4090": 24, "a100": 40, "a40": 45, "l40": 45, "l40s": 45, "a6000": 48},
@@ -40,7 +42,11 @@ class Estimate:
 
     @property
     def total(self) -> int:
-        return self.weights + self.training + self.activations + self.runtime
+        return self.tensors + self.runtime
+
+    @property
+    def tensors(self) -> int:
+        return self.weights + self.training + self.activations
 
 
 def gpu_memory(config: Config) -> int | None:
@@ -50,8 +56,25 @@ def gpu_memory(config: Config) -> int | None:
     name = (config.slurm.gpu_type or "").lower()
     if stated := re.search(r"(?<![a-z0-9])(\d+)gb?(?![a-z0-9.])", name):
         return int(stated[1]) * GIB
-    words = re.findall(r"[a-z0-9]+", name.replace("rtx", " "))
-    return next((_GPU_GIB[word] * GIB for word in words if word in _GPU_GIB), None)
+    return next((_GPU_GIB[word] * GIB for word in _gpu_words(config) if word in _GPU_GIB), None)
+
+
+def expects_flash_attention(config: Config) -> bool:
+    """A GPU is taken to have it, unless `slurm.gpu_type` names one that does not."""
+    return not any(re.fullmatch(_WITHOUT_FLASH_ATTENTION, word) for word in _gpu_words(config))
+
+
+def _gpu_words(config: Config) -> list[str]:
+    name = (config.slurm and config.slurm.gpu_type) or ""
+    return re.findall(r"[a-z0-9]+", name.lower().replace("rtx", " "))
+
+
+def quantization(config: Config, size: ModelSize) -> str | None:
+    return size.stored_quantized or config.model.quantize
+
+
+def quantizable(size: ModelSize) -> int:
+    return size.parameters - size.embedding if size.quantizable is None else size.quantizable
 
 
 def shards_base(engine: EngineRequest) -> bool:
@@ -75,49 +98,69 @@ def estimate(
     engine, value = choice.engine, value_bytes(config, topology)
     shards = _shards(engine, topology)
 
-    stored = 4 if config.full else value
-    weights: float = size.parameters * stored
-    if config.model.quantize:
-        in_layers = (size.parameters - size.embedding) * _QUANTIZED_BYTES[config.model.quantize]
-        weights = in_layers + (size.embedding + size.largest_layer) * value
-    elif shards_base(engine):
-        # The embeddings and two layers are whole at a time: one in use, one being fetched.
-        gathered = (size.embedding + 2 * size.largest_layer) * stored
-        own = 0 if engine.offload_parameters and topology.gpus else weights / shards
-        weights = own + (gathered if engine.reshard_after_forward else weights)
-        if not topology.gpus:  # gloo gathers into a buffer of its own first.
-            weights += max(size.vocabulary * size.hidden, size.largest_layer) * stored
-
     # In float32: the values and their gradients whole, a master copy and two moments sharded.
     optimizer = 0 if engine.offload_optimizer and topology.gpus else 12 / shards
     training = size.trainable * (8 + optimizer)
     if config.full:
-        training = _all_weights_trained(size, topology, choice, value)
+        training = _all_weights_trained(size, topology, engine)
     bucket = engine.deepspeed.get("zero_optimization", {}).get("reduce_bucket_size")
     if topology.gpus and isinstance(bucket, int):  # On a CPU, its unused pages cost nothing.
         training += 4 * bucket
 
-    # A micro-batch holds at least one example, and at most a rank's share of the step.
+    tokens = micro_batch_tokens(config, size, topology, choice, longest_example)
+    checkpointed = (choice.recomputed_layers or size.layers) * choice.activation_checkpointing
+    return Estimate(
+        weights=round(_weights(config, size, topology, engine)),
+        training=round(training),
+        activations=activations.peak(config, size, value, tokens, longest_example, checkpointed),
+        runtime=_GPU_RUNTIME if topology.gpus else _CPU_RUNTIME,
+    )
+
+
+def expected_peak(
+    config: Config, size: ModelSize, topology: Topology, choice: Strategy, longest_example: int
+) -> int:
+    """The part of the estimate that `peak_memory` measures. torch does not see CUDA's runtime."""
+    needed = estimate(config, size, topology, choice, longest_example)
+    return needed.tensors if topology.gpus else needed.total
+
+
+def micro_batch_tokens(
+    config: Config, size: ModelSize, topology: Topology, choice: Strategy, longest_example: int
+) -> int:
+    """A micro-batch holds at least one example, and at most a rank's share of the step."""
+    budget, counted = choice.token_budget, size.activations
+    if counted and counted.one_at_a_time:
+        return longest_example
+    if counted and (padding := -longest_example % counted.padded_to):
+        budget = budget * longest_example // (longest_example + padding)
     share = -(-config.train.batch_size // topology.ranks) * longest_example
     share *= config.task.sequences_per_example // config.task.sequences_together
-    tokens = max(min(choice.token_budget, share), longest_example)
-    wide = (size.intermediate or 4 * size.hidden) * value
-    layer = 10 * size.hidden * value + 4 * wide
-    fused, checkpointed = size.fused_mlps and not config.model.quantize, _checkpointed(size, choice)
-    kept = checkpointed * size.hidden * value
-    kept += (size.layers - checkpointed) * (layer - 2 * wide * fused)
-    logits = 12 * size.vocabulary * min(tokens, rows_in_a_chunk(size.vocabulary))
-    activations = tokens * (kept + 2 * layer) + logits
-
-    runtime = _GPU_RUNTIME if topology.gpus else _CPU_RUNTIME
-    return Estimate(round(weights), round(training), activations, runtime)
+    return max(min(budget, share), longest_example)
 
 
-def _all_weights_trained(
-    size: ModelSize, topology: Topology, choice: Strategy, value: int
-) -> float:
+def _weights(config: Config, size: ModelSize, topology: Topology, engine: EngineRequest) -> float:
+    stored = 4 if config.full else value_bytes(config, topology)
+    weights: float = size.parameters * stored + size.in_float32 * (4 - stored)
+    unsharded = 0.0
+    if kind := quantization(config, size):
+        packed, scales = (1.0, 0.0) if kind == "int8" else (0.5, _SCALES_OF_4_BITS)
+        weights -= quantizable(size) * (stored - packed)
+        unsharded = quantizable(size) * scales + size.largest_quantizable * stored
+    if not shards_base(engine):
+        return weights + unsharded
+    outside = size.embedding * stored
+    layer = size.largest_layer * (weights - outside) / max(size.parameters - size.embedding, 1)
+    own = 0 if engine.offload_parameters and topology.gpus else weights / _shards(engine, topology)
+    # The embeddings and two layers are whole at a time: one in use, one being fetched.
+    gathered = outside + 2 * layer if engine.reshard_after_forward else weights
+    if not topology.gpus:  # gloo gathers into a buffer of its own first.
+        gathered += max(size.vocabulary * size.hidden * stored, layer)
+    return own + gathered + unsharded
+
+
+def _all_weights_trained(size: ModelSize, topology: Topology, engine: EngineRequest) -> float:
     """Bytes besides the float32 weights."""
-    engine = choice.engine
     shards, whole = _shards(engine, topology), 4 * size.trainable
     # Gradients and two moments; DeepSpeed has a master copy too.
     state = whole * (4 if engine.kind == "deepspeed" else 3) / shards
@@ -127,13 +170,7 @@ def _all_weights_trained(
         return state + 4 * (size.embedding + size.largest_layer)
     if engine.kind == "deepspeed" and engine.zero_stage == 1:
         state += whole
-    # A layer's casts to half precision wait for the backward pass, unless it is checkpointed.
-    casts = size.trainable * value if value < 4 else 0
-    return state + casts * (1 - _checkpointed(size, choice) / size.layers)
-
-
-def _checkpointed(size: ModelSize, choice: Strategy) -> int:
-    return (choice.recomputed_layers or size.layers) * choice.activation_checkpointing
+    return state
 
 
 def _state_is_offloaded(engine: EngineRequest) -> bool:

@@ -53,7 +53,9 @@ class Rank:
         self.config = run.config()
         self.mailbox = Mailbox.of(run, attempt)
         self.attempt = self.mailbox.attempt()
-        self.control = _Control(self.attempt.token_budget, self.attempt.activation_checkpointing)
+        self.control = _Control(
+            self.attempt.token_budget, self.attempt.activation_checkpointing, self.attempt.engine
+        )
         self.control.on_resumed = self._correct_start if rank == 0 else None
         self.heartbeat = Heartbeat(pid=os.getpid(), phase="starting", progress=0, counter=0)
 

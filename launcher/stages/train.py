@@ -14,11 +14,12 @@ from launcher.cluster import slurm
 from launcher.cluster.ranks import LocalRanks, Ranks, SrunRanks
 from launcher.cluster.watch import TimeLimit
 from launcher.config.slurm import Resources, SlurmConfig
-from launcher.runs import reserve
+from launcher.runs import metrics, reserve
 from launcher.runs.attempts import Mailbox
 from launcher.runs.folder import RunFolder, Setup
 from launcher.runs.plan import Topology
 from launcher.runs.records import Attempt, Fault, StageRecord, State
+from launcher.stages import out_of_memory
 from launcher.stages.attempt import supervise
 from launcher.stages.signals import Received, noting_stop_signals
 
@@ -66,12 +67,10 @@ def begin_attempt(run: RunFolder, topology: Topology, nodes: list[str], job: str
     if last := next(reversed(_counted(record)), None):
         attempt.token_budget = last.token_budget
         attempt.activation_checkpointing = last.activation_checkpointing
-        if last.fault and last.fault.kind == "memory" and (smaller := _less_memory(run)):
-            attempt.token_budget, attempt.activation_checkpointing = smaller
-            events.warn(
-                f"memory ran out, so micro-batches now hold {smaller[0]} tokens"
-                + (" and activation checkpointing is on." if smaller[1] else ".")
-            )
+        attempt.engine = last.engine
+        ran_out = last.fault and last.fault.kind == "memory"
+        if ran_out and (changes := out_of_memory.lower(run, last, attempt)):
+            events.warn(changes)
     record.attempts.append(attempt)
     run.write("train", record)
     Mailbox.of(run, attempt.number).open(attempt)
@@ -93,6 +92,7 @@ def end_attempt(run: RunFolder, fault: Fault | None, received: Received) -> Stag
         fault = Fault(kind="stop", message=_TAKEN[job.preempted])
     attempt.ended, attempt.fault = time.time(), fault
     run.write("train", record)
+    _say_peak_memory(run)
     if fault is None:
         # A callback can still fail when it hears that the result is published.
         late = [one for one in Mailbox.of(run, attempt.number).faults() if one.kind == "input"]
@@ -104,7 +104,8 @@ def end_attempt(run: RunFolder, fault: Fault | None, received: Received) -> Stag
 
     if run.cancel_marker.exists():
         return StageOutcome("stopped", Fault(kind="stop", message="cancelled", advice=RESUME))
-    if fault.kind in ("input", "error") or (fault.kind == "memory" and not _less_memory(run)):
+    no_way_out = fault.kind == "memory" and not out_of_memory.next_strategy(run, attempt)
+    if fault.kind in ("input", "error") or no_way_out:
         return StageOutcome("failed", fault)
     if job and job.state != "RUNNING":
         return StageOutcome("pending", fault)  # requeueing now would undo a scancel
@@ -147,7 +148,7 @@ def _no_progress(run: RunFolder, retries: int) -> Fault | None:
     without_progress = [_ending(attempt) for attempt in attempts if attempt.from_step >= saved]
     useful = [_ending(attempt) for attempt in attempts if attempt.from_step < saved]
     # Preemption says nothing against the run, so it has a wider bound. So has running out of
-    # memory: there is soon nothing left to halve.
+    # memory: there is soon nothing left to lower.
     failures = [
         f for f in without_progress if f.kind != "memory" and f.message not in _TAKEN.values()
     ]
@@ -166,21 +167,9 @@ def _ending(attempt: Attempt) -> Fault:
     return attempt.fault or Fault(kind="lost", message="the job ended without a word")
 
 
-def _less_memory(run: RunFolder) -> tuple[int, bool] | None:
-    """A token budget and activation checkpointing that need less memory than the last attempt."""
-    setup = run.read("setup", Setup)
-    if setup is None:
-        return None
-    # The last attempt may have ended before it could say what it chose.
-    last = run.record("train").attempts[-1]
-    budget = last.token_budget or setup.choice.token_budget
-    all_layers = setup.choice.activation_checkpointing and not setup.choice.recomputed_layers
-    checkpointing = last.activation_checkpointing or all_layers
-    if budget > setup.longest_example:
-        return max(budget // 2, setup.longest_example), checkpointing
-    if not checkpointing and run.config().engine.activation_checkpointing is not False:
-        return budget, True
-    return None
+def _say_peak_memory(run: RunFolder) -> None:
+    if (peak := metrics.progress(run.metrics).peak_memory) and (setup := run.read("setup", Setup)):
+        _say(f"peak memory: {metrics.beside_estimate(peak, setup.estimated_memory)}")
 
 
 def _ask_slurm(job: str) -> slurm.SlurmJob | None:

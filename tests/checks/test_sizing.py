@@ -7,16 +7,36 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks import sizing as tables
-from launcher.checks import skeleton
+from launcher.checks.size import model_size
 from launcher.config.engine_file import engine_request
 from launcher.config.schema import Config
+from launcher.distributed.control import Control
 from launcher.errors import InputError
 from launcher.runs.plan import Topology
+from launcher.runs.size import ModelSize
 from launcher.sizing import memory, strategy
 from launcher.sizing.memory import GIB
 from tests import tiny
 
-B8, B70, B405 = tables.MODELS.values()
+
+def llama(layers: int, hidden: int, intermediate: int) -> ModelSize:
+    """Of Llama 3.1's family, with a LoRA of rank 16, and estimated by the formula."""
+    layer = 2 * hidden * (hidden + 1024) + 3 * hidden * intermediate
+    embedding = 2 * 128256 * hidden
+    return ModelSize(
+        parameters=layers * layer + embedding,
+        trainable=16 * layers * (9 * hidden + 2048 + 3 * intermediate),
+        largest_layer=layer,
+        layers=layers,
+        hidden=hidden,
+        vocabulary=128256,
+        intermediate=intermediate,
+        embedding=embedding,
+        fused_mlps=True,
+    )
+
+
+B8, B70, B405 = llama(32, 4096, 14336), llama(80, 8192, 28672), llama(126, 16384, 53248)
 
 
 def config_of(quantize=None, **sections):
@@ -85,7 +105,7 @@ def test_nor_are_routed_experts_beside_a_shared_one():
         with torch.device("meta"):
             base = AutoModelForCausalLM.from_config(settings)
             adapted = get_peft_model(base, LoraConfig(target_modules=["down_proj"]))
-        return skeleton._size(base, adapted).fused_mlps
+        return model_size(base, adapted).fused_mlps
 
     assert is_fused("qwen2")
     assert not is_fused("qwen2_moe", num_experts=4, num_experts_per_tok=2)
@@ -146,6 +166,42 @@ def test_quantizing_or_offloading_fits_a_model_that_otherwise_is_refused():
     assert memory.host_memory(config_of(), B70, topology, offloaded, 1024) > 2 * B70.parameters
 
 
+def test_a_base_of_4_bits_is_sharded_by_fsdp_and_one_of_8_not_at_all():
+    assert strategy.engine_name(choose(B405, 1, 8, 80, quantize="nf4").engine).startswith("fsdp")
+    assert strategy.engine_name(choose(B405, 8, 1, 80, quantize="nf4").engine) == "fsdp"
+    with pytest.raises(InputError, match="with ddp, the weights alone"):
+        choose(B405, 1, 8, 80, quantize="int8")
+
+
+def after_running_out(size, failed, reached, longest=1024, gpus=1, **engine):
+    config = config_of(engine=engine)
+    plan = SimpleNamespace(size=size, engine=engine_request(config)[0])
+    topology = Topology(nodes=1, ranks_per_node=gpus, gpus=True)
+    return strategy.with_less_memory(config, plan, topology, failed, longest, reached)
+
+
+def test_after_running_out_of_memory_the_budget_goes_below_what_was_reached():
+    failed = choose(B8, 1, 1, 80, token_budget=16384, activation_checkpointing=False)
+    assert after_running_out(B8, failed, reached=16384).token_budget == 8192
+    assert after_running_out(B8, failed, reached=3000).token_budget == 1500
+    alone = after_running_out(B8, failed, reached=1024)
+    assert (alone.token_budget, alone.activation_checkpointing) == (1024, True)
+    assert not after_running_out(B8, failed, reached=1024, activation_checkpointing=False)
+
+
+def test_where_the_weights_fill_the_memory_auto_goes_on_to_shard_them():
+    failed = choose(B8, 1, 4, 80, token_budget=1024, activation_checkpointing=True)
+    sharded = after_running_out(B8, failed, reached=1024, gpus=4)
+    assert strategy.engine_name(sharded.engine) == "fsdp within each node"
+    assert not after_running_out(B8, sharded, reached=1024, gpus=4)
+    assert not after_running_out(B8, failed, reached=1024, gpus=4, type="ddp")
+
+    config, topology = config_of(), Topology(nodes=1, ranks_per_node=4, gpus=True)
+    plan = SimpleNamespace(size=B8, engine=engine_request(config)[0])
+    told = Control(1024, True, "fsdp within each node")
+    assert strategy.repeated(config, plan, topology, failed, told).engine == sharded.engine
+
+
 @pytest.mark.parametrize(
     ("name", "gib"),
     [
@@ -164,6 +220,7 @@ def test_a_gpus_memory_is_read_from_its_type(name, gib):
     assert memory.gpu_memory(config_of(slurm=slurm | {"gpu_memory": "7G"})) == 7 * GIB
 
 
+@pytest.mark.slow
 def test_the_sizing_page_is_what_auto_chooses(capsys):
     tables.main()
     page = Path(__file__).parents[2] / "docs" / "sizing.md"

@@ -9,8 +9,9 @@ import sys
 import psutil
 import pytest
 
+from launcher.config.fields import format_size
 from tests import tiny
-from tests.driver import Run
+from tests.driver import ROOT, Run
 from tests.testbed import wait_until
 
 pytestmark = pytest.mark.ranks
@@ -93,11 +94,24 @@ if "launcher.stages.rank" in sys.orig_argv:
 
 def test_running_out_of_memory_lowers_the_token_budget(tmp_path, llama, undisturbed):
     (tmp_path / "sitecustomize.py").write_text(SHORT_OF_MEMORY)
-    run = Run(tmp_path, llama, train={"retries": 0}, engine={"token_budget": 560})
-    result = run.submit(env={"PYTHONPATH": str(tmp_path)})
-    assert [attempt["token_budget"] for attempt in result["attempts"]] == [None, 280]
-    assert "280 tokens" in result["warnings"][0]
+    run = Run(tmp_path, llama, train={"retries": 0}, engine={"token_budget": 8192})
+    result = run.submit(env={"PYTHONPATH": f"{tmp_path}:{ROOT}"})
+    # No micro-batch came near the budget, so halving that would have changed nothing.
+    first, second = (attempt["token_budget"] for attempt in result["attempts"])
+    assert first is None
+    assert second <= 300
+    assert f"{second} tokens" in result["warnings"][0]
     run.assert_ends_like(undisturbed)
+
+
+def test_the_peak_memory_is_recorded_and_shown_beside_the_estimate(undisturbed):
+    peaks = [line["peak_memory"] for line in undisturbed.lines() if "loss" in line]
+    assert peaks == sorted(peaks)
+    assert undisturbed.result["peak_memory"] == peaks[-1] > 2**27
+    estimate = undisturbed.result["estimated_memory"]
+    both = f"{format_size(peaks[-1])} per rank (estimated {format_size(estimate)})"
+    assert f"peak {both}" in undisturbed.cli("status", undisturbed.path)
+    assert f"peak memory: {both}" in undisturbed.logs()
 
 
 BROKEN_RANK = """
