@@ -32,9 +32,10 @@ def unlearnt(config: Config, model: PinnedModel, adapted: Any, ids: Sequence[int
     tensors = list(stored.tensors(model.path)) if ids else []
     # A tied checkpoint holds only the embedding.
     for ending in ("lm_head.weight", "embed_out.weight", "embed_tokens.weight", "wte.weight"):
-        for key, shape, weight in tensors:
-            if key.endswith(ending):
-                return [token_id for token_id in ids if _has_twin(weight, shape[0], token_id)]
+        if found := [(shape, weight) for key, shape, weight in tensors if key.endswith(ending)]:
+            # A part that speaks or draws has a smaller vocabulary of its own, under a like name.
+            shape, weight = max(found, key=lambda one: tuple(one[0]))
+            return [token_id for token_id in ids if _has_twin(weight, shape[0], token_id)]
     return []
 
 

@@ -1,5 +1,6 @@
 """What an evaluation runs on: one rank, with one model at a time."""
 
+from launcher.artifacts import quantization
 from launcher.cluster import topology
 from launcher.config.engine_request import EngineRequest
 from launcher.config.schema import AdapterConfig, Config
@@ -63,7 +64,8 @@ def frozen(config: Config, plan: Plan) -> tuple[Config, Plan]:
 
 def engine(config: Config, plan: Plan, device_memory: int | None) -> EngineRequest:
     size = plan.size.parameters * (4 if config.model.dtype == "float32" else 2)
-    if device_memory and not config.model.quantize and size > _ROOM_FOR_WEIGHTS * device_memory:
+    quantized = quantization.held(config, plan.model)
+    if device_memory and not quantized and size > _ROOM_FOR_WEIGHTS * device_memory:
         return EngineRequest(
             kind="deepspeed", offload_parameters=True, activation_checkpointing=False
         )

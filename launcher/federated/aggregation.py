@@ -6,6 +6,7 @@ The exact update of a layer is `D = sum(p_k * B_k @ A_k)`. Each client's factors
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from launcher.federated.exact_update import ExactUpdate, Pair
 from launcher.federated.factors import Factors
+from launcher.migrations.text_only import Renaming
 
 _NOISE = 1e-6
 """Below this share of the largest, a singular value is float32's rounding."""
@@ -31,6 +33,12 @@ class _Files:
     shares: Mapping[Path, float]
     device: torch.device
     heartbeat: Callable[[], None]
+    renaming: Renaming
+
+    @cached_property
+    def _keys(self) -> dict[Path, dict[str, str]]:
+        """Some clients of a round may have been trained by an earlier release."""
+        return {path: self.renaming.keys(safe_open(path, "pt").keys()) for path in self.shares}
 
     def read(self, *keys: str) -> Iterator[tuple[float, list[Tensor]]]:
         """Each client's share, and these of its tensors."""
@@ -39,7 +47,8 @@ class _Files:
                 self.heartbeat()
             # Opened for each layer: the pages of a hundred open files would all stay in memory.
             with safe_open(path, "pt") as file:
-                tensors = [file.get_tensor(key).to(self.device, torch.float64) for key in keys]
+                stored = (file.get_tensor(self._keys[path][key]) for key in keys)
+                tensors = [one.to(self.device, torch.float64) for one in stored]
             yield share, tensors
 
     def mean(self, key: str) -> Tensor:
@@ -54,9 +63,10 @@ def aggregate(
     by_svd: bool,
     device: torch.device,
     heartbeat: Callable[[], None],
+    renaming: Renaming | None = None,
 ) -> Aggregate:
     """`shares` has the weight of each client's file, and `before` the adapter they started from."""
-    files = _Files(shares, device, heartbeat)
+    files = _Files(shares, device, heartbeat, renaming or Renaming())
     tensors, missed, whole = {}, 0.0, 0.0
 
     def keep(key: str, value: Tensor) -> None:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
 from launcher import atomic, manifest
@@ -66,7 +65,9 @@ class LocalTraining:
         scratch = self.store.scratch(local_round, last.lineage)
         loop = self._own_loop(local_round, scratch)
         progress = loop.checkpoints.resume(local_round.train.keep_best)
-        self._prepare(loop, local_round, self.store.weights(last), fresh=not progress.step)
+        tensors = self.store.weights(last, loop.checkpoints.adapter_format)
+        self._prepare(loop, local_round, tensors, fresh=not progress.step)
+        del tensors
         record = ClientRecord(
             round=local_round.round,
             client=local_round.client.name,
@@ -129,7 +130,7 @@ class LocalTraining:
                 if not checkpoints.intact(step):
                     self.store.clear_scratch(scratch)
                     raise RunError(f"Client {record.client}'s result was damaged. Submit again.")
-                tensors = load_file(checkpoints.folder(step) / WEIGHTS)
+                tensors = checkpoints.adapter_format.read(checkpoints.folder(step))
                 if all(tensor.isfinite().all() for tensor in tensors.values()):
                     self._write_adapter(folder, tensors, record.client)
                     record.result_step, record.eval_loss = step, progress.eval_losses.get(step)

@@ -164,7 +164,7 @@ class Server:
             self.team.heartbeat()
         number, total = last.round + 1, sum(sizes.values())
         shares = {name: size / total for name, size in sizes.items()}
-        tensors, error = self.store.weights(last), None
+        tensors, error = self.store.weights(last, self.adapter_format), None
         if shares:
             folder = self.run.rounds.clients(number)
             tensors, error = aggregate(
@@ -174,6 +174,7 @@ class Server:
                 self.settings.aggregation == "svd",
                 self.world.device,
                 self.team.heartbeat,
+                self.adapter_format.renaming,
             )
         weights = {name: tensors[key] for name, key in self.adapter_format.keys.items()}
         step = last.step + sum(local_round.steps for local_round in local_rounds)
@@ -197,7 +198,7 @@ class Server:
     def _close(self, record: RoundRecord) -> RoundRecord | None:
         """Evaluate the global adapter on all ranks. A round is finished once it has its record."""
         if self.loop.held_out is not None:
-            begin_from(self.loop, self.store.weights(record))
+            begin_from(self.loop, self.store.weights(record, self.adapter_format))
             heard: list[Event] = []
             loop = replace(self.loop, world=self.world, listeners=[heard.append])
             loop.evaluate(TrainState(record.step))

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import BaseModel
-from safetensors.torch import load_file
 from torch import Tensor
 
 from launcher import atomic, manifest
@@ -17,7 +16,7 @@ from launcher.federated.clients import LocalRound
 from launcher.runs.folder import RunFolder
 from launcher.runs.rounds import CLIENT_RECORD, ROUND_RECORD, ClientRecord, RoundRecord, read
 from launcher.training import checkpoint_files
-from launcher.training.adapter import WEIGHTS
+from launcher.training.adapter import WEIGHTS, AdapterFormat
 from launcher.training.leftovers import clear_partials, set_aside
 
 
@@ -87,9 +86,9 @@ class Store:
             raise damaged(adapter)
         return found
 
-    def weights(self, record: RoundRecord) -> dict[str, Tensor]:
+    def weights(self, record: RoundRecord, contents: AdapterFormat) -> dict[str, Tensor]:
         self.checked_digest(record)
-        return load_file(self.run.rounds.adapter(record.round) / WEIGHTS)
+        return contents.read(self.run.rounds.adapter(record.round))
 
     def intact_rounds(self) -> list[RoundRecord]:
         """Each descends from the one before, and its adapter is as it was written."""

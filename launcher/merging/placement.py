@@ -80,7 +80,8 @@ def place(job: MergeJob) -> Placement:
     adapters = [(files, open_weights([files.weights])) for files in job.adapters]
     for files, stored in adapters:
         check_sizes(files.weights, {key: math.prod(t.shape) for key, t in stored.items()})
-    failures = []
+    failures: list[InputError] = []
+    unsure = None
     for kind in skeleton.candidates(job, config):
         try:
             model = skeleton.build(kind, config, job.trust_remote_code)
@@ -104,7 +105,10 @@ def place(job: MergeJob) -> Placement:
             # Such tuners may need real weights to be set up, so PEFT places them on loading.
             placement.why_not_streamed = reason
             placement.unplaced = set(map(plain_name, adapters[0][1]))
-            return placement
+            if skeleton.has_modules(model, adapters[0][1]):
+                return placement
+            unsure = unsure or placement
+            continue
         try:
             placement.adapters = [_place(*adapter, fresh(), checkpoint) for adapter in adapters]
             _require_weights(job, placement)
@@ -112,6 +116,8 @@ def place(job: MergeJob) -> Placement:
             failures.append(error)
             continue
         return placement
+    if unsure:
+        return unsure
     if getattr(config, "auto_map", None) and not job.trust_remote_code:
         raise InputError(
             f"{failures[0]} If it was trained with the base's own code, allow that with "

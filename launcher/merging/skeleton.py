@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import importlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -93,7 +93,12 @@ def candidates(job: MergeJob, config: PretrainedConfig) -> list[Any]:
     """The classes that the adapter may have been trained on, the likeliest first."""
     settings = job.adapters[0].config
     named = [(settings.get("auto_mapping") or {}).get("base_model_class")]
-    named += [_TASK_CLASSES.get(settings.get("task_type") or ""), *(config.architectures or [])]
+    task, own = settings.get("task_type") or "", config.architectures or []
+    if task == "CAUSAL_LM" and config.sub_configs:  # The Auto class may be a part of the release.
+        named += [name for name in own if _generates(name)]
+    named += [_TASK_CLASSES.get(task), *own]
+    if task == "CAUSAL_LM" and config.sub_configs:
+        named += ["AutoModelForMultimodalLM"]
     named += [name for name in getattr(config, "auto_map", {}) if name.startswith("AutoModel")]
     classes = (getattr(transformers, name, None) for name in [*named, "AutoModel"] if name)
     return [
@@ -101,6 +106,16 @@ def candidates(job: MergeJob, config: PretrainedConfig) -> list[Any]:
         for kind in dict.fromkeys(filter(None, classes))
         if isinstance(config, getattr(kind, "config_class", None) or object)
     ]
+
+
+def _generates(name: str) -> bool:
+    return issubclass(getattr(transformers, name, object), transformers.GenerationMixin)
+
+
+def has_modules(model: PreTrainedModel, keys: Iterable[str]) -> bool:
+    """Whether each of an adapter's tensors that lies in a numbered layer finds that layer."""
+    layers = (re.match(r".*?\.\d+(?=\.)", plain_name(key)) for key in keys)
+    return {layer[0] for layer in layers if layer} <= dict(model.named_modules()).keys()
 
 
 @contextmanager

@@ -13,7 +13,8 @@ from transformers import PreTrainedModel
 
 from launcher.artifacts.pinned import PinnedModel
 from launcher.errors import InputError
-from launcher.models.tensors import also_save, saved_tensors, trainable
+from launcher.models import released
+from launcher.models.tensors import also_save, carry, saved_tensors, trainable
 from launcher.models.tokens import resize, vocabulary_layers
 
 _PREFIX = "base_model.model."
@@ -39,14 +40,16 @@ class InitialAdapter:
             raise InputError(
                 f"{self._where} has weights that cannot be read. Copy or download them again."
             ) from None
-        tied = getattr(adapter, "modules_to_tie", None)
-        self._whole = (*(adapter.modules_to_save or ()), *(tied or ()))
-        self._indices = copy.copy(getattr(adapter, "trainable_token_indices", None) or {})
+        self._adapter = adapter
+        self._whole: tuple[str, ...] = ()
+        self._indices: list[int] | dict[str, list[int]] = {}
+        self._towers: dict[str, Tensor] = {}
         self._layers: list[str] = []
         self._replaced: list[str] = []
 
     def restore_embeddings(self, base: PreTrainedModel) -> None:
         """Give the base the vocabulary and the frozen rows that the adapter was trained with."""
+        self._rename_for(base)
         self._layers = list(vocabulary_layers(base))
         rows = len(base.get_input_embeddings().weight)
         if (trained := self._vocabulary() or rows) != rows:
@@ -99,6 +102,18 @@ class InitialAdapter:
                 f"{misfits[0]}, are only in one of the two. Was it trained on another base?"
             )
         also_save(model, self._frozen_keys(model))
+        carry(model, self._towers)
+
+    def _rename_for(self, base: PreTrainedModel) -> None:
+        """It may have been made on a multimodal model's language model alone, or on its towers."""
+        adapter = self._adapter
+        released.translate(adapter, base)
+        self._towers = released.split_off_towers(self._stored, base)
+        keys = released.renaming(base).keys(self._stored)
+        self._stored = {key: self._stored[former] for key, former in keys.items()}
+        tied = getattr(adapter, "modules_to_tie", None)
+        self._whole = (*(adapter.modules_to_save or ()), *(tied or ()))
+        self._indices = copy.copy(getattr(adapter, "trainable_token_indices", None) or {})
 
     def _vocabulary(self) -> int | None:
         axes = {

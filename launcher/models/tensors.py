@@ -21,3 +21,12 @@ def saved_tensors(model: peft.PeftModel) -> dict[str, Tensor]:
 def also_save(model: peft.PeftModel, keys: list[str]) -> None:
     """Make frozen tensors part of the adapter, because the base's files hold other values."""
     model.frozen_keys = keys
+
+
+def carried(model: peft.PeftModel) -> dict[str, Tensor]:
+    """What the adapter that training started from holds for the towers. It is saved unchanged."""
+    return getattr(model, "tower_tensors", {})
+
+
+def carry(model: peft.PeftModel, tensors: dict[str, Tensor]) -> None:
+    model.tower_tensors = tensors

@@ -24,6 +24,7 @@ def add_tokens(
     """
     stored = getattr(adapter, "trainable_token_indices", None) or []
     known = token_ids(stored)
+    require_outputs(base, trained)
     grown = make_room(base, [*trained, *others, *known])
     # Whoever loads the adapter grows the base with other values, so every grown row is saved.
     missing = sorted({*trained, *grown}.difference(known))
@@ -61,6 +62,16 @@ def vocabulary_layers(base: PreTrainedModel) -> dict[str, nn.Module]:
     names = {module: name for name, module in base.named_modules()}
     layers = (base.get_input_embeddings(), base.get_output_embeddings())
     return {names[layer]: layer for layer in layers if layer is not None}
+
+
+def require_outputs(base: PreTrainedModel, ids: Sequence[int]) -> None:
+    """transformers cannot grow a model that reads more tokens than it writes, nor load it so."""
+    rows = [len(layer.weight) for layer in vocabulary_layers(base).values()]
+    if min(rows) < max(rows) and max(ids, default=0) >= min(rows):
+        raise InputError(
+            f"model.new_tokens: this model reads {rows[0]:,} tokens and writes {rows[-1]:,}, so "
+            "its vocabulary cannot grow. Use some of the tokenizer's reserved tokens instead."
+        )
 
 
 def make_room(base: PreTrainedModel, ids: Sequence[int]) -> range:

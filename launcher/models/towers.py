@@ -87,9 +87,10 @@ def _found(base: PreTrainedModel) -> Iterator[tuple[str, nn.Module]]:
         for name, child in parent.named_children():
             if child is text or text in child.modules():
                 yield from (inside if child is text else beside)(child, f"{path}{name}.")
-            elif not (head in child.modules() or (scores and parent is base)):
-                if [*child.parameters()] and not _embeds_tokens(child):
-                    yield path + name, child
+            elif head in child.modules() or (scores and parent is base):
+                continue
+            elif [*child.parameters()] and not _embeds_tokens(child):
+                yield path + name, child
 
     def inside(parent: nn.Module, path: str) -> Iterator[tuple[str, nn.Module]]:
         for name, child in parent.named_children():

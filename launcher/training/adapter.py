@@ -1,6 +1,7 @@
 """The adapter as files: what PEFT expects of them, and the checks before the result appears."""
 
 import copy
+import json
 import os
 import re
 import shutil
@@ -8,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import peft
 import torch
@@ -16,10 +17,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from launcher import manifest
 from launcher.engines.engine import MOMENTS, Part, Source
 from launcher.errors import RunError
+from launcher.migrations.text_only import Renaming
+from launcher.models import released
 from launcher.models.stored import signature
-from launcher.models.tensors import saved_tensors, trainable
+from launcher.models.tensors import carried, saved_tensors, trainable
 from launcher.training.checkpoint_files import sha256
 from launcher.training.result import new_result, write_generation_config
 from launcher.training.verification import Mismatch, checksum, written
@@ -44,19 +48,28 @@ class AdapterFormat:
     shapes: dict[str, tuple[int, ...]]
     initial_checksums: dict[str, int]
     save_bin: bool
+    renaming: Renaming
+    asked: dict[str, Any]
+    """The run's own PEFT options. The config may name the same modules in other words."""
 
     @classmethod
     def of(
-        cls, model: peft.PeftModel, module: nn.Module, save_bin: bool = False
+        cls,
+        model: peft.PeftModel,
+        module: nn.Module,
+        save_bin: bool = False,
+        asked: dict[str, Any] | None = None,
     ) -> "AdapterFormat":
         """`module` holds the model, and gives the parameters the names that an engine knows."""
-        tensors = saved_tensors(model)
+        tensors, base = saved_tensors(model) | carried(model), model.get_base_model()
         name_of: dict[Tensor, str] = {one: name for name, one in trainable(module).items()}
         names = {key: name_of[one] for key, one in tensors.items() if one in name_of}
         if lost := set(name_of.values()) - set(names.values()):
             raise RunError(f"PEFT would not save the trained {min(lost)}. Change the adapter.")
         config = copy.deepcopy(model.active_peft_config)
         config.inference_mode = True
+        if not carried(model):
+            released.spare_towers(config, base)
         return cls(
             config,
             names,
@@ -64,6 +77,8 @@ class AdapterFormat:
             {key: tuple(one.shape) for key, one in tensors.items()},
             {key: checksum(tensors[key]) for key in names},
             save_bin,
+            released.renaming(base),
+            asked or {},
         )
 
     @property
@@ -91,11 +106,12 @@ class AdapterFormat:
 
     @contextmanager
     def opened(self, folder: Path) -> Iterator[Source]:
-        keys = self.keys
         with (
             safe_open(folder / WEIGHTS, "pt") as weights,
             safe_open(folder / OPTIMIZER, "pt") as moments,
         ):
+            stored = self._stored_keys(folder, weights)
+            keys = {name: stored[key] for name, key in self.keys.items()}
 
             def source(name: str, part: Part) -> Tensor:
                 if part == "weight":
@@ -103,6 +119,26 @@ class AdapterFormat:
                 return moments.get_tensor(keys[name])[MOMENTS.index(part)]
 
             yield source
+
+    def read(self, folder: Path) -> dict[str, Tensor]:
+        """The tensors of a checkpoint or a round, as they would be written today."""
+        with safe_open(folder / WEIGHTS, "pt") as file:
+            stored = self._stored_keys(folder, file)
+            return {key: file.get_tensor(stored[key]) for key in self.names} | {
+                key: one.clone() for key, one in self.constants.items()
+            }
+
+    def _stored_keys(self, folder: Path, file: Any) -> dict[str, str]:
+        """An earlier release may have used other names, and adapted modules that never learn."""
+        stored = self.renaming.keys(file.keys())
+        spare = (stored[key] for key in stored.keys() - self.shapes.keys() if ".lora_" in key)
+        lost = [key for key in spare if _is_trained_factor(key, file.get_tensor(key))]
+        if odd := [*lost, *(self.names.keys() - stored.keys())]:
+            raise RunError(
+                f"{folder} and this run's adapter differ in {min(odd)}. Finish the run with the "
+                "versions that began it, or start anew with --restart."
+            )
+        return stored
 
     def publish(
         self,
@@ -114,10 +150,14 @@ class AdapterFormat:
         stop_token_ids: Sequence[int],
     ) -> None:
         """Make a checkpoint the run's result. `digest` is the SHA-256 of its verified weights."""
-        with new_result(target, tokenizer, base=signature(base) or "") as folder:
+        about = {"base": signature(base) or "", "asked": json.dumps(self.asked, default=str)}
+        with new_result(target, tokenizer, **about) as folder:
             shutil.copyfile(checkpoint / WEIGHTS, folder / WEIGHTS)
             if sha256(folder / WEIGHTS) != digest:
                 raise Mismatch(f"the copy of {checkpoint / WEIGHTS} does not match its checksum")
+            with safe_open(checkpoint / WEIGHTS, "pt") as file:
+                if set(file.keys()) != self.shapes.keys():  # An earlier release wrote it.
+                    save_weights(self.read(checkpoint), folder / WEIGHTS)
             self.config.save_pretrained(str(folder))
             if self.config.task_type == "CAUSAL_LM":
                 write_generation_config(folder, base, stop_token_ids)
@@ -144,6 +184,25 @@ class AdapterFormat:
                 "Training did not change the adapter. Check that the run is longer than its first "
                 "warm-up step, and that adapter.target_modules names layers that text goes through."
             )
+
+
+def _is_trained_factor(key: str, tensor: Tensor) -> bool:
+    return ".lora_B." in key and bool(tensor.any())
+
+
+def restore_frozen(model: peft.PeftModel, first_round: Path, saved_step: int) -> None:
+    """A frozen random factor is drawn anew in each attempt, and must be the one of the first.
+
+    The draws differ if an earlier release began the run, and adapted a tower before them.
+    """
+    listed = manifest.read(first_round)
+    if not (saved_step and listed and manifest.holds(first_round, listed)):
+        return
+    with safe_open(first_round / WEIGHTS, "pt") as file:
+        stored = released.renaming(model.get_base_model()).keys(file.keys())
+        for key, tensor in saved_tensors(model).items():
+            if ".lora_" in key and key in stored and not tensor.requires_grad:
+                tensor.data.copy_(file.get_tensor(stored[key]))
 
 
 def pickle_adapter(folder: Path, target: Path) -> None:

@@ -1,7 +1,7 @@
 """All of a model's weights as files. They are written and read one tensor at a time.
 
 A checkpoint is float32, under the live model's names. The result has the dtype that the run
-computed in, and the names of the base's own files.
+computed in, and the names of the base's own files. Only the result has a multimodal base's towers.
 """
 
 import copy
@@ -20,16 +20,20 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from launcher.artifacts import quantization
 from launcher.artifacts.files import read_settings, weight_files
 from launcher.artifacts.settings import set_dtype, set_vocabulary
-from launcher.compat.transformers import conversions, convert_back, set_conversions
+from launcher.compat.transformers import conversions, convert_back, match_keys, set_conversions
 from launcher.config.merge import MergeConfig
 from launcher.engines.engine import MOMENTS, Part, Source
 from launcher.errors import RunError
 from launcher.merging.known import untrained_files
 from launcher.merging.tensors import Spec, Stored, create_weights, open_weights
+from launcher.migrations.text_only import Renaming
+from launcher.models import released
 from launcher.models.full import Full
 from launcher.models.tensors import trainable
+from launcher.models.towers import is_inside, towers
 from launcher.models.weights import Weights, load_lazily, unmap
 from launcher.training.result import new_result, write_generation_config
 from launcher.training.verification import written
@@ -59,6 +63,8 @@ class ModelFormat:
     specs: dict[str, Spec]
     """Of all tensors, with the result's dtypes. Tied ones stand once."""
     samples: dict[str, Tensor]
+    towers: tuple[str, ...]
+    renaming: Renaming
 
     @classmethod
     def of(cls, model: Full, module: nn.Module, weights: Weights, files: Path) -> "ModelFormat":
@@ -87,6 +93,8 @@ class ModelFormat:
             constants=constants,
             specs=specs,
             samples=samples,
+            towers=tuple(towers(base)),
+            renaming=released.renaming(base),
         )
 
     @cached_property
@@ -107,8 +115,8 @@ class ModelFormat:
 
     @contextmanager
     def opened(self, folder: Path) -> Iterator[Source]:
-        files = {moment: _open(folder / moment) for moment in MOMENTS}
-        files["weight"] = _open(folder)
+        files = {moment: self._open(folder / moment) for moment in MOMENTS}
+        files["weight"] = self._open(folder)
         yield lambda name, part: files[part][self.keys[name]].read()
 
     def publish(
@@ -121,7 +129,7 @@ class ModelFormat:
         heartbeat: Callable[[], None],
     ) -> None:
         """Make a checkpoint the run's result, once it has been read back and checked."""
-        stored = _open(checkpoint)
+        stored, untrained = self._open(checkpoint), self._of_towers(base)
 
         def rounded(key: str) -> Tensor:
             heartbeat()
@@ -135,7 +143,7 @@ class ModelFormat:
             self._write_config(folder, self.dtype)
             if self.kind.can_generate():
                 write_generation_config(folder, base, stop_token_ids)
-            self._write_as_the_base_was(folder, rounded)
+            self._write_as_the_base_was(folder, rounded, untrained, heartbeat)
             self.verify(folder, rounded)
 
     def verify(self, folder: Path, expected: Callable[[str], Tensor]) -> None:
@@ -149,7 +157,9 @@ class ModelFormat:
                 use_kernels=False,
                 output_loading_info=True,
             )
-            if odd := {*report["missing_keys"], *report["unexpected_keys"]}:
+            # The base may lack a tower's tensors too. Those that it has were copied and read back.
+            missing = (key for key in report["missing_keys"] if not is_inside(key, self.towers))
+            if odd := {*missing, *report["unexpected_keys"]}:
                 raise RunError(f"The model was saved, but transformers cannot place {min(odd)}.")
             loaded: nn.Module = model
             return loaded
@@ -174,10 +184,31 @@ class ModelFormat:
                 "warm-up step, and that train.learning_rate is not too low."
             )
 
-    def _write_as_the_base_was(self, folder: Path, values: Callable[[str], Tensor]) -> None:
-        """Other programs know a mixture's experts only apart, where transformers has fused them."""
+    def _open(self, folder: Path) -> dict[str, Stored]:
+        stored = open_weights(weight_files(folder))
+        return {key: stored[former] for key, former in self.renaming.keys(stored).items()}
+
+    def _skeleton(self) -> PreTrainedModel:
         with torch.device("meta"):
-            skeleton = self.kind(copy.deepcopy(self.architecture))
+            return self.kind(copy.deepcopy(self.architecture))
+
+    def _of_towers(self, base: Path) -> dict[str, Stored]:
+        """The base's tensors that were never loaded, by their keys in its files."""
+        if not self.towers:
+            return {}
+        stored = open_weights(weight_files(base))
+        matches = match_keys(self._skeleton(), stored)
+        return {one.key: stored[one.key] for one in matches if is_inside(one.name, self.towers)}
+
+    def _write_as_the_base_was(
+        self,
+        folder: Path,
+        values: Callable[[str], Tensor],
+        untrained: dict[str, Stored],
+        heartbeat: Callable[[], None],
+    ) -> None:
+        """Other programs know a mixture's experts only apart, where transformers has fused them."""
+        skeleton = self._skeleton()
         set_conversions(skeleton, self.conversions)
         layers = defaultdict(list)
         for key in self.specs:
@@ -190,7 +221,13 @@ class ModelFormat:
         def empty(key: str) -> Tensor:
             return torch.empty(self.specs[key].shape, dtype=self.specs[key].dtype, device="meta")
 
-        files = _create(folder, {k: Spec(t.dtype, tuple(t.shape)) for k, t in converted(empty)})
+        specs = {k: Spec(t.dtype, tuple(t.shape)) for k, t in converted(empty)}
+        files = _create(folder, specs | {k: Spec(t.dtype, t.shape) for k, t in untrained.items()})
+        for key, source in untrained.items():
+            copied = {key: source.read()}
+            with written(copied, lambda: lambda own: files[own].read()):
+                files[key].write(0, copied[key])
+            heartbeat()
         for key, tensor in converted(values):
             files[key].write(0, tensor.contiguous())
 
@@ -211,13 +248,10 @@ def _settings(base: PreTrainedModel, files: Path) -> dict[str, Any]:
         for key in ("num_labels", "problem_type"):
             settings.pop(key, None)
         settings |= {"id2label": base.config.id2label, "label2id": base.config.label2id}
+    quantization.strip(settings)
     return settings
 
 
 def _create(folder: Path, specs: dict[str, Spec]) -> dict[str, Stored]:
     folder.mkdir(exist_ok=True)
     return create_weights(folder, specs, MergeConfig.model_construct(max_shard_size=SHARD_BYTES))
-
-
-def _open(folder: Path) -> dict[str, Stored]:
-    return open_weights(weight_files(folder))
