@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from launcher.artifacts.files import read_settings, weight_files
+from launcher.artifacts.files import read_settings, weight_files, whole_weights
 from launcher.artifacts.header import TensorEntry, entries
 from launcher.artifacts.pinned import PinnedModel
 from launcher.artifacts.settings import Settings, of_text
@@ -50,12 +50,6 @@ class Layout:
     plain: dict[str, TensorEntry]
     """The tensors that are stored as they are."""
 
-    @property
-    def bytes(self) -> int:
-        """Once it is dequantized to 16 bits."""
-        plain = sum(one.size * (4 if one.dtype == "F32" else 2) for one in self.plain.values())
-        return plain + 2 * sum(math.prod(one.shape) for one in self.quantized.values())
-
 
 def stored_as(folder: Path) -> str | None:
     """One of `BITSANDBYTES` or `DEQUANTIZED`, another method's name, or None for plain weights."""
@@ -93,7 +87,7 @@ def why_unreadable(model: PinnedModel) -> str | None:
             "checkpoints can be read"
         )
     try:
-        found = layout(model.path)
+        found = layout(model.path) if _has_weights(model.path) else None
     except BadFileError as error:
         return f"{model.name} cannot be dequantized: {error}".rstrip(".")
     if kind in BITSANDBYTES and found and not found.quantized:
@@ -135,10 +129,18 @@ def layout(folder: Path) -> Layout | None:
         raise BadFileError(f"{folder} lacks the tensor {min(lacking)}.")
     plain = {key: entry for key, entry in stored.items() if key not in used}
     if bare := [key for key, entry in plain.items() if entry.dtype.startswith(("F8", "F4"))]:
-        cause = "has no scales" if kind else "config.json has no quantization_config"
+        cause = "it has no scales" if kind else "config.json has no quantization_config"
         raise BadFileError(f"{bare[0]} in {folder} is {plain[bare[0]].dtype}, but {cause}.")
     kept = {key: entry for key, entry in plain.items() if not _FOR_ACTIVATIONS.search(key)}
     return Layout(quantized, kept) if kind else None
+
+
+def _has_weights(folder: Path) -> bool:
+    """A hub model's are downloaded last."""
+    try:
+        return bool(whole_weights(folder, adapter=False))
+    except ValueError:
+        return False
 
 
 def _settings(folder: Path) -> Settings:

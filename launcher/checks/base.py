@@ -1,40 +1,65 @@
 """What the base model's config.json and the engine rule out. No torch."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib.util import find_spec
 
-from launcher.artifacts import kinds
+from launcher.artifacts import kinds, quantization
 from launcher.artifacts.files import read_settings
 from launcher.artifacts.pinned import PinnedModel
-from launcher.artifacts.settings import of_text
+from launcher.config.engine_file import engine_request
 from launcher.config.engine_request import EngineRequest
 from launcher.config.schema import Config
+from launcher.errors import InputError
 from launcher.sizing.strategy import engine_name
 
 
 def quantization_problems(config: Config, engine: EngineRequest) -> Iterator[str]:
-    if not config.model.quantize:
-        return
-    if engine.kind not in ("auto", "ddp"):
-        yield (
-            f"model.quantize: does not work with {engine_name(engine)}, which cannot hold "
-            "quantized weights. Use engine.type: ddp, or shard the base without quantizing it."
+    if config.model.quantize:
+        yield from _holding_problems(
+            "model.quantize:",
+            config.model.quantize,
+            engine,
+            "shard the base without quantizing it",
         )
-    elif engine.offload_parameters:
-        yield "model.quantize: does not work with engine.offload. Leave out one of them."
+
+
+def stored_problems(config: Config, model: PinnedModel) -> Iterator[str]:
+    """Of a base that is stored quantized. Its tensors count once they have been downloaded."""
+    original = f"name {quantization.original(model)}"
+    if reason := quantization.why_unreadable(model):
+        yield (
+            f"model.name: {reason}. Instead, {original}. To save memory with that, "
+            "model.quantize: nf4 shrinks its linear layers, but not a mixture's experts."
+        )
+    elif (kind := quantization.stored_as(model.path)) in quantization.BITSANDBYTES:
+        subject = f"model.name: {model.name}, which is stored as {kind},"
+        if config.full:
+            yield f"{subject} can only be trained with an adapter. Use one, or {original}."
+        elif kind != config.model.quantize:
+            with suppress(InputError):  # A wrong engine is reported by itself.
+                yield from _holding_problems(subject, kind, engine_request(config)[0], original)
+
+
+def _holding_problems(
+    subject: str, kind: str, engine: EngineRequest, otherwise: str
+) -> Iterator[str]:
+    possible = ["ddp"] if kind == "int8" else ["ddp", "fsdp"]
+    if engine.kind not in ("auto", *possible):
+        finer = " fsdp can hold nf4 weights." if kind == "int8" else ""
+        yield (
+            f"{subject} does not work with {engine_name(engine)}, which cannot hold {kind} "
+            f"weights. Use engine.type: {' or '.join(possible)}, or {otherwise}.{finer}"
+        )
+    elif engine.offload_parameters and kind == "int8":
+        yield f"{subject} does not work with engine.offload. Leave that out, or use nf4 weights."
     if not find_spec("bitsandbytes"):
-        yield "model.quantize: needs bitsandbytes. Install it, or this package's `qlora` extra."
+        yield f"{subject} needs bitsandbytes. Install it, or this package's `qlora` extra."
 
 
 def model_problems(config: Config, model: PinnedModel) -> Iterator[str]:
     settings = read_settings(model.path)
-    text_settings = of_text(settings)
-    if quantization := text_settings.get("quantization_config"):
-        yield (
-            f"model.name: {model.name} is stored quantized "
-            f"({quantization.get('quant_method', 'bitsandbytes')}), and no adapter can be merged "
-            "into it. Name the original model, and set model.quantize: nf4 to save memory."
-        )
+    yield from stored_problems(config, model)
     if settings.get("is_encoder_decoder"):
         yield f"model.name: {model.name} is an encoder-decoder, which no task here trains."
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from launcher.compat.patching import replaced
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from torch import Tensor
     from transformers import PreTrainedConfig, PreTrainedModel
 
+CHANGED = (ImportError, AttributeError, TypeError)
+"""How the functions here fail where a release has dropped a name or changed its arguments."""
 Sources = dict[str, list["Tensor"]]
 """The stored tensors that are joined or split on loading, by the pattern of their keys."""
 Convert = Callable[[Sources], dict[str, "Tensor"]]
@@ -37,12 +39,20 @@ def attention_implementation(model: PreTrainedModel) -> str:
 
 def float32_modules(model: PreTrainedModel) -> Iterable[str]:
     """Parts of the names of the tensors that stay float32 whatever the model's dtype."""
-    return model._keep_in_fp32_modules_strict or ()
+    return getattr(model, "_keep_in_fp32_modules_strict", None) or ()
 
 
 def from_config(kind: Any, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     """What the Auto classes' `from_config` does, for an architecture's own class."""
-    return kind._from_config(config, dtype=dtype)
+    if hasattr(kind, "_from_config"):
+        return kind._from_config(config, dtype=dtype)
+    return kind(config).to(dtype)
+
+
+def expect_unused(model: PreTrainedModel, patterns: Iterable[str]) -> None:
+    """`from_pretrained` then passes over stored keys that match these without reporting them."""
+    known = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    model._keys_to_ignore_on_load_unexpected = {*known, *patterns}
 
 
 def has_masked_lm(model_type: str | None) -> bool:
@@ -60,6 +70,8 @@ def never_asking_for_trust() -> AbstractContextManager[None]:
     """Where nobody said whether to trust a model's code, refuse it and do not prompt."""
     from transformers import dynamic_module_utils
 
+    if not hasattr(dynamic_module_utils, "TIME_OUT_REMOTE_CODE"):
+        return nullcontext()
     return replaced(dynamic_module_utils, "TIME_OUT_REMOTE_CODE", 0)
 
 
@@ -140,6 +152,11 @@ def convert_back(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str
 def conversions(model: PreTrainedModel) -> Any:
     """How `from_pretrained` renamed and fused this model's tensors."""
     return getattr(model, "_weight_conversions", None)
+
+
+def was_converted(model: Any) -> bool:
+    """Whether `from_pretrained` did more to its tensors than rename them."""
+    return any(getattr(one, "operations", None) for one in conversions(model) or ())
 
 
 def set_conversions(model: PreTrainedModel, used: Any) -> None:

@@ -1,12 +1,14 @@
 """The base's files under the model's own names, which transformers derives on loading."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
+import transformers
 from transformers import PreTrainedModel
 
-from launcher.compat.transformers import Match, convert, convert_back, match_keys
+from launcher.compat.transformers import CHANGED, Match, convert, convert_back, match_keys
 from launcher.merging.tensors import ALL, Stored, blocks, cut
+from launcher.models.dequantizing import Encoded, transposed_keys
 
 
 @dataclass(eq=False)
@@ -24,17 +26,22 @@ class Fusion:
 
 class Checkpoint:
     def __init__(self, stored: dict[str, Stored], model: PreTrainedModel) -> None:
-        self.stored, self.model = stored, model
+        self.stored, self.model = _as_the_model_has_them(stored, model), model
         state = model.state_dict(keep_vars=True)
         self.shapes = {name: tuple(tensor.shape) for name, tensor in state.items()}
         self.keys: dict[str, str] = {}
         self.fusions: dict[str, Fusion] = {}
-        self._match_keys()
+        self.why_unmatched: str | None = None
+        """Set if only transformers, by loading the model, can tell where the tensors go."""
         shared: dict[int, list[str]] = {}
         for name, tensor in state.items():
             shared.setdefault(id(tensor), []).append(name)
         self.ties = {name: names for names in shared.values() for name in names}
         """For each name, all names of the same tensor."""
+        try:
+            self._match_keys()
+        except CHANGED:
+            self._match_equal_keys()
 
     def _match_keys(self) -> None:
         for match in match_keys(self.model, self.stored):
@@ -45,6 +52,15 @@ class Checkpoint:
         for fusion in list(self.fusions.values()):
             fusion.names = list(self.fuse(fusion, self.placeholders(fusion)))
             self.fusions |= dict.fromkeys(fusion.names, fusion)
+
+    def _match_equal_keys(self) -> None:
+        """Without transformers' own matching. That is enough where it renames and fuses nothing."""
+        self.fusions = {}
+        self.keys = {name: name for name in self.shapes if name in self.stored}
+        if self.stored.keys() - self.keys.keys():
+            self.why_unmatched = (
+                f"transformers {transformers.__version__} does not tell how it renames tensors"
+            )
 
     def placeholders(self, fusion: Fusion) -> dict[str, torch.Tensor]:
         return {key: torch.empty(self.stored[key].shape, device="meta") for key in fusion.keys}
@@ -68,8 +84,9 @@ class Checkpoint:
         return self.stored[key] if key else None
 
     def holds(self, name: str) -> bool:
-        source = self.source(name)
-        return name in self.fusions or (source is not None and source.shape == self.shapes[name])
+        if source := self.source(name):
+            return name in self.fusions or source.shape == self.shapes[name]
+        return name in self.fusions or bool(self.why_unmatched)
 
     def read(self, name: str, rows: slice = ALL) -> torch.Tensor:
         """In float32. Rows that the base lacks hold the mean of those it has, as after resizing."""
@@ -89,3 +106,10 @@ class Checkpoint:
             sum(source.read(part).float().sum(0) for part in blocks(source.shape)) / source.shape[0]
         )
         return torch.cat([old, torch.as_tensor(mean).expand(stop - start - len(old), *shape[1:])])
+
+
+def _as_the_model_has_them(stored: dict[str, Stored], model: PreTrainedModel) -> dict[str, Stored]:
+    encoded = {key: one.place for key, one in stored.items() if isinstance(one.place, Encoded)}
+    keys = transposed_keys(model, {key: one.stored for key, one in encoded.items()})
+    turned = {key: replace(encoded[key], transposed=True) for key in keys}
+    return stored | {key: Stored(stored[key].dtype, one.shape, one) for key, one in turned.items()}

@@ -5,6 +5,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from launcher.artifacts import quantization
 from launcher.artifacts.files import read_settings
 from launcher.artifacts.settings import set_dtype, set_vocabulary, token_ids
 from launcher.compat.transformers import mark_as_edited
@@ -18,6 +19,7 @@ def model_config(
 ) -> dict[str, Any]:
     """The base's file with the least changes, so that whatever read the base reads the merge."""
     config = read_settings(job.base.path) | merged.config_changes
+    quantization.strip(config)
     text = config.get("text_config") or config
     if dtype:
         set_dtype(config, dtype)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher import manifest
-from launcher.artifacts import hub
+from launcher.artifacts import hub, quantization
 from launcher.artifacts.files import ADAPTER_FILES, read_settings
 from launcher.artifacts.header import entries
 from launcher.artifacts.pinned import PinnedModel
@@ -237,16 +237,8 @@ def pinned_base(run: RunFolder) -> PinnedModel:
 
 def check(job: MergeJob) -> None:
     problems = []
-    config = read_settings(job.base.path)
-    if any(
-        isinstance(part, dict) and part.get("quantization_config")
-        for part in (config, config.get("text_config"))
-    ):
-        problems.append(
-            f"{job.base.name} is stored quantized, and rounding to its few bits would lose the "
-            "update. Name the unquantized model that it was made from with --base (right for "
-            "QLoRA adapters too), and quantize the merged model afterwards."
-        )
+    if reason := quantization.why_unreadable(job.base):
+        problems.append(f"{reason}. With --base, name {quantization.original(job.base)}.")
     if not all(math.isfinite(adapter.weight) and adapter.weight for adapter in job.adapters):
         problems.append("--weight must be a finite number other than 0.")
     if job.weighted:

@@ -1,26 +1,33 @@
 """Loading with plain transformers, and the check that it takes a merged folder of any size."""
 
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from launcher.compat.transformers import reading_with
+from launcher.artifacts import quantization
+from launcher.compat.transformers import CHANGED, reading_with
 from launcher.errors import InputError
 from launcher.merging.inputs import MergeJob, some
 from launcher.merging.placement import Placement
 from launcher.merging.writing import Merged
+from launcher.models.dequantizing import forget_quantization
 
 _SELDOM_STORED = {"pooler", "mask_token", "masked_spec_embed"}
 """Parts that only pre-training uses, and which released encoders therefore often lack."""
 
 
-def load(job: MergeJob, placement: Placement, folder: Path, **options: Any) -> tuple[Any, Any]:
+def load(
+    job: MergeJob, placement: Placement, folder: Path | None, **options: Any
+) -> tuple[Any, Any]:
     """The model in float32, and transformers' account of its keys."""
-    if hasattr(placement.kind, "from_config"):
+    kind = placement.kind if folder else type(placement.base.model)
+    if hasattr(kind, "from_config"):
         options["trust_remote_code"] = job.trust_remote_code
-    model, info = placement.kind.from_pretrained(
+    model, info = kind.from_pretrained(
         folder,
         dtype=torch.float32,
         use_kernels=False,  # They are code, and would be fetched from the hub.
@@ -30,14 +37,21 @@ def load(job: MergeJob, placement: Placement, folder: Path, **options: Any) -> t
     return model, info
 
 
+def load_base(job: MergeJob, placement: Placement, config: Any, **options: Any) -> tuple[Any, Any]:
+    """Like `load`. transformers itself dequantizes only some formats, and only even blocks."""
+    if not quantization.stored_as(job.base.path):
+        return load(job, placement, job.base.path, config=config, **options)
+    forget_quantization(config)
+    state = {key: tensor.read() for key, tensor in placement.base.stored.items()}
+    return load(job, placement, None, config=config, state_dict=state, **options)
+
+
 def check(job: MergeJob, placement: Placement, merged: Merged, folder: Path) -> None:
     """No value is read, so the files need only their headers yet, and memory does not matter."""
     refused = f"transformers would not load the merge into {job.base.name}"
     advice = "Mend the base's config.json or generation_config.json, or name another with --base."
     try:
-        # Whatever the device map says, a few conversions would be done on the CPU.
-        with reading_with(lambda stored, dtype: stored.to("meta", dtype)):
-            _, info = load(job, placement, folder, device_map="meta", ignore_mismatched_sizes=True)
+        info = _account(job, placement, folder)
     except Exception as error:  # Configs and architectures fail in their own ways.
         cause = str(error).replace(str(folder), str(job.output)).strip().rstrip(".")
         raise InputError(f"{refused}: {cause}. {advice}") from None
@@ -52,6 +66,16 @@ def check(job: MergeJob, placement: Placement, merged: Merged, folder: Path) -> 
     if homeless := sorted(ours & set(info["unexpected_keys"])):
         raise InputError(f"{refused}: config.json has no place for {some(homeless)}. {advice}")
     refuse_missing(job, placement, info["missing_keys"])
+
+
+def _account(job: MergeJob, placement: Placement, folder: Path) -> Any:
+    weightless = partial(
+        load, job, placement, folder, device_map="meta", ignore_mismatched_sizes=True
+    )
+    # Whatever the device map says, a few conversions would be done on the CPU.
+    with suppress(*CHANGED), reading_with(lambda stored, dtype: stored.to("meta", dtype)):
+        return weightless()[1]
+    return weightless()[1]
 
 
 def refuse_missing(job: MergeJob, placement: Placement, missing: Iterable[str]) -> None:

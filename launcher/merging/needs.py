@@ -1,9 +1,11 @@
 """How much memory a merge job asks for. Worked out from file headers, without torch."""
 
+import math
 import re
 from collections import Counter
 from pathlib import Path
 
+from launcher.artifacts import quantization
 from launcher.artifacts.files import read_settings, weight_files
 from launcher.artifacts.header import entries
 from launcher.config.merge import MergeConfig
@@ -22,8 +24,8 @@ def memory_needed(base: Path, options: MergeConfig, *, whole: bool = False) -> i
     if whole:
         return needed + 10 * parameters
     if options.compare or parameters <= ALWAYS_COMPARED:
-        # The model in float32, beside its mapped files.
-        return needed + 6 * parameters
+        # The model in float32, beside its mapped files or what was dequantized from them.
+        return needed + (10 if quantization.stored_as(base) else 6) * parameters
     return needed
 
 
@@ -36,9 +38,11 @@ def _sizes(base: Path) -> tuple[int, int]:
         config = read_settings(base)
         embedding = config.get("vocab_size", 0) * config.get("hidden_size", 0)
         return parameters, max(embedding, parameters // 50)
+    shapes = {key: entry.shape for file in files for key, entry in entries(file).items()}
+    if found := quantization.layout(base):
+        shapes = {key: one.shape for key, one in (found.plain | found.quantized).items()}
     sizes: Counter[str] = Counter()
-    for file in files:
-        for key, entry in entries(file).items():
-            # A layer's experts are stored apart, and fused on loading.
-            sizes[re.sub(r"(?<=experts)\..*", "", key)] += entry.size
+    for key, shape in shapes.items():
+        # A layer's experts are stored apart, and fused on loading.
+        sizes[re.sub(r"(?<=experts)\..*", "", key)] += math.prod(shape)
     return sizes.total(), max(sizes.values(), default=0)

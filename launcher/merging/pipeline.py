@@ -12,6 +12,7 @@ import torch
 from transformers.utils import logging
 
 from launcher import imports
+from launcher.artifacts import quantization
 from launcher.artifacts.files import weight_files
 from launcher.compat.transformers import float32_modules, never_asking_for_trust
 from launcher.errors import InputError, is_out_of_room
@@ -74,7 +75,7 @@ def _merge(job: MergeJob, folder: Path) -> MergeReport:
             model = reference.with_adapters(job, placement)
             if not not_compared:
                 expected = reference.logits(model, reference.sample(job, placement))
-            merged = whole.plan(model, placement, dtype_of)
+            merged = whole.plan(model, placement, dtype_of, folder)
             del model
         else:
             merged = stream.Stream(placement, job.options.device).plan(dtype_of)
@@ -155,7 +156,8 @@ def _write_keeping_the_update(
         # transformers loads in the config's dtype, so a 16-bit one there would round after all.
         stated = getattr(placement.config.dtype, "itemsize", 4)
         misstated = dtype == "float32" and stated < 4
-        written = _write(job, placement, merged, dtype if misstated else None, folder)
+        restated = misstated or quantization.stored_as(job.base.path)
+        written = _write(job, placement, merged, dtype if restated else None, folder)
         if not (widened := verdict(_changed(written), sampled=False)):
             return written, None
         for path in [*weight_files(folder), *folder.glob("*.index.json")]:

@@ -39,9 +39,7 @@ def with_adapters(job: MergeJob, placement: Placement) -> PeftModel:
     sizes = dict(placement.sizes)
     vocabulary = sizes.pop("vocab_size", None)
     config = skeleton.resized(placement.config, sizes)
-    model, info = loading.load(
-        job, placement, job.base.path, config=config, ignore_mismatched_sizes=bool(sizes)
-    )
+    model, info = loading.load_base(job, placement, config, ignore_mismatched_sizes=bool(sizes))
     # A merge of the whole model would store the random values, and agree with itself on them.
     missing = (name for name in info["missing_keys"] if not placement.is_saved(name))
     loading.refuse_missing(job, placement, missing)

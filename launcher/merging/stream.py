@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 
+from launcher.compat.transformers import CHANGED
 from launcher.errors import InputError, RunError
 from launcher.merging import layers
 from launcher.merging.checkpoint import Fusion
@@ -18,12 +19,18 @@ Edit = Callable[[slice, torch.Tensor], torch.Tensor]
 
 def why_not(placement: Placement) -> str | None:
     base = placement.base
+    if base.why_unmatched:
+        return base.why_unmatched
     for adapter in placement.adapters:
         for name, layer in adapter.layers.items():
             if not layers.can_probe(layer):
                 return f"{name} is part of a {type(layer.get_base_layer()).__name__}"
         for fusion in {f for name, f in base.fusions.items() if adapter.touches(name)}:
-            if base.unfuse(base.fuse(fusion, base.placeholders(fusion))).keys() != set(fusion.keys):
+            try:
+                keys = base.unfuse(base.fuse(fusion, base.placeholders(fusion))).keys()
+            except CHANGED:
+                return "this release of transformers does not tell how it stores fused tensors"
+            if keys != set(fusion.keys):
                 return f"{fusion.first_name} cannot be stored as the base stores it"
     return placement.why_not_streamed
 

@@ -16,12 +16,14 @@ from typing import NamedTuple
 
 import torch
 
-from launcher.artifacts.files import MODEL_FILES
+from launcher.artifacts import quantization
+from launcher.artifacts.files import MODEL_FILES, read_settings, weight_files
 from launcher.artifacts.header import entries
 from launcher.compat.torch import file_offset
 from launcher.config.fields import format_size
 from launcher.config.merge import MergeConfig
 from launcher.errors import InputError, RunError
+from launcher.models.dequantizing import Encoded
 
 BLOCK = 2**19
 """Elements worked on at once: with more they leave the cache, with fewer Python's share grows."""
@@ -39,6 +41,9 @@ _DTYPES = {
     "I8": torch.int8,
     "U8": torch.uint8,
     "BOOL": torch.bool,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
 }
 
 
@@ -55,10 +60,13 @@ class Spec(NamedTuple):
 class Stored:
     dtype: torch.dtype
     shape: tuple[int, ...]
-    place: tuple[Path, int] | torch.Tensor
+    place: tuple[Path, int] | torch.Tensor | Encoded
     """A file and an offset; or the values, where they do not lie in a file in order."""
 
     def read(self, rows: slice = ALL) -> torch.Tensor:
+        """A quantized tensor comes in float32, so that it is rounded only once."""
+        if isinstance(self.place, Encoded):
+            return self.place[rows]
         if isinstance(self.place, torch.Tensor):
             return cut(self.place, rows).clone(memory_format=torch.contiguous_format)
         path, offset = self.place
@@ -114,10 +122,27 @@ def open_weights(files: Iterable[Path]) -> dict[str, Stored]:
     return tensors
 
 
+def open_base(folder: Path) -> dict[str, Stored]:
+    """A model's tensors. Quantized ones appear as they would in a 16-bit checkpoint."""
+    found, files = quantization.layout(folder), open_weights(weight_files(folder))
+    if not found:
+        return files
+    settings = read_settings(folder)
+    half = "float16" in (settings.get("dtype"), settings.get("torch_dtype"))
+    dtype = torch.float16 if half else torch.bfloat16
+
+    def read(key: str, rows: slice) -> torch.Tensor:
+        return files[key].read(rows)
+
+    return {key: files[key] for key in found.plain} | {
+        key: Stored(dtype, one.shape, Encoded(one, read)) for key, one in found.quantized.items()
+    }
+
+
 def _open_safetensors(path: Path) -> dict[str, Stored]:
     header = entries(path)
     if odd := {entry.dtype for entry in header.values()} - _DTYPES.keys():
-        raise InputError(f"{path} holds {min(odd)} tensors. Merging needs unquantized weights.")
+        raise InputError(f"{path} holds {min(odd)} tensors. These cannot be read.")
     return {key: Stored(_DTYPES[e.dtype], e.shape, (path, e.offset)) for key, e in header.items()}
 
 

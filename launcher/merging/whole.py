@@ -2,12 +2,16 @@
 
 from collections.abc import Iterable, Iterator
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from peft import PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
+from safetensors.torch import load_file
+from transformers import PreTrainedModel
 
-from launcher.compat.transformers import convert_back
+from launcher.compat.transformers import CHANGED, convert_back
 from launcher.errors import InputError
 from launcher.merging.placement import Placement
 from launcher.merging.skeleton import plain_name
@@ -16,7 +20,8 @@ from launcher.merging.writing import DtypeOf, Merged, Piece, Task
 
 
 @torch.no_grad()
-def plan(model: PeftModel, placement: Placement, dtype_of: DtypeOf) -> Merged:
+def plan(model: PeftModel, placement: Placement, dtype_of: DtypeOf, folder: Path) -> Merged:
+    """`folder` may be used for files that are gone again on return."""
     base = placement.base
     before: dict[str, torch.Tensor] = {}
     for path, layer in model.named_modules():
@@ -34,8 +39,11 @@ def plan(model: PeftModel, placement: Placement, dtype_of: DtypeOf) -> Merged:
     tied = [(names[0], name) for name, names in base.ties.items() if name != names[0]]
     untied = any(not torch.allclose(state[first], state[name]) for first, name in tied)
     omitted = set() if untied else {name for _, name in tied}
-    after = convert_back(plain, {n: t for n, t in state.items() if n not in omitted})
-    before = convert_back(plain, before)
+    after = {name: tensor for name, tensor in state.items() if name not in omitted}
+    try:
+        after, before = convert_back(plain, after), convert_back(plain, before)
+    except CHANGED:
+        after, before = _as_saved(plain, after, folder), {}
     stored = {
         key: base.stored.get(key) or (base.source(key) if key in base.shapes else None)
         for key in after
@@ -63,3 +71,13 @@ def plan(model: PeftModel, placement: Placement, dtype_of: DtypeOf) -> Merged:
         layout[key] = Spec(dtype_of(key, dtype), tuple(values.shape))
     changing: list[Task] = [partial(pieces, [key]) for key in after if key in before]
     return Merged(layout, [], [partial(pieces, after)], state.get, untied, changing, changes)
+
+
+def _as_saved(
+    model: PreTrainedModel, state: dict[str, torch.Tensor], folder: Path
+) -> dict[str, torch.Tensor]:
+    """Under the keys of the base's files, by the public way. The tensors outlive their files."""
+    with TemporaryDirectory(dir=folder) as scratch:
+        model.save_pretrained(scratch, state_dict=state)
+        files = Path(scratch).glob("*.safetensors")
+        return {key: tensor for file in files for key, tensor in load_file(file).items()}

@@ -1,16 +1,19 @@
 """The base with its weights."""
 
+import copy
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
-from launcher.artifacts import kinds
+from launcher.artifacts import kinds, quantization
 from launcher.artifacts.pinned import PinnedModel
 from launcher.config.schema import Config
 from launcher.errors import InputError
-from launcher.models import architecture, purpose
-from launcher.models.quantized import load_quantized
+from launcher.models import architecture, purpose, stored
+from launcher.models.dequantizing import forget_quantization, transposed_keys
+from launcher.models.quantized import quantize
 from launcher.models.weights import Weights, load_lazily
 
 
@@ -28,12 +31,21 @@ def load_base(
     config: Config, model: PinnedModel, device: torch.device
 ) -> tuple[PreTrainedModel, Weights]:
     dtype, kind = compute_dtype(config, device), kinds.kind(config, model)
+    settings, chosen = architecture.settings(config, model), architecture.model_class(config, model)
+    state = None
+    if layout := quantization.layout(model.path):
+        forget_quantization(settings)
+        with torch.device("meta"):
+            skeleton = architecture.build(config, model, copy.deepcopy(settings))
+        state = stored.state(model.path, layout, transposed_keys(skeleton, layout.quantized))
+        # An Auto class needs a folder to choose by.
+        chosen = chosen if issubclass(chosen, PreTrainedModel) else type(skeleton)
 
     def from_pretrained(**options: Any) -> PreTrainedModel:
         torch.manual_seed(config.train.seed)  # For a new classification head.
-        base, report = architecture.model_class(config, model).from_pretrained(
-            model.path,
-            config=architecture.settings(config, model),
+        base, report = chosen.from_pretrained(
+            None if state else model.path,
+            config=copy.deepcopy(settings),
             dtype=dtype,
             trust_remote_code=config.model.trust_remote_code,
             local_files_only=True,
@@ -51,7 +63,23 @@ def load_base(
             )
         return base
 
-    if not config.model.quantize:
-        return load_lazily(from_pretrained, dtype)
-    base = load_quantized(from_pretrained, config.model.quantize, dtype, device)
-    return base, Weights(dtype, {parameter: parameter.dtype for parameter in base.parameters()})
+    base, weights = load_lazily(from_pretrained, dtype, state)
+    if state:
+        _finish_from_state(base, weights, model.path)
+    if held := quantization.held(config, model):
+        as_stored = quantization.stored_as(model.path) in quantization.BITSANDBYTES
+        quantize(base, weights, held, device, as_stored)
+    return base, weights
+
+
+def _finish_from_state(base: PreTrainedModel, weights: Weights, folder: Path) -> None:
+    """Give it what loading from the folder would have."""
+    base.name_or_path = base.config.name_or_path = str(folder)
+    if base.can_generate() and (folder / "generation_config.json").is_file():
+        base.generation_config = GenerationConfig.from_pretrained(folder, local_files_only=True)
+    # New tokens are worked out from these before any engine places them.
+    for layer in filter(None, (base.get_input_embeddings(), base.get_output_embeddings())):
+        for parameter in layer.parameters():
+            if weights.encoded.pop(parameter, None):
+                parameter.data = weights.value(parameter)
+                weights.fusions.pop(parameter, None)

@@ -1,20 +1,27 @@
 """QLoRA against plain PEFT."""
 
+import gc
 import math
 
 import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.distributed.tensor import DTensor
 from transformers import BitsAndBytesConfig
 
 from launcher.distributed.control import Control
 from launcher.stages import worker
 from tests import reference, tiny
+from tests.families import quantized
+from tests.matrix import slow_except
 from tests.ranks import on_ranks
 from tests.training import runs
 
 WIDE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16, "num_key_value_heads": 4}
+NF4 = BitsAndBytesConfig(
+    load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+)
 
 
 def _train_as_with_avx512_bf16(world, run):
@@ -40,10 +47,7 @@ def test_passes_without_gradients_leave_qlora_its_gradients_on_any_cpu(bias, tmp
     run = runs.new_run(tmp_path, base, model={"quantize": "nf4"}, train=train)
     assert on_ranks(1, _train_as_with_avx512_bf16, run) == [True]
 
-    nf4 = BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
-    )
-    model = reference.base(base, quantization_config=nf4, device_map="cpu")
+    model = reference.base(base, quantization_config=NF4, device_map="cpu")
     torch.manual_seed(3)
     lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
     model = peft.get_peft_model(model, lora).train()
@@ -70,3 +74,58 @@ def test_a_quantized_policy_starts_as_its_own_reference(kind, tmp_path):
     run = runs.new_run(tmp_path, _base(tmp_path / "base", True), pairs[:6], pairs[6:8], **sections)
     assert on_ranks(1, _train_as_with_avx512_bf16, run) == [True]
     assert runs.column(run, "loss") == pytest.approx([math.log(2)], abs=1e-5)
+
+
+def _bytes_held(world, run):
+    """Of the packed weights: the most that were whole at once, what stayed, and all of them."""
+    from launcher.engines import fsdp
+
+    shard, whole, kept = fsdp.fully_shard, [], []
+
+    def packed(module):
+        return [one for one in module.parameters() if one.dtype == torch.uint8]
+
+    def watch(unit, **options):
+        if not kept:
+            kept.extend(one for one in gc.get_objects() if type(one) is peft.PeftModelForCausalLM)
+        plain = (one for one in packed(kept[-1]) if not isinstance(one, DTensor))
+        whole.append(sum(one.untyped_storage().nbytes() for one in plain))
+        return shard(unit, **options)
+
+    fsdp.fully_shard = watch
+    assert worker.train(run, world, Control())
+    weights = packed(kept[-1])
+    return max(whole), sum(one.to_local().nbytes for one in weights), sum(map(torch.numel, weights))
+
+
+@pytest.mark.ranks
+def test_two_ranks_each_hold_half_of_an_nf4_base_and_train_as_one(tmp_path):
+    base = _base(tmp_path / "base", bias=True)
+    sections = {"model": {"quantize": "nf4"}, "train": {"steps": 3}}
+    alone, run = (runs.new_run(tmp_path / name, base, **sections) for name in ("one", "two"))
+    assert runs.train(alone)
+    runs.use(run, "fsdp")
+    for at_once, held, total in on_ranks(2, _bytes_held, run):
+        assert held == total / 2
+        assert at_once == pytest.approx(total / 2, abs=100)  # One of the two layers.
+    runs.assert_same_run(run, alone)
+
+
+_SHARDED = [
+    ("stored", "fsdp", {}),
+    ("nf4", "fsdp-offload", {}),
+    ("nf4", "fsdp-gathered", {"use_dora": True}),
+]
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize(("kind", "engine", "adapter"), slow_except(_SHARDED[:1], _SHARDED))
+def test_qlora_that_one_process_began_resumes_under_fsdp(kind, engine, adapter, tmp_path):
+    release, twin = quantized.bitsandbytes("Qwen2.5", tmp_path)
+    base, model = (release, {}) if kind == "stored" else (twin, {"quantize": kind})
+    run = runs.new_run(tmp_path, base, model=model, adapter=adapter, train={"steps": 4})
+    assert not runs.train(run, stop_after_lines=2)
+    assert runs.train(run, engine, 2, checkpointing=True)
+    options = {"device_map": "cpu", "quantization_config": NF4}
+    lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", **adapter)
+    runs.assert_matches_reference(run, runs.by_reference(run, lora, **options))
