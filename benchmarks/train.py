@@ -156,11 +156,12 @@ class Benchmark:
         total = 0
         for (members,) in assign([len(ids) for ids, _ in rows], 1, self.token_budget):
             batch = MicroBatch.of(
-                [rows[n] for n in members], 0, torch.device("cpu"), share_prefixes=True
+                [rows[n] for n in members], 0, torch.device("cpu"), sharing=lambda length: None
             )
-            sizes = zip(batch.packing.lengths, batch.packing.contexts, strict=True)
+            packing = batch.sequences.packing
+            sizes = zip(packing.lengths, packing.contexts, strict=True)
             total += 6 * layers * hidden * sum(own * (2 * whole - own) for own, whole in sizes)
-            total += batch.ids.numel() * (4 * frozen + 6 * self.plan["trainable_parameters"])
+            total += sum(packing.lengths) * (4 * frozen + 6 * self.plan["trainable_parameters"])
             total += len(batch.labels) * 4 * head
         return total
 

@@ -5,6 +5,7 @@ A step is defined without the ranks, so the result does not depend on their numb
 
 import heapq
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import count
@@ -61,18 +62,66 @@ def assign(lengths: Sequence[int], ranks: int, budget: int) -> list[list[list[in
 
 
 def assign_padded(
-    samples: Sequence[Sequence[int]], ranks: int, budget: int
+    samples: Sequence[Sequence[int]], ranks: int, budget: int, chunk: int = 1
 ) -> list[list[list[int]]]:
-    """As `assign`, for samples of sequences that are padded to the longest of their micro-batch."""
-    # A step that is smaller than the budget is still shared out.
-    share = math.ceil(len(samples) / ranks) * max(map(len, samples)) * max(map(max, samples))
-    batches: list[list[int]] = []
-    rows = width = 0
-    for position in sorted(range(len(samples)), key=lambda position: -max(samples[position])):
-        rows += len(samples[position])
-        if not batches or rows * width > min(budget, share):
-            batches.append([])
-            rows, width = len(samples[position]), max(samples[position])
-        batches[-1].append(position)
+    """As `assign`, for samples of sequences that are padded to the longest of their micro-batch.
+
+    Padding counts against the budget, with each row rounded up to a multiple of `chunk`. Samples
+    of like length go together, and another micro-step is taken where that saves enough padding.
+    """
+    order = sorted(range(len(samples)), key=lambda position: -max(samples[position]))
+    widths = np.array([max(samples[position]) for position in order])
+    rows = np.cumsum([0, *(len(samples[position]) for position in order)])
+    # In tokens. The larger a device is, the more of them it takes to keep it busy.
+    pass_cost = min(max(budget // 16, 32), 1024)
+
+    def ends(limit: int, widths: np.ndarray) -> np.ndarray:
+        """For each sample, where a micro-batch that begins with it must end."""
+        fitting = np.searchsorted(rows, rows[:-1] + limit // widths, side="right") - 1
+        return np.maximum(fitting, np.arange(len(order)) + 1)
+
+    def size(batch: range) -> int:
+        return int((rows[batch.stop] - rows[batch.start]) * widths[batch.start])
+
+    def cost(batches: list[range]) -> int:
+        return sum(size(batch) + pass_cost for batch in batches[::ranks])
+
+    furthest = ends(budget, -(-widths // chunk) * chunk)
+    options = [_least_padding(widths, rows, furthest, pass_cost)]
+    if ranks > 1:
+        # Ranks wait for each other, so micro-batches of even size may be worth more padding.
+        def filled(limit: int) -> list[range]:
+            return _runs(np.minimum(ends(limit, widths), furthest))
+
+        fewest = math.ceil(len(filled(budget)) / ranks)
+        for micro_steps in {fewest, fewest + 1, math.ceil(len(options[0]) / ranks)}:
+            wanted = -micro_steps * ranks
+            options.append(
+                filled(bisect_left(range(budget), wanted, key=lambda n: -len(filled(n))))
+            )
+    best = min((sorted(option, key=size, reverse=True) for option in options), key=cost)
+    batches = [order[batch.start : batch.stop] for batch in best]
     batches += [[] for _ in range(-len(batches) % ranks)]
     return [batches[start : start + ranks] for start in range(0, len(batches), ranks)]
+
+
+def _least_padding(
+    widths: np.ndarray, rows: np.ndarray, furthest: np.ndarray, pass_cost: int
+) -> list[range]:
+    """The cuts with the fewest tokens, passes included, by dynamic programming from the end."""
+    costs, ends = np.zeros(len(rows), int), np.zeros(len(widths), int)
+    for start in reversed(range(len(widths))):
+        later = slice(start + 1, furthest[start] + 1)
+        totals = (rows[later] - rows[start]) * widths[start] + costs[later]
+        best = totals.argmin()
+        costs[start], ends[start] = totals[best] + pass_cost, start + 1 + best
+    return _runs(ends)
+
+
+def _runs(ends: np.ndarray) -> list[range]:
+    """From the first sample on, each up to the end that is given for its first."""
+    runs, start = [], 0
+    while start < len(ends):
+        runs.append(range(start, ends[start]))
+        start = runs[-1].stop
+    return runs

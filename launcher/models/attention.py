@@ -59,13 +59,21 @@ def packed_attention(
     return attended[None], None
 
 
+def on_gpu(tensor: Tensor) -> bool:
+    return tensor.is_cuda
+
+
+def has_flash_attention(tensor: Tensor) -> bool:
+    """Whether its device has FlashAttention 2."""
+    nvidia = tensor.is_cuda and not torch.version.hip
+    return nvidia and torch.cuda.get_device_capability(tensor.device) >= (8, 0)
+
+
 def has_flash_kernel(query: Tensor, value: Tensor) -> bool:
     """Within the limits of FlashAttention 2 that hold on every GPU which has it."""
-    if not query.is_cuda or torch.version.hip or query.dtype == torch.float32:
-        return False
     width = query.shape[-1]
     fits = width == value.shape[-1] and width % 8 == 0 and width <= 192
-    return fits and torch.cuda.get_device_capability(query.device) >= (8, 0)
+    return fits and query.dtype != torch.float32 and has_flash_attention(query)
 
 
 def _attend_at_once(
@@ -124,7 +132,7 @@ def _attend(
         query = functional.pad(query, (0, 0, 0, 0, length - own, 0))
     query, key, value = (one.transpose(0, 1)[None] for one in (query, key, value))
     # Of CUDA's fused kernels, only flash attention shares key heads.
-    shares_heads = plain_softmax and query.is_cpu
+    shares_heads = plain_softmax and not on_gpu(query)
     if not shares_heads:
         key, value = (one.repeat_interleave(heads // one.shape[1], dim=1) for one in (key, value))
     mask = None

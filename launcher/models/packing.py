@@ -1,6 +1,6 @@
 """How several examples lie in one row."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -31,18 +31,25 @@ class Packing:
 
     @classmethod
     def sharing(
-        cls, examples: Sequence[np.ndarray], device: torch.device
+        cls, examples: Sequence[np.ndarray], device: torch.device, kinds: Sequence[Hashable] = ()
     ) -> tuple["Packing", np.ndarray, np.ndarray]:
         """A row that holds each shared prefix once, since a token sees only those before it.
 
+        Only examples of equal `kinds` share one.
         Of the examples' tokens end to end: which stay in the row, and each one's place there.
         """
         contexts = np.array([len(ids) for ids in examples])
         starts, lengths = np.cumsum(contexts) - contexts, contexts.copy()
         sources = np.arange(contexts.sum())
         # In sorted order, no earlier example has more in common with one than its neighbour.
-        order = sorted(range(len(examples)), key=lambda number: examples[number].tobytes())
+        kinds = kinds or [None] * len(examples)
+        groups = {kind: number for number, kind in enumerate(kinds)}
+        order = sorted(
+            range(len(examples)), key=lambda n: (groups[kinds[n]], examples[n].tobytes())
+        )
         for earlier, later in pairwise(order):
+            if kinds[earlier] != kinds[later]:
+                continue
             both = min(contexts[earlier], contexts[later])
             differ = np.append(examples[earlier][:both] != examples[later][:both], True)
             common = int(differ.argmax())

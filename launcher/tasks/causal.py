@@ -1,22 +1,20 @@
 """A causal language model that gives the summed loss of each example in a micro-batch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import peft
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from launcher.compat.transformers import attention_implementation
-from launcher.models.attention import PACKED
+from launcher.models.batcher import Batcher, Sequences, holders
 from launcher.models.full import Full
 from launcher.models.head import Head
-from launcher.models.packing import Packing
 from launcher.models.precision import autocast
 from launcher.models.transfer import on_device
 from launcher.sizing.chunks import rows_in_a_chunk
@@ -28,11 +26,7 @@ Row = tuple[np.ndarray, np.ndarray]
 
 @dataclass
 class MicroBatch:
-    """Examples end to end, without padding."""
-
-    ids: Tensor
-    positions: Tensor
-    packing: Packing
+    sequences: Sequences
     predictors: Tensor
     """Where the token before each label is."""
     labels: Tensor
@@ -45,25 +39,22 @@ class MicroBatch:
         rows: Sequence[Row],
         most_labels: int,
         device: torch.device,
-        share_prefixes: bool = False,
+        sharing: Callable[[int], Hashable] | None = None,
     ) -> "MicroBatch":
-        """`share_prefixes` computes a shared prefix once, and no token after the last label."""
+        """With `sharing`, no token after the last label is computed, and a prefix only once for
+        the examples for whose lengths it is equal."""
         inputs = [np.asarray(ids, np.int64) for ids, _ in rows]
         wanted = [np.flatnonzero(trained) for _, trained in rows]
         labels = np.concatenate([ids[where] for ids, where in zip(inputs, wanted, strict=True)])
-        if share_prefixes:
+        lengths, kinds = [len(ids) for ids in inputs], None
+        if sharing:
             inputs = [ids[: at.max(initial=1)] for ids, at in zip(inputs, wanted, strict=True)]
-            packing, kept, places = Packing.sharing(inputs, device)
-        else:
-            packing = Packing([len(ids) for ids in inputs])
-            kept = places = np.arange(sum(packing.lengths))
+            kinds = [sharing(length) for length in lengths]
+        sequences, places = Sequences.of(inputs, device, lengths, kinds)
         starts = np.cumsum([0, *map(len, inputs[:-1])])
         before = [start + where - 1 for start, where in zip(starts, wanted, strict=True)]
-        positions = np.concatenate([np.arange(len(ids)) for ids in inputs])
         return cls(
-            ids=on_device(np.concatenate(inputs)[kept], device)[None],
-            positions=on_device(positions[kept], device)[None],
-            packing=packing,
+            sequences=sequences,
             predictors=on_device(places[np.concatenate(before)], device),
             labels=on_device(labels, device),
             label_counts=[len(where) for where in wanted],
@@ -82,7 +73,12 @@ class CausalLoss(nn.Module):
         super().__init__()
         self.model = model
         self.dtype = dtype
-        self.head: Head | None = Head.of(model.get_base_model())
+        base = model.get_base_model()
+        self.head: Head | None = Head.of(base)
+        self.batcher = Batcher(base)
+        head = base.get_output_embeddings()
+        self.bodies = [one for one in holders(base) if head not in set(one.modules())]
+        """The parts that give hidden states, outermost first. A list gives them no new name."""
 
     def forward(
         self,
@@ -92,35 +88,33 @@ class CausalLoss(nn.Module):
         token_loss: TokenLoss | None = None,
     ) -> Tensor:
         """Each example's summed loss; or else each label's `logits`, or its loss not `summed`."""
-        base = self.model.get_base_model()
-        inputs = {"input_ids": batch.ids, "use_cache": False}
-        where: tuple[int | Tensor, Tensor] = 0, batch.predictors
-        if attention_implementation(base) == PACKED:
-            inputs |= {"position_ids": batch.positions, "packing": batch.packing}
-        elif len(batch.packing.lengths) > 1:  # No token looks ahead, so the padding needs no mask.
-            rows = batch.ids[0].split(batch.packing.lengths)
-            inputs["input_ids"] = pad_sequence(list(rows), batch_first=True)
-            row = (batch.positions[0] == 0).cumsum(0) - 1
-            where = row[batch.predictors], batch.positions[0, batch.predictors]
-        with autocast(batch.ids.device, self.dtype):
+        with autocast(batch.labels.device, self.dtype):
+            outputs = self.batcher.run(self._outputs, batch.sequences, batch.predictors)
             if self.head is None:
-                own: Tensor = base(**inputs).logits[where].float()
+                own = outputs.float()
                 if logits:
                     return own
                 losses = functional.cross_entropy(own, batch.labels, reduction="none")
                 if token_loss:
                     losses = token_loss(-losses, token_facts(batch.labels, batch.label_counts), own)
             else:
-                hidden = base.base_model(**inputs)[0][where]
                 if logits:
-                    return self.head.logits(hidden)
+                    return self.head.logits(outputs)
                 if token_loss:
-                    losses = _custom_losses(self.head, hidden, batch, token_loss)
+                    losses = _custom_losses(self.head, outputs, batch, token_loss)
                 else:
-                    losses = self.head.losses(hidden, batch.labels, batch.most_labels)
+                    losses = self.head.losses(outputs, batch.labels, batch.most_labels)
         if not summed:
             return losses
         return torch.stack([part.sum() for part in losses.split(batch.label_counts)])
+
+    def _outputs(self, **inputs: Any) -> Tensor:
+        """Hidden states for the head, or without one the model's own logits."""
+        if self.head is None:
+            logits: Tensor = self.model.get_base_model()(**inputs, use_cache=False).logits
+            return logits
+        hidden: Tensor = self.bodies[0](**inputs, use_cache=False)[0]
+        return hidden
 
 
 def _custom_losses(head: Head, hidden: Tensor, batch: MicroBatch, token_loss: TokenLoss) -> Tensor:

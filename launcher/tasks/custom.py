@@ -36,7 +36,9 @@ class Custom(Task):
         self.module = language.module
 
     def verify(self, forward: Forward) -> list[str]:
-        return self.language.verify(forward)
+        warnings = self.language.verify(forward)
+        self.batching = self.language.batching
+        return warnings
 
     def work(self, examples: Examples, indices: Sequence[int], step: int) -> Work:
         samples = self._samples(examples, indices, _loss, 1)

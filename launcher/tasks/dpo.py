@@ -47,7 +47,9 @@ class Dpo(Task):
         """For each row of the cache, its answers' negative log-probabilities; NaN if not taken."""
 
     def verify(self, forward: Forward) -> list[str]:
-        return self.language.verify(forward)
+        warnings = self.language.verify(forward)
+        self.batching = self.language.batching
+        return warnings
 
     def start(
         self,

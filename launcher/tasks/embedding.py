@@ -16,7 +16,16 @@ from launcher.models.transfer import on_device
 from launcher.tasks import ranking
 from launcher.tasks.embedding_spec import EmbeddingSpec
 from launcher.tasks.pooling import Pooled
-from launcher.tasks.task import EvaluationWork, Forward, MicroStep, Samples, Task, TaskInputs, Work
+from launcher.tasks.task import (
+    EvaluationWork,
+    Forward,
+    MicroStep,
+    Samples,
+    Task,
+    TaskInputs,
+    Work,
+    batching_warnings,
+)
 
 _SCORES_AT_ONCE = 2**22
 
@@ -69,7 +78,7 @@ class _Table:
 def build(given: TaskInputs) -> Task:
     # As the result will be used, whose files lie ready with the tokens.
     used = BiEncoderUsage.of(given.config, given.base, given.data.tokenizer_folder)
-    pooled = Pooled(given.model, used.pooling, given.dtype, given.world)
+    pooled = Pooled(given.model, used.pooling, given.dtype, given.world.device)
     return Embedding(pooled, given.config, used.own.model.truncate_dim)
 
 
@@ -82,8 +91,8 @@ class Embedding(Task):
         self.settings, self.seed = config.task, config.train.seed
 
     def verify(self, forward: Forward) -> list[str]:
-        reason = self.pooled.try_packing(forward)
-        return [f"this model's texts are padded, not packed, because {reason}"] * bool(reason)
+        self.batching = self.pooled.choose_batching(forward)
+        return batching_warnings(self.batching)
 
     def work(self, examples: Examples, indices: Sequence[int], step: int) -> Work:
         rows, size = [Row.of(examples, i) for i in indices], self.settings.group_size
@@ -111,10 +120,10 @@ class Embedding(Task):
 
     def _samples(self, table: _Table) -> Samples:
         def run(forward: Forward, micro_step: MicroStep, rank: int) -> Tensor:
-            return forward([table.texts[number] for number in micro_step[rank]])
+            return forward(self.pooled.batch([table.texts[number] for number in micro_step[rank]]))
 
         lengths = [[len(text.ids)] for text in table.texts]
-        return Samples(lengths, run, "packed" if self.pooled.packs else "padded")
+        return Samples(lengths, run, self.pooled.batcher.mode, self.pooled.batcher.chunk)
 
     def _scores(self, table: _Table, vectors: Tensor, places: list[int]) -> Tensor:
         if self.settings.normalize:

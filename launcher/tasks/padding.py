@@ -1,4 +1,4 @@
-"""Sequences as a padded batch, which every model takes."""
+"""Sequences as a padded batch with a mask and segment ids, as classifiers take them."""
 
 import inspect
 from collections.abc import Sequence
@@ -8,16 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from launcher.data.cache import Part
+from launcher.models.batcher import pad_token
 from launcher.models.transfer import on_device
 
 
 def filler(model: nn.Module) -> Part:
     """For a rank that has nothing to do."""
     return Part(np.full(2, int(pad_token(model) == 0)), np.zeros(2, np.bool_))
-
-
-def pad_token(model: nn.Module) -> int:
-    return getattr(model.config, "pad_token_id", None) or 0
 
 
 def has_segments(model: nn.Module) -> bool:

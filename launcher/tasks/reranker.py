@@ -9,7 +9,10 @@ from torch import Tensor, nn
 from launcher.config.schema import Config
 from launcher.data.cache import Examples, Part
 from launcher.data.queries import Joined, Row
+from launcher.models.batcher import row_numbers
+from launcher.models.lengths import OwnLengths
 from launcher.models.precision import autocast
+from launcher.runs.batching import Batching
 from launcher.tasks import padding, ranking
 from launcher.tasks.reranker_spec import RerankerSpec
 from launcher.tasks.sft import Sft
@@ -22,17 +25,21 @@ def build(given: TaskInputs) -> Task:
 
 
 class Classifier(nn.Module):
+    batching = Batching(mode="padded", reason="a classifier gives one score for each row")
+
     def __init__(self, model: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()
         self.model: Any = model
         self.dtype, self.device = dtype, device
+        self.own_lengths = OwnLengths(self.model.get_base_model())
 
     def forward(self, parts: Sequence[Part]) -> Tensor:
         base = self.model.get_base_model()
-        with autocast(self.device, self.dtype):
-            logits: Tensor = base(
-                **padding.padded(parts or [padding.filler(base)], base, self.device)
-            ).logits
+        parts = parts or [padding.filler(base)]
+        inputs, lengths = padding.padded(parts, base, self.device), [len(one.ids) for one in parts]
+        rows = row_numbers(inputs["input_ids"])
+        with autocast(self.device, self.dtype), self.own_lengths.of(lengths, rows):
+            logits: Tensor = base(**inputs).logits
         return logits[:, 0].float()
 
     def samples_of(self, samples: Sequence[Sequence[Part]]) -> Samples:
@@ -49,7 +56,9 @@ class Reranker(Task):
         self.module = scorer.module if isinstance(scorer, Sft) else scorer
 
     def verify(self, forward: Forward) -> list[str]:
-        return self.scorer.verify(forward) if isinstance(self.scorer, Sft) else []
+        warnings = self.scorer.verify(forward) if isinstance(self.scorer, Sft) else []
+        self.batching = self.scorer.batching
+        return warnings
 
     def work(self, examples: Examples, indices: Sequence[int], step: int) -> Work:
         size = self.settings.group_size

@@ -7,7 +7,7 @@ spread over ranks and micro-batches, so that cannot change the result.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from launcher.artifacts.pinned import PinnedModel
 from launcher.config.schema import Config
 from launcher.data.cache import Examples, Prepared
 from launcher.distributed.world import World
+from launcher.runs.batching import Batching, Mode
 
 Forward = Callable[..., Tensor]
 """Calls the task's module, as the engine has wrapped it."""
@@ -44,8 +45,10 @@ class Samples:
     """For each sample, the tokens of each of its sequences."""
     run: Callable[[Forward, MicroStep, int], Tensor]
     """One micro-batch, for that rank. A rank without a sample runs one whose output is unused."""
-    together: Literal["packed", "padded", "never"]
+    together: Mode
     """How several samples share a micro-batch."""
+    chunk: int = 1
+    """A padded row takes the memory of the next multiple of this many tokens."""
 
 
 @dataclass(frozen=True)
@@ -68,9 +71,16 @@ class EvaluationWork:
     """Each example's part of what the sums of those are divided by."""
 
 
+def batching_warnings(batching: Batching) -> list[str]:
+    slow = batching.mode == "single"
+    return [f"this model is trained one example at a time, because {batching.reason}"] * slow
+
+
 class Task(Protocol):
     module: nn.Module
     """What an engine wraps."""
+    batching: Batching
+    """What `verify` found right."""
 
     def verify(self, forward: Forward) -> list[str]:
         """Try the optimizations on the wrapped module, drop the wrong ones, and say which."""

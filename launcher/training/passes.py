@@ -82,7 +82,7 @@ class Passes:
     def _micro_steps(self, samples: Samples, numbers: Sequence[int]) -> list[_MicroStep]:
         lengths = [samples.lengths[number] for number in numbers]
         if samples.together == "padded":
-            micro_steps = assign_padded(lengths, self.world.size, self.token_budget)
+            micro_steps = assign_padded(lengths, self.world.size, self.token_budget, samples.chunk)
         else:
             budget = self.token_budget if samples.together == "packed" else 1
             micro_steps = assign([sum(sample) for sample in lengths], self.world.size, budget)

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -5,7 +7,7 @@ from hypothesis import strategies as st
 from transformers import get_scheduler
 
 from launcher.config.schema import TrainConfig
-from launcher.data.batches import assign, step_examples, total_steps
+from launcher.data.batches import assign, assign_padded, step_examples, total_steps
 from launcher.training.schedule import learning_rate
 
 
@@ -38,6 +40,35 @@ def test_dealing_loses_nothing_and_keeps_to_the_budget(lengths, ranks, budget):
     assert all(len(turn) == ranks and any(turn) for turn in turns)
     assert sorted(i for batch in batches for i in batch) == list(range(len(lengths)))
     assert all(len(batch) == 1 or sum(lengths[i] for i in batch) <= budget for batch in batches)
+
+
+@settings(derandomize=True, deadline=None)
+@given(
+    st.lists(st.lists(st.integers(2, 300), min_size=1, max_size=3), min_size=1),
+    st.integers(1, 5),
+    st.integers(1, 2000),
+    st.sampled_from([1, 64]),
+)
+def test_padding_counts_against_the_budget(samples, ranks, budget, chunk):
+    turns = assign_padded(samples, ranks, budget, chunk)
+    batches = [batch for turn in turns for batch in turn]
+    assert all(len(turn) == ranks and any(turn) for turn in turns)
+    assert sorted(i for batch in batches for i in batch) == list(range(len(samples)))
+    for batch in (batch for batch in batches if len(batch) > 1):
+        rows = [length for i in batch for length in samples[i]]
+        assert len(rows) * math.ceil(max(rows) / chunk) * chunk <= budget
+
+
+def test_short_examples_are_not_padded_to_a_long_one():
+    assert assign_padded([[50]] * 20 + [[700]], 1, 16384) == [[[*range(20)]], [[20]]]
+
+
+def test_a_little_padding_is_better_than_another_pass():
+    assert assign_padded([[50], [48], [45]], 1, 1024) == [[[0, 1, 2]]]
+
+
+def test_a_padded_step_that_fits_one_rank_is_still_shared_out():
+    assert assign_padded([[50]] * 4, 2, 16384) == [[[0, 1], [2, 3]]]
 
 
 def test_ranks_are_balanced_by_tokens_not_by_examples():

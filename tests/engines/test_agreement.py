@@ -74,12 +74,12 @@ def test_architectures_are_packed_and_right(architecture, engine, tmp_path, caps
 
 
 @pytest.mark.parametrize("engine", slow_except([("ddp",)], [("ddp",), ("fsdp",), ("zero3",)]))
-def test_recurrent_layers_are_trained_unpacked(engine, tmp_path, capsys):
+def test_recurrent_layers_are_trained_padded(engine, tmp_path, capsys):
     options = {"r": 4, "lora_alpha": 8, "target_modules": ["in_proj", "x_proj"]}
     base = tiny.model(tmp_path / "base", "mamba")
     run = runs.new_run(tmp_path, base, adapter=options, train={"steps": 3})
     assert runs.train(run, engine, 2)
-    assert "warning: this model is trained one example at a time" in capsys.readouterr().out
+    assert "warning: this model" not in capsys.readouterr().out
     runs.assert_matches_reference(run, runs.by_reference(run, peft.LoraConfig(**options)))
 
 

@@ -38,7 +38,7 @@ def _step_that_may_not_wait(world, run):
     torch.cuda.set_sync_debug_mode("error")
     losses = loop.passes.backward(work, 4, 100, 1.0, 0)
     torch.cuda.set_sync_debug_mode("default")
-    return loop.task.packs, loop.task.shares, bool((losses > 0).all())
+    return loop.task.batching.mode == "packed", loop.task.shares, bool((losses > 0).all())
 
 
 def test_the_optimizations_hold_and_the_host_never_waits_between_micro_batches(llama, tmp_path):

@@ -6,6 +6,7 @@ import peft
 import pytest
 import torch
 
+from launcher.runs.folder import Setup
 from tests.matrix import slow_except
 from tests.tasks import cases, peers
 from tests.training import runs
@@ -38,9 +39,7 @@ def one_step(folder, kind, base, engine, **sections):
         [(name, engine) for name in BI_ENCODERS for engine in ("ddp", "fsdp", "zero3")],
     ),
 )
-def test_a_bi_encoder_has_the_ranking_loss_of_the_whole_step(
-    architecture, engine, tmp_path, capsys
-):
+def test_a_bi_encoder_has_the_ranking_loss_of_the_whole_step(architecture, engine, tmp_path):
     """One positive and two hard negatives for each query, over ranks and several micro-batches."""
     base, task = cases.base(tmp_path / "base", architecture), BI_ENCODERS[architecture]
     model = peers.bi_encoder(base, task["pooling"])
@@ -49,7 +48,8 @@ def test_a_bi_encoder_has_the_ranking_loss_of_the_whole_step(
         tmp_path / "first", model[0].model, "FEATURE_EXTRACTION", **unused
     )
     run = one_step(tmp_path, "embedding", base, engine, task=task)
-    assert ("are padded" in capsys.readouterr().out) == (architecture == "mpnet")
+    used = run.read("setup", Setup).batching.mode
+    assert used == ("padded" if architecture in ("mpnet", "lfm2") else "packed")
     prompts = (task.get(f"{side}_instruction", "") for side in ("query", "passage"))
     loss = peers.ranking_loss(model, ROWS, task.get("matryoshka"), *prompts)
     if task.get("distill"):
@@ -87,7 +87,10 @@ def test_a_reranker_has_the_loss_of_its_groups(architecture, engine, tmp_path):
 
 @pytest.mark.parametrize(
     ("architecture", "engine"),
-    slow_except([("llama", "zero3")], [("llama", "zero3"), ("llama", "fsdp"), ("lfm2", "ddp")]),
+    slow_except(
+        [("llama", "zero3")],
+        [("llama", "zero3"), ("llama", "fsdp"), *(("lfm2", e) for e in ("ddp", "fsdp", "zero3"))],
+    ),
 )
 def test_dpo_is_trls_against_the_model_that_the_run_started_with(architecture, engine, tmp_path):
     """At step 1 the two are the same, so step 2 is compared, from the checkpoint of step 1."""

@@ -15,11 +15,6 @@ CPU = torch.device("cpu")
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 
 
-@pytest.fixture(autouse=True)
-def alone(monkeypatch):
-    monkeypatch.setattr(torch.distributed, "all_reduce", lambda *_: None)
-
-
 def task_on(base, folder, change=lambda model: None):
     run = runs.new_run(folder, base)
     model, weights = load(run.config(), run.plan().model, None, [], CPU)
@@ -33,9 +28,8 @@ def task_on(base, folder, change=lambda model: None):
 
 def mean_loss(task, examples):
     indices = list(range(len(examples)))
-    turns = [[indices]] if task.packs else [[[index]] for index in indices]
     task.module.train()  # The base's dropout must be off all the same.
-    total = sum(task.module(task.micro_batch(examples, turn, 0)).sum() for turn in turns)
+    total = task.module(task.micro_batch(examples, [indices], 0)).sum()
     return total.item() / task.count(examples, indices)
 
 
@@ -48,13 +42,14 @@ def mean_loss(task, examples):
         ("cohere", {"logit_scale": 0.5}, True),
         ("llama4_text", {"intermediate_size_mlp": 32, **EXPERTS}, False),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, False),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, False),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, True),
     ],
 )
 def test_the_loss_is_the_models_own(architecture, settings, packs, tmp_path):
     base = tiny.model(tmp_path / "base", architecture, **settings)
     task, warnings, examples = task_on(base, tmp_path)
-    assert (task.packs, task.shares, not warnings) == (packs, packs, packs)
+    assert (task.batching.mode, task.shares) == ("packed" if packs else "padded", packs)
+    assert not warnings
     expected = reference.loss(reference.base(base), tiny.tokenizer(), runs.HELD_OUT)
     assert mean_loss(task, examples) == pytest.approx(expected, abs=1e-5)
 
@@ -75,8 +70,8 @@ def test_a_faint_leak_that_no_config_declares_is_found(llama, tmp_path):
     def leak(model):
         model.model.norm.register_forward_hook(lambda _, __, out: out + 1e-9 * out.cumsum(1))
 
-    task, (warning,), _ = task_on(llama, tmp_path, leak)
-    assert not task.packs and "would influence each other" in warning
+    task, _, _ = task_on(llama, tmp_path, leak)
+    assert task.batching.mode == "padded" and "would influence each other" in task.batching.reason
 
 
 def test_prefixes_are_not_shared_where_neighbouring_tokens_mix(llama, tmp_path):
@@ -88,7 +83,7 @@ def test_prefixes_are_not_shared_where_neighbouring_tokens_mix(llama, tmp_path):
         model.model.layers[-1].register_forward_pre_hook(mix, with_kwargs=True)
 
     task, warnings, _ = task_on(llama, tmp_path, convolve)
-    assert task.packs and not task.shares and not warnings
+    assert task.batching.mode == "packed" and not task.shares and not warnings
 
 
 def test_a_window_that_reaches_attention_only_as_a_mask_is_found(tmp_path):
@@ -97,15 +92,15 @@ def test_a_window_that_reaches_attention_only_as_a_mask_is_found(tmp_path):
             layer.self_attn.sliding_window = None
 
     base = tiny.model(tmp_path / "base", "gemma2", sliding_window=40)
-    task, (warning,), _ = task_on(base, tmp_path, forget_window)
-    assert not task.packs and "sliding window" in warning
-    assert task.base.config._attn_implementation != attention.PACKED
+    task, _, _ = task_on(base, tmp_path, forget_window)
+    assert task.batching.mode == "padded" and "sliding window" in task.batching.reason
+    assert task.batcher.model.config._attn_implementation != attention.PACKED
 
 
 def test_logits_made_in_an_unknown_way_are_left_to_the_model(tmp_path):
     """This one multiplies by the key that Granite divides by."""
     base = tiny.model(tmp_path / "base", "hyperclovax", logits_scaling=2.0)
     task, (warning,), examples = task_on(base, tmp_path)
-    assert task.packs and "logits in a way of its own" in warning
+    assert task.batching.mode == "packed" and "logits in a way of its own" in warning
     expected = reference.loss(reference.base(base), tiny.tokenizer(), runs.HELD_OUT)
     assert mean_loss(task, examples) == pytest.approx(expected, abs=1e-5)
