@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from launcher import imports
-from launcher.artifacts import hub, kinds
+from launcher.artifacts import hub, kinds, quantization
 from launcher.artifacts.files import read_settings
 from launcher.artifacts.pinned import PinnedModel
 from launcher.checks import base, disk, services
@@ -22,6 +22,7 @@ from launcher.data.cache import FORMAT, Prepared
 from launcher.data.prepare import Summary, summarize
 from launcher.evaluation.needs import require_something_to_measure
 from launcher.federated import checks as federation
+from launcher.migrations.defaults import TODAY
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import PinnedData, Plan, Topology
 from launcher.sizing import memory, strategy
@@ -44,8 +45,12 @@ def check(
     topology: Topology | None = None,
     place: Callable[[str], str] | None = None,
     earlier: Plan | None = None,
+    defaults: int | None = None,
 ) -> CheckReport:
-    """`topology` is given inside an allocation, and `earlier` for a run that is being resumed."""
+    """`topology` is given inside an allocation, and `earlier` for a run that is being resumed.
+
+    `defaults` are those of the earlier release that began the run or its series.
+    """
     problems, warnings = Problems(place), []
     with problems.gathered():
         disk.require_writable(config.output)
@@ -98,14 +103,17 @@ def check(
         problems.stop_if_any()
 
     with imports.quickly():
-        from launcher.checks import end_token, lineage, skeleton, tokenized, zero
+        from launcher.checks import dry_run, end_token, lineage, skeleton, tokenized, zero
 
+    begun = earlier if earlier and _has_begun(config) else None
     new_token_ids: list[int] = []
     with problems.gathered():
         summary = summarize(config, model, data)
         new_token_ids = summary.new_token_ids
     with problems.gathered():
-        adapted, size = skeleton.adapted_skeleton(config, model, init_from, new_token_ids)
+        targets = begun.targets if begun and not hub.differ(begun.model, model) else None
+        found = dry_run.examine(config, model, init_from, new_token_ids, targets, bool(defaults))
+        adapted, size = found.adapted, found.size
     with problems.gathered():
         zero.require_valid_tuning(engine)
     with problems.gathered():
@@ -122,12 +130,13 @@ def check(
         data=data,
         engine=engine,
         size=size,
+        targets=found.targets,
+        batching=found.batching,
         topology=topology,
         longest=_longest(config, model, summary),
-        defaults=2,
+        defaults=defaults or TODAY,
     )
-    begun = earlier if earlier and _has_begun(config) else None
-    warnings += summary.warnings
+    warnings += summary.warnings + found.warnings
 
     def sized() -> CheckReport:
         report = _report(config, plan, topology, summary.model_copy(deep=True), list(warnings))
@@ -150,6 +159,9 @@ def check(
     with problems.gathered():
         if model.revision:
             hub.pin_base(config, weights=True, earlier=model)
+        problems.add(base.stored_problems(config, model))
+    problems.stop_if_any()
+    with problems.gathered():
         if init_from and not (begun or config.adapter.allow_other_base):
             lineage.require_same_base(init_from, model)
         if begun:
@@ -158,7 +170,9 @@ def check(
             plan.end_tokens = end_token.unlearnt(config, model, adapted, summary.stop_token_ids)
         if plan.end_tokens:
             tokens = new_token_ids, plan.end_tokens
-            _, plan.size = skeleton.adapted_skeleton(config, model, init_from, *tokens)
+            _, plan.size = skeleton.adapted_skeleton(
+                config, model, init_from, *tokens, plan.targets
+            )
     problems.stop_if_any()
     if plan.end_tokens:
         report = sized()
@@ -209,8 +223,11 @@ def _report(
     longest = plan.longest
     choice = strategy.choose(config, plan, topology, device_memory, longest)
     engines = [EngineRequest(kind="ddp")]
-    if not config.model.quantize:
-        engines += [EngineRequest(kind="fsdp"), EngineRequest(kind="deepspeed")]
+    held = quantization.held(config, plan.model)
+    if held != "int8":
+        engines.append(EngineRequest(kind="fsdp"))
+    if not held:
+        engines.append(EngineRequest(kind="deepspeed"))
     estimates = {
         strategy.engine_name(engine): memory.estimate(
             config, plan.size, topology, choice.model_copy(update={"engine": engine}), longest

@@ -58,7 +58,8 @@ def plan_warnings(config: Config, report: CheckReport) -> Iterator[str]:
     if report.device_memory and needed > strategy.USABLE * report.device_memory:
         yield (
             f"engine: needs about {format_size(needed)} of a GPU's "
-            f"{format_size(report.device_memory)}, and may run out. {strategy.advice(config)}"
+            f"{format_size(report.device_memory)}, and may run out. "
+            f"{strategy.advice(config, report.plan.size)}"
         )
     asked = config.slurm and config.slurm.memory
     if asked and asked < report.host_memory / memory.MARGIN:

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import nn
 from transformers import AutoTokenizer
 
 from launcher.artifacts import kinds
@@ -14,13 +13,32 @@ from launcher.artifacts.pinned import PinnedModel
 from launcher.checks.size import model_size
 from launcher.config.schema import Config
 from launcher.errors import InputError, did_you_mean
-from launcher.models import architecture
+from launcher.models import architecture, released
 from launcher.models.adapters import peft_config
 from launcher.models.loading import skeleton
+from launcher.models.mixture import mixture_of
+from launcher.models.towers import towers
 from launcher.runs.size import ModelSize
+from launcher.runs.targets import Targets
 
 _FUSED_EXPERTS = {"gate_proj", "up_proj", "down_proj", "w1", "w2", "w3"}
 """PEFT finds these in the fused tensors that transformers makes of a checkpoint's experts."""
+
+
+def checked_base(
+    config: Config, model: PinnedModel, init_from: PinnedModel | None, older: bool
+) -> Any:
+    """Its skeleton, if it suits the task and has all that the adapter's keys name."""
+    adapter = None if config.full else peft_config(config, init_from)
+    base = _base(config, model)
+    # transformers gives BERT a causal head, under which each token would see the next one.
+    if kinds.kind(config, model) == "CAUSAL_LM" and kinds.is_encoder(read_settings(model.path)):
+        raise InputError(kinds.encoder_refusal(model))
+    if adapter and not init_from:
+        released.translate(adapter, base)
+        if problems := list(_unmatched(adapter, base, older)):
+            raise InputError(*problems)
+    return base
 
 
 def adapted_skeleton(
@@ -29,15 +47,10 @@ def adapted_skeleton(
     init_from: PinnedModel | None,
     new_token_ids: Sequence[int],
     end_tokens: Sequence[int] = (),
+    targets: Targets | None = None,
 ) -> tuple[Any, ModelSize]:
-    adapter = None if config.full else peft_config(config, init_from)
     base = _base(config, model)
-    # transformers gives BERT a causal head, under which each token would see the next one.
-    if kinds.kind(config, model) == "CAUSAL_LM" and kinds.is_encoder(read_settings(model.path)):
-        raise InputError(kinds.encoder_refusal(model))
-    if adapter and not init_from and (problems := list(_unmatched(adapter, base))):
-        raise InputError(*problems)
-    adapted = skeleton(config, model, init_from, new_token_ids, end_tokens)
+    adapted = skeleton(config, model, init_from, new_token_ids, end_tokens, targets)
     if init_from:
         _require_every_token(config, model, init_from, base, adapted)
     return adapted, model_size(base, adapted)
@@ -60,11 +73,13 @@ def _base(config: Config, model: PinnedModel) -> Any:
         ) from None
 
 
-def _unmatched(adapter: Any, base: nn.Module) -> Iterator[str]:
+def _unmatched(adapter: Any, base: Any, older: bool) -> Iterator[str]:
     """PEFT objects only when no name at all matches, so one typo would train fewer layers."""
-    modules = [name for name, _ in base.named_modules()]
+    text = [name for name, _ in base.named_modules()]
+    removed = towers(base).items()
+    modules = text + [name for path, one in removed for name, _ in one.named_modules(prefix=path)]
     parameters = dict(base.named_parameters(remove_duplicate=False))
-    fused = any(weight.ndim == 3 and "experts" in name for name, weight in parameters.items())
+    fused = bool(mixture_of(base).fused)
     layers = {
         name.split(".")[-2]
         for name, weight in parameters.items()
@@ -86,11 +101,17 @@ def _unmatched(adapter: Any, base: nn.Module) -> Iterator[str]:
         for name in sorted(wanted):
             if fused and key == "target_modules" and name in _FUSED_EXPERTS:
                 continue
-            if not _matches(rf"(.*\.)?{re.escape(name)}", names):
+            pattern = rf"(.*\.)?{re.escape(name)}"
+            if not _matches(pattern, names):
                 hint = did_you_mean(name, layers) + known
                 if name == "all-linear":
                     hint = " Write all-linear by itself, not in a list."
                 yield f'adapter.{key}: "{name}" matches nothing.{hint}'
+            elif key == "modules_to_save" and not (older or _matches(pattern, text)):
+                yield (
+                    f'adapter.{key}: "{name}" is only in a tower, which text never reaches, '
+                    "so it would not learn. Take it out."
+                )
     for key in ("rank_pattern", "alpha_pattern"):
         for pattern in getattr(adapter, key, None) or {}:
             if not _matches(rf"(.*\.)?({pattern})", [*modules, *parameters]):

@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING
 from rich.text import Text
 
 from launcher.api.workflows import check as workflow
+from launcher.artifacts import quantization
+from launcher.cli import targets
 from launcher.cli.console import out, print_json, printable, warn
 from launcher.cli.options import ConfigFile, Json, Overrides, Restart
 from launcher.config.fields import format_size
@@ -42,10 +44,15 @@ def _lines(report: "CheckReport", brief: bool) -> Iterator[tuple[str, str]]:
     about = "" if data.exact else "about "
     commit = f" at {model.revision[:8]}" if model.revision else ""
     yield "Model", f"{model.name}{commit}, {size.parameters:,} parameters"
+    if stored := quantization.stored_as(model.path):
+        kept = stored in quantization.BITSANDBYTES
+        yield "Weights", f"{stored}, {'kept so for QLoRA' if kept else 'dequantized as they load'}"
     yield (
         "Trains",
         f"{size.trainable:,} trainable parameters ({size.trainable / size.parameters:.2%})",
     )
+    if report.plan.targets:
+        yield from targets.lines(report.plan.targets, size.parameters, bool(report.plan.init_from))
     yield "Examples", f"{about}{data.examples:,} to train on, {data.eval_examples:,} held out"
     yield "Tokens", f"{about}{data.tokens:,} per epoch, {data.trained_tokens:,} of them trained"
     if not brief:
@@ -58,6 +65,8 @@ def _lines(report: "CheckReport", brief: bool) -> Iterator[tuple[str, str]]:
         )
     yield "Steps", f"{about}{report.steps:,}"
     yield "Batch", f"global batch size {report.global_batch_size:,}, over all ranks"
+    if report.plan.batching:
+        yield "Batching", str(report.plan.batching)
     yield "Rate", f"{report.learning_rate:g}"
     devices = "GPUs" if topology.gpus else "CPUs"
     yield (

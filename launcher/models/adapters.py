@@ -1,6 +1,8 @@
 """The `adapter:` section as a PEFT config, or the reasons why it cannot be one."""
 
+import copy
 import dataclasses
+import json
 from collections.abc import Iterator
 from typing import Any, get_type_hints
 
@@ -10,6 +12,7 @@ from peft.tuners.lora import LoraLayer
 from pydantic import TypeAdapter, ValidationError
 from torch import nn
 
+from launcher import manifest
 from launcher.artifacts import kinds
 from launcher.artifacts.pinned import PinnedModel
 from launcher.config import hints
@@ -46,6 +49,13 @@ _REFUSED = {
 _PLAIN_INITS = (True, False, "gaussian", "orthogonal")
 _BASE_ALTERING_INITS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 _POSITIVE = ("r", "lora_alpha", "group_size")
+_TARGETING = (
+    "target_modules",
+    "target_parameters",
+    "exclude_modules",
+    "layers_to_transform",
+    "layers_pattern",
+)
 
 
 def peft_config(config: Config, init_from: PinnedModel | None) -> peft.PeftConfig:
@@ -68,6 +78,18 @@ def peft_config(config: Config, init_from: PinnedModel | None) -> peft.PeftConfi
         return _CLASSES[kind](**defaults | options)
     except (TypeError, ValueError) as error:
         raise InputError(f"adapter: {error}") from error
+
+
+def with_own_targets(config: Config, stored: peft.PeftConfig) -> peft.PeftConfig | None:
+    """A starting adapter's config with the targets that the run names, if it names any."""
+    given = {key: one for key, one in config.adapter.peft_options.items() if key in _TARGETING}
+    if given in ({}, {"target_modules": "all-linear"}):
+        return None
+    own = copy.deepcopy(stored)
+    unset = {key: None for key in _TARGETING if hasattr(own, key)}
+    default = {} if given.get("target_parameters") else {"target_modules": "all-linear"}
+    vars(own).update(unset | default | given)
+    return own
 
 
 def _checked(kind: str, options: dict[str, Any]) -> dict[str, Any]:
@@ -141,7 +163,11 @@ def _from_initial(config: Config, init_from: PinnedModel) -> peft.PeftConfig:
         for key, value in stored.to_dict().items()
         if (reason := _refusal(key, value))
     ]
-    problems += _changes(_checked(kind, config.adapter.peft_options), stored, init_from.name)
+    # The stored config may say in other words what its own run asked for.
+    written = manifest.read(init_from.path)
+    asked = json.loads(written.about.get("asked", "{}")) if written else {}
+    options = {k: v for k, v in config.adapter.peft_options.items() if asked.get(k, ...) != v}
+    problems += _changes(_checked(kind, options), stored, init_from.name)
     if problems:
         raise InputError(*problems)
     stored.inference_mode, stored.task_type = False, "CAUSAL_LM"
@@ -151,8 +177,8 @@ def _from_initial(config: Config, init_from: PinnedModel) -> peft.PeftConfig:
 
 def _changes(options: dict[str, Any], stored: peft.PeftConfig, name: str) -> Iterator[str]:
     for key, value in options.items():
-        if (key, value) == ("target_modules", "all-linear"):
-            continue  # PEFT stores the layers that this stood for.
+        if key in _TARGETING:
+            continue  # They are compared by what they select, once the base is known.
         ours, theirs = (
             sorted(one) if isinstance(one, list | set) else one
             for one in (value, getattr(stored, key))

@@ -14,15 +14,19 @@ from launcher.artifacts import kinds
 from launcher.artifacts.pinned import PinnedModel
 from launcher.compat import bitsandbytes
 from launcher.compat.peft import around_each_target
+from launcher.compat.peft_targets import rewritten
 from launcher.config.schema import Config
 from launcher.errors import InputError
-from launcher.models import architecture, purpose
+from launcher.models import architecture, purpose, released, shrunken
 from launcher.models.adapters import peft_config
 from launcher.models.base import load_base
 from launcher.models.full import Full
 from launcher.models.init_from import InitialAdapter
+from launcher.models.mixers import call_adapted_outputs
+from launcher.models.targets import apply, choose_targets
 from launcher.models.tokens import add_tokens
 from launcher.models.weights import Weights, placeholder, unmap
+from launcher.runs.targets import Targets
 
 
 def skeleton(
@@ -31,10 +35,11 @@ def skeleton(
     init_from: PinnedModel | None,
     new_token_ids: Sequence[int] = (),
     end_tokens: Sequence[int] = (),
+    targets: Targets | None = None,
 ) -> peft.PeftModel | Full:
     """The model on the meta device, with the same modules and shapes as in training."""
     bitsandbytes.import_offline()
-    adapter = None if config.full else peft_config(config, init_from)
+    adapter = _config(config, model, init_from, targets)
     start = InitialAdapter(init_from, adapter, model.name) if init_from else None
     kind = kinds.kind(config, model)
     with torch.device("meta"):
@@ -55,10 +60,11 @@ def load(
     new_token_ids: Sequence[int],
     device: torch.device,
     end_tokens: Sequence[int] = (),
+    targets: Targets | None = None,
 ) -> tuple[peft.PeftModel | Full, Weights]:
     """The adapter has its initial values. The base is usable once its weights have been placed."""
     bitsandbytes.import_offline()
-    adapter = None if config.full else peft_config(config, init_from)
+    adapter = _config(config, model, init_from, targets)
     base, weights = load_base(config, model, device)
     for module in base.modules():
         if isinstance(module, nn.Dropout):
@@ -73,7 +79,7 @@ def load(
             for parameter in module.parameters():
                 parameter.data = weights.value(parameter)
     torch.manual_seed(config.train.seed)
-    with around_each_target(adapter, partial(_in_float32, adapter)):
+    with around_each_target(adapter, partial(_in_float32, adapter, weights)):
         adapted = _adapt(base, adapter, model)
     for parameter in adapted.parameters():
         if parameter.requires_grad:
@@ -81,6 +87,38 @@ def load(
     if start:
         start.load(adapted)
     return adapted, weights
+
+
+def on_copy(
+    config: Config,
+    model: PinnedModel,
+    init_from: PinnedModel | None,
+    targets: Targets,
+    copy: PreTrainedModel,
+) -> peft.PeftModel:
+    """A shrunken copy with the run's adapter, less the rows of tokens, which it may lack."""
+    adapter = _config(config, model, init_from, targets)
+    assert adapter
+    _fit(config, model, copy, adapter, None, (), ())
+    if hasattr(adapter, "trainable_token_indices"):
+        adapter.trainable_token_indices = None
+    return _adapt(copy, adapter, model)
+
+
+def _config(
+    config: Config, model: PinnedModel, init_from: PinnedModel | None, targets: Targets | None
+) -> peft.PeftConfig | None:
+    """Without a plan's `targets`, they are chosen here, as the checks would."""
+    if config.full:
+        return None
+    adapter = peft_config(config, init_from)
+    if not (targets or init_from):
+        with torch.device("meta"):
+            base = architecture.build(config, model, architecture.settings(config, model))
+        targets = choose_targets(config, model, None, base, shrunken.build(config, model))
+    if targets:
+        apply(targets, adapter)
+    return adapter
 
 
 def _fit(
@@ -93,6 +131,7 @@ def _fit(
     end_tokens: Sequence[int],
 ) -> None:
     """Make the base and the adapter's config suit the task and the tokenizer."""
+    released.translate(adapter, base)
     purpose.fit(adapter, base, kinds.kind(config, model), bool(start))
     if start:
         start.restore_embeddings(base)
@@ -103,12 +142,16 @@ def _fit(
 
 
 @contextmanager
-def _in_float32(adapter: peft.PeftConfig, target: nn.Module) -> Iterator[None]:
+def _in_float32(adapter: peft.PeftConfig, weights: Weights, target: nn.Module) -> Iterator[None]:
     """Without this, PEFT rounds an adapter's initial values to the dtype of the base's file."""
     reads_weights = getattr(adapter, "use_dora", False)
-    stored = {p: p.data for p in target.parameters() if p.is_floating_point()}
+    stored = {p: p.data for p in target.parameters()}
     for parameter, data in stored.items():
-        parameter.data = data.float() if reads_weights else placeholder(data, torch.float32)
+        if reads_weights:
+            value = weights.value(parameter)
+            parameter.data = value.float() if value.is_floating_point() else value
+        elif data.is_floating_point():
+            parameter.data = placeholder(data, torch.float32)
     yield
     for parameter, data in stored.items():
         parameter.data = data
@@ -118,19 +161,16 @@ def _in_float32(adapter: peft.PeftConfig, target: nn.Module) -> Iterator[None]:
 def _adapt(
     base: PreTrainedModel, adapter: peft.PeftConfig, model: PinnedModel, **options: Any
 ) -> peft.PeftModel:
-    # Some routers pass for linear layers but return several tensors, on which PEFT would crash.
-    routers = {
-        name.rpartition(".")[2]
-        for name, module in base.named_modules()
-        if isinstance(module, nn.Linear) and type(module).__name__.endswith("Router")
-    }
-    if routers and adapter.target_modules == "all-linear":
-        adapter.exclude_modules = getattr(adapter, "exclude_modules", None) or routers
     try:
+        # PEFT shortens a long list to names that it would take for experts when it loads them.
+        named = rewritten(adapter, base).target_modules
         adapted = peft.get_peft_model(base, adapter, **options)
     except (TypeError, ValueError) as error:
         raise InputError(f"adapter: PEFT cannot put this on {model.name}: {error}") from error
     purpose.freeze_offset(adapted, adapter.task_type)
+    call_adapted_outputs(base)
     stored = adapted.active_peft_config
+    if named and not getattr(stored, "ensure_weight_tying", False):
+        stored.target_modules = named
     stored.base_model_name_or_path, stored.revision = model.name, model.revision
     return adapted

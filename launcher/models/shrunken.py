@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from fractions import Fraction
+from inspect import signature
 from typing import Any
 
 import torch
@@ -54,6 +55,7 @@ def build(config: Config, model: PinnedModel) -> PreTrainedModel | None:
     for scale in _scales(settings.get_text_config()):
         with suppress(Exception), quietly():  # A model's own code may raise anything.
             small = copy.deepcopy(settings)
+            small.dtype = small.get_text_config().dtype = torch.float32
             _shrink(small.get_text_config(), scale)
             with torch.device("meta"):
                 base = architecture.build(config, model, small)
@@ -72,7 +74,8 @@ def loss(base: PreTrainedModel, tokens: int = TOKENS) -> Tensor:
     rows = min(len(base.get_input_embeddings().weight), _VOCABULARY)
     ids = 3 + torch.arange(tokens)[None] * 7 % (rows // 2)
     base.train()
-    output = base(input_ids=ids, use_cache=False, return_dict=True)
+    options = {"use_cache": False} if "use_cache" in signature(base.forward).parameters else {}
+    output = base(input_ids=ids, return_dict=True, **options)
     values: Tensor = output["logits" if "logits" in output else "last_hidden_state"]
     return values.float().square().mean()
 

@@ -124,6 +124,7 @@ class Starter:
             (before.adapter.type, before.adapter.peft_options, before.model.new_tokens)
             == (adapter.type, adapter.peft_options, self.config.model.new_tokens)
         )
+        fits = fits and before.adapter.experts == adapter.experts
         if not (fits and current.adapter.exists()) or _withdrawn(before, self.config):
             return adapter
         return adapter.model_copy(update={"init_from": str(current.adapter)})

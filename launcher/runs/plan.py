@@ -9,7 +9,9 @@ from launcher.artifacts.pinned import PinnedModel
 from launcher.config.engine_request import EngineRequest
 from launcher.config.task_types import DEFAULT
 from launcher.migrations import renamed
+from launcher.runs.batching import Batching
 from launcher.runs.size import ModelSize
+from launcher.runs.targets import Targets
 
 
 class PinnedFile(BaseModel):
@@ -97,6 +99,10 @@ class Plan(BaseModel):
     data: PinnedData
     engine: EngineRequest
     size: ModelSize
+    targets: Targets | None = None
+    """None if all weights are trained."""
+    batching: Batching | None = None
+    """As a shrunken copy of the model showed it, if one ran."""
     topology: Topology | None = None
     """The ranks that it was checked for."""
     longest: int = 0

@@ -41,7 +41,14 @@ def checked(loaded: Loaded, restart: bool, topology: Topology | None = None) -> 
     run = RunFolder(loaded.config.output)
     _refuse_unless_free(run, loaded, None, restart)
     earlier = earlier_plan(run, restart)
-    checks = partial(check, loaded.config, topology=topology, place=loaded.place, earlier=earlier)
+    checks = partial(
+        check,
+        loaded.config,
+        topology=topology,
+        place=loaded.place,
+        earlier=earlier,
+        defaults=loaded.defaults,
+    )
     # This process may stay until the run ends, and torch with transformers takes 350 MiB.
     report = checks() if "torch" in sys.modules else forked.call(checks, "checking the run")
     _refuse_unless_free(run, loaded, report.plan, restart)

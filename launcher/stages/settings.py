@@ -46,14 +46,15 @@ def as_begun(loaded: Loaded, run: RunFolder, series: bool = False) -> Loaded:
         plan, begun = run.plan(), run.config()
     except InputError:
         return loaded
-    return loaded if plan.defaults > 1 else defaults.kept_from(begun, loaded, series)
+    return defaults.kept_from(begun, plan.defaults, loaded, series)
 
 
 def note_kept(loaded: Loaded, report: "CheckReport") -> None:
-    if loaded.kept is not None:
-        report.plan.defaults = 1
-    if loaded.kept:
-        keys = ", ".join(f"{key}: {json.dumps(value)}" for key, value in loaded.kept.items())
+    kept, targets = dict(loaded.kept or {}), report.plan.targets
+    if targets and targets.inherited:
+        kept["adapter.target_modules"] = "all-linear"
+    if kept:
+        keys = ", ".join(f"{key}: {json.dumps(value)}" for key, value in kept.items())
         report.data.notes.append(
             f"An earlier launcher began this, and its defaults stay: {keys}. See CHANGELOG.md."
         )

@@ -18,16 +18,18 @@ from launcher.distributed.world import World
 from launcher.engines.engine import Engine, blocks
 from launcher.models.adapters import freeze_random_factor
 from launcher.models.base import compute_dtype
+from launcher.models.experts import expert_warnings
 from launcher.models.full import Full
 from launcher.models.fused import fuse
 from launcher.models.loading import load
 from launcher.models.weights import Weights
 from launcher.runs.folder import RunFolder, Setup
 from launcher.runs.plan import Plan, Strategy
-from launcher.sizing.strategy import choose
+from launcher.sizing.memory import expected_peak
+from launcher.sizing.strategy import choose, repeated
 from launcher.tasks.choice import task_for
 from launcher.training import metrics
-from launcher.training.adapter import AdapterFormat
+from launcher.training.adapter import AdapterFormat, restore_frozen
 from launcher.training.checkpoints import Checkpoints
 from launcher.training.loop import Loop
 from launcher.training.model import ModelFormat
@@ -49,26 +51,39 @@ def build(
         dtype=str(dtype).removeprefix("torch."),
         longest_example=longest,
         choice=choice,
+        estimated_memory=expected_peak(config, plan.size, world.topology, choice, longest),
     )
-    on_main(world, lambda: run.write("setup", setup))
+    everyone = world
+    on_main(everyone, lambda: run.write("setup", setup))
     if config.federated and choice.engine.kind == "ddp":
         world = world.alone()  # Each rank has the whole model, and trains clients of its own.
 
     model, weights = load(
-        config, plan.model, plan.init_from, data.new_token_ids, world.device, plan.end_tokens
+        config,
+        plan.model,
+        plan.init_from,
+        data.new_token_ids,
+        world.device,
+        plan.end_tokens,
+        plan.targets,
     )
     control.heartbeat()
     if config.federated and config.federated.aggregation == "ffa":
         freeze_random_factor(model, weights)
+        restore_frozen(model, run.rounds.adapter(0), run.saved_step())
     if choice.activation_checkpointing:
         _checkpoint_activations(model.get_base_model(), choice.recomputed_layers)
     for layer in blocks(model):
         fuse(layer)
+    for warning in expert_warnings(model):
+        warn(world, warning)
     task = task_for(config, plan.model, data, model, dtype, world)
     contents = (
         ModelFormat.of(model, task.module, weights, plan.model.path)
         if isinstance(model, Full)
-        else AdapterFormat.of(model, task.module, config.adapter.save_bin)
+        else AdapterFormat.of(
+            model, task.module, config.adapter.save_bin, config.adapter.peft_options
+        )
     )
     engine = start_engine(
         task.module, weights, choice.engine, config.train, plan.size.hidden, world
@@ -77,6 +92,10 @@ def build(
     task.module.eval()
     for warning in task.verify(engine.forward):
         warn(world, warning)
+    setup.batching = task.batching
+    on_main(everyone, lambda: run.write("setup", setup))
+    if everyone.main:
+        print(f"batching: {task.batching}", flush=True)
     return Loop(
         task=task,
         engine=engine,
@@ -103,10 +122,7 @@ def _choose(config: Config, plan: Plan, longest: int, world: World, control: Con
         dist.all_reduce(smallest, dist.ReduceOp.MIN)
         memory = int(smallest)
     choice = on_main(world, lambda: choose(config, plan, world.topology, memory, longest))
-    choice.token_budget = control.token_budget or choice.token_budget
-    if control.activation_checkpointing:
-        choice.activation_checkpointing, choice.recomputed_layers = True, None
-    return choice
+    return repeated(config, plan, world.topology, choice, control)
 
 
 def _checkpoint_activations(base: PreTrainedModel, layers: int | None) -> None:

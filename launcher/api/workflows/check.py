@@ -21,17 +21,19 @@ def check(config: ConfigSource, overrides: Sequence[Override], restart: bool) ->
 def public(report: "CheckReport") -> dict[str, Any]:
     """What `check --json` prints, and `launcher.check` returns."""
     model, choice, data = report.plan.model, report.choice, report.data
-    pinned = report.plan.data
+    pinned, targets, batching = report.plan.data, report.plan.targets, report.plan.batching
     return {
         "model": model.model_dump(mode="json", include={"name", "revision", "path"}),
         "parameters": report.plan.size.parameters,
         "trainable_parameters": report.plan.size.trainable,
+        "targets": targets and targets.model_dump(include={"adapted", "experts", "left_out"}),
         **data.public(),
         "files": [
             f.model_dump(mode="json", include={"path", "side", "rows"}) for f in pinned.files
         ],
         "files_left_out": pinned.left_out,
         "steps": report.steps,
+        "batching": batching and batching.model_dump(),
         "learning_rate": report.learning_rate,
         "nodes": report.topology.nodes,
         "ranks": report.topology.ranks,

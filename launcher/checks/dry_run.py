@@ -1,0 +1,112 @@
+"""Runs a shrunken copy of the model, to choose the adapter's targets and to try it with them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from launcher.artifacts import kinds
+from launcher.artifacts.pinned import PinnedModel
+from launcher.checks import skeleton
+from launcher.config.schema import Config
+from launcher.errors import InputError
+from launcher.models import shrunken
+from launcher.models.experts import expert_warnings
+from launcher.models.full import Full
+from launcher.models.loading import on_copy
+from launcher.models.targets import choose_targets
+from launcher.runs.batching import Batching
+from launcher.runs.size import ModelSize
+from launcher.runs.targets import Targets
+from launcher.tasks.planned import planned_batching
+
+_UNTRIED = (
+    "model.name: no shrunken copy of {} runs on this machine's CPU, so the job will be the first "
+    "to run it. Modules that never learn may get adapters."
+)
+
+
+@dataclass
+class Findings:
+    adapted: Any
+    """The full-size skeleton."""
+    size: ModelSize
+    targets: Targets | None
+    batching: Batching | None
+    warnings: list[str]
+
+
+def examine(
+    config: Config,
+    model: PinnedModel,
+    init_from: PinnedModel | None,
+    new_token_ids: Sequence[int],
+    targets: Targets | None = None,
+    older: bool = False,
+) -> Findings:
+    """`targets` are those of a run that has begun, and `older` says that an old release did it."""
+    base = skeleton.checked_base(config, model, init_from, older)
+    copy = shrunken.build(config, model)
+    if not (targets or config.full):
+        targets = choose_targets(config, model, init_from, base, copy, all_linear=older)
+    adapted, size = skeleton.adapted_skeleton(config, model, init_from, new_token_ids, (), targets)
+    found = Findings(adapted, size, targets, None, list(expert_warnings(adapted)))
+    if copy is None:
+        found.warnings.append(_UNTRIED.format(model.name))
+        return found
+    with shrunken.quietly():
+        if (tried := _tried(config, model, init_from, targets, copy)) is not None:
+            found.batching = planned_batching(tried, kinds.kind(config, model))
+    return found
+
+
+def _tried(
+    config: Config,
+    model: PinnedModel,
+    init_from: PinnedModel | None,
+    targets: Targets | None,
+    copy: PreTrainedModel,
+) -> nn.Module | None:
+    """The copy with its adapter. It has run without one, so a failure now is the adapter's."""
+    if targets is None:
+        return Full(copy, kinds.kind(config, model), ())
+    names = {module: name for name, module in copy.named_modules()}
+    try:
+        adapted = on_copy(config, model, init_from, targets, copy)
+    except InputError:  # It fits the real model, so its blocks do not divide the copy's widths.
+        return None
+    try:
+        with _entered(copy) as inside:
+            loss = shrunken.loss(copy)
+        if loss.requires_grad:
+            loss.backward()
+    except Exception as error:  # A model's own code may raise anything.
+        layers = (getattr(one, "base_layer", one) for one in reversed(inside))
+        where = next((names[one] for one in layers if one in names), "the backward pass")
+        cause = " ".join(str(error).split())[:300]
+        raise InputError(
+            f"adapter: {model.name} runs without this adapter, but with it fails in "
+            f"{where or 'the forward pass'}: {cause} (on a shrunken copy). Keep the adapter off "
+            "the modules there, with adapter.target_modules or adapter.exclude_modules."
+        ) from None
+    adapted.zero_grad()
+    return adapted
+
+
+@contextmanager
+def _entered(model: nn.Module) -> Iterator[list[nn.Module]]:
+    """The modules whose forward has begun and has not returned, outermost first."""
+    inside: list[nn.Module] = []
+
+    def note(entering: bool, module: nn.Module, *_: Any) -> None:
+        inside[:] = [*inside, module] if entering else inside[:-1]
+
+    with ExitStack() as stack:
+        for module in model.modules():
+            stack.enter_context(module.register_forward_pre_hook(partial(note, True)))
+            stack.enter_context(module.register_forward_hook(partial(note, False)))
+        yield inside
