@@ -51,7 +51,7 @@ _WITHOUT_EFFECT = re.compile(
     r"|deepspeed_multinode_launcher|zero3_init_flag|zero3_save_16bit_model|fsdp_version"
     r"|fsdp_(auto_wrap_policy|transformer_layer_cls_to_wrap|backward_prefetch(_policy)?"
     r"|forward_prefetch|cpu_ram_efficient_loading|state_dict_type|sync_module_states"
-    r"|use_orig_params)"
+    r"|use_orig_params|limit_all_gathers)"
 )
 _FSDP1_STRATEGIES = (
     "FULL_SHARD",

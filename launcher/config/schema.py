@@ -38,7 +38,8 @@ class ModelConfig(Section):
     """The dtype of the base's weights. `auto` is float32 on a CPU, and on a GPU bfloat16, or
     float16 if the GPU lacks bfloat16."""
     quantize: Literal["nf4", "int8"] | None = None
-    """Train on a quantized base (QLoRA). This needs the `qlora` extra."""
+    """Quantize the base's linear layers (QLoRA). This needs the `qlora` extra. A base that
+    bitsandbytes saved keeps its own format."""
     new_tokens: list[str] = Field(default_factory=list)
     """Special tokens to add to the tokenizer. Their embeddings are trained and saved."""
     train_end_token: bool = True

@@ -123,13 +123,15 @@ def open_weights(files: Iterable[Path]) -> dict[str, Stored]:
 
 
 def open_base(folder: Path) -> dict[str, Stored]:
-    """A model's tensors. Quantized ones appear as they would in a 16-bit checkpoint."""
+    """A model's tensors. Quantized ones appear as they would in a plain checkpoint."""
     found, files = quantization.layout(folder), open_weights(weight_files(folder))
     if not found:
         return files
     settings = read_settings(folder)
-    half = "float16" in (settings.get("dtype"), settings.get("torch_dtype"))
-    dtype = torch.float16 if half else torch.bfloat16
+    stated = settings.get("dtype") or settings.get("torch_dtype")
+    theirs = quantization.stored_as(folder) in quantization.BITSANDBYTES
+    kept = ("float16", "float32") if theirs else ("float16",)
+    dtype = getattr(torch, stated if stated in kept else "bfloat16")
 
     def read(key: str, rows: slice) -> torch.Tensor:
         return files[key].read(rows)

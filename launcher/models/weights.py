@@ -99,7 +99,7 @@ def load_lazily(
         events.warn(
             f"Loading lazily failed with transformers {transformers.__version__} ({cause}), so "
             "each rank loads the whole model into host memory. The result is the same. If memory "
-            "runs out, use a release of transformers that docs/testing.md lists."
+            "runs out, use a release of transformers that docs/versions.md lists."
         )
     return _load_whole(load, dtype, state)
 

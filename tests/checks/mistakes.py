@@ -114,7 +114,7 @@ WITHOUT_TORCH = {
     "QLoRA under ZeRO-3": Mistake(
         r"model.quantize: does not work with zero3", "engine: {type: zero3}", "model.quantize=nf4"
     ),
-    "QLoRA under FSDP": Mistake(
+    "int8 under FSDP": Mistake(
         r"model.quantize: does not work with fsdp",
         overrides="model.quantize=int8 engine.config=a.yaml",
         files={"a.yaml": "distributed_type: FSDP"},

@@ -117,3 +117,19 @@ def test_nobody_is_asked_whether_to_trust_code(monkeypatch):
     assert dynamic_module_utils.resolve_trust_remote_code(*question)
     with compat.never_asking_for_trust(), pytest.raises(ValueError, match="trust_remote_code"):
         dynamic_module_utils.resolve_trust_remote_code(*question)
+
+
+def test_a_model_tells_whether_its_tensors_were_converted(llama, mixture):
+    models = map(AutoModelForCausalLM.from_pretrained, (llama, mixture))
+    assert list(map(compat.was_converted, models)) == [False, True]
+
+
+def test_keys_that_are_expected_to_be_unused_are_not_reported(llama):
+    class Shallow(LlamaForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            del self.model.layers[1], self.model.norm
+            compat.expect_unused(self, [r"layers\.1\."])
+
+    _, report = Shallow.from_pretrained(llama, output_loading_info=True)
+    assert report["unexpected_keys"] == {"model.norm.weight"}

@@ -8,6 +8,7 @@ from launcher.checks.plan import check
 from launcher.config.engine_file import presets
 from launcher.distributed.control import Control
 from launcher.stages import worker
+from tests.models.test_quantized import NF4
 from tests.ranks import on_ranks
 from tests.training import runs
 
@@ -54,3 +55,27 @@ def test_files_of_other_projects_train_as_they_are(kind, real_data, llama, tmp_p
     assert files
     for file in files:
         assert_trains(file, tmp_path / file.stem, llama, expected)
+
+
+@pytest.mark.slow
+def test_an_fsdp_file_for_qlora_trains_a_4_bit_base(llama, tmp_path):
+    (file := tmp_path / "fsdp.yaml").write_text(
+        "distributed_type: FSDP\n"
+        "fsdp_config:\n"
+        "  fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP\n"
+        "  fsdp_cpu_ram_efficient_loading: true\n"
+        "  fsdp_limit_all_gathers: true\n"
+        "  fsdp_offload_params: true\n"
+        "  fsdp_sharding_strategy: FULL_SHARD\n"
+        "  fsdp_sync_module_states: true\n"
+        "  fsdp_use_orig_params: false\n"
+    )
+    engine = {"config": str(file), "ranks_per_node": 2}
+    run = runs.new_run(tmp_path, llama, engine=engine, model={"quantize": "nf4"})
+    report = check(run.config())
+    assert report.choice.engine.kind == "fsdp"
+    assert not any("ignored" in warning for warning in report.warnings)
+    run.write("plan", report.plan)
+    assert on_ranks(2, _train, run) == [True, True]
+    expected = runs.by_reference(run, quantization_config=NF4, device_map="cpu")
+    runs.assert_matches_reference(run, expected)

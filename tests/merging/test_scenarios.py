@@ -9,7 +9,6 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoTokenizer, BitsAndBytesConfig, GenerationConfig
 
-from launcher.errors import InputError
 from tests import tiny
 from tests.merging import cases
 
@@ -59,8 +58,8 @@ def test_what_was_learnt_on_a_4_bit_base_is_kept_in_unquantized_weights(bases, t
     learnt = losses[0] - losses[-1]
     assert learnt > 1
     assert losses[0] - merged(input_ids=ids, labels=ids).loss > 0.9 * learnt
-    with pytest.raises(InputError, match=r"stored quantized.*--base"):
-        cases.merge(adapter, tmp_path / "other", base=tmp_path / "quantized")
+    cases.merge(adapter, tmp_path / "other", base=tmp_path / "quantized", dtype="float32")
+    assert cases.difference(cases.load(tmp_path / "other"), model) < 1e-4
 
 
 @pytest.mark.parametrize("template", [None, "{{ 'the base has another' }}"])
