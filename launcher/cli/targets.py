@@ -29,7 +29,7 @@ def _listed(counts: dict[str, int]) -> str:
     """Such as `self_attn.{q_proj, v_proj} x 32`."""
     groups = defaultdict(list)
     for name, count in counts.items():
-        parent, dot, own = name.removesuffix(".weight").rpartition(".")
+        parent, dot, own = name.rpartition(".")
         groups[parent + dot, count].append(own)
     return ", ".join(
         parent

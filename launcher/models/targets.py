@@ -270,7 +270,7 @@ class _Chooser:
     def _counted(self, names: Iterable[str]) -> dict[str, int]:
         """By their names within a layer."""
         shared = (self._mixture.listed.get(name, name) for name in names)
-        return dict(Counter(re.sub(r"^.*?\.\d+\.", "", name) for name in shared))
+        return dict(Counter(re.sub(r"^.*?\.\d+\.|\.weight$", "", name) for name in shared))
 
 
 def apply(targets: Targets, adapter: peft.PeftConfig) -> None:
