@@ -142,11 +142,11 @@ def repeated(
     return choice
 
 
-def advice(config: Config, size: ModelSize | None = None) -> str:
+def advice(config: Config, size: ModelSize) -> str:
     ways = ["more GPUs with engine.type: auto"]
     if config.full:
         ways.append("an adapter")
-    elif size and not quantization(config, size) and 2 * quantizable(size) > size.parameters:
+    elif not quantization(config, size) and 2 * quantizable(size) > size.parameters:
         ways.append("model.quantize")  # It leaves a mixture's fused experts as they are.
     return f"Use {', '.join(ways)}, engine.offload or shorter rows."
 
