@@ -1,7 +1,7 @@
 """Runs a shrunken copy of the model, to choose the adapter's targets and to try it with them."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -60,7 +60,8 @@ def examine(
         return found
     with shrunken.quietly():
         if (tried := _tried(config, model, init_from, targets, copy)) is not None:
-            found.batching = planned_batching(tried, kinds.kind(config, model))
+            with suppress(Exception):  # The copy may be at fault, and the job finds it out anyway.
+                found.batching = planned_batching(tried, kinds.kind(config, model))
     return found
 
 

@@ -22,7 +22,6 @@ from launcher.data.cache import FORMAT, Prepared
 from launcher.data.prepare import Summary, summarize
 from launcher.evaluation.needs import require_something_to_measure
 from launcher.federated import checks as federation
-from launcher.migrations.defaults import TODAY
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import PinnedData, Plan, Topology
 from launcher.sizing import memory, strategy
@@ -45,11 +44,11 @@ def check(
     topology: Topology | None = None,
     place: Callable[[str], str] | None = None,
     earlier: Plan | None = None,
-    defaults: int | None = None,
+    older: bool = False,
 ) -> CheckReport:
     """`topology` is given inside an allocation, and `earlier` for a run that is being resumed.
 
-    `defaults` are those of the earlier release that began the run or its series.
+    `older` says that the first release began the run or its series, which keeps its defaults.
     """
     problems, warnings = Problems(place), []
     with problems.gathered():
@@ -112,7 +111,7 @@ def check(
         new_token_ids = summary.new_token_ids
     with problems.gathered():
         targets = begun.targets if begun and not hub.differ(begun.model, model) else None
-        found = dry_run.examine(config, model, init_from, new_token_ids, targets, bool(defaults))
+        found = dry_run.examine(config, model, init_from, new_token_ids, targets, older)
         adapted, size = found.adapted, found.size
     with problems.gathered():
         zero.require_valid_tuning(engine)
@@ -134,7 +133,7 @@ def check(
         batching=found.batching,
         topology=topology,
         longest=_longest(config, model, summary),
-        defaults=defaults or TODAY,
+        defaults=1 if older else 2,
     )
     warnings += summary.warnings + found.warnings
 

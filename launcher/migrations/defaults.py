@@ -1,4 +1,7 @@
-"""Runs and series that began under an earlier release's defaults, which they keep."""
+"""Runs and series that began under the first release's defaults, which they keep.
+
+Their default targets were `all-linear`. The checks resolve that, and the plan holds the result.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -7,8 +10,6 @@ from launcher.artifacts.usage import FIRST_MAX_LENGTH
 from launcher.config.loading import Loaded
 from launcher.config.schema import Config
 
-TODAY = 3
-"""A plan's `defaults`. Up to 2, an adapter's targets were `all-linear` unless they were named."""
 _FIRST = {
     "data.max_length": FIRST_MAX_LENGTH,
     "data.split_by": "row",
@@ -19,13 +20,10 @@ _OF_ONE_RUN = {"federated.leave_out_non_finite": True}
 """A series does not hand these on to its next run."""
 
 
-def kept_from(begun: Config, defaults: int, loaded: Loaded, series: bool) -> Loaded:
+def kept_from(begun: Config, loaded: Loaded, series: bool) -> Loaded:
     """The config with the old default for each key that it leaves out, and that `begun` had so."""
     config = loaded.config
-    if defaults == TODAY or (begun.task.type, begun.full) != (config.task.type, config.full):
-        return loaded
-    loaded = replace(loaded, defaults=defaults)
-    if defaults > 1:
+    if (begun.task.type, begun.full) != (config.task.type, config.full):
         return loaded
     kept: dict[str, Any] = {}
     for key, value in (_FIRST if series else _FIRST | _OF_ONE_RUN).items():

@@ -47,7 +47,7 @@ def checked(loaded: Loaded, restart: bool, topology: Topology | None = None) -> 
         topology=topology,
         place=loaded.place,
         earlier=earlier,
-        defaults=loaded.defaults,
+        older=loaded.kept is not None,
     )
     # This process may stay until the run ends, and torch with transformers takes 350 MiB.
     report = checks() if "torch" in sys.modules else forked.call(checks, "checking the run")

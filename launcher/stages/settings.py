@@ -46,7 +46,7 @@ def as_begun(loaded: Loaded, run: RunFolder, series: bool = False) -> Loaded:
         plan, begun = run.plan(), run.config()
     except InputError:
         return loaded
-    return defaults.kept_from(begun, plan.defaults, loaded, series)
+    return loaded if plan.defaults > 1 else defaults.kept_from(begun, loaded, series)
 
 
 def note_kept(loaded: Loaded, report: "CheckReport") -> None:

@@ -49,13 +49,13 @@ def rehearsed(loaded: Loaded, restart: bool) -> "CheckReport":
 
     config, run = loaded.config, RunFolder(loaded.config.output)
     if Series(run.path).exists():
-        report = check(for_series(loaded).config, place=loaded.place, defaults=loaded.defaults)
+        report = check(for_series(loaded).config, place=loaded.place, older=loaded.kept is not None)
         require_enough_rows(loaded, report.data)
         note_kept(loaded, report)
         return report
     refuse_conflicts(run, loaded, None, restart)
     earlier = earlier_plan(run, restart)
-    report = check(config, place=loaded.place, earlier=earlier, defaults=loaded.defaults)
+    report = check(config, place=loaded.place, earlier=earlier, older=loaded.kept is not None)
     refuse_conflicts(run, loaded, report.plan, restart)
     note_kept(loaded, report)
     if config.retrain != RetrainConfig():

@@ -1,4 +1,4 @@
-"""Where the adapter goes. The references are plain PEFT on the released class, and its gradients."""
+"""Where the adapter goes, compared with plain PEFT on the released class, and its gradients."""
 
 import re
 from functools import cache
