@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 
 from launcher.artifacts.kinds import Kind
 from launcher.models import purpose
-from launcher.models.tokens import make_room
+from launcher.models.tokens import make_room, require_outputs
 
 
 class Full(nn.Module):
@@ -16,6 +16,7 @@ class Full(nn.Module):
     def __init__(self, base: PreTrainedModel, kind: Kind, new_token_ids: Sequence[int]) -> None:
         super().__init__()
         self.base = base
+        require_outputs(base, new_token_ids)
         make_room(base, new_token_ids)
         if kind == "FEATURE_EXTRACTION":  # Nothing uses these, so they could only decay.
             for name in purpose.expendable(base, kind):
