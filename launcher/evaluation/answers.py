@@ -14,6 +14,7 @@ from launcher.data.cache import Examples, Prepared, row_ends
 from launcher.engines.engine import language_model
 from launcher.evaluation.matching import matches
 from launcher.evaluation.results import Answer
+from launcher.models.towers import text_generator
 
 _TOKENS_AT_ONCE = 8192
 
@@ -31,6 +32,7 @@ def answer(
     """Greedily, to the last turn of rows from all over the held-out data."""
     model, settings = language_model(module), config.evaluate or EvaluateConfig()
     assert model is not None
+    model = text_generator(model)
     # Training's packed attention knows neither padding nor a cache.
     model.set_attn_implementation("eager")
     tokenizer = AutoTokenizer.from_pretrained(

@@ -11,7 +11,6 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import ModulesToSaveWrapper
 from transformers import PretrainedConfig, PreTrainedModel
 
-from launcher.artifacts.files import weight_files
 from launcher.compat import bitsandbytes
 from launcher.compat.peft import as_loaded
 from launcher.errors import InputError
@@ -19,7 +18,7 @@ from launcher.merging import skeleton
 from launcher.merging.checkpoint import Checkpoint
 from launcher.merging.inputs import UNGATHERED, AdapterFiles, MergeJob, check_sizes, some
 from launcher.merging.skeleton import plain_name
-from launcher.merging.tensors import Stored, open_weights
+from launcher.merging.tensors import Stored, open_base, open_weights
 
 _OTHER_BASE = "It was probably trained on another model; name that with --base."
 
@@ -76,7 +75,7 @@ def place(job: MergeJob) -> Placement:
     for files in job.adapters:
         skeleton.peft_config(files)
     config = skeleton.base_config(job)
-    base = open_weights(weight_files(job.base.path))
+    base = open_base(job.base.path)
     adapters = [(files, open_weights([files.weights])) for files in job.adapters]
     for files, stored in adapters:
         check_sizes(files.weights, {key: math.prod(t.shape) for key, t in stored.items()})

@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 from launcher.artifacts.kinds import Kind
 from launcher.models import purpose
 from launcher.models.tokens import make_room, require_outputs
+from launcher.models.towers import loose_parameters
 
 
 class Full(nn.Module):
@@ -21,6 +22,8 @@ class Full(nn.Module):
         if kind == "FEATURE_EXTRACTION":  # Nothing uses these, so they could only decay.
             for name in purpose.expendable(base, kind):
                 base.get_submodule(name).requires_grad_(False)
+        for parameter in loose_parameters(base):
+            parameter.requires_grad_(False)
         purpose.freeze_offset(base, kind)
 
     def get_base_model(self) -> PreTrainedModel:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from launcher.migrations.text_only import Renaming
-from launcher.models.towers import is_inside, language_model, towers
+from launcher.models.towers import is_inside, is_stored_in, language_model, towers
 
 _PREFIX = "base_model.model."
 _BODIES = ("model", "language_model.model", "model.language_model")
@@ -42,10 +42,10 @@ def translate(adapter: peft.PeftConfig, base: PreTrainedModel) -> None:
     """Rewrite in place what the config says in the names of the language model alone."""
     for key in (*_LISTS, *_PATTERNS, "trainable_token_indices", "modules_to_tie"):
         if value := getattr(adapter, key, None):
-            setattr(adapter, key, translated(key, value, base))
+            setattr(adapter, key, _translated(key, value, base))
 
 
-def translated(key: str, value: Any, base: PreTrainedModel) -> Any:
+def _translated(key: str, value: Any, base: PreTrainedModel) -> Any:
     moved = renaming(base)
     if not moved.moved:
         return value
@@ -67,13 +67,13 @@ def translated(key: str, value: Any, base: PreTrainedModel) -> Any:
 
 def split_off_towers(tensors: dict[str, Tensor], base: PreTrainedModel) -> dict[str, Tensor]:
     """Take the towers' tensors out of an adapter's. Returns them, unless they change nothing."""
-    paths = [path for name in towers(base) for path in (name, name.removeprefix("model."))]
-    keys = [key for key in tensors if is_inside(key.removeprefix(_PREFIX), paths)]
+    paths = towers(base)
+    keys = [key for key in tensors if is_stored_in(key.removeprefix(_PREFIX), paths)]
     found = {key: tensors.pop(key) for key in keys}
-    return found if any(has_effect(*item) for item in found.items()) else {}
+    return found if any(_has_effect(*item) for item in found.items()) else {}
 
 
-def has_effect(key: str, tensor: Tensor) -> bool:
+def _has_effect(key: str, tensor: Tensor) -> bool:
     """LoRA's random factor does nothing without the other, which starts at zero."""
     return not re.search(r"\.lora_(A|embedding_B)\b", key) and bool(tensor.any())
 

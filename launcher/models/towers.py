@@ -1,13 +1,15 @@
 """The parts of a multimodal model that text never goes through: encoders and their projectors."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
 
-_TEXT_METHODS = (
-    "forward",
+from launcher.compat.transformers import CHANGED, expect_unused
+
+_ACCESSORS = (
     "get_decoder",
     "get_input_embeddings",
     "set_input_embeddings",
@@ -54,12 +56,31 @@ def remove_towers(base: PreTrainedModel) -> None:
         delattr(parent, own)
         vars(parent)[own] = tower if kept & {*tower.parameters()} else tower.to("meta")
     vars(base)["removed_towers"] = found
-    if (writer := text_generator(base)) is not base:
-        vars(base).update({name: getattr(writer, name) for name in _TEXT_METHODS})
+    with suppress(*CHANGED):
+        expect_unused(base, [rf"(^|\.){name.rpartition('.')[2]}\." for name in found])
+    # Some classes around a language model do not lead to its layers, or cannot be called at all.
+    writer = text_generator(base)
+    if writer is not base:
+        vars(base)["forward"] = writer.forward
+    inner = writer if writer.get_output_embeddings() else language_model(base)
+    if inner is not base and inner.get_output_embeddings():
+        vars(base).update({name: getattr(inner, name) for name in _ACCESSORS})
 
 
 def is_inside(name: str, modules: Iterable[str]) -> bool:
     return f"{name}.".startswith(tuple(f"{module}." for module in modules))
+
+
+def is_stored_in(key: str, modules: Iterable[str]) -> bool:
+    """Files of transformers 4 have the towers at the top."""
+    return is_inside(key.removeprefix("model."), [one.removeprefix("model.") for one in modules])
+
+
+def loose_parameters(base: PreTrainedModel) -> list[nn.Parameter]:
+    """Those that lie beside the towers and serve them, such as the embedding of a line break."""
+    text = language_model(base)
+    around = (one for one in base.modules() if one is not text and text in one.modules())
+    return [parameter for one in around for parameter in one.parameters(recurse=False)]
 
 
 def language_model(base: PreTrainedModel) -> PreTrainedModel:

@@ -20,20 +20,27 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from launcher import events
 from launcher.artifacts import quantization
 from launcher.artifacts.files import read_settings, weight_files
 from launcher.artifacts.settings import set_dtype, set_vocabulary
-from launcher.compat.transformers import conversions, convert_back, match_keys, set_conversions
+from launcher.compat.transformers import (
+    CHANGED,
+    conversions,
+    convert_back,
+    match_keys,
+    set_conversions,
+)
 from launcher.config.merge import MergeConfig
 from launcher.engines.engine import MOMENTS, Part, Source
 from launcher.errors import RunError
 from launcher.merging.known import untrained_files
-from launcher.merging.tensors import Spec, Stored, create_weights, open_weights
+from launcher.merging.tensors import Spec, Stored, create_weights, open_base, open_weights
 from launcher.migrations.text_only import Renaming
 from launcher.models import released
 from launcher.models.full import Full
 from launcher.models.tensors import trainable
-from launcher.models.towers import is_inside, towers
+from launcher.models.towers import is_inside, is_stored_in, towers
 from launcher.models.weights import Weights, load_lazily, unmap
 from launcher.training.result import new_result, write_generation_config
 from launcher.training.verification import written
@@ -196,9 +203,12 @@ class ModelFormat:
         """The base's tensors that were never loaded, by their keys in its files."""
         if not self.towers:
             return {}
-        stored = open_weights(weight_files(base))
-        matches = match_keys(self._skeleton(), stored)
-        return {one.key: stored[one.key] for one in matches if is_inside(one.name, self.towers)}
+        stored = open_base(base)
+        try:
+            names = {one.key: one.name for one in match_keys(self._skeleton(), stored)}
+        except CHANGED:
+            return {key: one for key, one in stored.items() if is_stored_in(key, self.towers)}
+        return {key: stored[key] for key, name in names.items() if is_inside(name, self.towers)}
 
     def _write_as_the_base_was(
         self,
@@ -221,14 +231,22 @@ class ModelFormat:
         def empty(key: str) -> Tensor:
             return torch.empty(self.specs[key].shape, dtype=self.specs[key].dtype, device="meta")
 
-        specs = {k: Spec(t.dtype, tuple(t.shape)) for k, t in converted(empty)}
+        try:
+            specs = {k: Spec(t.dtype, tuple(t.shape)) for k, t in converted(empty)}
+            tensors = converted(values)
+        except CHANGED:
+            events.warn(
+                "this version of transformers does not tell how it renamed the base's tensors, so "
+                "the model is saved under its own names, which other programs may not know"
+            )
+            specs, tensors = self.specs, ((key, values(key)) for key in self.specs)
         files = _create(folder, specs | {k: Spec(t.dtype, t.shape) for k, t in untrained.items()})
         for key, source in untrained.items():
             copied = {key: source.read()}
             with written(copied, lambda: lambda own: files[own].read()):
                 files[key].write(0, copied[key])
             heartbeat()
-        for key, tensor in converted(values):
+        for key, tensor in tensors:
             files[key].write(0, tensor.contiguous())
 
     def _write_config(self, folder: Path, dtype: torch.dtype) -> None:
