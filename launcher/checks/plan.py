@@ -103,6 +103,7 @@ def check(
 
     with imports.quickly():
         from launcher.checks import dry_run, end_token, lineage, skeleton, tokenized, zero
+        from launcher.checks.size import counted
 
     begun = earlier if earlier and _has_begun(config) else None
     new_token_ids: list[int] = []
@@ -135,6 +136,7 @@ def check(
         longest=_longest(config, model, summary),
         defaults=1 if older else 2,
     )
+    plan.size = counted(config, plan, topology, adapted)
     warnings += summary.warnings + found.warnings
 
     def sized() -> CheckReport:
@@ -169,11 +171,12 @@ def check(
             plan.end_tokens = end_token.unlearnt(config, model, adapted, summary.stop_token_ids)
         if plan.end_tokens:
             tokens = new_token_ids, plan.end_tokens
-            _, plan.size = skeleton.adapted_skeleton(
+            adapted, plan.size = skeleton.adapted_skeleton(
                 config, model, init_from, *tokens, plan.targets
             )
     problems.stop_if_any()
     if plan.end_tokens:
+        plan.size = counted(config, plan, topology, adapted)
         report = sized()
         report.data.notes.append(_END_TOKEN.format(", ".join(map(str, plan.end_tokens))))
 

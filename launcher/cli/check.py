@@ -81,6 +81,12 @@ def _lines(report: "CheckReport", brief: bool) -> Iterator[tuple[str, str]]:
         each = ", ".join(f"{name} {format_size(n)}" for name, n in report.estimates.items())
         limit = f" (a GPU has {format_size(report.device_memory)})" if report.device_memory else ""
         yield "Memory", f"estimated per rank: {each}{limit}"
+    if size.not_counted:
+        yield (
+            "Note",
+            f"The activations could not be counted ({size.not_counted}), so a formula for Llama's "
+            "layers estimates them.",
+        )
     for note in data.notes:
         yield "Note", note
 

@@ -40,6 +40,7 @@ def public(report: "CheckReport") -> dict[str, Any]:
         "engine": engine_name(choice.engine),
         **choice.model_dump(exclude={"engine"}),
         "memory_per_device": report.estimates,
+        "memory_counted": report.plan.size.activations is not None,
         "host_memory": report.host_memory,
         "example": [{"text": text, "trained": trained} for text, trained in data.example],
         "warnings": report.warnings,
