@@ -21,6 +21,7 @@ SETTINGS = (
     *("*token*.json", "vocab*", "merges.txt", "*.model", "*.tiktoken"),
     *("chat_template*", "additional_chat_templates/*"),
     *("modules.json", "[1-9]_*/*"),
+    "spk_dict.pt",  # The voices of a model that speaks. transformers does not load it without them.
 )
 
 

@@ -75,7 +75,9 @@ def engine(config: Config, plan: Plan, device_memory: int | None) -> EngineReque
 def memory(config: Config, plan: Plan) -> int:
     """Bytes of host memory. A GPU of unknown size is taken for a small one."""
     config, plan = frozen(on_one_rank(config), plan)
-    config = unquantized(config) if config.merges else config
+    if config.merges:
+        size = plan.size.model_copy(update={"stored_quantized": None})
+        config, plan = unquantized(config), plan.model_copy(update={"size": size})
     if config.merge and config.merge.dtype in ("auto", "float32"):
         config = in_float32(config)  # The result may be stored so.
     rank = topology.planned(config)

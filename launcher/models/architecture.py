@@ -10,6 +10,7 @@ from launcher.artifacts import kinds
 from launcher.artifacts.pinned import PinnedModel
 from launcher.compat.transformers import from_config
 from launcher.config.schema import Config
+from launcher.errors import InputError
 from launcher.models import purpose
 from launcher.models.towers import without_towers
 
@@ -66,6 +67,11 @@ def _class(config: Config, model: PinnedModel, architecture: PreTrainedConfig) -
         released = _generating_class(architecture)
     else:
         released = _mapped(_MAPPINGS[kind], architecture) if architecture.sub_configs else None
+    if kind == "FEATURE_EXTRACTION" and released and issubclass(released, GenerationMixin):
+        raise InputError(
+            f"AutoModel loads {model.name} with its head, so it gives logits and no hidden states "
+            "to pool. Use another base, or task.type reranker."
+        )
     if released is None:
         return auto
     return without_towers(released) if architecture.sub_configs else released

@@ -15,7 +15,7 @@ from launcher.errors import InputError
 from launcher.models import loading
 from launcher.models.head import Head
 from launcher.models.tensors import saved_tensors
-from launcher.models.towers import is_inside, towers
+from launcher.models.towers import is_inside, remove_towers, towers
 from launcher.training.adapter import AdapterFormat
 from tests import tiny
 from tests.families import catalog
@@ -44,7 +44,7 @@ def load(base, new_token_ids=(), task="sft", quantize=None, **adapter):
     loading.skeleton(config, hub.pin(str(base)), first, new_token_ids)
     cpu = torch.device("cpu")
     model, weights = loading.load(config, hub.pin(str(base)), first, new_token_ids, cpu)
-    for parameter in () if quantize else model.parameters():
+    for parameter in model.parameters():
         weights.place(parameter, cpu)
     return model.eval()
 
@@ -91,6 +91,20 @@ def test_towers_are_neither_read_nor_held(task, quantize, family, tmp_path):
     assert not any(is_inside(key, towers(inner)) for key in inner.state_dict())
     assert all(one.is_meta for tower in towers(inner).values() for one in tower.parameters())
     assert inner(input_ids=IDS)[0].isfinite().all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "mapping"),
+    [("Qwen3.5", {r"^model\.language_model": "model"}), ("Llama 4", {r"^language_model\.": ""})],
+)
+def test_the_language_model_alone_takes_the_adapter_as_the_manual_says(
+    name, mapping, family, tmp_path
+):
+    model = disturb(load(base := family(name)))
+    text = transformers.AutoModelForCausalLM.from_pretrained(base)
+    loaded = peft.PeftModel.from_pretrained(text, save(model, tmp_path / "a"), key_mapping=mapping)
+    torch.testing.assert_close(logits(loaded), logits(model), atol=1e-4, rtol=0)
 
 
 def test_a_head_scales_and_caps_like_the_model(family):
@@ -187,3 +201,19 @@ def test_a_fully_trained_release_keeps_its_class_towers_and_names(name, engine, 
     changed = [k for k, one in new.state_dict().items() if not one.equal(old.state_dict()[k])]
     assert changed and towers(new)
     assert not any(is_inside(key, towers(new)) for key in changed)
+
+
+def test_a_part_that_embeds_tokens_is_no_tower():
+    """Gemma 3n calls two for any text. Its vision tower needs timm, so another stands in for it."""
+    rows, audio = tiny.VOCABULARY, {"hidden_size": 16, "conf_num_hidden_layers": 1}
+    config = transformers.Gemma3nConfig(
+        text_config=catalog.FAMILIES["Gemma 3n text"].config(),
+        audio_config=audio | {"vocab_offset": rows + 8, "vocab_size": 5},
+    )
+    config.vision_config = catalog.FAMILIES["Gemma 3"].config().vision_config
+    config.vision_config.update({"vocab_offset": rows + 4, "vocab_size": 4, "rms_norm_eps": 1e-6})
+    model = transformers.Gemma3nForConditionalGeneration(config).eval()
+    expected = logits(model)
+    remove_towers(model)
+    assert set(towers(model)) == {"model.vision_tower", "model.audio_tower"}
+    assert torch.equal(logits(model), expected)
