@@ -55,8 +55,8 @@ def _translated(key: str, value: Any, base: PreTrainedModel) -> Any:
         known = not isinstance(given, str) or any(f".{one}".endswith(f".{given}") for one in names)
         return given if known else moved.name(given)
 
-    if isinstance(value, str):
-        return set(_as_on_text(value, value, base)) or value
+    if isinstance(value, str):  # Such an expression is for modules alone.
+        return set(_as_on_text(value, value, base)) & dict(base.named_modules()).keys() or value
     if key in _PATTERNS:
         found = {one: _as_on_text(one, rf"(.*\.)?({one})", base) for one in value}
         return {"|".join(map(re.escape, found[one])) or one: value[one] for one in value}

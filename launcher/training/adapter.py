@@ -131,8 +131,9 @@ class AdapterFormat:
     def _stored_keys(self, folder: Path, file: Any) -> dict[str, str]:
         """An earlier release may have used other names, and adapted modules that never learn."""
         stored = self.renaming.keys(file.keys())
-        spare = (stored[key] for key in stored.keys() - self.shapes.keys() if ".lora_" in key)
-        lost = [key for key in spare if _is_trained_factor(key, file.get_tensor(key))]
+        began_at_zero = getattr(self.config, "init_lora_weights", None) in (True, "gaussian")
+        spare = stored.keys() - self.shapes.keys() if began_at_zero else ()
+        lost = [key for key in spare if ".lora_B." in key and file.get_tensor(stored[key]).any()]
         if odd := [*lost, *(self.names.keys() - stored.keys())]:
             raise RunError(
                 f"{folder} and this run's adapter differ in {min(odd)}. Finish the run with the "
@@ -184,10 +185,6 @@ class AdapterFormat:
                 "Training did not change the adapter. Check that the run is longer than its first "
                 "warm-up step, and that adapter.target_modules names layers that text goes through."
             )
-
-
-def _is_trained_factor(key: str, tensor: Tensor) -> bool:
-    return ".lora_B." in key and bool(tensor.any())
 
 
 def restore_frozen(model: peft.PeftModel, first_round: Path, saved_step: int) -> None:

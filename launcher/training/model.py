@@ -242,7 +242,7 @@ class ModelFormat:
             specs, tensors = self.specs, ((key, values(key)) for key in self.specs)
         files = _create(folder, specs | {k: Spec(t.dtype, t.shape) for k, t in untrained.items()})
         for key, source in untrained.items():
-            copied = {key: source.read()}
+            copied = {key: source.read().to(source.dtype)}
             with written(copied, lambda: lambda own: files[own].read()):
                 files[key].write(0, copied[key])
             heartbeat()

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from launcher.artifacts import hub
 from launcher.config.schema import Config
-from launcher.errors import InputError
+from launcher.errors import InputError, RunError
 from launcher.models import loading
 from launcher.models.head import Head
 from launcher.models.tensors import saved_tensors
@@ -203,17 +203,36 @@ def test_a_fully_trained_release_keeps_its_class_towers_and_names(name, engine, 
     assert not any(is_inside(key, towers(new)) for key in changed)
 
 
-def test_a_part_that_embeds_tokens_is_no_tower():
+def test_a_part_that_embeds_tokens_is_no_tower(monkeypatch):
     """Gemma 3n calls two for any text. Its vision tower needs timm, so another stands in for it."""
     rows, audio = tiny.VOCABULARY, {"hidden_size": 16, "conf_num_hidden_layers": 1}
     config = transformers.Gemma3nConfig(
         text_config=catalog.FAMILIES["Gemma 3n text"].config(),
         audio_config=audio | {"vocab_offset": rows + 8, "vocab_size": 5},
+        vision_config={"hidden_size": 16, "vocab_offset": rows + 4, "vocab_size": 4},
     )
-    config.vision_config = catalog.FAMILIES["Gemma 3"].config().vision_config
-    config.vision_config.update({"vocab_offset": rows + 4, "vocab_size": 4, "rms_norm_eps": 1e-6})
+    real, theirs = transformers.AutoModel.from_config, config.vision_config
+    stand_in = catalog.FAMILIES["Gemma 3"].config().vision_config
+    monkeypatch.setattr(
+        transformers.AutoModel,
+        "from_config",
+        lambda config: real(stand_in if config is theirs else config),
+    )
     model = transformers.Gemma3nForConditionalGeneration(config).eval()
     expected = logits(model)
     remove_towers(model)
     assert set(towers(model)) == {"model.vision_tower", "model.audio_tower"}
     assert torch.equal(logits(model), expected)
+
+
+@pytest.mark.parametrize("trained", [True, False])
+def test_a_checkpoint_loses_only_what_never_learnt(trained, llama, tmp_path):
+    wider = load(llama, target_modules=["q_proj", "v_proj"])
+    folder = save(disturb(wider) if trained else wider, tmp_path / "checkpoint")
+    model = load(llama, target_modules=["q_proj"])
+    contents = AdapterFormat.of(model, model)
+    if trained:
+        with pytest.raises(RunError, match=r"differ in .*v_proj"):
+            contents.read(folder)
+    else:
+        assert contents.read(folder).keys() == saved_tensors(model).keys()
