@@ -16,6 +16,7 @@ from launcher.models.packing import Packing
 
 PACKED = "launcher_packed"
 _LONG = 512
+_NEEDLESS = {"position_ids", "cache_position", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k"}
 
 
 def packed_attention(
@@ -30,12 +31,14 @@ def packed_attention(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     packing: Packing | None = None,
-    **_: Any,
+    **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes (1, heads, tokens, width), and returns (1, tokens, heads, width)."""
     # A model that loses the keyword on the way leaks, which the probe at the start then finds.
     packing = packing or Packing([query.shape[2]])
     packing.windows.add(sliding_window)
+    others["attention_mask"] = attention_mask
+    packing.ignored |= {name for name in others.keys() - _NEEDLESS if torch.is_tensor(others[name])}
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     # Under autocast, float32 norms or position encodings leave queries and keys wider.
     query, key, value = (

@@ -102,6 +102,8 @@ class Probe:
             (found,) = self._unless_false_alarm([self.example], [found])
         if not self.everywhere(self.alike(found, self.expected)):
             return "packed examples would influence each other"
+        if packing.ignored:  # It may matter only in longer examples, or once it is trained.
+            return f"its attention takes its own {min(packing.ignored)}"
         window = _declared_window(batcher)
         if window and not (packing.causal and window in packing.windows):
             return "its sliding window exists only as a mask"

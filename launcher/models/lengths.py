@@ -30,13 +30,15 @@ class OwnLengths:
         self._lengths: Sequence[int] = ()
         self._owners: Tensor | None = None
         self._modes = ExitStack()
-        rotaries = [module for module in model.modules() if _is_scaled_rotary(module)]
+        # A rotary module may know better than the config, as with a fixed NTK `alpha`.
+        rotaries = [module for module in model.modules() if hasattr(module, "rope_type")]
         self.complete = bool(rotaries) or not self._scaled
         """False if a model's own code scales its positions out of reach."""
-        for module in rotaries:
+        for module in filter(_is_scaled, rotaries):
+            self.complete &= "position_ids" in inspect.signature(module.forward).parameters
             module.register_forward_hook(self._rotate, with_kwargs=True)
         for module in model.modules():
-            if type(module).__name__.endswith("Indexer"):
+            if _selects_keys(type(module)):
                 module.register_forward_pre_hook(self._enter_indexer)
                 module.register_forward_hook(self._leave_indexer, always_call=True)
 
@@ -62,8 +64,8 @@ class OwnLengths:
 
     def _rotate(self, rotary: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
         call, owners = inspect.signature(rotary.forward).bind(*args, **kwargs), self._owners
-        positions = call.arguments["position_ids"]
-        if owners is None or positions.shape[-1] != owners.shape[1]:
+        positions = call.arguments.get("position_ids")
+        if owners is None or positions is None or positions.shape[-1] != owners.shape[1]:
             return output
 
         def at(positions: Tensor) -> tuple[Tensor, ...]:
@@ -117,9 +119,14 @@ class _OwnTopK(TorchFunctionMode):
         return type(result)((values, indices))
 
 
-def _is_scaled_rotary(module: nn.Module) -> bool:
-    kinds = getattr(module, "rope_type", None)
-    scaled = any(
-        kind in _SCALED for kind in (kinds.values() if isinstance(kinds, dict) else [kinds])
-    )
-    return scaled and "position_ids" in inspect.signature(module.forward).parameters
+def _selects_keys(kind: type) -> bool:
+    """An indexer, or attention that takes the top-k itself."""
+    if not kind.__name__.endswith("Attention"):
+        return kind.__name__.endswith("Indexer")
+    methods = [inspect.unwrap(one) for one in vars(kind).values() if inspect.isfunction(one)]
+    return any("topk" in method.__code__.co_names for method in methods)
+
+
+def _is_scaled(rotary: Any) -> bool:
+    kinds = rotary.rope_type.values() if isinstance(rotary.rope_type, dict) else [rotary.rope_type]
+    return any(kind in _SCALED for kind in kinds)

@@ -24,6 +24,8 @@ class Packing:
     """Where in the row the whole examples' tokens are, unless no prefix is shared."""
     windows: set[int | None] = field(default_factory=set)
     """The sliding windows that the layers asked for."""
+    ignored: set[str] = field(default_factory=set)
+    """The names of tensors that layers gave their attention, which had no effect."""
     _edges: tuple[Tensor, Tensor] | None = None
 
     def __post_init__(self) -> None:
