@@ -9,6 +9,7 @@ import torch
 from launcher.models.lengths import OwnLengths
 from launcher.tasks.planned import planned_batching
 from launcher.tasks.pooling import Pooled
+from tests import tiny
 from tests.families import catalog
 from tests.matrix import slow_except
 from tests.tasks import alone
@@ -60,6 +61,13 @@ def test_an_indexer_breaks_ties_as_it_does_alone(name, heads, tmp_path, monkeypa
     monkeypatch.setattr(OwnLengths, "_enter_indexer", lambda *_: None)
     with pytest.raises(AssertionError):
         batched(family(name, tmp_path, **{heads: 1}))
+
+
+def test_attention_with_a_mask_of_its_own_is_not_packed(tmp_path):
+    """Doge's hides keys only in rows that are longer than the probe's."""
+    base = tiny.model(tmp_path, "doge", keep_window_size=50)
+    task, _ = batched(alone.adapted(catalog.released(base, attn_implementation=None)))
+    assert task.batching.mode == "padded" and "attention_mask" in task.batching.reason
 
 
 def test_bidirectional_attention_gets_a_mask(tmp_path):

@@ -41,7 +41,6 @@ def mean_loss(task, examples):
         ("granite", {"logits_scaling": 4.0, "attention_dropout": 0.5}, True),
         ("cohere", {"logit_scale": 0.5}, True),
         ("llama4_text", {"intermediate_size_mlp": 32, **EXPERTS}, False),
-        ("doge", {"keep_window_size": 40}, False),  # Its own mask hides keys from then on.
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, False),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, True),
     ],
