@@ -25,8 +25,8 @@ from launcher.runs.targets import Targets
 from launcher.tasks.planned import planned_batching
 
 _UNTRIED = (
-    "model.name: no shrunken copy of {} runs on this machine's CPU, so the job will be the first "
-    "to run it. Modules that never learn may get adapters."
+    "model.name: no shrunken copy of {} could be trained on this machine's CPU, so the job will be "
+    "the first to try it."
 )
 
 
@@ -55,11 +55,11 @@ def examine(
         targets = choose_targets(config, model, init_from, base, copy, all_linear=older)
     adapted, size = skeleton.adapted_skeleton(config, model, init_from, new_token_ids, (), targets)
     found = Findings(adapted, size, targets, None, list(expert_warnings(adapted)))
-    if copy is None:
-        found.warnings.append(_UNTRIED.format(model.name))
-        return found
     with shrunken.quietly():
-        if (tried := _tried(config, model, init_from, targets, copy)) is not None:
+        tried = None if copy is None else _tried(config, model, init_from, targets, copy)
+        if tried is None:
+            found.warnings.append(_UNTRIED.format(model.name))
+        else:
             with suppress(Exception):  # The copy may be at fault, and the job finds it out anyway.
                 found.batching = planned_batching(tried, kinds.kind(config, model))
     return found
@@ -72,20 +72,22 @@ def _tried(
     targets: Targets | None,
     copy: PreTrainedModel,
 ) -> nn.Module | None:
-    """The copy with its adapter. It has run without one, so a failure now is the adapter's."""
+    """The copy with its adapter. None if the copy, and not the adapter, is at fault."""
     if targets is None:
         return Full(copy, kinds.kind(config, model), ())
     names = {module: name for name, module in copy.named_modules()}
     try:
         adapted = on_copy(config, model, init_from, targets, copy)
     except InputError:  # It fits the real model, so its blocks do not divide the copy's widths.
-        return None
+        again = shrunken.build(config, model)
+        return None if again is None else Full(again, kinds.kind(config, model), ())
     try:
-        with _entered(copy) as inside:
-            loss = shrunken.loss(copy)
-        if loss.requires_grad:
-            loss.backward()
+        shrunken.train_once(copy)
     except Exception as error:  # A model's own code may raise anything.
+        if not _trains_alone(config, model):
+            return None
+        with suppress(Exception), _entered(copy) as inside:
+            shrunken.loss(copy)
         layers = (getattr(one, "base_layer", one) for one in reversed(inside))
         where = next((names[one] for one in layers if one in names), "the backward pass")
         cause = " ".join(str(error).split())[:300]
@@ -94,8 +96,15 @@ def _tried(
             f"{where or 'the forward pass'}: {cause} (on a shrunken copy). Keep the adapter off "
             "the modules there, with adapter.target_modules or adapter.exclude_modules."
         ) from None
-    adapted.zero_grad()
     return adapted
+
+
+def _trains_alone(config: Config, model: PinnedModel) -> bool:
+    with suppress(Exception):
+        if (copy := shrunken.build(config, model)) is not None:
+            shrunken.train_once(copy.requires_grad_(True))
+            return True
+    return False
 
 
 @contextmanager

@@ -61,6 +61,12 @@ def plan_warnings(config: Config, report: CheckReport) -> Iterator[str]:
             f"{format_size(report.device_memory)}, and may run out. "
             f"{strategy.advice(config, report.plan.size)}"
         )
+    size = report.plan.size
+    if config.model.quantize and 2 * memory.quantizable(size) < size.parameters - size.embedding:
+        yield (
+            f"model.quantize: shrinks only {memory.quantizable(size) / size.parameters:.0%} of "
+            "this model's weights, because bitsandbytes leaves fused experts at 16 bits."
+        )
     asked = config.slurm and config.slurm.memory
     if asked and asked < report.host_memory / memory.MARGIN:
         yield (

@@ -22,8 +22,10 @@ def call_adapted_outputs(base: nn.Module) -> None:
 
 @cache
 def _has_fused_path(layer: type) -> bool:
-    with suppress(OSError, TypeError):
-        return "outproj_weight" in inspect.getsource(layer)
+    methods = (one for own in layer.__mro__ if own is not nn.Module for one in vars(own).values())
+    with suppress(OSError):
+        sources = map(inspect.getsource, filter(inspect.isfunction, methods))
+        return any("outproj_weight" in source for source in sources)
     return False
 
 

@@ -38,7 +38,7 @@ def mixture_of(base: PreTrainedModel) -> Mixture:
         named = "expert" in f"{name} {type(module).__name__}".lower()
         if fused := list(_stacks(name, module, counts, named)):
             found.fused += [f"{name}.{own}" for own, _ in fused]
-            holders[_holder(name)] = len(fused[0][1])
+            holders[name] = holders[_holder(name)] = len(fused[0][1])
         elif _is_list(module) and (named or len(module) in counts):
             for own, layer in module.named_modules():
                 if isinstance(layer, nn.Linear):

@@ -1,8 +1,8 @@
 """A copy of an architecture that is small enough to run on a login node, with random weights.
 
 It keeps every layer, so each module has the name and the part that it has in the real model. The
-widths, the vocabulary and the numbers of heads and experts shrink. A head keeps its size, on which
-the rotary settings depend.
+widths, the vocabulary and the numbers of heads and experts shrink. An attention head keeps its
+size, on which the rotary settings depend.
 """
 
 import copy
@@ -10,14 +10,16 @@ import math
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from fractions import Fraction
-from inspect import signature
+from functools import partial
+from inspect import Parameter, signature
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from torch.utils.checkpoint import checkpoint
+from transformers import GradientCheckpointingLayer, PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging
 
 from launcher.artifacts.pinned import PinnedModel
@@ -30,13 +32,14 @@ TOKENS = 16
 _VOCABULARY = 512
 
 _CAPS = {
-    r"vocab\w*_size": _VOCABULARY,
+    r"vocab\w*_size|vocab$": _VOCABULARY,
     r"experts_per_tok|(expert|moe|router)\w*_(top_?)?k$|top_?k_experts|^top_k$"
     r"|(active|selected)_experts": 2,
     r"shared_experts?$|^n_group$|^num_expert_group$|^topk_group$": 1,
     r"experts$|expert_(num|count)$": 4,
     r"(?<!value)_groups$": 2,
-    r"intermediate|ffn\w*_(size|dim)|^d_ff$|^dff$|n_inner|ff_dim|_rank$|per_layer_input$": 64,
+    r"intermediate|ffn\w*_(size|dim)|^d_ff$|^dff$|n_inner|ff_dim|rank$|per_layer_input$": 64,
+    r"^linear_\w*head_dim$": 32,
     r"state_size$|d_state$|(?<!attention_)chunk_size$": 8,
     r"compress\w*_(rate|ratio)": 4,
 }
@@ -47,25 +50,24 @@ _WIDTH = re.compile(r"hidden_(size|dim)$|d_(model|ssm|inner)$|embed\w*_(size|dim
 
 
 def build(config: Config, model: PinnedModel) -> PreTrainedModel | None:
-    """The smallest copy that runs forward and backward, frozen and in float32 on the CPU.
+    """The smallest copy that runs, frozen and in float32 on the CPU.
 
     None says nothing against the model: the shrinking may be at fault, or it may need a GPU.
     """
     settings = architecture.settings(config, model)
-    for scale in _scales(settings.get_text_config()):
+    for scale in [*_scales(settings.get_text_config()), None]:
         with suppress(Exception), quietly():  # A model's own code may raise anything.
             small = copy.deepcopy(settings)
             small.dtype = small.get_text_config().dtype = torch.float32
-            _shrink(small.get_text_config(), scale)
+            if scale:
+                _shrink(small.get_text_config(), scale)
             with torch.device("meta"):
                 base = architecture.build(config, model, small)
             if base.num_parameters() > MOST_PARAMETERS:
                 continue
             _fill(base)
-            embedding = base.get_input_embeddings().requires_grad_(True)
-            loss(base).backward()
-            embedding.zero_grad()
-            return base.requires_grad_(False)
+            loss(base)
+            return base
     return None
 
 
@@ -74,10 +76,24 @@ def loss(base: PreTrainedModel, tokens: int = TOKENS) -> Tensor:
     rows = min(len(base.get_input_embeddings().weight), _VOCABULARY)
     ids = 3 + torch.arange(tokens)[None] * 7 % (rows // 2)
     base.train()
-    options = {"use_cache": False} if "use_cache" in signature(base.forward).parameters else {}
+    taken = signature(base.forward).parameters
+    caches = "use_cache" in taken or any(p.kind is Parameter.VAR_KEYWORD for p in taken.values())
+    options = {"use_cache": False} if caches else {}
     output = base(input_ids=ids, return_dict=True, **options)
     values: Tensor = output["logits" if "logits" in output else "last_hidden_state"]
     return values.float().square().mean()
+
+
+def train_once(base: PreTrainedModel) -> None:
+    """A forward and a backward pass, which holds the activations of one layer at a time."""
+    with ExitStack() as stack:
+        for layer in base.modules():
+            if isinstance(layer, GradientCheckpointingLayer):
+                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+                stack.callback(delattr, layer, "forward")
+        if (value := loss(base)).requires_grad:
+            value.backward()
+    base.zero_grad()
 
 
 @contextmanager
@@ -109,12 +125,19 @@ def _scales(text: PreTrainedConfig) -> list[Fraction]:
     main = next((n for name in names if (n := numbers.get(text.attribute_map.get(name, name)))), 0)
     least = Fraction(2, main) if main else Fraction(128, max(widths))
     shared = math.gcd(*heads, *widths)
-    whole = max(n for n in range(1, shared + 1) if shared % n == 0 and (n == 1 or n * least <= 1))
+    most = min(1 / least, min(heads, default=shared) // 2)
+    whole = max((n for n in range(1, int(most) + 1) if shared % n == 0), default=1)
     return list(dict.fromkeys([min(least, Fraction(1)), Fraction(1, whole), Fraction(1)]))
 
 
 def _shrink(text: PreTrainedConfig, scale: Fraction) -> None:
+    by_layer = text.to_dict().get("per_layer_config") or {}
     vars(text).update({key: _smaller(key, value, scale) for key, value in vars(text).items()})
+    if by_layer:
+        text.per_layer_config = {
+            layer: {key: _smaller(key, value, scale) for key, value in own.items()}
+            for layer, own in by_layer.items()
+        }
 
 
 def _smaller(key: str, value: Any, scale: Fraction) -> Any:

@@ -139,7 +139,9 @@ class _Chooser:
             elif self._is_unsupported(adapter, name):
                 asked.left_out[name] = "unsupported"
         if default:  # Those that are no linear layers.
-            weights = (one for one in self._parameters if one in self._mixture.routers)
+            weights = (
+                n for n in self._parameters if n in self._mixture.routers and "bias" not in n
+            )
             for name in weights:
                 if self._parameters[name].ndim == 2 and _owner(name) not in asked.left_out:
                     asked.left_out[name] = "router"

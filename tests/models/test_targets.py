@@ -243,7 +243,7 @@ def test_an_adapter_that_breaks_the_forward_pass_is_refused_with_the_place(famil
 def test_a_model_of_which_no_copy_runs_is_not_refused(family, monkeypatch):
     monkeypatch.setattr(shrunken, "MOST_PARAMETERS", 0)
     found = examine(config(), family("DeepSeek-V3.2"), None, [])
-    assert "the job will be the first to run it" in found.warnings[0]
+    assert "the job will be the first to try it" in found.warnings[0]
     assert left_out(found.targets).keys() == {"experts", "router", "indexer"}
 
 
@@ -273,3 +273,12 @@ def test_a_fused_state_space_kernel_does_not_bypass_the_adapter(family, monkeypa
     )
     assert not all(learning(plain).values())
     assert all(learning(ours).values())
+
+
+def test_a_backward_pass_that_fails_without_the_adapter_too_refuses_nothing(family, monkeypatch):
+    def forward(self, x):
+        return self.down_proj(self.up_proj(x)).sigmoid().mul_(2)
+
+    monkeypatch.setattr("transformers.models.llama.modeling_llama.LlamaMLP.forward", forward)
+    monkeypatch.setattr(shrunken, "checkpoint", lambda f, *a, use_reentrant, **k: f(*a, **k))
+    assert "the job will be the first" in examine(config(), family("Llama 3"), None, []).warnings[0]
