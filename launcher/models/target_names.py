@@ -7,13 +7,17 @@ from functools import cache
 from typing import Any
 
 import peft
-from torch import nn
+from transformers import PreTrainedModel
 
 from launcher.compat.peft_targets import rewritten
+from launcher.models.towers import towers
 
 
 def selecting(
-    adapter: peft.PeftConfig, base: nn.Module, modules: Collection[str], parameters: Collection[str]
+    adapter: peft.PeftConfig,
+    base: PreTrainedModel,
+    modules: Collection[str],
+    parameters: Collection[str],
 ) -> dict[str, Any]:
     """Lists of names, never a regular expression, which PEFT widens on some mixtures."""
 
@@ -28,6 +32,9 @@ def selecting(
 
     others = {name for name, _ in base.named_modules()}.difference(modules)
     can_exclude = hasattr(adapter, "exclude_modules")
+    if not can_exclude:  # Otherwise the towers are excluded when the config is saved.
+        for path, tower in towers(base).items():
+            others.update(name for name, _ in tower.named_modules(prefix=path))
     names = _endings(modules, others, is_plain, can_exclude)
     ends = tuple(f".{name}" for name in names)
     other_parameters = {name for name, _ in base.named_parameters()}.difference(parameters)

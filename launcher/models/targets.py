@@ -80,6 +80,8 @@ class _Chooser:
 
     def choose(self, section: AdapterConfig, adapter: Any, all_linear: bool) -> Targets:
         default = _is_default(section)
+        if all_linear and False in map(vars(adapter).get, ("init_lora_weights", "init_weights")):
+            self._reach.idle = set()  # Random adapters there are a part of what has been trained.
         chosen = self._select(section, adapter, default and not all_linear)
         modules = [name for name in chosen.names if name in self._modules]
         parameters = [name for name in chosen.names if name not in self._modules]
@@ -88,6 +90,7 @@ class _Chooser:
         if default and all_linear:
             targets.inherited = {*chosen.names} != {*self._select(section, adapter, True).names}
         literal = not _is_all_linear(adapter) and self._named(adapter) == chosen.names
+        literal &= hasattr(adapter, "exclude_modules") or not any(self._in_towers(adapter))
         if literal and self._read(adapter, section.experts).names == chosen.names:
             return targets  # The user's own words say it.
         targets.options = selecting(adapter, self._base, modules, parameters)

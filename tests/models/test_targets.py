@@ -91,6 +91,18 @@ def test_plain_peft_finds_the_same_targets_and_all_of_them_learn(family, tmp_pat
     assert sum(".experts." in key for key in ours) == (2 * len(stacks) if experts else 0)
 
 
+def test_an_adapter_type_that_cannot_exclude_modules_is_kept_off_the_towers(family, tmp_path):
+    options = {"type": "road", "group_size": 8, "target_modules": ["q_proj"]}
+    ours, plain = stored(family("Gemma 3"), tmp_path, **options)
+    assert len(ours) == 4 and shapes(ours) == shapes(peft.get_peft_model_state_dict(plain))
+
+
+def test_an_older_run_keeps_idle_adapters_only_if_they_change_the_model(family):
+    model, key = family("DeepSeek-V3.2"), "self_attn.indexer.wk"
+    assert key not in planned(model, older=True).adapted
+    assert key in planned(model, older=True, init_lora_weights=False).adapted
+
+
 def test_a_long_list_of_names_does_not_become_one_that_peft_takes_for_experts(family, tmp_path):
     names = [f"layers.{n}.mlp.shared_experts.{one}" for n in range(1, 8) for one in MLP]
     ours, plain = stored(family("GLM-4.5", num_hidden_layers=9), tmp_path, target_modules=names)
