@@ -77,10 +77,12 @@ def subjects(run: RunFolder, config: Config, current: RunFolder | None) -> dict[
         _trained(run, config, data, plan.model),
         config.model_copy(update={"adapter": AdapterConfig(**fresh)}),
     )
+    # Targets that were an initial adapter's say nothing about a fresh one.
+    anew = {"init_from": None, "targets": None} if plan.init_from else {}
     base = Subject(
         plan.model.name,
         unquantized(plain) if candidate.whole else plain,
-        plan.model_copy(update={"init_from": None, "data": data, "end_tokens": []}),
+        plan.model_copy(update=anew | {"data": data, "end_tokens": []}),
         plan.model.path,
     )
     found: dict[Role, Subject] = {"base": base}
@@ -108,6 +110,7 @@ def _trained(run: RunFolder, asked: Config, data: PinnedData, base: PinnedModel)
     tokenizer = _tokenizer(run) if has_adapter else None
     plan.data = data.model_copy(update={"template": plan.data.template, "tokenizer": tokenizer})
     plan.init_from, plan.end_tokens, config = None, [], asked.model_copy(update=settings)
+    plan.targets = None
     if not whole:
         plan.init_from = hub.pin(str(run.adapter), adapter=True, key=str(run.path))
         return Subject(str(run.path), config, plan, None)

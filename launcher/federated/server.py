@@ -17,10 +17,10 @@ from launcher.federated.clients import Client, LocalRound
 from launcher.federated.factors import factors_of
 from launcher.federated.journal import Journal
 from launcher.federated.local import ClientFailed, LocalTraining, begin_from
-from launcher.federated.store import Store, damaged, digest, lineage
+from launcher.federated.store import Store, damaged, digest
 from launcher.federated.team import Team
 from launcher.runs.folder import RunFolder, Setup
-from launcher.runs.rounds import RoundRecord
+from launcher.runs.rounds import RoundRecord, lineage
 from launcher.training.adapter import WEIGHTS
 from launcher.training.checkpoints import TrainState
 from launcher.training.failures import no_gradient

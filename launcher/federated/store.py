@@ -1,6 +1,5 @@
 """The adapters of rounds and clients on disk, and which of them belong to this run."""
 
-import hashlib
 import re
 import uuid
 from contextlib import suppress
@@ -14,7 +13,14 @@ from launcher import atomic, manifest
 from launcher.errors import RunError
 from launcher.federated.clients import LocalRound
 from launcher.runs.folder import RunFolder
-from launcher.runs.rounds import CLIENT_RECORD, ROUND_RECORD, ClientRecord, RoundRecord, read
+from launcher.runs.rounds import (
+    CLIENT_RECORD,
+    ROUND_RECORD,
+    ClientRecord,
+    RoundRecord,
+    lineage,
+    read,
+)
 from launcher.training import checkpoint_files
 from launcher.training.adapter import WEIGHTS, AdapterFormat
 from launcher.training.leftovers import clear_partials, set_aside
@@ -30,10 +36,6 @@ class FederationOrigin(BaseModel):
 
 def digest(folder: Path) -> str | None:
     return checkpoint_files.sha256(folder / WEIGHTS) if (folder / WEIGHTS).is_file() else None
-
-
-def lineage(parent: str, digest: str | None) -> str:
-    return hashlib.sha256(f"{parent} {digest}".encode()).hexdigest()
 
 
 def damaged(folder: Path) -> RunError:

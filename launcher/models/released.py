@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import peft
-from peft.tuners.tuners_utils import check_target_module_exists
+from peft.tuners.tuners_utils import BaseTunerLayer, check_target_module_exists
 from peft.utils.other import ModulesToSaveWrapper
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -85,7 +85,11 @@ def spare_towers(adapter: peft.PeftConfig, base: PreTrainedModel) -> None:
     if any(name.endswith(tuple(adapter.modules_to_save or ())) for name in inner):
         saved = (n for n, one in base.named_modules() if isinstance(one, ModulesToSaveWrapper))
         adapter.modules_to_save = list(saved) or None
-    if matched := [name for name in inner if check_target_module_exists(adapter, name)]:
+    matched = [name for name in inner if check_target_module_exists(adapter, name)]
+    if matched and not hasattr(adapter, "exclude_modules"):
+        modules = base.named_modules()
+        adapter.target_modules = {name for name, one in modules if isinstance(one, BaseTunerLayer)}
+    elif matched:
         paths = [path for path in found if any(is_inside(name, [path]) for name in matched)]
         own = adapter.exclude_modules or ()
         patterns = [own] if isinstance(own, str) else [rf"(.*\.)?{re.escape(n)}" for n in own]

@@ -1,5 +1,6 @@
 """Where the rounds of a federated run lie, and what is recorded of them."""
 
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -46,6 +47,10 @@ class RoundRecord(BaseModel):
 
 
 Record = TypeVar("Record", ClientRecord, RoundRecord)
+
+
+def lineage(parent: str, digest: str | None) -> str:
+    return hashlib.sha256(f"{parent} {digest}".encode()).hexdigest()
 
 
 def read(path: Path, kind: type[Record]) -> Record | None:

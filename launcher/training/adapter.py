@@ -17,13 +17,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from launcher import manifest
 from launcher.engines.engine import MOMENTS, Part, Source
 from launcher.errors import RunError
 from launcher.migrations.text_only import Renaming
 from launcher.models import released
 from launcher.models.stored import signature
 from launcher.models.tensors import carried, saved_tensors, trainable
+from launcher.runs.rounds import ROUND_RECORD, RoundRecord, lineage, read
 from launcher.training.checkpoint_files import sha256
 from launcher.training.result import new_result, write_generation_config
 from launcher.training.verification import Mismatch, checksum, written
@@ -192,10 +192,12 @@ def restore_frozen(model: peft.PeftModel, first_round: Path, saved_step: int) ->
 
     The draws differ if an earlier release began the run, and adapted a tower before them.
     """
-    listed = manifest.read(first_round)
-    if not (saved_step and listed and manifest.holds(first_round, listed)):
+    record, path = read(first_round.with_name(ROUND_RECORD), RoundRecord), first_round / WEIGHTS
+    if not (saved_step and record and path.is_file()):
         return
-    with safe_open(first_round / WEIGHTS, "pt") as file:
+    if lineage(record.parent, sha256(path)) != record.lineage:  # All rounds are trained anew.
+        return
+    with safe_open(path, "pt") as file:
         stored = released.renaming(model.get_base_model()).keys(file.keys())
         for key, tensor in saved_tensors(model).items():
             if ".lora_" in key and key in stored and not tensor.requires_grad:

@@ -236,3 +236,13 @@ def test_a_checkpoint_loses_only_what_never_learnt(trained, llama, tmp_path):
             contents.read(folder)
     else:
         assert contents.read(folder).keys() == saved_tensors(model).keys()
+
+
+@pytest.mark.slow
+def test_an_adapter_that_cannot_exclude_modules_names_its_own(family, tmp_path):
+    text = transformers.AutoModelForCausalLM.from_pretrained(base := family("Llama 4"))
+    config = peft.RoadConfig(target_modules=["q_proj"], group_size=8)
+    theirs = disturb(peft.get_peft_model(text, config)).eval()
+    theirs.save_pretrained(tmp_path / "theirs")
+    ours = save(load(base, init_from=str(tmp_path / "theirs")), tmp_path / "ours")
+    torch.testing.assert_close(logits(adapted(base, ours)), logits(theirs), atol=1e-5, rtol=0)

@@ -91,7 +91,7 @@ def test_a_finished_run_is_evaluated_merged_and_published_anew(name, source, tmp
     expected, loss = as_the_release_meant(base, run), run.lines()[-1]["eval_loss"]
 
     scores = json.loads(give(run, "evaluate run evaluate.generate=1 --json").out)
-    assert scores["metrics"]["candidate"]["eval_loss"] == pytest.approx(loss, abs=1e-5)
+    assert scores["metrics"]["candidate"]["loss"] == pytest.approx(loss, abs=1e-5)
     give(run, "merge run")
     merged = catalog.released(run.path / "merged")
     assert type(merged) is type(catalog.released(base))
