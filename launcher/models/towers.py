@@ -35,6 +35,22 @@ def without_towers(released: Any) -> Any:
         return base
 
     members = {"__new__": new, "__module__": released.__module__, "__doc__": released.__doc__}
+    return type(released.__name__, (plainly_loading(released),), members)
+
+
+def plainly_loading(released: Any) -> Any:
+    """The class, with a `from_pretrained` that can give an account of the keys.
+
+    One that only chains models may have its own, which also loads voices and fails on that option.
+    """
+    if not issubclass(released, PreTrainedModel) or released.forward is not nn.Module.forward:
+        return released
+
+    def new(_: type, *arguments: Any, **options: Any) -> Any:
+        return released(*arguments, **options)
+
+    plain = vars(PreTrainedModel)["from_pretrained"]
+    members = {"__new__": new, "__module__": released.__module__, "from_pretrained": plain}
     return type(released.__name__, (released,), members)
 
 

@@ -40,7 +40,7 @@ from launcher.migrations.text_only import Renaming
 from launcher.models import released
 from launcher.models.full import Full
 from launcher.models.tensors import trainable
-from launcher.models.towers import is_inside, is_stored_in, towers
+from launcher.models.towers import is_inside, is_stored_in, plainly_loading, towers
 from launcher.models.weights import Weights, load_lazily, unmap
 from launcher.training.result import new_result, write_generation_config
 from launcher.training.verification import written
@@ -157,7 +157,7 @@ class ModelFormat:
         """Loaded by transformers, the folder must give these very tensors."""
 
         def load() -> nn.Module:
-            model, report = self.kind.from_pretrained(
+            model, report = plainly_loading(self.kind).from_pretrained(
                 folder,
                 dtype=torch.float32,
                 local_files_only=True,

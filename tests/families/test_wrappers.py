@@ -1,6 +1,8 @@
 """Multimodal releases whose class holds its language model in another way than most, and tasks
 besides SFT, from `submit` to the merged model."""
 
+import json
+
 import pytest
 import torch
 import transformers
@@ -98,8 +100,8 @@ def test_new_tokens_grow_the_released_class(name, tmp_path):
     base = catalog.build(name, tmp_path / "base")
     tokens = [f"<new{number}>" for number in range(15)]
     evaluate = {"generate": 1, "max_new_tokens": 2}
-    run = run_of("sft", base, tmp_path, model={"new_tokens": tokens}, evaluate=evaluate)
-    assert run.submit()["state"] == "completed"
+    run = run_of("sft", base, tmp_path, evaluate=evaluate)
+    assert run.submit(f"model.new_tokens={json.dumps(tokens)}")["state"] == "completed"
     merged = catalog.released(run.path / "merged")
     assert logits(merged).shape[-1] == len(merged.get_input_embeddings().weight) == _ROWS + 15
 

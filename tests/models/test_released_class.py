@@ -130,7 +130,7 @@ ON_TEXT = {
         "trainable_token_indices": {"model.embed_tokens": [5, 6], "lm_head": [7]},
     },
 }
-_CASES = [(name, how) for name in ("Qwen3.5", "Llama 4", "Qwen4-MoE") for how in ON_TEXT]
+_CASES = [(name, how) for name in ("Qwen3.5", "Llama 4", "Qwen3.5-MoE") for how in ON_TEXT]
 
 
 @pytest.mark.parametrize(("name", "how"), slow_except(_CASES[:4], _CASES))
