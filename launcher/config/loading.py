@@ -51,8 +51,6 @@ class Loaded:
     """The dotted keys that were written."""
     kept: dict[str, Any] | None = None
     """If an earlier release began the run: the other keys that have its defaults, not today's."""
-    defaults: int | None = None
-    """If an earlier release began the run: its plan's `defaults`."""
 
 
 def load(

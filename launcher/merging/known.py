@@ -30,7 +30,7 @@ _TOKENIZER = {
 }
 _PROCESSORS = {
     *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
-    "audio_tokenizer_config.json",
+    *("audio_tokenizer_config.json", "spk_dict.pt"),
 }
 _FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 _TASKS = {

@@ -13,7 +13,7 @@ from transformers import BitsAndBytesConfig
 from launcher.distributed.control import Control
 from launcher.stages import worker
 from tests import reference, tiny
-from tests.families import quantized
+from tests.families import catalog, quantized
 from tests.matrix import slow_except
 from tests.ranks import on_ranks
 from tests.training import runs
@@ -129,3 +129,21 @@ def test_qlora_that_one_process_began_resumes_under_fsdp(kind, engine, adapter, 
     options = {"device_map": "cpu", "quantization_config": NF4}
     lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", **adapter)
     runs.assert_matches_reference(run, runs.by_reference(run, lora, **options))
+
+
+@pytest.mark.slow
+@pytest.mark.ranks
+@pytest.mark.parametrize(
+    ("family", "dtype", "tolerance"),
+    [("Qwen3-VL-MoE", "float32", 1e-5), ("Qwen3.5", "bfloat16", None)],
+)
+def test_other_kinds_of_model_train_in_nf4_under_fsdp(family, dtype, tolerance, tmp_path):
+    base = catalog.build(family, tmp_path / "base")
+    sections = {"model": {"quantize": "nf4", "dtype": dtype}, "train": {"steps": 3}}
+    sections["adapter"] = {"experts": True} if catalog.FAMILIES[family].experts else {}
+    alone, run = (runs.new_run(tmp_path / name, base, **sections) for name in ("one", "two"))
+    assert runs.train(alone) and runs.train(run, "fsdp", 2)
+    step = torch.finfo(torch.bfloat16).eps
+    assert runs.column(run, "loss") == pytest.approx(runs.column(alone, "loss"), rel=step)
+    if tolerance:
+        runs.assert_same_run(run, alone, tolerance)
