@@ -127,6 +127,7 @@ def test_an_ordinary_model_starts_bit_for_bit_as_under_all_linear(family, tmp_pa
         model = pinned(tmp_path)
     ours, _ = load(config(task, type=kind), model, None, [], CPU)
     options = {"peft_type": kind.upper(), "target_modules": "all-linear"}
+    options |= {"task_type": "SEQ_CLS"} if task == "reranker" else {}
     torch.manual_seed(0)
     plain = peft.get_peft_model(
         base, peft.get_peft_config(options | {"r": 16} if kind == "lora" else options)
