@@ -18,6 +18,7 @@ from launcher.models.fused import fuse
 from launcher.models.hollow import HollowRun
 from launcher.runs.batching import Batching
 from launcher.runs.plan import Topology
+from launcher.runs.size import ModelSize
 from launcher.sizing import activations
 from launcher.tasks.causal import CausalLoss, MicroBatch, all_labelled
 from tests.families import catalog
@@ -150,3 +151,11 @@ def test_a_dry_run_allocates_nothing_but_computes_what_follows_from_tokens():
         del kept
     assert positions == [0, 1, 3, 6]
     assert (live, run.take_peak(), run.live) == (2**34, 2**35, 0)
+
+
+def test_a_plan_that_was_stored_without_counts_is_estimated_by_the_formula(llama):
+    stored = {"parameters": 10**6, "trainable": 10**3, "largest_layer": 10**5, "layers": 8}
+    size = ModelSize.model_validate(stored | {"hidden": 64, "vocabulary": 500})
+    config, _ = setting(llama)
+    one, two = (activations.peak(config, size, 4, tokens, 100, 0) for tokens in (100, 200))
+    assert two == 2 * one > 0
