@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import peft
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -144,6 +145,40 @@ def test_other_targets_give_pefts_values(name, targets, options):
     ours = fused(plain)
     assert "forward" in vars(experts_of(ours))
     assert_same(results(ours), results(plain))
+
+
+@pytest.mark.parametrize("model_type", ["ergo", "muse_spark"])
+def test_a_norm_after_each_expert_gives_pefts_values(model_type):
+    sizes = {"hidden_size": 32, "moe_intermediate_size": 24, "num_experts": 4}
+    config = transformers.AutoConfig.for_model(model_type).get_text_config()
+    config.update(sizes | {"moe_hidden_size": 32, "num_local_experts": 4, "num_attention_heads": 4})
+    with torch.device("meta"):
+        layers = transformers.AutoModel.from_config(config).modules()
+    experts = next(one for one in layers if getattr(one, "has_post_expert_norm", False))
+    for parameter in experts.to_empty(device="cpu").parameters():
+        parameter.data.normal_(0, 0.3)
+    stacks = [name for name, one in experts.named_parameters() if one.ndim == 3]
+    plain = adapt(nn.ModuleDict({"experts": experts}), stacks).experts
+    ours = copy.deepcopy(plain)
+    fuse_experts(ours)
+    assert is_fused_experts(ours)
+
+    def run(module):
+        tokens, choices, weights = routing(9)
+        outputs = module(tokens, choices, weights)
+        leaves = [tokens, weights, *(one for one in module.parameters() if one.requires_grad)]
+        return dict(enumerate([outputs.detach(), *torch.autograd.grad(outputs.sum(), leaves)]))
+
+    assert_same(run(ours), run(plain))
+
+
+@pytest.mark.parametrize("name", slow_except([("gpt-oss",)], [(one,) for one in MIXTURES]))
+def test_the_factors_lie_where_the_manual_says_that_vllm_reads_them(name):
+    outer = experts_of(adapt(base(name)))
+    inner = outer.base_layer
+    usual = inner.parameter_name == "gate_up_proj"
+    usual &= inner.lora_A["default"].in_features == outer.lora_B["default"].out_features == 32
+    assert usual == (name not in ("Llama 4", "Nemotron 3"))
 
 
 def test_a_frozen_factor_gets_no_gradient():
