@@ -31,12 +31,14 @@ def interface(module: Any) -> Interface | None:
     if flags.get("_is_expert_parallel"):
         return None
     activation = getattr(module, "_apply_gate" if module.has_gate else "act_fn", None)
-    if activation is None:
+    normed = flags.get("has_post_expert_norm")
+    norm = getattr(module, "_apply_post_expert_norm", None) if normed else None
+    if activation is None or (normed and norm is None):
         return None
     return Interface(
         up="gate_up_proj" if module.has_gate else "up_proj",
         transposed=module.is_transposed,
         biased=module.has_bias,
         activation=activation,
-        norm=module._apply_post_expert_norm if flags.get("has_post_expert_norm") else None,
+        norm=norm,
     )
