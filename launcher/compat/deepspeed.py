@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
@@ -101,3 +102,28 @@ def reset_adam(optimizer: Any, partitioned: bool, moments: Iterable[str], step: 
             state.setdefault(moment, torch.zeros_like(flat))
     if not partitioned:
         optimizer._lazy_init_hp_params_optimizer_state()
+
+
+def reduce_after_last_call(root: Any, leaves: list[Any]) -> None:
+    """ZeRO-3 reduces a leaf's gradients after each of its calls, and fails if it has several.
+
+    This must come before `deepspeed.initialize`, so that its backward hooks run first.
+    """
+    calls: Counter[Any] = Counter()
+    waiting: Counter[Any] = Counter()
+
+    def after_forward(*_: Any) -> None:  # Activation checkpointing makes further calls later.
+        waiting.clear()
+        waiting.update(calls)
+
+    def after_backward(leaf: Any, *_: Any) -> None:
+        waiting[leaf] -= 1
+        for parameter in leaf.parameters():
+            parameter.ds_grad_is_ready = waiting[leaf] <= 0
+
+    root.register_forward_pre_hook(lambda *_: calls.clear())
+    root.register_forward_hook(after_forward)
+    for leaf in leaves:
+        if any(parameter.requires_grad for parameter in leaf.parameters()):
+            leaf.register_forward_pre_hook(lambda leaf, _: calls.update([leaf]))
+            leaf.register_full_backward_hook(after_backward)

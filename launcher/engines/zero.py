@@ -54,6 +54,8 @@ class Zero:
         self.parameters, self.full = trainable(module), is_full(module)
         settings = deepspeed_config(request, train, hidden, world.topology.gpus)
         move_buffers(module, world.device)
+        if self.partitioned:
+            internals.reduce_after_last_call(module, blocks(module))
         # Every rank reads the base itself. DeepSpeed would send all of it from rank 0 once more.
         with internals.without_broadcasts(), handing_back_weights(self.partitioned):
             if self.partitioned:

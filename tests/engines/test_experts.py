@@ -54,9 +54,16 @@ class Mixture(nn.Module):
         return hidden.square().mean()
 
 
-def one_step(world, engine_name, kind):
+class TwoPasses(Mixture):
+    """As when a model that cannot be padded takes a pair of answers."""
+
+    def forward(self, expert):
+        return super().forward(expert) + super().forward(expert + 2)
+
+
+def one_step(world, engine_name, kind, build=Mixture):
     """The bytes of experts that are alive between the passes, and AdamW's first moments."""
-    model, storages = Mixture(kind), []
+    model, storages = build(kind), []
 
     def remember(layer, *_):
         stacks = (one for one in layer.parameters() if one.ndim == 3)
@@ -91,6 +98,14 @@ def test_ranks_that_use_different_experts_keep_none_gathered(engine, kind):
     for alive, moments in on_ranks(2, one_step, engine, kind):
         torch.testing.assert_close(moments, expected, rtol=1e-4, atol=1e-7)
         assert (alive == 0) == (engine in ("fsdp", "zero3"))
+
+
+def test_zero3_takes_two_passes_through_a_layer_before_one_backward():
+    plain = TwoPasses("adapted")
+    (plain(0) + plain(1)).backward()
+    expected = {name: 0.1 * one.grad for name, one in trainable(plain).items()}
+    for _, moments in on_ranks(2, one_step, "zero3", "adapted", TwoPasses):
+        torch.testing.assert_close(moments, expected, rtol=1e-4, atol=1e-7)
 
 
 @pytest.mark.parametrize(
