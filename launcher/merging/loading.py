@@ -15,6 +15,7 @@ from launcher.merging.inputs import MergeJob, some
 from launcher.merging.placement import Placement
 from launcher.merging.writing import Merged
 from launcher.models.dequantizing import forget_quantization
+from launcher.models.towers import plainly_loading
 
 _SELDOM_STORED = {"pooler", "mask_token", "masked_spec_embed"}
 """Parts that only pre-training uses, and which released encoders therefore often lack."""
@@ -27,7 +28,7 @@ def load(
     kind = placement.kind if folder else type(placement.base.model)
     if hasattr(kind, "from_config"):
         options["trust_remote_code"] = job.trust_remote_code
-    model, info = kind.from_pretrained(
+    model, info = plainly_loading(kind).from_pretrained(
         folder,
         dtype=torch.float32,
         use_kernels=False,  # They are code, and would be fetched from the hub.
