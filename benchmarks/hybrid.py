@@ -48,7 +48,7 @@ def build_model(family: str, width: int, folder: Path) -> Path:
         "head_dim": 64,
         "initializer_range": 0.02,
     }
-    own = {
+    own: dict[str, dict[str, int]] = {
         "Qwen3.5": {"linear_num_key_heads": heads, "linear_num_value_heads": heads}
         | {"linear_key_head_dim": 64, "linear_value_head_dim": 64},
         "LFM2": {"block_auto_adjust_ff_dim": False},
@@ -112,7 +112,7 @@ def measure(family: str, options: argparse.Namespace, folder: Path) -> list[list
     steps = [listed[start : start + size] for start in range(0, len(rows), size)]
     job, metrics = folder / "peer.json", folder / "peer.jsonl"
     job.write_text(json.dumps({"model": str(model), "steps": steps, "metrics": str(metrics)}))
-    command = [sys.executable, "-m", "benchmarks.hybrid", "--peer", job]
+    command = [sys.executable, "-m", "benchmarks.hybrid", "--peer", str(job)]
     trainers = {
         OURS: turns.launcher(config, folder / "batched", overrides),
         SINGLE: turns.launcher(config, folder / "single", overrides),

@@ -27,11 +27,11 @@ def build(given: TaskInputs) -> Task:
 class Classifier(nn.Module):
     batching = Batching(mode="padded", reason="a classifier gives one score for each row")
 
-    def __init__(self, model: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, model: Any, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()
         self.model: Any = model
         self.dtype, self.device = dtype, device
-        self.own_lengths = OwnLengths(self.model.get_base_model())
+        self.own_lengths = OwnLengths(model.get_base_model())
 
     def forward(self, parts: Sequence[Part]) -> Tensor:
         base = self.model.get_base_model()
