@@ -6,7 +6,6 @@ The exact update of a layer is `D = sum(p_k * B_k @ A_k)`. Each client's factors
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,11 +34,6 @@ class _Files:
     heartbeat: Callable[[], None]
     renaming: Renaming
 
-    @cached_property
-    def _keys(self) -> dict[Path, dict[str, str]]:
-        """Some clients of a round may have been trained by an earlier release."""
-        return {path: self.renaming.keys(safe_open(path, "pt").keys()) for path in self.shares}
-
     def read(self, *keys: str) -> Iterator[tuple[float, list[Tensor]]]:
         """Each client's share, and these of its tensors."""
         for number, (path, share) in enumerate(self.shares.items()):
@@ -47,7 +41,10 @@ class _Files:
                 self.heartbeat()
             # Opened for each layer: the pages of a hundred open files would all stay in memory.
             with safe_open(path, "pt") as file:
-                stored = (file.get_tensor(self._keys[path][key]) for key in keys)
+                # Some clients of a round may have been trained by an earlier release.
+                known = file.keys()
+                former = {} if keys[0] in known else self.renaming.keys(known)
+                stored = (file.get_tensor(former.get(key, key)) for key in keys)
                 tensors = [one.to(self.device, torch.float64) for one in stored]
             yield share, tensors
 

@@ -66,7 +66,7 @@ def vocabulary_layers(base: PreTrainedModel) -> dict[str, nn.Module]:
 
 def require_outputs(base: PreTrainedModel, ids: Sequence[int]) -> None:
     """transformers cannot grow a model that reads more tokens than it writes, nor load it so."""
-    rows = [len(layer.weight) for layer in vocabulary_layers(base).values()]
+    rows = [len(layer.get_parameter("weight")) for layer in vocabulary_layers(base).values()]
     if min(rows) < max(rows) and max(ids, default=0) >= min(rows):
         raise InputError(
             f"model.new_tokens: this model reads {rows[0]:,} tokens and writes {rows[-1]:,}, so "
