@@ -16,7 +16,8 @@ def call_adapted_outputs(base: nn.Module) -> None:
     """
     for module in base.modules():
         adapted = isinstance(getattr(module, "out_proj", None), BaseTunerLayer)
-        if adapted and _has_fused_path(type(module)):
+        layer: type = type(module)
+        if adapted and _has_fused_path(layer):
             module.register_forward_pre_hook(_leave_training)
 
 

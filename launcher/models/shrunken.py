@@ -125,8 +125,8 @@ def _scales(text: PreTrainedConfig) -> list[Fraction]:
     main = next((n for name in names if (n := numbers.get(text.attribute_map.get(name, name)))), 0)
     least = Fraction(2, main) if main else Fraction(128, max(widths))
     shared = math.gcd(*heads, *widths)
-    most = min(1 / least, min(heads, default=shared) // 2)
-    whole = max((n for n in range(1, int(most) + 1) if shared % n == 0), default=1)
+    most = min(int(1 / least), min(heads, default=shared) // 2)
+    whole = max((n for n in range(1, most + 1) if shared % n == 0), default=1)
     return list(dict.fromkeys([min(least, Fraction(1)), Fraction(1, whole), Fraction(1)]))
 
 

@@ -115,7 +115,9 @@ class _Chooser:
             theirs = {name for name in kept.names if not self._is_idle(name)}
             defaults = {False, _is_default(section)}  # Today's, or an earlier release's.
             readings = (self._select(section, repeated, default) for default in defaults)
-            if odd := self._counted(sorted(min((theirs ^ {*r.names} for r in readings), key=len))):
+            differences = [sorted(theirs ^ {*reading.names}) for reading in readings]
+            if all(differences):
+                odd = self._counted(differences[-1])
                 raise InputError(
                     f"adapter.target_modules: these targets differ from those of {name} in "
                     f"{', '.join(odd)}. Leave the key out: an adapter keeps its settings."
