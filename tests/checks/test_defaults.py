@@ -65,7 +65,7 @@ def test_row_that_no_plan_fits_into_memory_is_refused_with_a_length_that_does(ch
     from launcher.sizing import memory
 
     monkeypatch.setattr(memory, "_CPU_RUNTIME", 0)
-    monkeypatch.setattr(tokenized.psutil, "virtual_memory", lambda: SimpleNamespace(total=2**23))
+    monkeypatch.setattr(tokenized.psutil, "virtual_memory", lambda: SimpleNamespace(total=2**22))
     said = check([*tiny.rows(3), LONG], "train.batch_size=1", code=2)
     assert "train.jsonl:4 has 1,5" in said and "With data.max_length: 512" in said
     assert check([LONG], "data.max_length=1600")["truncated"] == 0
