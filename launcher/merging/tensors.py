@@ -128,7 +128,7 @@ def open_base(folder: Path) -> dict[str, Stored]:
     if not found:
         return files
     settings = read_settings(folder)
-    stated = settings.get("dtype") or settings.get("torch_dtype")
+    stated = str(settings.get("dtype") or settings.get("torch_dtype"))
     theirs = quantization.stored_as(folder) in quantization.BITSANDBYTES
     kept = ("float16", "float32") if theirs else ("float16",)
     dtype = getattr(torch, stated if stated in kept else "bfloat16")

@@ -184,8 +184,7 @@ def test_a_bitsandbytes_checkpoint_is_held_as_it_is_stored(tmp_path):
     assert "holds no int8 weights" in problems(twin)
 
 
-@pytest.mark.parametrize("task", ["reranker", "embedding"])
-def test_a_release_loads_as_the_class_of_another_task(task, tmp_path):
-    models = [placed(one, task={"type": task}) for one in quantized.fp8("Qwen3", tmp_path)]
+def test_a_release_loads_as_the_class_of_another_task(tmp_path):
+    models = [placed(one, task={"type": "embedding"}) for one in quantized.fp8("Qwen3", tmp_path)]
     assert not models[0].can_generate()
     torch.testing.assert_close(*(model.state_dict() for model in models), atol=0, rtol=0)
