@@ -183,7 +183,7 @@ class _Counted:
             return Cost()
         rows, peaks = rows_in_a_chunk(head.vocabulary), []
         for labels in (1, 2 * rows):
-            shape = labels, head.layer.weight.shape[1]
+            shape = labels, self.base.get_output_embeddings().weight.shape[1]
             hidden = self.run.hollow(shape, self.job.dtype).requires_grad_()
             start, _ = self.run.live, self.run.take_peak()
             with autocast(_CPU, self.job.dtype):
