@@ -20,6 +20,7 @@ from launcher.compat.transformers import from_config
 from launcher.errors import InputError
 from launcher.merging.inputs import AdapterFiles, MergeJob, some
 from launcher.merging.tensors import Stored
+from launcher.models.towers import lead_to_text
 
 PREFIX = "base_model.model."
 _OBSOLETE = {"merge_weights"}
@@ -145,6 +146,7 @@ def build(kind: Any, config: PretrainedConfig, trust_remote_code: bool) -> PreTr
             model = from_config(kind, config, torch.float32)
     # Moving parameters to the meta device has parted the tied ones.
     model.tie_weights()
+    lead_to_text(model)
     return model.eval()
 
 

@@ -47,7 +47,8 @@ def plainly_loading(released: Any) -> Any:
         return released
 
     def new(_: type, *arguments: Any, **options: Any) -> Any:
-        return released(*arguments, **options)
+        lead_to_text(base := released(*arguments, **options))
+        return base
 
     plain = vars(PreTrainedModel)["from_pretrained"]
     members = {"__new__": new, "__module__": released.__module__, "from_pretrained": plain}
@@ -74,7 +75,13 @@ def remove_towers(base: PreTrainedModel) -> None:
     vars(base)["removed_towers"] = found
     with suppress(*CHANGED):
         expect_unused(base, [rf"(^|\.){name.rpartition('.')[2]}\." for name in found])
-    # Some classes around a language model do not lead to its layers, or cannot be called at all.
+    lead_to_text(base)
+
+
+def lead_to_text(base: PreTrainedModel) -> None:
+    """Some classes around a language model do not lead to its layers, or cannot be called."""
+    if language_model(base) is base:
+        return
     writer = text_generator(base)
     if writer is not base:
         vars(base)["forward"] = writer.forward

@@ -30,6 +30,7 @@ def speaks():
     audio = {"encoder_layers": 1, "encoder_attention_heads": 2, "d_model": 16, "output_dim": 32}
     text = text_of("Qwen2.5-VL") | {"model_type": "qwen2_5_omni_text"}
     thinker = {"text_config": text, "vision_config": vision, "audio_config": audio}
+    thinker["vision_start_token_id"] = _ROWS + 2
     return transformers.Qwen2_5OmniConfig(thinker_config=thinker, enable_audio_output=False)
 
 
