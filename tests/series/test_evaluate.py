@@ -103,7 +103,7 @@ def test_every_kind_of_run_is_gated_by_the_figures_of_its_training(
         tiny.write_jsonl(tmp_path / "parts" / f"{part}.jsonl", map(shape, some))
     team = Team(tmp_path, llama)
     settings = yaml.safe_load(team.config.read_text()) | {
-        "data": {"train": "parts", "eval_size": 6},
+        "data": {"train": "parts", "eval_size": 8},
         "adapter": {"r": 4},
         "train": {"batch_size": 8, "steps": 8, "learning_rate": 3e-3},
     }
