@@ -21,6 +21,7 @@ def pytest_configure(config):
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="only what answers in two minutes")
     parser.addoption("--slow", action="store_true", help="also run full matrices and real models")
+    parser.addoption("--write-docs", action="store_true", help="update the table of families")
 
 
 def pytest_xdist_auto_num_workers(config):

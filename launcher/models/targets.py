@@ -135,7 +135,7 @@ class _Chooser:
         for name in asked.names:
             if without_experts and name in self._experts:
                 asked.left_out[name] = "experts"
-            elif default and name in self._mixture.routers:
+            elif default and (name in self._mixture.routers or name.endswith("router")):
                 asked.left_out[name] = "router"
             elif name in self._indexers and (default or self._is_idle(name)):
                 asked.left_out[name] = "indexer"

@@ -150,7 +150,7 @@ FAMILIES = {
     "Phi-4": Family("phi3"),
     "Phi-4-mini": Family(
         "phi3",
-        {"original_max_position_embeddings": 64}
+        {"original_max_position_embeddings": 60}
         | _rope(rope_type="longrope", short_factor=[1.0] * 4, long_factor=[1.0, 2.0, 4.0, 8.0]),
     ),
     "Ministral 8B": Family("ministral", _WINDOW),

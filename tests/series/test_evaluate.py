@@ -105,7 +105,7 @@ def test_every_kind_of_run_is_gated_by_the_figures_of_its_training(
     settings = yaml.safe_load(team.config.read_text()) | {
         "data": {"train": "parts", "eval_size": 8},
         "adapter": {"r": 4},
-        "train": {"batch_size": 8, "steps": 8, "learning_rate": 3e-3},
+        "train": {"batch_size": 8, "steps": 24, "learning_rate": 3e-3},
     }
     team.config.write_text(yaml.safe_dump(settings | sections))
     assert team.retrain()["outcome"] == "promoted"
