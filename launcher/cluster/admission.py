@@ -10,15 +10,15 @@ from pathlib import Path
 
 from launcher import shell
 from launcher.cluster import environment, slurm
-from launcher.cluster.scripts import JobRequest, option_name, script, srun_options
+from launcher.cluster.scripts import JobRequest, script, srun_options
 from launcher.cluster.topology import planned
 from launcher.config.schema import Config
-from launcher.config.slurm import Resources, side_job
+from launcher.config.slurm import Resources, option_name, side_job
 from launcher.errors import InputError
 
 _OURS = {
     "array": "submit one run for each setting",
-    "clusters": "submit from a login node of that cluster",
+    "clusters": "set slurm.cluster",
     "cpus-per-task": "set cpus_per_task",
     "error": "logs go to the run folder",
     "export": "set env",
@@ -105,7 +105,7 @@ def _may_bring_its_own_torch(resources: Resources) -> bool:
 
 
 def _cpu_build(resources: Resources) -> str | None:
-    if not resources.gpus_per_node or resources.python not in (None, sys.executable):
+    if not resources.gpus_per_node or resources.python_command != [sys.executable]:
         return None
     torch = find_spec("torch")
     assert torch and torch.origin

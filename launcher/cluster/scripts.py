@@ -10,7 +10,7 @@ from typing import Any
 
 from launcher import secrets
 from launcher.compat.submitit import batch_script
-from launcher.config.slurm import Resources
+from launcher.config.slurm import Resources, option_name
 
 
 @dataclass(frozen=True)
@@ -41,10 +41,6 @@ def srun_options(resources: Resources) -> list[str]:
     return [word for entry, match in matches for word in (match.groups() if match else [entry])]
 
 
-def option_name(key: str) -> str:
-    return key.lstrip("-").replace("_", "-")
-
-
 def submitit_folder(request: JobRequest) -> Path:
     return request.log.parent / "submitit"
 
@@ -53,7 +49,7 @@ def python(request: JobRequest) -> str:
     if request.supervises:
         # Signals that are meant for the batch script must reach the supervisor, not a shell.
         return f"exec {shlex.quote(sys.executable)}"
-    return shlex.quote(request.resources.python or sys.executable)
+    return shlex.join(request.resources.python_command)
 
 
 def parameters(request: JobRequest) -> dict[str, Any]:
@@ -63,9 +59,12 @@ def parameters(request: JobRequest) -> dict[str, Any]:
     memory = asked.memory
     if memory is None and not {"mem", "mem-per-cpu", "mem-per-gpu"} & extra.keys():
         memory = request.memory
-    gpus = ":".join(filter(None, ["gpu", asked.gpu_type, str(asked.gpus_per_node)]))
+    gpus = ":".join(filter(None, [asked.gpu_type, str(asked.gpus_per_node)]))
+    how = asked.gpu_request if asked.gpus_per_node else "none"
     joined = {
-        "gres": [gpus if asked.gpus_per_node else None, extra.pop("gres", None)],
+        "clusters": [asked.cluster],
+        "gres": [how == "gres" and f"gpu:{gpus}", extra.pop("gres", None)],
+        "gpus-per-node": [how == "gpus-per-node" and gpus],
         "dependency": [request.after and f"afterok:{request.after}", extra.pop("dependency", None)],
     }
     options: dict[str, Any] = {

@@ -34,6 +34,8 @@ def conflicts(config: Config) -> Iterator[Conflict]:
         return
 
     yield from resource_conflicts(slurm, "slurm")
+    if slurm.side_resources:
+        yield from resource_conflicts(slurm.side_resources, "slurm.side_jobs")
     if {"%", "\\"} & set(str(config.output)):
         yield (
             ("output",),
@@ -112,6 +114,7 @@ def resource_conflicts(resources: Resources, key: str) -> Iterator[Conflict]:
     if resources.gpu_type and not resources.gpus_per_node:
         yield (f"{key}.gpu_type", f"{key}.gpus_per_node"), _NO_GPUS
     stored = {"setup": resources.setup, "srun": resources.srun, "sbatch": resources.sbatch.values()}
+    stored["python"] = resources.python_command if resources.python else []
     for field, texts in stored.items():
         if any(secrets.holds_secret(str(text)) for text in texts):
             yield (

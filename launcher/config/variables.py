@@ -9,7 +9,7 @@ from launcher.config.layers import Layers
 from launcher.config.locations import absolute
 from launcher.errors import InputError
 
-SECTIONS = ("slurm", "merge.slurm")
+SECTIONS = ("slurm", "slurm.side_jobs", "merge.slurm")
 
 
 def trace(layers: Layers) -> None:
