@@ -72,7 +72,7 @@ def _results(processes, folder, deadline):
 def _rank(rank, topology, folder, function, args):
     import torch.distributed as dist
 
-    from launcher.distributed import connect
+    from launcher.distributed import connect, devices
 
     log = os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
@@ -81,7 +81,7 @@ def _rank(rank, topology, folder, function, args):
         GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1", MASTER_PORT="0"
     )
     try:
-        device = connect.working_device(rank, topology)
+        device = devices.working_device(rank, topology)
         store = dist.FileStore(str(folder / "store"), topology.ranks)
         result = function(connect.join(rank, topology, device, store, PATIENCE), *args)
         dist.barrier()

@@ -2,10 +2,10 @@
 
 import os
 import re
-import shutil
-import subprocess
+import socket
 
 from launcher.cluster import slurm
+from launcher.cluster.gpus import present, usable
 from launcher.config.fields import format_size
 from launcher.config.schema import Config
 from launcher.errors import InputError
@@ -16,7 +16,7 @@ def planned(config: Config) -> Topology:
     """The topology that `submit` gives this config."""
     if config.slurm:
         return _topology(config, config.slurm.nodes, config.slurm.gpus_per_node)
-    return _topology(config, 1, _local_gpus())
+    return _topology(config, 1, usable())
 
 
 def allocated(config: Config) -> Topology:
@@ -25,19 +25,30 @@ def allocated(config: Config) -> Topology:
     if job is None or job.state != "RUNNING":
         raise InputError(f"Slurm job {os.environ['SLURM_JOB_ID']} (SLURM_JOB_ID) is not running.")
     nodes = int(os.environ["SLURM_JOB_NUM_NODES"])
+    tasks = int(os.environ.get("SLURM_NTASKS_PER_NODE", 1))
     # The shell of salloc may be on the login node, which is not told what a node has.
-    in_all = int(os.environ.get("SLURM_GPUS", "0").rpartition(":")[2])
-    gpus = int(os.environ.get("SLURM_GPUS_ON_NODE", 0)) or job.gpus_per_node or in_all // nodes
+    in_all, per_task = (
+        int(os.environ.get(name, "0").rpartition(":")[2])
+        for name in ("SLURM_GPUS", "SLURM_GPUS_PER_TASK")
+    )
+    per_task *= max(tasks, int(os.environ.get("SLURM_NTASKS", 0)) // nodes)
+    gpus = int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
+    gpus = gpus or job.gpus_per_node or in_all // nodes or per_task
+    if not gpus and config.slurm and config.slurm.gpu_request == "none":
+        gpus = config.slurm.gpus_per_node
     if not gpus and config.slurm and config.slurm.gpus_per_node:
-        raise InputError("slurm.gpus_per_node: the config asks for GPUs, but this job has none.")
-    return _topology(config, nodes, gpus, int(os.environ.get("SLURM_NTASKS_PER_NODE", 1)))
+        raise InputError(
+            "slurm.gpus_per_node: the config asks for GPUs, but this job has none. Ask sbatch for "
+            "them. If this cluster's Slurm does not manage GPUs, set slurm.gpu_request: none."
+        )
+    return _topology(config, nodes, gpus, tasks)
 
 
 def launched(config: Config) -> Topology:
     """The topology that torchrun or `accelerate launch` has started."""
     ranks = int(os.environ["WORLD_SIZE"])
     per_node = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    gpus = bool(_local_gpus() or os.environ.get("SLURM_GPUS_ON_NODE"))
+    gpus = bool(usable() or os.environ.get("SLURM_GPUS_ON_NODE"))
     gpus = gpus or bool(config.slurm and config.slurm.gpus_per_node)
     return Topology(nodes=ranks // per_node, ranks_per_node=per_node, gpus=gpus)
 
@@ -64,19 +75,19 @@ def shortages(ranks: Topology, memory: int) -> list[str]:
     return warnings
 
 
+def idle_gpus(ranks: Topology) -> str | None:
+    """A warning, for a job that trains on the CPUs of this node although it has GPUs."""
+    if ranks.gpus or "SLURM_JOB_ID" not in os.environ or not (count := present()):
+        return None
+    return (
+        f"this run trains on CPUs, although {socket.gethostname()} has {count} "
+        f"GPU{'s' * (count > 1)}. To use GPUs, set slurm.gpus_per_node. If this cluster's Slurm "
+        "does not manage them, also set slurm.gpu_request: none."
+    )
+
+
 def _topology(config: Config, nodes: int, gpus: int, cpu_ranks: int = 1) -> Topology:
     ranks = config.engine.ranks_per_node or gpus or cpu_ranks
     if 0 < gpus < ranks:
         raise InputError(f"engine.ranks_per_node: {ranks} ranks cannot share {gpus} GPUs.")
     return Topology(nodes=nodes, ranks_per_node=ranks, gpus=gpus > 0)
-
-
-def _local_gpus() -> int:
-    if not shutil.which("nvidia-smi"):
-        return 0
-    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
-    present = len(re.findall("^GPU ", listing, re.MULTILINE))
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None:
-        return present
-    return min(present, sum(name.strip() not in ("", "-1") for name in visible.split(",")))

@@ -16,8 +16,14 @@ Note = TypeVar("Note", bound=BaseModel)
 
 
 class Address(BaseModel):
-    host: str
+    """Where rank 0 listens."""
+
+    node: str
+    hosts: list[str]
+    """Its IP addresses, the preferred one first."""
     port: int
+    setting: str | None = None
+    """What chose those, if the user did."""
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,14 @@ from launcher.runs.records import Fault, FaultKind, Stage
 from launcher.version import __version__
 
 AGAIN = "Give the same command again to resume."
+NO_KERNELS = (
+    "no kernel image is available|CUBLAS_STATUS_ARCH_MISMATCH|invalid device function"
+    "|hipErrorNoBinaryForGpu"
+)
+FOR_KERNELS = (
+    "Install a build of torch for this GPU, or name one in slurm.python. A V100 or P100 needs one "
+    "for CUDA 12.6, since CUDA 13 has dropped them."
+)
 
 _BY_WORDING: list[tuple[FaultKind, str, str]] = [
     (
@@ -16,6 +24,19 @@ _BY_WORDING: list[tuple[FaultKind, str, str]] = [
         # Of an error in a log, or in a library's own exception, only the wording is left.
         "|".join(map(os.strerror, OUT_OF_ROOM)),
         "Free some space, then submit again to resume from the last checkpoint.",
+    ),
+    ("error", NO_KERNELS, FOR_KERNELS),
+    (
+        "error",
+        "driver on your system is too old|driver version is insufficient",
+        "Install a build of torch for the CUDA version that nvidia-smi shows on a compute node, "
+        "or name one in slurm.python.",
+    ),
+    (
+        "error",
+        "Duplicate GPU detected",
+        "Two ranks were given the same GPU. Leave the GPU binding out of slurm.srun, and do not "
+        "set the visible devices in slurm.setup.",
     ),
     (
         "memory",
@@ -33,7 +54,8 @@ _BY_WORDING: list[tuple[FaultKind, str, str]] = [
         "communication",
         r"^Dist(Backend|Network|Store)?Error|NCCL (error|communicator)|Watchdog caught"
         r"|gloo/transport|Connection (closed|reset) by peer",
-        "Check the network between the nodes. NCCL_DEBUG=INFO under slurm.env shows more.",
+        "Check the network between the nodes, or name another in slurm.interface. NCCL_DEBUG=INFO "
+        "under slurm.env shows more.",
     ),
 ]
 

@@ -25,7 +25,10 @@ _WITHOUT_FLASH_ATTENTION = r"t4|[pv]100s?|mi\d+[a-z]?"
 _GPU_GIB = {
     **{"t4": 15, "p100": 16, "v100": 16, "a10": 22, "a10g": 22, "l4": 22, "a30": 24, "a5000": 24},
     **{"3090": 24, "4090": 24, "a100": 40, "a40": 45, "l40": 45, "l40s": 45, "a6000": 48},
-    **{"h100": 80, "gh200": 95, "h200": 140, "b200": 179, "mi210": 64, "mi300x": 192},
+    **{"h100": 80, "gh200": 95, "h200": 140, "b200": 179},
+    # Each half of an MI250 or MI250X is a device of its own. An MI300A shares with its CPUs.
+    **{"mi50": 16, "mi60": 32, "mi100": 32, "mi200": 64, "mi210": 64, "mi250": 64, "mi250x": 64},
+    **{"mi300a": 96, "mi300x": 192, "mi325x": 256, "mi350x": 288, "mi355x": 288},
 }
 """Where a name stands for several sizes, the smallest."""
 

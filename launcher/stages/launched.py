@@ -38,9 +38,10 @@ def serve(loaded: Loaded, restart: bool, show: Callable[["CheckReport"], None]) 
     environment.settle_in(topology.ranks_per_node, offline=rank > 0)
     import torch.distributed as dist
 
-    from launcher.distributed import connect
+    from launcher.distributed import connect, devices, rendezvous
 
-    device = connect.working_device(rank, topology)
+    device = devices.working_device(rank, topology)
+    rendezvous.follow_launcher(topology, loaded.config.slurm)
     world = connect.join(rank, topology, device, None, loaded.config.train.hang_timeout)
     hosts = [""] * world.size
     dist.all_gather_object(hosts, socket.gethostname())

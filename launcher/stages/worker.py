@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from launcher import events
+from launcher.cluster.topology import idle_gpus
 from launcher.config.schema import Config, TrainConfig
 from launcher.data.cache import Prepared
 from launcher.distributed.control import Control
@@ -32,6 +33,8 @@ def train(run: RunFolder, world: World, control: Control) -> bool:
     callbacks = Callbacks() if config.callbacks else None
     listeners = filter(None, [warnings.recorder(run), callbacks] if world.main else [])
     with events.listening(*listeners):
+        if world.main and (idle := idle_gpus(world.topology)):
+            events.warn(idle)
         if callbacks:
             on_main(world, lambda: callbacks.load(config))
         return _train(run, config, world, control, callbacks)

@@ -1,0 +1,77 @@
+"""This machine's GPUs, counted without torch."""
+
+import contextlib
+import os
+import re
+import runpy
+import subprocess
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+DEVICES = Path("/dev")
+AMD_AGENTS = Path("/sys/class/kfd/kfd/topology/nodes")
+
+
+def present() -> int:
+    """Those that this process may open, whatever its variables and its torch."""
+    return _nvidia() + _amd()
+
+
+def usable() -> int:
+    """Those that this interpreter's torch would see."""
+    if not torch_build().get("hip"):  # Many a desktop has AMD graphics that no torch uses.
+        return _left_by("CUDA_VISIBLE_DEVICES", _nvidia())
+    of_hip = (
+        "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
+    )
+    return _left_by(of_hip, _left_by("ROCR_VISIBLE_DEVICES", _amd()))
+
+
+def _left_by(variable: str, count: int) -> int:
+    if (listed := os.environ.get(variable)) is None:
+        return count
+    # The runtimes read up to the first entry that is no device, such as -1 or Slurm's NoDevFiles.
+    entries = [*map(str.strip, listed.split(",")), ""]
+    return min(count, [bool(re.match(r"\d|GPU-|MIG-", entry)) for entry in entries].index(False))
+
+
+def _nvidia() -> int:
+    try:
+        done = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60)
+    except (OSError, subprocess.TimeoutExpired):
+        return 0
+    return len(re.findall("^GPU ", done.stdout, re.MULTILINE))
+
+
+def _amd() -> int:
+    """The driver lists CPUs too, and the GPUs of other jobs and containers."""
+    count = 0
+    for path in AMD_AGENTS.glob("*/properties"):
+        with contextlib.suppress(OSError):
+            found = dict(re.findall(r"^(\w+) (\d+)$", path.read_text(), re.MULTILINE))
+            files = DEVICES / "kfd", DEVICES / "dri" / f"renderD{found.get('drm_render_minor')}"
+            opens = all(os.access(file, os.R_OK | os.W_OK) for file in files)
+            count += opens and found.get("simd_count", "0") != "0"
+    return count
+
+
+def torch_build() -> dict[str, Any]:
+    """`torch.version` with its `cuda` and `hip`, or nothing where torch is not installed."""
+    torch = find_spec("torch")
+    if not (torch and torch.origin):
+        return {}
+    # That file stands alone, and importing torch takes seconds.
+    return runpy.run_path(str(Path(torch.origin).with_name("version.py")))
+
+
+def lacking_kernels(gpu_type: str | None, build: dict[str, Any]) -> str | None:
+    """Why that build of torch cannot run on a GPU of this name, where the name tells."""
+    old = re.search(r"(?<![a-z0-9])([pv]100|p40)(?!\d)", (gpu_type or "").lower())
+    if not old or int((build.get("cuda") or "0").partition(".")[0]) < 13:
+        return None
+    return (
+        f"slurm.gpu_type: torch {build['__version__']} is built for CUDA {build['cuda']}, which "
+        f"has no kernels for the {old[1].upper()}. Install a build for CUDA 12.6, or name one in "
+        "slurm.python."
+    )
