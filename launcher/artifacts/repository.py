@@ -32,7 +32,8 @@ from huggingface_hub import (
 )
 from huggingface_hub.utils import httpx, parse_ratelimit_headers, validate_repo_id
 
-from launcher import atomic
+from launcher import atomic, locks
+from launcher.compat import hub_locks
 from launcher.compat.huggingface_hub import ref_file, repository_folder, snapshot_folder
 
 T = TypeVar("T")
@@ -277,6 +278,8 @@ class HubSnapshot:
             raise ValueError(f"{source.name} lacks its file {file} on the hub.")
         blob = source.cache / "blobs" / Path(answer.etag or file).name
         is_new = not blob.exists()
+        if locks.why_no_flock(source.cache):
+            hub_locks.replace_with(partial(locks.held, warn=None))
         try:
             try:
                 hf_hub_download(source.name, file, repo_type=source.kind, revision=self.request)

@@ -11,12 +11,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import Progress
 
-from launcher import atomic, manifest
+from launcher import atomic, locks, manifest
 from launcher.artifacts.pinned import PinnedModel
 from launcher.artifacts.settings import token_ids
 from launcher.config.data import DataConfig
@@ -47,15 +46,14 @@ def prepare(config: Config, model: PinnedModel, data: PinnedData, log: Log = Non
     readers = Readers.of((file.path for file in data.files if file.path.exists()), data.cache)
     if not Prepared.exists(data.cache):
         try:
-            data.cache.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(data.cache.with_suffix(".lock")):
+            with locks.held(data.cache.with_suffix(".lock")):
                 if not Prepared.exists(data.cache):
                     _clear_abandoned(data.cache)
                     with _entry(data.cache) as folder:
                         readers.restrict(folder)
                         _write(folder, config, encoder_for(config, model, data), data, log)
         except OSError as error:
-            # Where locks do not reach across nodes, another job may have finished first.
+            # A job that took this one for dead may have finished first.
             if not Prepared.exists(data.cache):
                 raise InputError(
                     f"data.cache: cannot write to {data.cache.parent}: {error.strerror or error}. "

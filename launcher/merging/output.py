@@ -4,12 +4,10 @@ import ctypes
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
-from launcher import atomic, manifest
+from launcher import atomic, locks, manifest
 from launcher.artifacts.damage import is_weights
 from launcher.errors import InputError, RunError, is_out_of_room
 from launcher.merging import replacing
@@ -24,12 +22,11 @@ _BLOCK = 2**24
 @contextmanager
 def claimed(output: Path) -> Iterator[None]:
     """Keep other merges away from `output`, and clear up after one that was killed."""
-    output.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(output.with_name(f".{output.name}.lock")).acquire(timeout=0)
-    except Timeout:
-        raise RunError(f"Another merge is writing {output}. Wait for it to end.") from None
-    with lock:
+    with ExitStack() as held:
+        try:
+            held.enter_context(locks.held(_lock(output), wait=False))
+        except locks.Busy:
+            raise RunError(f"Another merge is writing {output}. Wait for it to end.") from None
         for folder in atomic.leftovers(output):
             shutil.rmtree(folder, ignore_errors=True)
         earlier = survey(aside := _aside(output))
@@ -63,6 +60,7 @@ def staged(job: MergeJob) -> Iterator[Path]:
             atomic.sync(path)
         # Asked again, for the merge may have taken an hour.
         decision = replacing.decide(job)
+        locks.confirm(_lock(output))
         if decision.restore and _fits(partial, written, decision):
             _restore(partial, written, output, decision.restore)
         else:
@@ -123,6 +121,10 @@ def _swap(partial: Path, output: Path, own: list[str]) -> None:
             place = output / name
             place.parent.mkdir(parents=True, exist_ok=True)
             (partial / name).rename(f"{place}.earlier" if os.path.lexists(place) else place)
+
+
+def _lock(output: Path) -> Path:
+    return output.with_name(f".{output.name}.lock")
 
 
 def _aside(output: Path) -> Path:

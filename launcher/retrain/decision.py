@@ -5,8 +5,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
-from filelock import Timeout
-
+from launcher import locks
 from launcher.config.loading import Loaded
 from launcher.config.schema import Config
 from launcher.errors import InputError
@@ -40,18 +39,16 @@ class RetrainDecision:
 def deciding(loaded: Loaded, force: bool, accept: bool = False) -> Iterator[RetrainDecision]:
     """Without Slurm, a run that was started or resumed is the block's to carry out."""
     series = Series(loaded.config.output)
-    lock = series.decision_lock()
+    lock = ExitStack()
     try:
-        lock.acquire(timeout=0)
-    except Timeout:
+        lock.enter_context(series.decision_lock())
+    except locks.Busy:
         yield RetrainDecision("under way", None, "Another retrain is at work on this series.")
         return
     with ExitStack() as held:
-        try:
+        with lock:
             starter = Starter(series, loaded, held)
             done = _Decider(series, loaded.config, starter, force, accept).decide()
-        finally:
-            lock.release()
         yield done
 
 

@@ -14,7 +14,6 @@ from itertools import product
 from pathlib import Path
 from typing import Literal
 
-from filelock import FileLock
 from pydantic import BaseModel, Field, ValidationError
 
 from launcher import atomic, shell
@@ -207,7 +206,7 @@ def _warning(outcome: Outcome, messenger: Messenger, failure: Undelivered) -> st
 @contextmanager
 def _outbox(series: Series) -> Iterator[_Outbox]:
     """One `retrain` has it at a time, so that no two send the same message."""
-    with FileLock(series.path / ".locks" / "outbox"):
+    with series.lock("outbox"):
         try:
             outbox = _Outbox.model_validate_json(_outbox_file(series).read_bytes())
         except FileNotFoundError:

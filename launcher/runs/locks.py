@@ -1,30 +1,31 @@
-"""The locks of a run folder. The kernel frees them when their holder dies."""
+"""The locks of a run folder. They become free when their holder dies."""
 
-import fcntl
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 
-from filelock import FileLock
-
+from launcher import locks
+from launcher.events import Warned
+from launcher.runs import warnings
 from launcher.runs.folder import RunFolder
 
 
-def submitting(run: RunFolder) -> FileLock:
+@contextmanager
+def submitting(run: RunFolder) -> Iterator[None]:
     """Held while deciding whether to start the run, and until that is written down."""
-    return FileLock(run.path / ".locks" / "submitting")
+    said: list[str] = []
+    with locks.held(run.path / ".locks" / "submitting", warn=said.append):
+        yield
+        # Only now does a new run have a place for it.
+        for message in said:
+            if message not in warnings.of_stages(run):
+                warnings.recorder(run)(Warned(message=message))
 
 
-def working(run: RunFolder) -> FileLock:
+def working(run: RunFolder) -> AbstractContextManager[None]:
     """Held by a command that carries out stages itself."""
-    return FileLock(run.path / ".locks" / "working", thread_local=False)
+    return locks.held(run.path / ".locks" / "working", warn=None)
 
 
 def is_worked_on(run: RunFolder) -> bool:
-    try:
-        # filelock would open it for writing, which a read-only mount does not allow.
-        with Path(working(run).lock_file).open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except (FileNotFoundError, NotADirectoryError):
-        return False
-    except OSError:  # It is held, or is not ours to read. The run's records must then do.
-        return True
-    return False
+    """Also if the lock is not ours to read. The run's records must then do."""
+    return locks.is_held(run.path / ".locks" / "working")

@@ -8,13 +8,11 @@ run-0001/      ordinary run folders, each with its snapshot in data/
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock
-
-from launcher import atomic
+from launcher import atomic, locks
 from launcher.errors import InputError
 from launcher.migrations import series as released
 from launcher.runs import stored
@@ -48,7 +46,7 @@ class Series:
         """Also if its history is lost: only `retrain` leaves that lock beside a run."""
         if stored.read(self._file, History):
             return True
-        marked = self._file.exists() or Path(self.decision_lock().lock_file).exists()
+        marked = self._file.exists() or self._decision_file.exists()
         return any(marked or run.record_file(COPY).exists() for run in self._folders())
 
     @property
@@ -123,7 +121,7 @@ class Series:
     @contextmanager
     def editing(self) -> Iterator[History]:
         """The history, which is written back. The link is switched only inside this block."""
-        with FileLock(self.path / ".locks" / "history"):
+        with self.lock("history"):
             history, damage = self.history(), self.damage
             yield history
             if damage:
@@ -156,10 +154,18 @@ class Series:
             history.shares |= copy.shares if copy else {}
         return history
 
-    def decision_lock(self) -> FileLock:
-        """Held while deciding whether to start a run, and until it is submitted."""
-        # Earlier releases take the same file, and it marks a series that has lost its history.
-        return FileLock(self.path / ".locks" / "ticking")
+    def lock(self, name: str) -> AbstractContextManager[None]:
+        """It gives no warning, which cron would mail at every tick. The runs carry it."""
+        return locks.held(self.path / ".locks" / name, warn=None)
+
+    def decision_lock(self) -> AbstractContextManager[None]:
+        """Held while deciding whether to start a run, and until it is submitted. Raises `Busy`."""
+        return locks.held(self._decision_file, wait=False, warn=None)
+
+    @property
+    def _decision_file(self) -> Path:
+        # Earlier releases lock the same file, and it marks a series that has lost its history.
+        return self.path / ".locks" / "ticking"
 
     def _folders(self) -> Iterator[RunFolder]:
         names = (path.name for path in self.path.glob("run-*") if is_numbered(path))

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import get_args
 
-from launcher import atomic, manifest
+from launcher import atomic, leases, manifest
 from launcher.config.trackers import Tracker
 from launcher.evaluation.results import OF_COMMAND, OF_STAGE
 from launcher.migrations import rounds
@@ -25,14 +25,14 @@ _LISTED = ("rounds/", "fedit/", "data/tokens/")
 """Where the folders with a manifest of their own lie."""
 _NAMES = "|".join(
     (
-        r"metrics\.jsonl|\.merged\.lock|\.locks/(submitting|working)",
+        rf"metrics\.jsonl|(\.merged\.lock|\.locks/(submitting|working))({leases.FILE})?",
         rf"state/(\.spare/)?({_RECORDS})\.json",
         r"state/(cancelled|\.reserve|start-[0-9a-f]{16}\.bin|attempts/\d+/[a-z]+-\d+\.json)",
         rf"logs/(asked/|merge/)?({_LOGGERS}|train\.attempt-\d+\.rank-(\d+|all))\.log",
         r"logs/(asked/|merge/)?submitit/(\d+(_\d+)?_[a-z]+\.(pkl|sh|out|err)"
         r"|[0-9a-f]{32}\.pkl)",
         r"tensorboard/events\.out\.tfevents\.\d+\.([0-9a-f]{8}|.+\.\d+\.\d+)",
-        r"data/tokens/[0-9a-f]{32}(-\d+)?\.lock",
+        rf"data/tokens/[0-9a-f]{{32}}(-\d+)?\.lock({leases.FILE})?",
         r"checkpoints/round-\d+-[0-9a-f]{8}/[^/]+/metrics\.jsonl",
         r"rounds/\d+/round\.json|fedit/adapter_config\.json",
     )
