@@ -1,10 +1,13 @@
+import contextlib
 import os
-import tempfile
+import shutil
 from pathlib import Path
 
 import pytest
 
 from tests import driver, ranks, testbed, tiny
+from tests.testbed import apptainer as images
+from tests.testbed import flock
 
 MAX_WORKERS = 8
 SHARED_FIXTURES = ("story", "past")
@@ -16,12 +19,19 @@ def pytest_configure(config):
     # All other tests expect float32 on CPUs, and more ranks than a machine has GPUs.
     if config.option.markexpr != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    testbed.Site.default_version = config.option.slurm
 
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="only what answers in two minutes")
     parser.addoption("--slow", action="store_true", help="also run full matrices and real models")
     parser.addoption("--write-docs", action="store_true", help="update the table of families")
+    parser.addoption(
+        "--slurm",
+        choices=testbed.VERSIONS,
+        default=testbed.Site.default_version,
+        help="the version of Slurm on the test cluster",
+    )
 
 
 def pytest_xdist_auto_num_workers(config):
@@ -84,20 +94,42 @@ def real_data():
 
 
 @pytest.fixture(scope="session")
-def _cluster():
+def _testbed():
     if missing := testbed.what_is_missing():
         leave_out(f"the tests on a real Slurm cluster ({missing})")
-    # Not under pytest's own folder, whose path may be too long for a socket.
-    with tempfile.TemporaryDirectory(prefix="slurm-") as folder:
-        cluster = testbed.Cluster(folder)
-        try:
-            cluster.start()
-            yield cluster
-        finally:
-            cluster.stop()
+
+
+@pytest.fixture(scope="session")
+def _cluster(_testbed):
+    with testbed.running() as cluster:
+        yield cluster
 
 
 @pytest.fixture
 def cluster(_cluster):
+    """Two nodes with the default rules, which the tests of one process share."""
     yield _cluster
-    _cluster.run("scancel", "--user=root")
+    _cluster.run("scancel", "--partition=batch")
+    _cluster.run("scancel", "--partition=urgent")
+
+
+@pytest.fixture
+def new_cluster(_testbed):
+    """Starts a cluster for this test alone, with the given fields of `testbed.Site`."""
+    with contextlib.ExitStack() as stack:
+        yield lambda **rules: stack.enter_context(testbed.running(**rules))
+
+
+@pytest.fixture(scope="session")
+def apptainer(_testbed):
+    if not shutil.which("micromamba"):
+        leave_out("the tests in a container (micromamba, which fetches apptainer, is missing)")
+    return images.installed()
+
+
+@pytest.fixture(scope="session")
+def failing_flock(_testbed):
+    """Gives the variables under which every flock fails with an errno."""
+    if not shutil.which("cc"):
+        leave_out("the tests without flock (they need a C compiler)")
+    return flock.failing
