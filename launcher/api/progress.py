@@ -11,7 +11,8 @@ from launcher.config.fields import format_duration
 from launcher.runs import metrics
 from launcher.runs.folder import RunFolder, Setup
 from launcher.stages import cancelling
-from launcher.stages.status import Status, status
+from launcher.stages.status import Status
+from launcher.stages.waiting import Watch
 
 
 def wait(run: RunFolder, reporter: Reporter, timeout: float = math.inf) -> Status:
@@ -25,16 +26,12 @@ def wait(run: RunFolder, reporter: Reporter, timeout: float = math.inf) -> Statu
 
 def follow(run: RunFolder, reporter: Reporter, timeout: float = math.inf) -> Status:
     """Wait for a run that others carry out. It is still active only after a timeout."""
-    pause, deadline = 2.0, time.monotonic() + timeout
+    watch, deadline = Watch(run), time.monotonic() + timeout
     with reporter.progress() as show:
-        while (now := status(run)).active and time.monotonic() < deadline:
-            records = _states(run)
+        while (now := watch.look()).active and time.monotonic() < deadline:
             doing = f"{now.stage}: {now.state}" + (f" ({now.reason})" if now.reason else "")
-            # The folder is looked at often. Slurm is asked when that changes, else ever less often.
-            ask_again = min(time.monotonic() + (pause := min(pause * 1.2, 30)), deadline)
-            while time.monotonic() < ask_again and records == _states(run):
-                show(_activity(run, doing, (now.stage, now.state) == ("train", "running")))
-                time.sleep(0.5)
+            show(_activity(run, doing, (now.stage, now.state) == ("train", "running")))
+            watch.sleep(deadline)
     return now
 
 

@@ -74,9 +74,12 @@ class Run:
         return now
 
     @as_run_errors()
-    def cancel(self) -> Status:
-        """Stop the run, which saves a checkpoint first. Submitting it again resumes it."""
-        return cancelling.cancel(self._folder)
+    def cancel(self, *, force: bool = False) -> Status:
+        """Stop the run, which saves a checkpoint first. Submitting it again resumes it.
+
+        It raises RunError if it cannot tell whether the run's job is alive, unless `force` is set.
+        """
+        return cancelling.cancel(self._folder, force=force)
 
     def _if_written(self, output: Path) -> Path | None:
         return output if self.path.is_dir() and self._folder.holds(output) else None

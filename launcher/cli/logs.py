@@ -1,6 +1,5 @@
 import shutil
 import sys
-import time
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +9,7 @@ from launcher.cli.console import err
 from launcher.cli.options import RunPath
 from launcher.runs import logs as stored
 from launcher.series.folder import run_at
-from launcher.stages.status import status
+from launcher.stages.waiting import Watch
 
 
 def logs(
@@ -25,10 +24,9 @@ def logs(
 ) -> None:
     folder = run_at(run)
     printed: dict[Path, int] = {}
-    last, active, ask_again = None, follow, 0.0
+    last, watch = None, Watch(folder) if follow else None
     while True:
-        if follow and time.monotonic() > ask_again:
-            active, ask_again = status(folder).active, time.monotonic() + 10
+        active = watch and watch.look().active
         faults = [attempt.fault for attempt in folder.record("train").attempts if attempt.fault]
         ranks = {0, *(fault.rank or 0 for fault in faults)} if rank is None else {rank}
         for path in stored.files(folder, None if all_ranks else ranks):
@@ -40,8 +38,8 @@ def logs(
                     shutil.copyfileobj(file, sys.stdout.buffer)
                     printed[path], last = file.tell(), path
                 sys.stdout.flush()
-        if not active:
+        if not (watch and active):
             break
-        time.sleep(0.5)
+        watch.sleep()
     if not printed:
         err.print("Nothing has been logged yet.")

@@ -13,6 +13,7 @@ from launcher.errors import InputError
 from launcher.runs.folder import RunFolder
 from launcher.series.folder import Series
 from launcher.stages import status as runs
+from launcher.stages.stored_jobs import Survey
 
 _SHORTEST_NOTE = 30
 
@@ -48,10 +49,12 @@ def status(
 
 
 def _listed(folder: Path) -> Iterator[runs.Status]:
-    for run in map(RunFolder, sorted(folder.glob("*/"))):
+    found = list(map(RunFolder, sorted(folder.glob("*/"))))
+    survey = Survey(found)
+    for run in found:
         try:
             if run.exists():
-                yield runs.status(run)
+                yield runs.status(run, survey=survey)
         except (InputError, OSError) as error:
             warn(f"{run.path.name} is left out: {error}")
 

@@ -9,13 +9,37 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from launcher.cluster.allocator import CPU_ALLOCATOR
-from launcher.config.slurm import Resources
+from launcher.config.slurm import Resources, option_name
+from launcher.errors import InputError
 
 _OF_ANOTHER_JOB = re.compile(r"(SLURM|SLURMD|SRUN|SBATCH|SUBMITIT|PMI|PMIX)_.*")
+_SHAPES_A_JOB = re.compile(
+    r"(SLURMD|SUBMITIT)_.*|PMIX?_(RANK|SIZE|FD|JOBID|NAMESPACE|SERVER_.*)"
+    r"|(SLURM|SRUN|SBATCH)_("
+    r"(JOB|STEP|ARRAY|HET|CPU_BIND|CPUS|MEM|GPU|GRES|TRES|NTASKS|TASK|EXPORT|SUBMIT|SRUN|LAUNCH).*"
+    r"|NPROCS|NNODES|NODELIST|PROCID|LOCALID|NODEID|GTIDS|RESTART_COUNT|DISTRIBUTION|LABELIO"
+    r"|CLUSTERS|CLUSTER_NAME|WORKING_CLUSTER|OUTPUT|ERROR|INPUT|OPEN_MODE|STD(IN|OUT|ERR)MODE"
+    r"|(NO_)?REQUEUE|SIGNAL|WAIT)"
+)
+"""What the launcher decides itself, and what a shell that has outlived its job still holds."""
 _OF_ANOTHER_RANK = re.compile(
     r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*"
 )
 _FINDS_THE_CLUSTER = {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT"}
+_SITE_DEFAULTS = ("account", "partition", "qos", "constraint", "reservation", "wckey")
+_SPELLED_OTHERWISE = {
+    "time": "TIMELIMIT",
+    "switches": "REQ_SWITCH",
+    "bb": "BURST_BUFFER",
+    "cpu-freq": "CPU_FREQ_REQ",
+    "segment": "SEGMENT_SIZE",
+}
+_VISIBLE_GPUS = (
+    "CUDA_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "GPU_DEVICE_ORDINAL",
+)
 _COMPILE_CACHES = {
     "TRITON_CACHE_DIR": "triton",
     "TORCH_EXTENSIONS_DIR": "extensions",
@@ -23,26 +47,50 @@ _COMPILE_CACHES = {
 }
 
 
+def cluster_for(resources: Resources) -> str | None:
+    """Where sbatch is to send the job, if not to this host's own cluster."""
+    if resources.cluster or "SLURM_JOB_ID" in os.environ:
+        return resources.cluster
+    for name in ("SLURM_CLUSTERS", "SBATCH_CLUSTERS"):  # The first wins, as in sbatch.
+        if cluster := os.environ.get(name):
+            if "," in cluster or cluster == "all":
+                raise InputError(
+                    f"{name} is {cluster}, but the jobs of a run wait for each other, so they must "
+                    "be on one cluster. Name it in slurm.cluster."
+                )
+            return cluster
+    return None
+
+
 def for_sbatch(resources: Resources) -> dict[str, str]:
     """The submitter's environment, less what would configure the job behind the config's back."""
-    # Sites and users set these in their profile. They beat #SBATCH lines, so they only fill gaps.
-    gaps = {
-        f"SBATCH_{key.upper()}"
-        for key in ("account", "partition", "qos", "constraint", "reservation", "wckey")
-        if not getattr(resources, key, None) and key not in resources.sbatch
-    }
+    # A profile's SBATCH_* variables would beat the #SBATCH lines, so they only fill gaps.
+    options = [key for key in (*_SITE_DEFAULTS, "time") if getattr(resources, key, None)]
+    options += map(option_name, resources.sbatch)
+    spelled = (_SPELLED_OTHERWISE.get(key, key.upper().replace("-", "_")) for key in options)
+    chosen = {f"{prefix}_{name}" for name in spelled for prefix in ("SBATCH", "SLURM")}
+    # Inside a job, what came from a profile cannot be told from what Slurm has set for that job.
+    foreign = _OF_ANOTHER_JOB if "SLURM_JOB_ID" in os.environ else _SHAPES_A_JOB
+    harmless = _FINDS_THE_CLUSTER | {f"SBATCH_{key.upper()}" for key in _SITE_DEFAULTS}
     kept = {
         name: value
         for name, value in os.environ.items()
-        if name in _FINDS_THE_CLUSTER | gaps
-        or not (_OF_ANOTHER_JOB.fullmatch(name) or _OF_ANOTHER_RANK.fullmatch(name))
+        if name not in (*chosen, *_VISIBLE_GPUS)
+        and (name in harmless or not (foreign.fullmatch(name) or _OF_ANOTHER_RANK.fullmatch(name)))
     }
-    kept.pop("CUDA_VISIBLE_DEVICES", None)
+    # Only sbatch reads this one. SLURM_CLUSTERS would redirect the job's own commands as well.
+    if cluster := cluster_for(resources):
+        kept["SBATCH_CLUSTERS"] = cluster
     return kept | {name: value for name, value in resources.env.items() if value is not None}
 
 
 def for_ranks(on_cpus: bool = False) -> dict[str, str]:
-    kept = {name: v for name, v in os.environ.items() if not _OF_ANOTHER_RANK.fullmatch(name)}
+    # The job's own setup may name rank 0's address.
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if name == "MASTER_ADDR" or not _OF_ANOTHER_RANK.fullmatch(name)
+    }
     return CPU_ALLOCATOR | kept if on_cpus else kept
 
 

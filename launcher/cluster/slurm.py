@@ -1,10 +1,14 @@
-"""Slurm's commands. Only the controller is ever asked, since many clusters have no `sacct`."""
+"""Slurm's commands. Nothing depends on `sacct` or `-M`, which need a database that many lack.
+
+An id that a run has stored may be another job's by now: use `stages.stored_jobs` for those.
+"""
 
 import os
 import re
 import subprocess
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -29,9 +33,15 @@ class SlurmError(RunError):
     """Slurm refused, or did not answer."""
 
 
+class OtherCluster(SlurmError):
+    """The cluster cannot be reached from this host."""
+
+
 def command(*arguments: str, stdin: str = "") -> str:
-    # Users' defaults for squeue and scancel would filter or prompt.
-    env = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
+    # Users' defaults would filter, prompt, or send the command to another cluster.
+    defaults = ("SQUEUE_", "SCANCEL_", "SCONTROL_", "SACCT_", "SLURM_CLUSTERS")
+    env = {k: v for k, v in os.environ.items() if not k.startswith(defaults)}
+    env["SLURM_TIME_FORMAT"] = "%s"
     try:
         done = subprocess.run(
             arguments, input=stdin, capture_output=True, text=True, timeout=120, env=env
@@ -53,14 +63,70 @@ def is_away(error: SlurmError) -> bool:
 
 def patiently(request: Callable[[], Answer], seconds: float = 600) -> Answer:
     """Outlast a controller that is briefly away."""
-    deadline = time.monotonic() + seconds
+    deadline, waits = time.monotonic() + seconds, pauses(30)
     while True:
         try:
             return request()
         except SlurmError as error:
             if not is_away(error) or time.monotonic() > deadline:
                 raise
-            time.sleep(5)
+            time.sleep(next(waits))
+
+
+def pauses(longest: float = 300) -> Iterator[float]:
+    """Seconds between repeated questions to the controller, which a whole site shares."""
+    pause = 2.0
+    while True:
+        yield pause
+        pause = min(pause * 2, longest)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Of a cluster."""
+
+    name: str
+    controller: str
+    private: bool
+    """Whether users see only their own jobs."""
+
+
+_settings: dict[tuple[str | None, str | None], Settings] = {}
+
+
+def settings(cluster: str | None = None) -> Settings:
+    """Of that cluster, or of this host's own. A process asks only once."""
+    if cluster and settings().name == cluster:
+        cluster = None
+    if (key := (os.environ.get("SLURM_CONF"), cluster)) not in _settings:
+        text = _on(cluster, "scontrol", "show", "config")
+        found = dict(re.findall(r"^(\S+) += (.*)$", text, re.MULTILINE))
+        _settings[key] = Settings(
+            found.get("ClusterName", ""),
+            found.get("SlurmctldHost[0]", ""),
+            "jobs" in found.get("PrivateData", ""),
+        )
+    return _settings[key]
+
+
+def own_cluster() -> str | None:
+    """That of the job that this process is in, unless it is sure to be this host's own."""
+    # The shell of `salloc --clusters` stays on the login node.
+    inside = "SLURM_JOB_ID" in os.environ and "SLURMD_NODENAME" not in os.environ
+    return os.environ.get("SLURM_CLUSTER_NAME") if inside else None
+
+
+def _on(cluster: str | None, program: str, *arguments: str) -> str:
+    if not cluster or cluster == (here := settings().name):
+        return command(program, *arguments)
+    try:
+        return command(program, f"--clusters={cluster}", *arguments)
+    except SlurmError as error:
+        if re.search("--clusters?|no cluster|database|slurmdbd", str(error), re.IGNORECASE):
+            raise OtherCluster(
+                f"it is on the cluster {cluster}, which cannot be reached from {here}"
+            ) from None
+        raise
 
 
 @dataclass(frozen=True)
@@ -79,7 +145,7 @@ class SlurmJob:
 
     @property
     def alive(self) -> bool:
-        return self.state not in _ENDED and self.reason != "DependencyNeverSatisfied"
+        return _is_alive(self.state, self.reason)
 
     @property
     def preempted(self) -> bool:
@@ -100,6 +166,10 @@ class SlurmJob:
         return int(match[1] or 1) if match else 0
 
 
+def _is_alive(state: str, reason: str) -> bool:
+    return state not in _ENDED and reason != "DependencyNeverSatisfied"
+
+
 def _seconds(clock: str) -> int | None:
     match = re.fullmatch(r"(?:(\d+)-)?(\d+):(\d+):(\d+)", clock)
     if not match:
@@ -107,10 +177,10 @@ def _seconds(clock: str) -> int | None:
     return sum(int(n or 0) * u for n, u in zip(match.groups(), (86400, 3600, 60, 1), strict=True))
 
 
-def job(job_id: str) -> SlurmJob | None:
-    """The job, or None once Slurm has forgotten it."""
+def job(job_id: str, cluster: str | None = None) -> SlurmJob | None:
+    """This process's own job, or one that it has just queued. None once Slurm has forgotten it."""
     try:
-        text = command("scontrol", "--oneliner", "show", "job", job_id)
+        text = _on(cluster or own_cluster(), "scontrol", "--oneliner", "show", "job", job_id)
     except SlurmError as error:
         if "Invalid job id" in str(error):
             return None
@@ -122,13 +192,118 @@ def job(job_id: str) -> SlurmJob | None:
     return SlurmJob(dict(reversed(re.findall(r"(?:^| )(\w+)=(\S*)", line))))
 
 
-def cancel(job_ids: Iterable[str]) -> None:
-    if ids := list(job_ids):
-        command("scancel", "--quiet", *ids)
+@dataclass(frozen=True)
+class ListedJob:
+    """A job as squeue shows it."""
+
+    id: str
+    handle: str
+    """What names this job alone. The id of an array's last element stands for the whole array."""
+    cluster: str
+    state: str
+    reason: str
+    name: str
+    log: str
+    directory: str
+    uid: int
+    submitted: int
+    restarts: int
+
+    @property
+    def alive(self) -> bool:
+        return _is_alive(self.state, self.reason)
+
+
+_COLUMNS = "JobID JobArrayID Cluster State Reason Name StdOut WorkDir UserID SubmitTime RestartCnt"
+_FIELD, _ROW = "\x1f", "\x1e"
+"""Separators that no name or path holds."""
+
+
+def listed(
+    job_ids: Iterable[str], cluster: str | None = None, mine: bool = False
+) -> dict[str, ListedJob]:
+    """Those of the jobs that the controller shows. With `mine`, it sends only this user's."""
+    ids = sorted(job_ids)
+    # A job says which cluster it is on, so this host's own need not be asked for its name first.
+    if cluster and (os.environ.get("SLURM_CONF"), None) not in _settings:
+        found = _squeue(ids, None, mine)
+        if any(one.cluster == cluster for one in found.values()) or settings().name == cluster:
+            return found
+    return _squeue(ids, cluster, mine)
+
+
+def _squeue(ids: list[str], cluster: str | None, mine: bool) -> dict[str, ListedJob]:
+    columns = ",".join(f"{name}:0{_FIELD}" for name in _COLUMNS.split()) + _ROW
+    options = ["--noheader", "--states=all", f"--jobs={','.join(ids)}", f"--Format={columns}"]
+    try:
+        text = _on(cluster, "squeue", *options, *["--me"] * mine)
+    except SlurmError as error:
+        if "Invalid job id" in str(error):
+            return {}
+        raise
+    jobs = {}
+    for row in text.split(f"{_FIELD}{_ROW}\n")[:-1]:
+        try:
+            job_id, handle, where, state, reason, name, log, directory, *counts = row.split(_FIELD)
+            uid, submitted, restarts = map(int, counts)
+        except ValueError:
+            raise SlurmError(f"squeue's answer cannot be read: {row!r}") from None
+        jobs[job_id] = ListedJob(
+            job_id, handle, where, state, reason, name, log, directory, uid, submitted, restarts
+        )
+    if text.strip() and not jobs:  # Some sites put a script of their own in its place.
+        raise SlurmError(f"squeue's answer cannot be read: {text[:200]!r}")
+    return {job_id: jobs[job_id] for job_id in ids if job_id in jobs}
+
+
+@dataclass(frozen=True)
+class Account:
+    """An ended job, as the accounting database has it."""
+
+    name: str
+    uid: int
+    state: str
+    cancelled_by: int | None
+
+
+def accounted(job_id: str, cluster: str | None = None) -> Account | None:
+    """The last job that had this id, if it has ended and the cluster keeps accounts."""
+    options = ["--noheader", "--parsable2", "--format=JobIDRaw,State,UID,JobName"]
+    try:
+        text = _on(cluster, "sacct", f"--jobs={job_id}", *options)
+    except SlurmError as error:
+        if re.search("is disabled|not on the PATH", str(error)):
+            return None
+        raise
+    rows = [line.split("|", 3) for line in text.splitlines() if line.count("|") >= 3]
+    steps = [state for step, state, _, _ in rows if step.startswith(f"{job_id}.")]
+    for step, words, uid, name in reversed(rows):
+        state, _, by = words.partition(" by ")
+        if step == job_id and state in _ENDED:
+            state = (
+                "OUT_OF_MEMORY" if (state, *steps[-1:]) == ("FAILED", "OUT_OF_MEMORY") else state
+            )
+            with suppress(ValueError):
+                return Account(name, int(uid), state, int(by) if by else None)
+    return None
+
+
+def cancel(job_ids: Iterable[str], cluster: str | None = None) -> None:
+    if ids := list(map(_handle, job_ids)):
+        _on(cluster or own_cluster(), "scancel", "--quiet", *ids)
 
 
 def requeue(job_id: str) -> None:
-    command("scontrol", "requeue", job_id)
+    """For the job that this process is in."""
+    _on(own_cluster(), "scontrol", "requeue", _handle(job_id))
+
+
+def _handle(job_id: str) -> str:
+    task = os.environ.get("SLURM_ARRAY_TASK_ID")
+    is_whole_array = (
+        job_id == os.environ.get("SLURM_ARRAY_JOB_ID") == os.environ.get("SLURM_JOB_ID")
+    )
+    return f"{job_id}_{task}" if task and is_whole_array else job_id
 
 
 def node_names() -> list[str]:

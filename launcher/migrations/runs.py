@@ -37,6 +37,13 @@ def completed(settings: dict[str, Any]) -> dict[str, Any]:
     return settings | {name: added[name] | settings[name] for name in stored}
 
 
+def origin(output: Path, state: Path) -> dict[str, Any]:
+    """For a submission that has only the ids of its jobs. Its cluster stays unknown."""
+    records = (state / name for name in ("submission.json", "plan.json"))
+    written = next((path for path in records if path.exists()), state).stat()
+    return {"folder": output, "uid": written.st_uid, "time": written.st_mtime}
+
+
 def submission(records: dict[str, dict[str, Any]], logs: Path) -> dict[str, Any]:
     """For one that is lost: from the batch scripts and the attempts, which name the jobs too."""
     scripts = {path.name.partition("_")[0]: path for path in logs.glob("submitit/*_submission.sh")}

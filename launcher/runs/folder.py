@@ -13,6 +13,7 @@ import yaml
 from pydantic import BaseModel, RootModel, ValidationError
 
 from launcher import atomic, secrets
+from launcher.config import variables
 from launcher.config.schema import Config
 from launcher.errors import InputError
 from launcher.migrations import runs as released
@@ -131,7 +132,12 @@ class RunFolder:
 
     def holds(self, output: Path) -> bool:
         """Unlike `exists`, this makes NFS look again, where it remembers a name as missing."""
-        return output in self.path.iterdir()
+        return stored.afresh(lambda: output in output.parent.iterdir())
+
+    def is_cancelled(self) -> bool:
+        with suppress(FileNotFoundError, NotADirectoryError):  # The run was moved or deleted.
+            return self.holds(self.cancel_marker)
+        return False
 
     def stage_log(self, stage: Stage) -> Path:
         return self.logs / f"{stage}.log"
@@ -253,7 +259,7 @@ def _storable(config: Config) -> dict[str, Any]:
         kept["merge"]["slurm"] = {
             k: own[k] for k in own if k in config.merge.slurm.model_fields_set
         }
-    for resources in (kept.get("slurm", {}), kept.get("merge", {}).get("slurm", {})):
-        if "env" in resources:
+    for section in variables.SECTIONS:
+        if "env" in (resources := variables.mapping_at(kept, section)):
             resources["env"] = secrets.public(resources["env"])
     return kept

@@ -1,6 +1,7 @@
 """What stages write about themselves into the run folder."""
 
 import time
+from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
@@ -72,6 +73,30 @@ class StageRecord(BaseModel):
     """How much of the stage's log belongs to earlier submissions."""
 
 
+class JobMarks(BaseModel):
+    """What Slurm showed of a job when the run took it on."""
+
+    name: str
+    uid: int
+    directory: str
+    submitted: int
+    restarts: int
+
+
+class Origin(BaseModel):
+    """What tells a submission's jobs from others with the same ids."""
+
+    folder: Path
+    inode: int | None = None
+    """The folder's. It stays when the folder is renamed, and a copy has another."""
+    uid: int
+    cluster: str | None = None
+    controller: str | None = None
+    jobs: dict[str, JobMarks] = Field(default_factory=dict)
+    """By id."""
+    time: float = Field(default_factory=time.time)
+
+
 class Submission(BaseModel):
     """Who is responsible for the run's stages."""
 
@@ -81,6 +106,7 @@ class Submission(BaseModel):
     """Stages without a Slurm job run in the process that holds the folder's lock."""
     borrowed: str | None = None
     """The job that is the user's own allocation, if any."""
+    origin: Origin | None = None
     known_stages: list[Stage] = Field(default_factory=lambda: list(released.STAGES))
     """The whole table. Earlier submissions may have left logs and records of any of these."""
 

@@ -1,7 +1,9 @@
 """Records on disk. Each is written twice, so that one damaged file loses nothing."""
 
+import errno
 import json
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -13,6 +15,7 @@ from launcher.errors import InputError
 from launcher.privacy import EVERYONE, Readers
 
 Record = TypeVar("Record", bound=BaseModel)
+Content = TypeVar("Content")
 
 SPARE = ".spare"
 
@@ -65,9 +68,21 @@ def damaged(folder: Path) -> Iterator[Path]:
                 yield path
 
 
+def afresh(read: Callable[[], Content]) -> Content:
+    """On NFS, a read fails if another host replaces the file meanwhile. The next finds the new."""
+    for pause in (0, 0.1, 0.5, 2):
+        try:
+            return read()
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+            time.sleep(pause)
+    return read()
+
+
 def _content(path: Path) -> bytes:
     try:
-        return path.read_bytes()
+        return afresh(path.read_bytes)
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         return b""
 

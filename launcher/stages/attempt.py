@@ -65,7 +65,7 @@ def _stop_reasons(
     def reason() -> Fault | None:
         nonlocal looked, step_seconds, cancelled
         if time.monotonic() - looked > 2:
-            looked, cancelled = time.monotonic(), run.cancel_marker.exists() or not run.exists()
+            looked, cancelled = time.monotonic(), run.is_cancelled() or not run.exists()
             step_seconds = metrics.progress(run.metrics).seconds_per_step or 0 if limit else 0
         if cancelled:
             return Fault(kind="stop", message="cancelled")

@@ -1,6 +1,6 @@
 """A run's state: what its stages recorded, corrected by whether anything still works on them."""
 
-import os
+import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -9,12 +9,13 @@ from pathlib import Path
 from pydantic import BaseModel, Field, computed_field
 
 from launcher.cluster import slurm
-from launcher.errors import InputError, RunError
+from launcher.errors import InputError
 from launcher.runs import faults, locks, logs, metrics, stored, warnings
 from launcher.runs.attempts import Mailbox
 from launcher.runs.folder import RunFolder, Setup
-from launcher.runs.records import Attempt, Fault, Stage, StageRecord, State, Submission
-from launcher.stages import table
+from launcher.runs.records import Attempt, Fault, Stage, StageRecord, State
+from launcher.stages import endings, table
+from launcher.stages.stored_jobs import CannotTell, StoredJobs, Survey
 
 
 class StageStatus(BaseModel):
@@ -97,24 +98,24 @@ class Status(BaseModel):
         return self.state in ("pending", "running")
 
 
-def status(run: RunFolder, strict: bool = False) -> Status:
-    """With `strict`, it raises rather than guess where Slurm does not answer."""
-    submission, state_warnings = RunFolder.open(run.path).submission(), []
+def status(run: RunFolder, strict: bool = False, survey: Survey | None = None) -> Status:
+    """With `strict`, it raises where it cannot tell whether a job is alive.
+
+    Runs that share a survey share one question to Slurm.
+    """
+    jobs, state_warnings = StoredJobs.of(RunFolder.open(run.path), survey), []
+    submission = jobs.submission
     stages: list[StageStatus] = []
     for name in submission.stages:
         stage = StageStatus(name=name, state=run.record(name).state, job=submission.jobs.get(name))
         if stage.state == "completed" or not (before := _current(stages)):
             try:
-                stage = _looked_into(run, submission, stage)
-            except slurm.SlurmError as error:
+                stage = _looked_into(run, jobs, stage)
+            except CannotTell as doubt:
                 if strict:
-                    raise RunError(
-                        f"Cannot tell whether job {stage.job} is alive: {error}. Try again, or "
-                        "end the run with `cancel` on its cluster."
-                    ) from None
-                state_warnings.append(
-                    f"Slurm does not answer ({error}), so this is the last known state."
-                )
+                    raise
+                stage.reason = "last known state: cannot tell whether its job is alive"
+                state_warnings.append(str(doubt))
         elif before.state in ("failed", "stopped"):
             stage.state, stage.reason = "stopped", f"{before.name} did not finish"
         else:
@@ -178,15 +179,17 @@ def _current(stages: list[StageStatus]) -> StageStatus | None:
     return next((stage for stage in stages if stage.state != "completed"), None)
 
 
-def _looked_into(run: RunFolder, submission: Submission, stage: StageStatus) -> StageStatus:
+def _looked_into(run: RunFolder, jobs: StoredJobs, stage: StageStatus) -> StageStatus:
     job = None
     if stage.state in ("pending", "running"):
         # A job that asks about itself is alive, which says nothing of the run.
-        if stage.job and not stage.job == submission.borrowed == os.environ.get("SLURM_JOB_ID"):
-            job = slurm.job(stage.job)
-            alive = job is not None and job.alive
-        else:
+        if not stage.job or (stage.job == jobs.submission.borrowed and jobs.is_this_job(stage.job)):
             alive = locks.is_worked_on(run)
+        elif jobs.origin.cluster and endings.remembered(jobs, stage.job):
+            alive = False
+        else:
+            job = jobs.find(stage.job)
+            alive = job is not None and job.alive
         if alive:
             if job and job.state != "RUNNING" and job.state != "COMPLETING":
                 stage.state = "pending"
@@ -196,7 +199,7 @@ def _looked_into(run: RunFolder, submission: Submission, stage: StageStatus) -> 
     record = run.record(stage.name)
     stage.state, stage.fault = record.state, record.fault
     if record.state in ("pending", "running"):
-        stage.state, stage.fault = _ended_without_a_word(run, stage.name, record, job)
+        stage.state, stage.fault = _ended_without_a_word(jobs, stage.name, record, job)
     if stage.state == "completed" and (problem := _broken_output(run, stage.name)):
         advice = "Submit the run again, to have that written anew."
         stage.state, stage.fault = "failed", Fault(kind="error", message=problem, advice=advice)
@@ -212,10 +215,18 @@ def _broken_output(run: RunFolder, stage: Stage) -> str | None:
 
 
 def _ended_without_a_word(
-    run: RunFolder, stage: Stage, record: StageRecord, job: slurm.SlurmJob | None
+    jobs: StoredJobs, stage: Stage, record: StageRecord, job: slurm.ListedJob | None
 ) -> tuple[State, Fault]:
-    if run.cancel_marker.exists() or (job and job.state == "CANCELLED"):
-        return "stopped", Fault(kind="stop", message="cancelled", advice=faults.AGAIN)
+    run, job_id = jobs.run, jobs.submission.jobs.get(stage)
+    if job_id and (original := jobs.original):
+        message = f"this is a copy of {original}, and job {job_id} is that run's"
+        advice = f"To go on apart from it: launcher submit {shlex.quote(str(run.config_file))}"
+        return "stopped", Fault(kind="stop", message=message, advice=advice)
+    if run.is_cancelled():
+        return "stopped", endings.cancellation(None)
+    ending = endings.of(jobs, job_id, job) if job_id and not jobs.is_this_job(job_id) else None
+    if (state := ending.state if ending else None) == "CANCELLED":
+        return "stopped", endings.cancellation(ending)
     if record.state == "pending" and record.fault:
         return "stopped", record.fault.model_copy(update={"advice": faults.AGAIN})
     if not run.read(stage, StageRecord):
@@ -223,15 +234,14 @@ def _ended_without_a_word(
         return "failed", Fault(kind="lost", message=message, advice=faults.AGAIN)
     log = run.stage_log(stage)
     said = logs.last_lines(log, record.log_offset)
-    if record.state == "pending" and not said and not job:
+    if record.state == "pending" and not said and not state:
         return "stopped", Fault(kind="stop", message="it never started", advice=faults.AGAIN)
     if len(record.attempts) > record.earlier_attempts and not record.attempts[-1].ended:
         accounts = Mailbox.of(run, record.attempts[-1].number).faults()
         if accounts and accounts[0].kind != "communication":
             return "stopped" if accounts[0].kind == "stop" else "failed", accounts[0]
-    state = job.state if job else None
     said *= record.state == "pending"
-    fault = faults.of_silent_job(stage, table.spec(stage).resources_key, state, said)
+    fault = endings.fault(stage, state, said)
     # What another version queued may call code that is no longer there.
     plan = run.stored_plan()
     if said and plan and (outdated := faults.of_another_version(plan.launcher_version)):

@@ -93,8 +93,12 @@ def test_restart_leaves_a_live_run_alone_whatever_is_damaged(
         scripts.submitit_folder(request).mkdir(parents=True)
         for number in (9, 12):
             (run.logs / f"submitit/{number}_submission.sh").write_text(scripts.script(request))
-    alive = {"12": slurm.SlurmJob({"JobState": "RUNNING", "Reason": "None"})}
-    monkeypatch.setattr(slurm, "job", alive.get)
+    log = str(run.stage_log("train"))
+    shown = slurm.ListedJob("12", "12", "c", "RUNNING", "None", "a", log, "/", os.getuid(), 0, 0)
+    alive = {"12": shown}
+    monkeypatch.setattr(slurm, "listed", lambda *_: alive)
+    monkeypatch.setattr(slurm, "settings", lambda _: slurm.Settings("c", "login", False))
+    monkeypatch.setattr(slurm, "accounted", lambda *_: None)
     config = loaded(run)
     damage.cut_short((as_released(run) if released else run).record_file(name))
     held = nullcontext() if job else locks.working(run)
