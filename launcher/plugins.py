@@ -36,6 +36,10 @@ _LIBRARIES = {
 """Even if they are installed from a checkout, since they must not be imported a second time."""
 
 
+class NotInstalled(ValueError):
+    """This interpreter has no such module, though the job's may."""
+
+
 class SourceFile(BaseModel):
     path: Path
     text: str
@@ -134,7 +138,7 @@ def pin(reference: str) -> Plugin:
     else:
         module, beside, top = place, None, place.partition(".")[0]
         if not (root := _root_of(top)):
-            raise ValueError(
+            raise NotInstalled(
                 f"there is no module {top} here. Install it, or name a file: {top}.py:name."
             )
         found = dict(_modules_in(root, [module]))

@@ -1,18 +1,20 @@
 """The two ways to start one process per rank: on this machine, or through srun."""
 
-import contextlib
 import ctypes
+import math
 import os
 import re
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from launcher.cluster import environment, slurm
+from launcher.cluster import environment, prefix, slurm
 from launcher.cluster.scripts import srun_options
 from launcher.cluster.topology import allocated_cpus
 from launcher.config.slurm import Resources
@@ -22,6 +24,11 @@ LogPath = Callable[[int | str], Path]
 
 DUMP_STACKS = signal.SIGURG
 """No site uses it as a warning, and whatever else runs in the job ignores it."""
+STOP = b"stop\n"
+"""On a rank's standard input, this means what SIGUSR2 does."""
+HEARD = "the supervisor asks to stop"
+_TO_BE_HEARD = 15
+"""Seconds after which a runtime is taken not to pass its input on, and the signal is sent."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +61,7 @@ class LocalRanks:
             environment.for_ranks(on_cpus=not topology.gpus),
         )
         self._processes = [
-            _start(command, log(rank), variables | {"RANK": str(rank)}, signal.SIGKILL)
+            start(command, log(rank), variables | {"RANK": str(rank)}, signal.SIGKILL)
             for rank in range(topology.ranks)
         ]
 
@@ -86,50 +93,74 @@ class LocalRanks:
             process.send_signal(number)
 
 
+def srun_command(
+    arguments: Sequence[str], topology: Topology, resources: Resources, output: Path
+) -> list[str]:
+    """Starts the config's Python with these arguments, once for each rank of this job."""
+    cpus = allocated_cpus() // topology.ranks_per_node
+    return [
+        "srun",
+        f"--nodes={topology.nodes}",
+        f"--ntasks={topology.ranks}",
+        f"--ntasks-per-node={topology.ranks_per_node}",
+        f"--cpus-per-task={cpus}" if cpus else "--overcommit",
+        "--distribution=block",
+        "--export=ALL",
+        "--kill-on-bad-exit=1",
+        # An interactive shell is itself a step, which holds the job's CPUs.
+        *(["--overlap"] if "SLURM_STEP_ID" in os.environ else []),
+        f"--output={output}",
+        *srun_options(resources),
+        *prefix.python(resources),
+        *arguments,
+    ]
+
+
 class SrunRanks:
     def __init__(
         self, arguments: Sequence[str], topology: Topology, log: LogPath, resources: Resources
     ) -> None:
-        cpus = allocated_cpus() // topology.ranks_per_node
-        command = [
-            "srun",
-            f"--nodes={topology.nodes}",
-            f"--ntasks={topology.ranks}",
-            f"--ntasks-per-node={topology.ranks_per_node}",
-            f"--cpus-per-task={cpus}" if cpus else "--overcommit",
-            "--distribution=block",
-            "--export=ALL",
-            "--kill-on-bad-exit=1",
-            # An interactive shell is itself a step, which holds the job's CPUs.
-            *(["--overlap"] if "SLURM_STEP_ID" in os.environ else []),
-            f"--output={log('%t')}",
-            *srun_options(resources),
-            resources.python or sys.executable,
-            *arguments,
-        ]
-        self._log = log("all")
-        self._srun = _start(
-            command, self._log, environment.for_ranks(on_cpus=not topology.gpus), signal.SIGTERM
+        self._log, self._first_rank_log = log("all"), log(0)
+        self._wrapped, self._signal_at = not prefix.is_own(resources), math.inf
+        self._srun = start(
+            srun_command(arguments, topology, resources, log("%t")),
+            self._log,
+            environment.for_ranks(on_cpus=not topology.gpus),
+            signal.SIGTERM,
+            stdin=subprocess.PIPE if self._wrapped else subprocess.DEVNULL,
         )
 
     def running(self) -> bool:
+        if time.monotonic() > self._signal_at:
+            self._signal_at = math.inf
+            log = self._first_rank_log
+            if not (log.exists() and HEARD.encode() in log.read_bytes()):
+                self._srun.send_signal(signal.SIGUSR2)
         return self._srun.poll() is None
 
     def first_death(self) -> Death | None:
         code = self._srun.poll()
         said = self._log.read_text(errors="replace")
         if task := re.search(r"^srun: error: \S+: tasks? (\d+)[\d,-]*: (.+)\n", said, re.MULTILINE):
-            return Death(int(task[1]), task[2], by_signal=not task[2].startswith("Exited"))
+            how = _signal_behind(task[2]) if self._wrapped else task[2]
+            return Death(int(task[1]), how, by_signal=not how.startswith("Exited"))
         if code or "Node failure" in said:
             return Death(None, " ".join(said.splitlines()[:3]), by_signal=False)
         return None
 
     def ask_to_stop(self) -> None:
-        self._srun.send_signal(signal.SIGUSR2)
+        if not self._srun.stdin:
+            self._srun.send_signal(signal.SIGUSR2)
+            return
+        # Slurm would give a signal to the runtime's helpers too, and one of them may be serving the
+        # image's files. srun copies its input to every rank.
+        with suppress(OSError):
+            os.write(self._srun.stdin.fileno(), STOP)
+        self._signal_at = time.monotonic() + _TO_BE_HEARD
 
     def dump_stacks(self) -> None:
         # srun passes neither signal on.
-        with contextlib.suppress(slurm.SlurmError):
+        with suppress(slurm.SlurmError):
             for number in (DUMP_STACKS, signal.SIGCONT):
                 slurm.command("scancel", f"--signal={number:d}", os.environ["SLURM_JOB_ID"])
 
@@ -140,10 +171,23 @@ class SrunRanks:
         except subprocess.TimeoutExpired:
             self._srun.kill()
             self._srun.wait()
+        if self._srun.stdin:
+            self._srun.stdin.close()
 
 
-def _start(
-    command: Sequence[str], log: Path, variables: Mapping[str, str], when_orphaned: int
+def _signal_behind(how: str) -> str:
+    """A shell or a runtime exits with 128 + N when the signal N has killed its child."""
+    code = re.fullmatch(r"Exited with exit code (\d+)", how)
+    number = int(code[1]) - 128 if code else 0
+    return str(signal.strsignal(number)) if 0 < number < signal.SIGRTMIN - 2 else how
+
+
+def start(
+    command: Sequence[str],
+    log: Path,
+    variables: Mapping[str, str],
+    when_orphaned: int,
+    stdin: int = subprocess.DEVNULL,
 ) -> subprocess.Popen[bytes]:
     """Start a child that Ctrl-C does not reach, and that does not outlive this process."""
     prctl, set_parent_death_signal = ctypes.CDLL(None).prctl, 1
@@ -151,7 +195,7 @@ def _start(
     with log.open("ab") as output:
         return subprocess.Popen(
             command,
-            stdin=subprocess.DEVNULL,
+            stdin=stdin,
             stdout=output,
             stderr=output,
             env=variables,

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from launcher import imports
 from launcher.cluster import environment
-from launcher.cluster.ranks import DUMP_STACKS
+from launcher.cluster.ranks import DUMP_STACKS, HEARD, STOP
 from launcher.cluster.watch import heartbeat_interval
 from launcher.distributed.control import Control
 from launcher.errors import InputError, RunError
@@ -64,6 +64,7 @@ class Rank:
         faulthandler.enable()
         faulthandler.register(DUMP_STACKS)
         threading.Thread(target=self._keep_heartbeat, daemon=True).start()
+        threading.Thread(target=_await_stop, args=[_take_input()], daemon=True).start()
         with self.reporting():
             environment.settle_in(self.attempt.layout.ranks_per_node)
             self.train(self._connect())
@@ -178,6 +179,21 @@ class Rank:
         self.heartbeat.progress = self.control.progress
         with contextlib.suppress(OSError):
             self.mailbox.post("heartbeat", self.rank, self.heartbeat)
+
+
+def _take_input() -> int:
+    """The supervisor's words, which users' code must neither read nor wait for."""
+    own, nothing = os.dup(0), os.open(os.devnull, os.O_RDONLY)
+    os.dup2(nothing, 0)
+    os.close(nothing)
+    return own
+
+
+def _await_stop(supervisor: int) -> None:
+    with contextlib.suppress(OSError):
+        if os.read(supervisor, len(STOP)) == STOP:
+            os.write(1, f"{HEARD}\n".encode())
+            os.kill(os.getpid(), signal.SIGUSR2)
 
 
 if __name__ == "__main__":
