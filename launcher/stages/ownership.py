@@ -6,7 +6,10 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from launcher import atomic
+from launcher.config.layers import ConfigSource, nested
+from launcher.config.loading import Loaded
 from launcher.config.schema import Config
+from launcher.config.tree import Node
 from launcher.errors import InputError
 from launcher.runs import stored
 from launcher.runs.folder import RunFolder
@@ -48,6 +51,27 @@ def in_the_way(run: RunFolder, config: Config, restart: bool) -> list[Path]:
         found += (path for path in inside if not path.match(atomic.PARTIAL))
     found += (path for path in shared if os.path.lexists(path) and not path.is_dir())
     return list(dict.fromkeys(found))
+
+
+def own_output(source: ConfigSource, loaded: Loaded) -> Node | None:
+    """For the config.yaml of a run that was copied or moved: the override that names its folder.
+
+    The file still has the original's as `output`. One that the user has chosen since then stays.
+    """
+    if not isinstance(source, Path) or not loaded.place("output").startswith(f"{source}:"):
+        return None
+    run, output = RunFolder(source.parent.resolve()), loaded.config.output
+    with suppress(InputError, OSError, KeyError, TypeError):
+        if source.name != run.config_file.name or not run.exists():
+            return None
+        as_submitted = output == Path(run.settings().root["output"])
+        # A run that --restart has set aside began in the folder around it.
+        at_home = (
+            output.resolve() == run.path or run.path.parent == RunFolder(output.resolve()).earlier
+        )
+        if as_submitted and not at_home:
+            return nested(["output"], Node(str(run.path), str(source), quoted=True))
+    return None
 
 
 def source_around(config: Config) -> str | None:
