@@ -46,7 +46,7 @@ def queue_command(
         print(f"warning: {warning}", file=sys.stderr)
     earlier = log.stat().st_size if log.exists() else 0
     job_id = queue(request, _run_command, arguments)
-    if wait and (state := _final_state(job_id)) != "COMPLETED":
+    if wait and (state := _final_state(job_id, environment.cluster_for(resources))) != "COMPLETED":
         said = last_lines(log, earlier)
         errors = [line.removeprefix("error: ") for line in said if line.startswith("error: ")]
         raise RunError(" ".join([f"Job {job_id} ended as {state}.", *errors[-1:], f"See {log}."]))
@@ -59,8 +59,8 @@ def _run_command(arguments: list[str]) -> None:
     runpy.run_module("launcher", run_name="__main__")
 
 
-def _final_state(job_id: str) -> str:
-    pause = 1.0
-    while (job := slurm.patiently(lambda: slurm.job(job_id))) and job.alive:
-        time.sleep(pause := min(pause * 1.2, 30))
+def _final_state(job_id: str, cluster: str | None) -> str:
+    pauses = slurm.pauses(longest=120)
+    while (job := slurm.patiently(lambda: slurm.job(job_id, cluster))) and job.alive:
+        time.sleep(next(pauses))
     return job.state if job else "unknown to Slurm"

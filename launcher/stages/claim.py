@@ -24,6 +24,7 @@ from launcher.stages.cancelling import withdraw_waiting_jobs
 from launcher.stages.ownership import entries, in_the_way, source_around
 from launcher.stages.settings import note_kept
 from launcher.stages.status import Status, status
+from launcher.stages.stored_jobs import StoredJobs
 from launcher.training import tracker_clients
 
 if TYPE_CHECKING:
@@ -72,6 +73,9 @@ def claimed(
     with locks.submitting(run):
         _refuse_unless_free(run, loaded, plan, restart)
         if run.exists():
+            # Otherwise a copy would go on writing to the original's runs in the trackers.
+            if StoredJobs.of(run).original and not restart:
+                tracker_clients.forget(run)
             withdraw_waiting_jobs(run)
             if restart:
                 _set_aside(run)

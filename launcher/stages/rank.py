@@ -22,6 +22,7 @@ from launcher import imports
 from launcher.cluster import environment
 from launcher.cluster.ranks import DUMP_STACKS, HEARD, STOP
 from launcher.cluster.watch import heartbeat_interval
+from launcher.distributed import network
 from launcher.distributed.control import Control
 from launcher.errors import InputError, RunError
 from launcher.runs import faults, reserve
@@ -108,20 +109,21 @@ class Rank:
 
     def _connect(self) -> "World":
         with imports.quickly():
-            from launcher.distributed import connect
+            from launcher.distributed import connect, devices, rendezvous
 
-        topology, nodes = self.attempt.layout, self.attempt.nodes
+        topology = self.attempt.layout
         alarm = threading.Timer(self.config.engine.connect_timeout, self._give_up_connecting)
         alarm.daemon = True
         alarm.start()
         # The alarm and the supervisor name the node at fault, so they must ring before torch does.
         patience = 2 * max(self.config.engine.connect_timeout, self.config.train.hang_timeout, 1800)
-        device = connect.working_device(self.rank, topology)
+        device = devices.working_device(self.rank, topology)
         self.heartbeat.phase = "connecting"
         self._post_heartbeat()
-        store = connect.meet(self.rank, topology, self.mailbox, nodes[0], patience)
-        others = (node for node in nodes if node != self.attempt.node_of(self.rank))
-        connect.use_interface_towards(next(others, None))
+        met_before = self.attempt.from_step > 0
+        store = rendezvous.meet(
+            self.rank, topology, self.mailbox, self.config.slurm, patience, met_before
+        )
         world = connect.join(self.rank, topology, device, store, patience)
         alarm.cancel()
         self.heartbeat.phase = "connected"
@@ -140,7 +142,7 @@ class Rank:
             advice = "If it is always this node, avoid it with slurm.sbatch: {exclude: NODE}."
         else:
             message = f"no all-reduce between {', '.join(self.attempt.nodes)} within {limit}"
-            advice = "Name the network to use with NCCL_SOCKET_IFNAME under slurm.env."
+            advice = f"Name the network to use in slurm.interface. {network.describe()}"
         self._report(Fault(kind="node", message=message, advice=advice), blamed=late[:1])
         self.exit(1)
 
