@@ -4,9 +4,8 @@ import shlex
 import shutil
 
 from tests.testbed import cache, debian
-from tests.testbed.waiting import wait_until
 
-SUITE, PACKAGES = "trixie", "mariadb-server-core mariadb-client-core patchelf"
+SUITE, PACKAGES = "bookworm", "mariadb-server-core mariadb-client-core libmariadb3 patchelf"
 SMALL = ("--innodb-log-file-size=8M", "--innodb-buffer-pool-size=64M", "--user=root")
 USERS = "root,nobody"
 
@@ -55,7 +54,9 @@ def start(cluster):
         own["PrivateData"] = private
     (folder / "slurmdbd.conf").write_text("".join(f"{k}={v}\n" for k, v in own.items()))
     (folder / "slurmdbd.conf").chmod(0o600)
-    cluster.daemon("login", "slurmdbd")
+    # With the client library 3.4.10 of the newer suites, slurmdbd's queries may have no columns.
+    client = debian.libraries(installed()) / "libmariadb.so.3"
+    cluster.daemon("login", "slurmdbd", variables=[f"LD_PRELOAD={client}"])
     _wait_for_port(cluster, 6819, "slurmdbd")
 
     def manage(*words):
@@ -95,4 +96,4 @@ def _start_database(cluster):
 
 def _wait_for_port(cluster, port, what):
     listening = ("ss", "--no-header", "--listening", "--tcp", f"sport = :{port}")
-    wait_until(lambda: cluster.run(*listening), f"{what} (see {cluster.folder})", 60)
+    cluster.wait_for(lambda: cluster.run(*listening), what)

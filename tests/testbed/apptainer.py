@@ -1,5 +1,6 @@
 """Apptainer from conda-forge, and a small image of Debian's packages, with no Slurm in it."""
 
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -42,7 +43,8 @@ def installed():
         shutil.rmtree(files / "usr" / "share")
         (files / "etc" / "passwd").write_text("root:x:0:0:root:/root:/bin/sh\n")
         (files / "etc" / "group").write_text("root:x:0:\n")
-        cache.output_of(program, "build", folder / "image.sif", files)
+        path = f"PATH={program.parent}:{os.environ['PATH']}"  # for mksquashfs
+        cache.output_of("env", path, program, "build", folder / "image.sif", files)
         shutil.rmtree(files)
 
     program = cache.built("apptainer", "conda-forge", build_program) / "env" / "bin" / "apptainer"

@@ -144,16 +144,24 @@ class Cluster:
         finally:
             output_of(*there, "umount", "--lazy", path)
 
+    def wait_for(self, condition, what, seconds=60):
+        """For a daemon. A failure quotes the logs, which vanish with the cluster."""
+        try:
+            wait_until(condition, what, seconds)
+        except AssertionError as error:
+            logs = (f"== {p.name}\n{p.read_text()[-1500:]}" for p in self.folder.glob("*.log"))
+            raise AssertionError("\n".join([str(error), *logs])) from None
+
     def _pid(self, host):
         return int((self.folder / f"{host}.pid").read_text())
 
     def _configuration(self):
         return f"SLURM_CONF={self.folder}/slurm.conf"
 
-    def daemon(self, host, program, *arguments):
+    def daemon(self, host, program, *arguments, variables=()):
         # By its whole path, since a daemon starts itself again to read its settings.
         path = self.hosts.folder / "commands" / program
-        self.hosts.daemon(host, "env", self._configuration(), path, *arguments)
+        self.hosts.daemon(host, "env", self._configuration(), *variables, path, *arguments)
 
     def _start_munge(self):
         (munge := self.folder / "munge").mkdir(exist_ok=True)
@@ -190,8 +198,4 @@ class Cluster:
             self.start_node(name)
         idle = ("sinfo", "--all", "--noheader", "--Node", "--states=idle", "--format=%N %t")
         wanted = {f"{name} idle" for name in self.site.by_node}
-        try:
-            wait_until(lambda: set(self.run(*idle).splitlines()) == wanted, "the nodes", 60)
-        except AssertionError as error:
-            logs = (f"== {p.name}\n{p.read_text()[-1500:]}" for p in self.folder.glob("*.log"))
-            raise AssertionError("\n".join([str(error), *logs])) from None
+        self.wait_for(lambda: set(self.run(*idle).splitlines()) == wanted, "the nodes")
