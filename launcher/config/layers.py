@@ -7,7 +7,7 @@ from pathlib import Path
 from types import NoneType
 from typing import Any
 
-from launcher.config import hints, tree
+from launcher.config import hints, sites, tree
 from launcher.config.locations import absolute
 from launcher.config.schema import Config
 from launcher.config.shapes import Shape
@@ -62,6 +62,9 @@ class Layers:
     _task_options: list[tuple[str, Node, Shape]] = field(default_factory=list)
     """Keys under `task:` of no built-in task. Only the last layer shows if the task is a user's."""
 
+    def __post_init__(self) -> None:
+        self._questions = sites.Questions(self.problems)
+
     @classmethod
     def read(cls, source: ConfigSource, overrides: Sequence[Override]) -> "Layers":
         layers = cls()
@@ -84,6 +87,7 @@ class Layers:
             except InputError as error:
                 layers.problems += error.problems
         layers._settle_task_options()
+        layers._questions.settle(layers.values, whole.place)
         return layers
 
     def origin(self, key: str) -> Origin:
@@ -115,20 +119,34 @@ class Layers:
 
     def _parent(self, parent: Node, folder: Path, chain: tuple[Path, ...]) -> Path:
         if not isinstance(parent.value, str):
-            raise ValueError("must be a file, or a list of files.")
+            raise ValueError("must be a file, a site's name, or a list of these.")
         path = absolute(parent.value, folder)
+        names = sites.shipped() if re.fullmatch(r"[\w.-]+", parent.value) else {}
+        if parent.value in names:
+            # A user's own file of that name may in turn extend the shipped one.
+            own = (path, path.with_suffix(".yaml"), path.with_suffix(".yml"))
+            usable = (file for file in own if file.is_file() and file.resolve() not in chain)
+            path = next(usable, names[parent.value])
         if path.resolve() in chain:
             circle = " -> ".join(file.name for file in (*chain, path))
             raise ValueError(f"goes in a circle: {circle}.")
         if self.files >= MAX_FILES:
             raise ValueError(f"reads more than {MAX_FILES} files.")
         if not path.is_file():
-            near = did_you_mean(path.name, (file.name for file in path.parent.glob("*.y*ml")))
+            files = (
+                file.name for file in path.parent.glob("*.y*ml") if file.resolve() not in chain
+            )
+            near = did_you_mean(path.name, files) or did_you_mean(path.stem, names)
+            if names and not path.suffix:
+                near = did_you_mean(path.name, names) or near or f" Sites: {', '.join(names)}."
             raise ValueError(f"there is no file {path}.{near}")
         return path
 
     def _add(self, root: Node, file: Path | None) -> None:
         earlier = dict(self.origins)
+        if isinstance(root.value, dict):
+            folder = Origin(root.place, file).folder
+            root = Node(self._questions.take_from(root.value, folder), root.place)
         self.values = self._lay(root, self.values, Shape.of(Config), "", file)
         for pair in _RIVALS:
             kept = [key for key in pair if self.origins.get(key) is earlier.get(key)]
