@@ -1,9 +1,12 @@
-"""torch's private API."""
+"""torch's private API, and what differs between the releases that sites offer."""
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
 from launcher.compat.patching import assign
 
@@ -48,3 +51,55 @@ def file_offset(tensor: Tensor) -> int:
     start = tensor.untyped_storage()._checkpoint_offset
     assert start is not None
     return start + int(tensor.storage_offset()) * tensor.itemsize
+
+
+@cache
+def varlen_attention() -> Callable[..., Any] | None:
+    """`varlen_attn`, for any number of key heads. Before 2.11 it has no scale and no window."""
+    try:
+        from torch.nn.attention.varlen import varlen_attn
+    except ImportError:
+        return None
+    keywords = inspect.signature(varlen_attn).parameters.keys()
+    if not {"scale", "window_size"} <= keywords:
+        return None
+    if "enable_gqa" not in keywords:  # Its kernel shares key heads without being asked.
+        return varlen_attn
+
+    def attend(query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return varlen_attn(query, key, *args, **kwargs, enable_gqa=key.shape[1] != query.shape[1])
+
+    return attend
+
+
+def has_grouped_mm() -> bool:
+    """It came with 2.10."""
+    from torch.nn import functional
+
+    return hasattr(functional, "grouped_mm")
+
+
+def exchange_unused_gradients(module: Any) -> None:
+    """FSDP is to send zeros for the parameters that a rank's backward pass did not reach."""
+    from torch.distributed.fsdp import FSDPModule
+
+    if hasattr(module, "set_reduce_scatter_unused_params"):  # It came with 2.13.
+        module.set_reduce_scatter_unused_params(True)
+        return
+    for state in (one._get_fsdp_state() for one in module.modules() if isinstance(one, FSDPModule)):
+        groups = getattr(state, "_fsdp_param_groups", None)
+        for group in filter(None, [state._fsdp_param_group] if groups is None else groups):
+            assign(group, "post_backward", partial(_fill_and_reduce, group, group.post_backward))
+
+
+def _fill_and_reduce(group: Any, post_backward: Callable[..., None], *unused: Any) -> None:
+    """The zeros are made just before the unit's exchange, so only one unit's exist at a time."""
+    import torch
+
+    for parameter in group.fsdp_params if group.reduce_grads else []:
+        whole = getattr(parameter, "_unsharded_param", None)
+        if whole is None or not whole.requires_grad:
+            continue
+        if whole.grad is None and parameter.unsharded_accumulated_grad is None:
+            whole.grad = torch.zeros_like(whole)
+    post_backward(*unused)

@@ -16,6 +16,7 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import DTensor
 
 from launcher.cluster.allocator import handing_back_weights
+from launcher.compat.torch import exchange_unused_gradients
 from launcher.config.engine_request import EngineRequest
 from launcher.config.schema import TrainConfig
 from launcher.distributed.world import World
@@ -75,7 +76,7 @@ class Fsdp:
             )
         assert isinstance(module, FSDPModule)
         # Ranks whose tokens went to different experts must still exchange the same tensors.
-        module.set_reduce_scatter_unused_params(True)
+        exchange_unused_gradients(module)
         self.module = module
         self.optimizer = Optimizer(module, train, world, replicas=world.size // self.shards)
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
+from launcher.compat.torch import varlen_attention
 from launcher.models.packing import Packing
 
 PACKED = "launcher_packed"
@@ -76,14 +76,28 @@ def has_flash_kernel(query: Tensor, value: Tensor) -> bool:
     """Within the limits of FlashAttention 2 that hold on every GPU which has it."""
     width = query.shape[-1]
     fits = width == value.shape[-1] and width % 8 == 0 and width <= 192
-    return fits and query.dtype != torch.float32 and has_flash_attention(query)
+    fits = fits and query.dtype != torch.float32
+    return fits and has_flash_attention(query) and varlen_attention() is not None
+
+
+def attention_warnings(device: torch.device, dtype: torch.dtype) -> list[str]:
+    """Of a GPU that has the kernel for packed rows, under a torch that does not offer it."""
+    could = dtype != torch.float32 and has_flash_attention(torch.empty(0, device=device))
+    if not could or varlen_attention():
+        return []
+    return [
+        f"torch {torch.__version__} has no flash attention for packed rows, so each example has "
+        "a call of its own. The result is the same, but torch 2.11 or newer is faster."
+    ]
 
 
 def _attend_at_once(
     query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, packing: Packing
 ) -> Tensor:
     """With fewer queries than keys, the kernel takes them for the last ones, as they are here."""
-    attended = varlen_attn(
+    attend = varlen_attention()
+    assert attend
+    attended = attend(
         query,
         key,
         value,
@@ -92,7 +106,6 @@ def _attend_at_once(
         max(packing.contexts),
         scale=scale,
         window_size=((window or 0) - 1, 0) if packing.causal else (-1, -1),
-        enable_gqa=key.shape[1] != query.shape[1],
     )
     assert isinstance(attended, Tensor)
     return attended

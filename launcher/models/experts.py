@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 from launcher.compat.deepspeed import whole_shape
 from launcher.compat.peft import expert_factors, lora_parameter, parameter_wrappers
-from launcher.compat.torch import has_hooks
+from launcher.compat.torch import has_grouped_mm, has_hooks
 from launcher.compat.transformers_moe import Interface, interface
 from launcher.models.grouped import Projection, collect, project, spread
 from launcher.models.precision import rounding
@@ -53,6 +53,16 @@ def expert_warnings(model: nn.Module) -> list[str]:
         "all of a layer's experts, in both passes. That is slower, and needs memory for two more "
         "copies of one layer's experts. adapter.experts: false avoids it."
         for kind in sorted(kinds)
+    ]
+
+
+def grouping_warnings(model: nn.Module, device: torch.device) -> list[str]:
+    """On a CPU, torch's grouped product is such a loop too."""
+    if has_grouped_mm() or device.type == "cpu" or not any(map(_layout, model.modules())):
+        return []
+    return [
+        f"torch {torch.__version__} has no grouped_mm, so the experts are computed one after "
+        "another. The result is the same, but torch 2.10 or newer is faster."
     ]
 
 

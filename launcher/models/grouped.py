@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from launcher.compat.peft import ExpertFactors
+from launcher.compat.torch import has_grouped_mm
 
 _ALIGNMENT = 16
 """grouped_mm wants every row to begin at a multiple of so many bytes."""
@@ -171,7 +172,7 @@ def _ranges(ends: Tensor) -> list[slice]:
 
 
 def _has_grouped_mm(rows: Tensor, other: Tensor) -> bool:
-    if not hasattr(functional, "grouped_mm"):
+    if not has_grouped_mm():
         return False
     if rows.is_cuda and torch.cuda.get_device_capability(rows.device) < (8, 0):
         return False

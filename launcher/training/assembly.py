@@ -17,8 +17,9 @@ from launcher.distributed.main_rank import on_main, warn
 from launcher.distributed.world import World
 from launcher.engines.engine import Engine, blocks
 from launcher.models.adapters import freeze_random_factor
+from launcher.models.attention import attention_warnings
 from launcher.models.base import compute_dtype
-from launcher.models.experts import expert_warnings
+from launcher.models.experts import expert_warnings, grouping_warnings
 from launcher.models.full import Full
 from launcher.models.fused import fuse
 from launcher.models.loading import load
@@ -75,7 +76,8 @@ def build(
         _checkpoint_activations(model.get_base_model(), choice.recomputed_layers)
     for layer in blocks(model):
         fuse(layer)
-    for warning in expert_warnings(model):
+    slower = attention_warnings(world.device, dtype) + grouping_warnings(model, world.device)
+    for warning in expert_warnings(model) + slower:
         warn(world, warning)
     task = task_for(config, plan.model, data, model, dtype, world)
     contents = (

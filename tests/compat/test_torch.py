@@ -1,6 +1,8 @@
 """torch still does what launcher/compat/torch.py relies on."""
 
+import sys
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,10 +12,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from launcher.compat.torch import (
     file_offset,
+    has_grouped_mm,
     has_hooks,
     hide_from_ddp,
     multiply_all,
     set_default_timeout,
+    varlen_attention,
 )
 from tests.ranks import on_ranks
 
@@ -59,3 +63,26 @@ def test_a_tensors_values_lie_at_its_offset(tmp_path):
     torch.save({"other": torch.ones(3), "view": values[5:]}, path)
     start = file_offset(torch.load(path, map_location="meta", weights_only=True)["view"])
     assert path.read_bytes()[start : start + 30] == values[5:].numpy().tobytes()
+
+
+def test_the_fast_paths_are_found_in_the_releases_that_have_them():
+    assert has_grouped_mm() == (torch.__version__ >= (2, 10))
+    assert (varlen_attention() is not None) == (torch.__version__ >= (2, 11))
+
+
+@pytest.mark.parametrize(
+    ("of_release", "expected"),
+    [
+        (None, None),
+        (lambda query, key, is_causal=False: 1, None),
+        (lambda query, key, *, scale, window_size: scale, 0.5),
+        (lambda query, key, *, scale, window_size, enable_gqa: (scale, enable_gqa), (0.5, True)),
+    ],
+    ids=["2.9", "2.10", "2.11", "2.12"],
+)
+def test_varlen_attention_gets_only_the_keywords_of_its_release(of_release, expected, monkeypatch):
+    module = of_release and SimpleNamespace(varlen_attn=of_release)
+    monkeypatch.setitem(sys.modules, "torch.nn.attention.varlen", module)
+    attend = varlen_attention.__wrapped__()
+    query, key = torch.empty(1, 4), torch.empty(1, 2)
+    assert (attend and attend(query, key, scale=0.5, window_size=(-1, 0))) == expected

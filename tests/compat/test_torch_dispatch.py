@@ -1,6 +1,8 @@
+import pytest
 import torch
 
 from launcher.compat import torch_dispatch
+from launcher.compat.torch import has_grouped_mm
 
 
 def test_the_backward_pass_is_intercepted_too_and_operations_are_told_apart():
@@ -21,6 +23,7 @@ def test_the_backward_pass_is_intercepted_too_and_operations_are_told_apart():
     assert not torch_dispatch.writes_to_an_argument(aten.mm.default)
 
 
+@pytest.mark.skipif(not has_grouped_mm(), reason="left out: this torch has no grouped_mm")
 def test_a_grouped_product_is_recognized():
     seen = []
     operands = torch.ones(4, 8), torch.ones(2, 8, 8)

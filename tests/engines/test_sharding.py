@@ -108,6 +108,22 @@ def test_each_rank_gets_its_slices_back_and_trains_as_plain_adamw(engine):
             assert seen.held == whole
 
 
+def exercise_without_the_switch(world):
+    from torch.distributed.fsdp import FSDPModule
+
+    if hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
+        del FSDPModule.set_reduce_scatter_unused_params
+    return exercise(world, "fsdp")
+
+
+@pytest.mark.ranks
+def test_fsdp_of_an_older_torch_exchanges_unused_gradients_too():
+    expected, norms = by_plain_torch(3)
+    for seen in on_ranks(3, exercise_without_the_switch):
+        assert seen.norms == pytest.approx(norms, rel=1e-5)
+        torch.testing.assert_close(seen.trained, expected, rtol=1e-4, atol=1e-6)
+
+
 def weights_alive_after_forward(world, engine_name):
     toy, storages = Toy(), []
     request = ENGINES[engine_name].model_copy(deep=True)

@@ -64,6 +64,17 @@ def test_so_do_long_ones():
     assert_attends_as_if_alone([np.arange(600), np.arange(600).clip(max=20)], None)
 
 
+def test_a_torch_without_the_kernel_gives_the_same_and_says_so(monkeypatch):
+    monkeypatch.setattr(attention, "has_flash_attention", lambda _: True)
+    monkeypatch.setattr(attention, "varlen_attention", lambda: None)
+    step = 8 * torch.finfo(torch.bfloat16).eps
+    assert_attends_as_if_alone(branching(0), 3, dtype=torch.bfloat16, atol=step, rtol=step)
+    assert "2.11 or newer" in attention.attention_warnings(CPU, torch.bfloat16)[0]
+    assert not attention.attention_warnings(CPU, torch.float32)
+    monkeypatch.setattr(attention, "varlen_attention", lambda: print)
+    assert not attention.attention_warnings(CPU, torch.bfloat16)
+
+
 @pytest.mark.gpu
 def test_a_token_that_many_share_gets_its_whole_gradient_in_half_precision():
     """Added up in bfloat16, as CUDA's `index_add` does, 512 halves would stop at 128."""

@@ -188,6 +188,16 @@ def test_a_frozen_factor_gets_no_gradient():
     assert_same(results(fused(plain)), results(plain))
 
 
+def test_a_gpu_run_hears_that_its_torch_cannot_group_experts(monkeypatch):
+    from launcher.models import experts
+
+    monkeypatch.setattr(experts, "has_grouped_mm", lambda: False)
+    mixture, gpu = fused(adapt(base("Qwen3-MoE"))), torch.device("cuda")
+    assert "2.10 or newer" in experts.grouping_warnings(mixture, gpu)[0]
+    assert not experts.grouping_warnings(mixture, torch.device("cpu"))
+    assert not experts.grouping_warnings(torch.nn.Linear(1, 1), gpu)
+
+
 def test_widths_that_grouped_mm_refuses_are_computed_expert_by_expert():
     model = base("Qwen3-MoE", moe_intermediate_size=7)
     model.set_experts_implementation("eager")
@@ -199,7 +209,7 @@ def test_widths_that_grouped_mm_refuses_are_computed_expert_by_expert():
     assert_same(found, results(plain))
 
 
-@pytest.mark.parametrize("has_grouped_mm", [True, False])
+@pytest.mark.parametrize("has_grouped_mm", sorted({grouped.has_grouped_mm(), False}))
 def test_an_expert_without_a_token_has_a_gradient_of_zero(has_grouped_mm, monkeypatch):
     monkeypatch.setattr(grouped, "_has_grouped_mm", lambda *_: has_grouped_mm)
     experts = experts_of(fused(adapt(base("Qwen3-MoE"))))
