@@ -41,7 +41,8 @@ def command(*arguments: str, stdin: str = "") -> str:
     # Users' defaults would filter, prompt, or send the command to another cluster.
     defaults = ("SQUEUE_", "SCANCEL_", "SCONTROL_", "SACCT_", "SLURM_CLUSTERS")
     env = {k: v for k, v in os.environ.items() if not k.startswith(defaults)}
-    env["SLURM_TIME_FORMAT"] = "%s"
+    if arguments[0] == "squeue":
+        env["SLURM_TIME_FORMAT"] = "%s"  # The same in every time zone.
     try:
         done = subprocess.run(
             arguments, input=stdin, capture_output=True, text=True, timeout=120, env=env

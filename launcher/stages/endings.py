@@ -1,5 +1,6 @@
 """Why a job ended that could not say so itself. The controller forgets that within minutes."""
 
+import os
 import re
 from contextlib import suppress
 
@@ -38,8 +39,11 @@ class Ending(BaseModel):
 
 
 def remembered(jobs: StoredJobs, job_id: str) -> Ending | None:
-    ending = jobs.run.read("ending", Ending)
-    return ending if ending and (ending.job, ending.noted) == (job_id, jobs.origin.time) else None
+    with suppress(PermissionError):
+        ending = jobs.run.read("ending", Ending)
+        if ending and (ending.job, ending.noted) == (job_id, jobs.origin.time):
+            return ending
+    return None
 
 
 def of(jobs: StoredJobs, job_id: str, job: slurm.ListedJob | None) -> Ending:
@@ -100,6 +104,9 @@ def _accounted(jobs: StoredJobs, job_id: str) -> Ending:
     names = [marks.name] if marks else list(queued_as)
     if account and account.uid == origin.uid and account.name in names:
         ending.state, ending.cancelled_by = account.state, account.cancelled_by
-    with suppress(OSError):  # The folder may be read-only, or someone else's.
-        jobs.run.write("ending", ending)
+    with suppress(OSError):  # The folder may be read-only.
+        if (
+            jobs.run.state.stat().st_uid == os.getuid()
+        ):  # Others' files would be in its owner's way.
+            jobs.run.write("ending", ending)
     return ending

@@ -36,7 +36,8 @@ def note_origin(run: RunFolder, submission: Submission, cluster: str | None = No
     """Add what tells its jobs from others, before it is written. `cluster` is sbatch's -M."""
     if not (ids := set(submission.jobs.values())):
         return
-    cluster = cluster or (slurm.own_cluster() if submission.borrowed else None)
+    if submission.borrowed:
+        cluster = os.environ.get("SLURM_CLUSTER_NAME", cluster)
     origin = Origin(folder=run.path, inode=run.path.stat().st_ino, uid=os.getuid(), cluster=cluster)
     # The names are Slurm's, which a site's filter may have changed. Without them, a job is still
     # known by what it shows.

@@ -7,6 +7,12 @@ from launcher.runs.folder import RunFolder
 from launcher.runs.records import Fault, StageRecord
 from tests.driver import Run
 from tests.safety.conftest import Desk
+from tests.stages.queued import Login
+
+
+@pytest.fixture
+def login(tmp_path, monkeypatch):
+    return Login(tmp_path, monkeypatch)
 
 
 @pytest.fixture(scope="session")
