@@ -39,7 +39,7 @@ def schedule(
     whole = for_series(loaded).config
     options = scheduling.scron_options(whole) if scrontab else {}
     if whole.slurm:
-        check_request(whole)
+        check_request(whole, every=True)
     command, warnings = scheduling.command(table, config, overrides, loaded.config)
     entry = table.entry(key, times, command, options)
     for warning in warnings:

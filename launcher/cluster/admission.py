@@ -1,21 +1,39 @@
 """Finding out, before anything is queued, whether Slurm would take a job."""
 
+import math
 import re
-import runpy
 import shutil
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
-from importlib.util import find_spec
-from pathlib import Path
 
 from launcher import shell
-from launcher.cluster import environment, slurm
+from launcher.cluster import environment, gpus, partitions, slurm
 from launcher.cluster.scripts import JobRequest, script, srun_options
 from launcher.cluster.topology import planned
+from launcher.config import side_jobs
+from launcher.config.fields import format_size
 from launcher.config.schema import Config
-from launcher.config.slurm import Resources, option_name, side_job
+from launcher.config.side_jobs import SideJob
+from launcher.config.slurm import Resources, option_name
 from launcher.errors import InputError
 
+_NODES_AWAY = re.compile("node configuration is not available|Required node not available")
+_TOO_MANY_JOBS = re.compile(r"MaxSubmitJob|GrpSubmitJob")
+_BLAMED = {
+    "gres|generic resource": "gpus_per_node",
+    "time limit|wall": "time",
+    "mem": "memory",
+    "feature|constraint": "constraint",
+    "node count|(max|min)node": "nodes",
+    "processors|cpu": "cpus_per_task",
+    "invalid account|invalid association|account (is|must)": "account",
+    "partition": "partition",
+    "qos": "qos",
+    "--cluster|database|cluster name": "cluster",
+    "unrecognized option": "sbatch",
+}
+"""The key to change, by the words of a refusal."""
 _OURS = {
     "array": "submit one run for each setting",
     "clusters": "set slurm.cluster",
@@ -37,47 +55,128 @@ _OURS = {
 }
 
 
-def fitted(request: JobRequest) -> tuple[JobRequest, list[str]]:
-    """The request without our own estimates if the cluster cannot meet them, and a warning."""
-    refusal = _refusal(request)
-    if refusal is None:
+def fitted(request: JobRequest, name: str | None = None) -> tuple[JobRequest, list[str]]:
+    """The request as the cluster takes it, and warnings about what had to change for that."""
+    name = name or request.name
+    # Where the nodes are the job's anyway, the estimate would only be a cap.
+    is_cap = 0 < (request.memory or 0) <= partitions.memory_of_whole_nodes(request.resources)
+    if is_cap and _refusal(whole := replace(request, memory=0)) is None:
+        return whole, []
+    if (refusal := _refusal(request)) is None:
         return request, []
-    for smaller in (
-        replace(request, cpus=None),
-        replace(request, memory=None),
-        replace(request, cpus=None, memory=None),
-    ):
-        if _refusal(smaller) is None:
-            return smaller, [
-                f"Slurm refused the estimated CPUs or memory of {request.name} ({refusal}), so "
-                "the cluster's defaults apply. Set cpus_per_task and memory to choose."
-            ]
-    raise InputError(f"slurm: the cluster refuses the job {request.name}: {refusal}")
+    bare, warnings = _admitted(replace(request, cpus=None, memory=None), name)
+    request = replace(request, resources=bare.resources)
+    if warnings and ((refusal := _refusal(request)) is None or _may_wait(request, refusal)):
+        return request, warnings
+    request, lost = _with_fewer_estimates(request, name, refusal)
+    return request, warnings + lost
 
 
-def check_request(config: Config) -> None:
-    """Raise if Slurm would not run this config's jobs."""
+def check_request(config: Config, every: bool = False) -> None:
+    """Raise if Slurm would not run this config's jobs.
+
+    Only the plan shows whether a run has a prepare or promote job. `every` tries those too.
+    """
     assert config.slurm
-    topology = planned(config)
-    log = config.output / "logs" / "check.log"
-    requests = {
-        "slurm": JobRequest("train", config.slurm, log, topology.nodes, topology.ranks_per_node)
+    shared, own = config.slurm.side_resources, config.merge and config.merge.slurm
+    sections = {"slurm": config.slurm, side_jobs.SHARED: shared, "merge.slurm": own}
+    _raise_any([text for key, one in sections.items() if one for text in _mistakes(key, one)])
+    ranks, log = planned(config), config.output / "logs" / "check.log"
+    _admitted(JobRequest("train", config.slurm, log, ranks.nodes, ranks.ranks_per_node), "train")
+    if side_jobs.is_inline(config):
+        return
+    wanted = {
+        "merge": config.merges and side_jobs.of_merge(config),
+        "evaluate": (every or config.evaluate) and side_jobs.of_evaluation(config),
+        "prepare": (every or shared) and side_jobs.of_small_job(config),
     }
-    problems = _mistakes("slurm", config.slurm)
-    if config.merge:
-        resources = side_job(config.slurm, config.merge.slurm)
-        requests["merge.slurm" if config.merge.slurm else "merge"] = JobRequest(
-            "merge", resources, log
-        )
-        problems += _mistakes("merge.slurm", config.merge.slurm or Resources())
-    _raise_any(problems)
-    for key, request in requests.items():
-        if refusal := _refusal(request):
-            advice = " Its resources are set under merge.slurm." if key == "merge" else ""
-            key = _blamed(key, refusal) if key == "slurm" else key
-            raise InputError(
-                f"{key}: the cluster refuses the {request.name} job: {refusal}.{advice}"
-            )
+    for name, resources in wanted.items():
+        if resources:
+            _admitted(JobRequest(name, resources, log), name)
+
+
+def is_one_job_too_many(error: Exception) -> bool:
+    return bool(_TOO_MANY_JOBS.search(str(error)))
+
+
+def _admitted(request: JobRequest, name: str) -> tuple[JobRequest, list[str]]:
+    """A side job takes over what it must from training: its constraint, and then its GPUs."""
+    if (refusal := _refusal(request)) is None:
+        return request, []
+    if _may_wait(request, refusal):
+        return request, [
+            f"slurm: the nodes that are in service now cannot run the {name} job ({refusal}). "
+            "It may wait until others are back."
+        ]
+    asked = request.resources
+    if isinstance(asked, SideJob) and not _TOO_MANY_JOBS.search(refusal):
+        for more in asked.conceding():
+            again = _refusal(larger := replace(request, resources=more))
+            if again is None or _may_wait(larger, again):
+                taken = [
+                    f"{key}: {getattr(more, key)}"
+                    for key in ("constraint", "gpus_per_node")
+                    if getattr(more, key) != getattr(asked, key)
+                ]
+                return larger, [
+                    f"{asked.key}: the cluster takes the {name} job only with training's kind of "
+                    f"node, so it asks for {' and '.join(taken)}. Name another queue there, or "
+                    "set slurm.side_jobs=inline."
+                ]
+    raise InputError(_explained(asked, name, refusal))
+
+
+def _may_wait(request: JobRequest, refusal: str) -> bool:
+    """`--test-only` refuses a job whose nodes are away, in the words for one that never fits."""
+    if not _NODES_AWAY.search(refusal) or "Memory specification" in refusal:
+        return False
+    return not partitions.has_all_nodes(request.resources)
+
+
+def _with_fewer_estimates(
+    request: JobRequest, name: str, refusal: str
+) -> tuple[JobRequest, list[str]]:
+    """For a request that the cluster takes without them."""
+    asked = request.resources
+    key = asked.key if isinstance(asked, SideJob) else "slurm"
+    tries = replace(request, cpus=None), replace(request, memory=None)
+    taken = next((one for one in tries if _refusal(one) is None), replace(tries[0], memory=None))
+    if request.memory and not taken.memory and _refusal(replace(taken, memory=2**20)):
+        # No amount will do. Where --mem is forbidden, memory comes with the CPUs or the node.
+        if enough := next((one for one in _by_cpus(request) if _refusal(one) is None), None):
+            return enough, []
+        return taken, [
+            f"{key}: the cluster takes no request for memory, so the {name} job gets the default. "
+            f"It needs about {format_size(request.memory)}. If that is more, raise cpus_per_task."
+        ]
+    return taken, [
+        f"{key}: Slurm refused the estimated CPUs or memory of the {name} job ({refusal}), so the "
+        "cluster's defaults apply. Set cpus_per_task and memory to choose."
+    ]
+
+
+def _by_cpus(request: JobRequest) -> Iterator[JobRequest]:
+    """The request with as many CPUs as bring its memory along."""
+    if request.memory and (rate := partitions.memory_per_cpu(request.resources)):
+        cpus = math.ceil(request.memory / rate / request.tasks_per_node)
+        if (request.resources.cpus_per_task or cpus) >= cpus:
+            yield replace(request, cpus=max(cpus, request.cpus or 1), memory=None)
+
+
+def _explained(asked: Resources, name: str, refusal: str) -> str:
+    said = f"the cluster refuses the {name} job: {refusal.rstrip('.')}."
+    if _TOO_MANY_JOBS.search(refusal):
+        return f"slurm.qos: {said} You have as many jobs queued as you may. Wait for one to end."
+    found = (key for words, key in _BLAMED.items() if re.search(words, refusal.lower()))
+    blamed = next(found, None)
+    if isinstance(asked, SideJob):
+        said += " slurm.side_jobs=inline runs it inside the train job."
+        if asked.needs_gpus and name == "evaluate":
+            said += f" It has evaluate.gpus, and follows {asked.key} only if that has GPUs too."
+        return f"{asked.key}{f'.{blamed}' * (blamed in Resources.model_fields)}: {said}"
+    if "Invalid generic resource" in refusal:
+        said += " If the cluster does not count its GPUs, set slurm.gpu_request=none."
+    return f"slurm.{blamed}: {said}" if blamed else f"slurm: {said}"
 
 
 def check_resources(resources: Resources) -> None:
@@ -88,7 +187,8 @@ def check_resources(resources: Resources) -> None:
 def require_gpu_build(resources: Resources) -> None:
     """Only when a job is queued: a plan for GPUs may well be made with another torch."""
     if not _may_bring_its_own_torch(resources) and (problem := _cpu_build(resources)):
-        raise InputError(f"{problem} Install a CUDA or ROCm build, or name one in slurm.python.")
+        advice = " Install a CUDA or ROCm build, or name one in slurm.python."
+        raise InputError(problem + advice * ("slurm.python" not in problem))
 
 
 def gpu_build_warnings(resources: Resources) -> list[str]:
@@ -105,14 +205,12 @@ def _may_bring_its_own_torch(resources: Resources) -> bool:
 
 
 def _cpu_build(resources: Resources) -> str | None:
-    if not resources.gpus_per_node or resources.python_command != [sys.executable]:
+    if not resources.needs_gpus or resources.python_command != [sys.executable]:
         return None
-    torch = find_spec("torch")
-    assert torch and torch.origin
-    # That file stands alone, and importing torch takes seconds.
-    build = runpy.run_path(str(Path(torch.origin).with_name("version.py")))
+    if not (build := gpus.torch_build()):  # The login node's install may be the small one.
+        return None
     if build.get("cuda") or build.get("hip"):
-        return None
+        return gpus.lacking_kernels(resources.gpu_type, build)
     return (
         f"slurm.gpus_per_node: the job asks for GPUs, but {sys.executable} has torch "
         f"{build['__version__']}, which is built without support for them."
@@ -138,7 +236,8 @@ def _mistakes(section: str, resources: Resources) -> list[str]:
             problems.append(f"{section}.sbatch.{key}: use an option's long name, such as exclude.")
     if "gpu" in str(resources.sbatch.get("gres", "")):
         problems.append(f"{section}.sbatch.gres: ask for GPUs with gpus_per_node and gpu_type.")
-    words = resources.model_dump(include={"partition", "account", "qos", "constraint", "gpu_type"})
+    names = {"cluster", "partition", "account", "qos", "constraint", "gpu_type"}
+    words = resources.model_dump(include=names)
     for key, value in (words | {f"sbatch.{k}": v for k, v in resources.sbatch.items()}).items():
         if not str(value).isprintable():
             problems.append(f"{section}.{key}: must be one line of text.")
@@ -152,7 +251,10 @@ def _mistakes(section: str, resources: Resources) -> list[str]:
         try:
             slurm.command("srun", *srun_options(resources), "--version")
         except slurm.SlurmError as error:
-            problems.append(f"{section}.srun: {error}")
+            problems.append(
+                f"{section}.srun: {error} Only srun's options belong here. A command that is to "
+                f"start Python belongs in {section}.python."
+            )
     return problems
 
 
@@ -165,18 +267,3 @@ def _refusal(request: JobRequest) -> str | None:
             raise
         return re.sub(r"sbatch: (error: )?", "", str(error))
     return None
-
-
-def _blamed(section: str, refusal: str) -> str:
-    keys = {
-        "account": "account",
-        "qos": "qos",
-        "time limit": "time",
-        "invalid partition": "partition",
-        "memory": "memory",
-        "feature": "constraint",
-        "gres": "gpus_per_node",
-        "node count": "nodes",
-        "unrecognized option": "sbatch",
-    }
-    return next((f"{section}.{k}" for word, k in keys.items() if word in refusal.lower()), section)

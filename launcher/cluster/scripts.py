@@ -1,7 +1,6 @@
 """Turning resources into a batch script, as submitit writes it."""
 
 import math
-import re
 import shlex
 import sys
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Any
 
 from launcher import secrets
 from launcher.compat.submitit import batch_script
-from launcher.config.slurm import Resources, option_name
+from launcher.config.slurm import Resources, option_name, split_srun
 
 
 @dataclass(frozen=True)
@@ -25,9 +24,10 @@ class JobRequest:
     cpus: int | None = None
     memory: int | None = None
     after: str | None = None
+    """The jobs that must have ended, joined by colons. How they ended is in the run folder."""
     requeue: bool = True
     supervises: bool = False
-    """The job's function runs as the batch script, and starts the ranks itself."""
+    """The job's function runs as the batch script, and starts its steps itself."""
 
 
 def script(request: JobRequest) -> str:
@@ -35,10 +35,8 @@ def script(request: JobRequest) -> str:
 
 
 def srun_options(resources: Resources) -> list[str]:
-    """The user's options as words: an entry may be `--name value` as well as `--name=value`."""
-    spaced = re.compile(r"(-[\w-]+) +(.*)")
-    matches = ((entry, spaced.fullmatch(entry)) for entry in resources.srun)
-    return [word for entry, match in matches for word in (match.groups() if match else [entry])]
+    """The user's options, one word each. None of them can be taken for a command."""
+    return split_srun(resources.srun)[0]
 
 
 def submitit_folder(request: JobRequest) -> Path:
@@ -65,7 +63,10 @@ def parameters(request: JobRequest) -> dict[str, Any]:
         "clusters": [asked.cluster],
         "gres": [how == "gres" and f"gpu:{gpus}", extra.pop("gres", None)],
         "gpus-per-node": [how == "gpus-per-node" and gpus],
-        "dependency": [request.after and f"afterok:{request.after}", extra.pop("dependency", None)],
+        "dependency": [
+            request.after and f"afterany:{request.after}",
+            extra.pop("dependency", None),
+        ],
     }
     options: dict[str, Any] = {
         "job-name": request.name,
@@ -99,12 +100,12 @@ def parameters(request: JobRequest) -> dict[str, Any]:
             *([f"--cpus-per-task={cpus}"] if cpus else []),
             *srun_options(asked),
         ],
-        "setup": _setup(asked),
+        "setup": setup_lines(asked),
         "additional_parameters": options | extra,
     }
 
 
-def _setup(resources: Resources) -> list[str]:
+def setup_lines(resources: Resources) -> list[str]:
     # Secrets travel in sbatch's environment. All are set again at the end, to beat the setup lines.
     stored = secrets.public(resources.env)
     exports = [f"export {k}={shlex.quote(v)}" for k, v in stored.items() if v is not None]

@@ -19,7 +19,8 @@ from launcher.config.locations import locate, map_locations
 from launcher.config.schema import Config
 from launcher.config.series import RetrainConfig
 from launcher.config.shapes import Shape
-from launcher.config.slurm import Resources, SlurmConfig, side_job
+from launcher.config.side_jobs import side_job
+from launcher.config.slurm import Resources, SlurmConfig
 from launcher.errors import InputError
 
 Root = TypeVar("Root", bound=BaseModel)
@@ -66,6 +67,9 @@ def load(
         try:
             is_kept = reference in kept and layers.origin(key).file
             pinned[key] = kept[reference] if is_kept else plugins.pin(reference)
+        except plugins.NotInstalled as error:
+            if not (config.slurm and config.slurm.python):  # Otherwise load_run looks for it there.
+                problems.append(f"{layers.origin(key).place}: {key}: {error}")
         except ValueError as error:
             problems.append(f"{layers.origin(key).place}: {key}: {error}")
     problems += [f"{layers.origin(k).place}: {k}: {why}" for k, why in plugins.clashes(pinned)]
@@ -93,12 +97,12 @@ def load_resources(source: ConfigSource) -> Resources:
         _Site,
         {"slurm": layers.values.get("slurm"), "merge": {"slurm": own}},
         layers,
-        lambda site: rules.resource_conflicts(site.merge.slurm or Resources(), "merge.slurm"),
+        lambda site: rules.job_conflicts(site.slurm, site.merge.slurm),
     )
     if not (site.slurm or site.merge.slurm):
         place = layers.origin("").place
         raise InputError(f"{place}: has no `slurm:` section to queue the merge with.")
-    return side_job(site.slurm or SlurmConfig(), site.merge.slurm)
+    return side_job(site.slurm, site.merge.slurm)
 
 
 class _DataOnly(Section):

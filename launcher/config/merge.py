@@ -25,5 +25,5 @@ class MergeConfig(Section):
     """Compare the merged model's logits with plain PEFT's even if it has more than 1B parameters.
     This loads the whole model."""
     slurm: Resources | None = None
-    """The merge job's own resources. What is left out is taken from `slurm:`, except for GPUs and
-    sizes."""
+    """The merge job's own resources. What is left out is taken from `slurm.side_jobs`,
+    whose keys it has."""

@@ -1,12 +1,14 @@
 """What a config can get wrong between its fields."""
 
+import os
+import shutil
 from collections.abc import Iterator
 
 from launcher import secrets
-from launcher.config import series_rules, task_types
+from launcher.config import series_rules, side_jobs, task_types
 from launcher.config.fields import Conflict
 from launcher.config.schema import Config
-from launcher.config.slurm import Resources
+from launcher.config.slurm import Resources, SlurmConfig, split_srun
 
 _NO_GPUS = "is given, but no GPUs are asked for. Set gpus_per_node."
 
@@ -24,8 +26,7 @@ def conflicts(config: Config) -> Iterator[Conflict]:
         yield ("engine.offload", "engine.type"), "needs a sharding engine: zero3 or fsdp."
     if config.model.revision and config.model.name.startswith("/"):
         yield ("model.revision", "model.name"), "is for hub models, but model.name is a folder."
-    if config.merge and config.merge.slurm:
-        yield from resource_conflicts(config.merge.slurm, "merge.slurm")
+    yield from job_conflicts(slurm, config.merge and config.merge.slurm)
     yield from task_types.conflicts(config)
     yield from series_rules.conflicts(config)
     yield from _federated_conflicts(config)
@@ -33,20 +34,22 @@ def conflicts(config: Config) -> Iterator[Conflict]:
     if not slurm:
         return
 
-    yield from resource_conflicts(slurm, "slurm")
-    if slurm.side_resources:
-        yield from resource_conflicts(slurm.side_resources, "slurm.side_jobs")
     if {"%", "\\"} & set(str(config.output)):
         yield (
             ("output",),
             f"{config.output} holds % or a backslash, which Slurm rewrites in the names of logs. "
             "Choose another folder.",
         )
-    merge = config.merge
-    if merge and merge.device != "cpu" and not (merge.slurm and merge.slurm.gpus_per_node):
+    merge, inline = side_jobs.of_merge(config), side_jobs.is_inline(config)
+    if merge.needs_gpus and not (slurm if inline else merge).gpus_per_node:
         yield (
-            ("merge.device", "merge.slurm"),
-            "needs a GPU in the merge's own job. Set merge.slurm.gpus_per_node.",
+            ("merge.device", "merge.slurm", "slurm.side_jobs"),
+            f"needs a GPU in the merge's job. Set {'' if inline else 'merge.'}slurm.gpus_per_node.",
+        )
+    if inline and side_jobs.evaluation_gpus(config) > slurm.gpus_per_node:
+        yield (
+            ("evaluate.gpus", "slurm.side_jobs", "slurm.gpus_per_node"),
+            "is more than the train job has, in which `side_jobs: inline` evaluates.",
         )
     if slurm.gpu_memory and not slurm.gpus_per_node:
         yield ("slurm.gpu_memory", "slurm.gpus_per_node"), _NO_GPUS
@@ -110,7 +113,41 @@ def _full_conflicts(config: Config) -> Iterator[Conflict]:
         )
 
 
-def resource_conflicts(resources: Resources, key: str) -> Iterator[Conflict]:
+def job_conflicts(slurm: SlurmConfig | None, merge: Resources | None) -> Iterator[Conflict]:
+    sections = {"slurm": slurm, side_jobs.SHARED: slurm and slurm.side_resources}
+    for key, resources in (sections | {"merge.slurm": merge}).items():
+        if not resources:
+            continue
+        yield from _resource_conflicts(resources, key)
+        if slurm and "cluster" in resources.model_fields_set and resources.cluster != slurm.cluster:
+            yield (
+                (f"{key}.cluster", "slurm.cluster"),
+                "differs from slurm.cluster, but a job cannot wait for one on another cluster.",
+            )
+    if slurm and slurm.cluster and ("," in slurm.cluster or slurm.cluster == "all"):
+        yield ("slurm.cluster",), "must name one cluster, since the jobs wait for each other."
+    if slurm and slurm.scrontab and secrets.holds_secret(str([*slurm.scrontab.sbatch.values()])):
+        yield ("slurm.scrontab.sbatch",), "this would write a secret into the run folder."
+
+
+def _is_a_command_line(python: str) -> bool:
+    """A path may have a blank too, and may exist only inside an image."""
+    first, blank, _ = python.partition(" ")
+    return bool(blank and not os.path.lexists(python) and ("/" not in first or shutil.which(first)))
+
+
+def _resource_conflicts(resources: Resources, key: str) -> Iterator[Conflict]:
+    if split_srun(resources.srun)[1]:
+        yield (
+            (f"{key}.srun",),
+            "takes only srun's options, each as --name=value. A command that is to start Python "
+            f"belongs in {key}.python, such as [apptainer, exec, IMAGE, python].",
+        )
+    if isinstance(resources.python, str) and _is_a_command_line(resources.python):
+        yield (
+            (f"{key}.python",),
+            "is taken as one word. Write a command as a list: [apptainer, exec, IMAGE, python].",
+        )
     if resources.gpu_type and not resources.gpus_per_node:
         yield (f"{key}.gpu_type", f"{key}.gpus_per_node"), _NO_GPUS
     stored = {"setup": resources.setup, "srun": resources.srun, "sbatch": resources.sbatch.values()}

@@ -170,6 +170,11 @@ class Config(Section):
         known = self._plugins
         return {key: known.get(key) or pin(one) for key, one in self.references.items()}
 
+    @property
+    def unpinned(self) -> dict[str, str]:
+        """The references whose source is still to be read."""
+        return {key: one for key, one in self.references.items() if key not in self._plugins}
+
     def with_plugins(self, plugins: dict[str, Plugin]) -> "Config":
         config = self.model_copy()
         config._plugins = self._plugins | plugins

@@ -1,7 +1,6 @@
-"""What `evaluate:`, `retrain:` and `trackers:` can get wrong."""
+"""What `evaluate:` and `retrain:` can get wrong."""
 
 from collections.abc import Iterator, Mapping
-from importlib.util import find_spec
 
 from launcher import secrets, shell
 from launcher.config.fields import Conflict
@@ -23,9 +22,6 @@ def conflicts(config: Config) -> Iterator[Conflict]:
     yield from _commands(config, evaluate)
     if not config.task.is_custom:  # Its metrics are known only once `check` has imported it.
         yield from gate_conflicts(config, config.task.metrics)
-    for name in config.trackers.names:
-        if not find_spec(name):
-            yield ("trackers.use",), f"needs {name}. Install it, or this package's `{name}` extra."
 
 
 def gate_conflicts(config: Config, metrics: Mapping[str, bool]) -> Iterator[Conflict]:

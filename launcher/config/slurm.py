@@ -65,6 +65,10 @@ class Resources(Section):
         words = self.python or sys.executable
         return [words] if isinstance(words, str) else list(words)
 
+    @property
+    def needs_gpus(self) -> bool:
+        return self.gpus_per_node > 0
+
     @field_validator("setup", "srun", mode="before", json_schema_input_type=list[str] | str)
     @classmethod
     def _one_entry(cls, value: Any) -> Any:
@@ -107,7 +111,7 @@ class SlurmConfig(Resources):
     """The network interface on which the ranks find each other and exchange data, such as `ib0`."""
     side_jobs: Resources | Literal["inline"] | None = None
     """The resources of all jobs but training. What is left out is taken from `slurm:`, except for
-    GPUs and sizes. `inline` runs all stages in the train job."""
+    GPUs, sizes and the constraint. `inline` runs all stages in the train job."""
     scrontab: ScrontabConfig | None = None
 
     @property
@@ -123,47 +127,51 @@ class SlurmConfig(Resources):
         return {key: item for key, item in dumped.items() if key in value.model_fields_set}
 
 
-_OF_THE_SITE = {"cluster", "partition", "account", "qos", "gpu_request", "setup", "python"}
-_OF_TRAINING = re.compile(
-    "gpu|gres|tres|exclusive|mem|cpu|task|nodelist|switches|constraint"
-    "|^(accel-bind|distribution|nodes|nodefile|relative|segment|sockets-per-node|cores-per-socket)$"
-    "|^[BcGmnNrwCF]$"
-)
-"""Options of sbatch and srun that give a job's size, or bind its tasks."""
-
-
-def side_job(slurm: Resources | None, *own: Resources | None) -> Resources:
-    """The resources of a job that does not train: the site's settings, but not training's size.
-
-    `slurm.side_jobs` is laid over these, and then each of `own`. Only the keys that one of those
-    names count as set in the result.
-    """
-    site = slurm or Resources()
-    values = site.model_dump(include=_OF_THE_SITE) | {
-        "time": site.time and min(site.time, 4 * 3600),
-        "env": site.env,
-        "sbatch": {k: v for k, v in site.sbatch.items() if not _OF_TRAINING.search(option_name(k))},
-        "srun": without_sizes(site.srun),
-    }
-    named: set[str] = set()
-    shared = site.side_resources if isinstance(site, SlurmConfig) else None
-    for layer in filter(None, (shared, *own)):
-        joined = {key: values[key] | getattr(layer, key) for key in ("env", "sbatch")}
-        values |= {key: getattr(layer, key) for key in layer.model_fields_set} | joined
-        named |= layer.model_fields_set
-    return Resources.model_construct(named, **values)
-
-
 def option_name(key: str) -> str:
     return key.lstrip("-").replace("_", "-")
 
 
+_SIZES = re.compile(
+    "gpu|gres|tres|exclusive|mem|cpu|task|nodelist|switches|constraint"
+    "|^(accel-bind|distribution|nodes|nodefile|relative|segment|sockets-per-node|cores-per-socket)$"
+    "|^[BCFGNcmnrw]$"
+)
+
+
+def is_size(option: str) -> bool:
+    """Whether this option of sbatch or srun gives a job's size, or binds its tasks."""
+    return bool(_SIZES.search(option_name(option)))
+
+
 def without_sizes(srun: list[str]) -> list[str]:
     """Those of srun's options that suit a step of any size, such as a container's."""
-    kept, keep = [], True
-    for entry in srun:
-        if option := re.match(r"--([\w-]+)|-(\w)", entry):  # Any other entry is a value.
-            keep = not _OF_TRAINING.search(option[1] or option[2])
-        if keep:
-            kept.append(entry)
-    return kept
+    options, _ = split_srun(srun)
+    return [one for one in options if not is_size(one.split("=")[0] if one[1] == "-" else one[1])]
+
+
+_VALUE_ONLY_AFTER_EQUALS = re.compile(
+    "--(bcast|compress|exclusive|kill-on-bad-exit|nice|no-kill|propagate|pty|x11)|-[Kk]"
+)
+
+
+def split_srun(entries: list[str]) -> tuple[list[str], list[str]]:
+    """Each option as one word with its value, and the words that are neither.
+
+    srun runs the first word that is no option. A value that is joined to its option cannot be
+    taken for that, even if the option turns out to take none.
+    """
+    options: list[str] = []
+    others: list[str] = []
+    for entry in entries:
+        spaced = re.fullmatch(r"(-[\w-]+) +(.*)", entry)
+        for word in spaced.groups() if spaced else [entry]:
+            last = options[-1] if options and not others else ""
+            if re.match(r"--?\w", word):
+                options.append(word)
+            elif _VALUE_ONLY_AFTER_EQUALS.fullmatch(last) or word in ("", "--", ":"):
+                others.append(word)
+            elif re.fullmatch(r"--[\w-]+|-\w", last):
+                options[-1] += "=" * last.startswith("--") + word
+            else:
+                others.append(word)
+    return options, others

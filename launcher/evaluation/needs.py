@@ -2,10 +2,11 @@
 
 from launcher.artifacts import quantization
 from launcher.cluster import topology
+from launcher.config import side_jobs
 from launcher.config.engine_request import EngineRequest
 from launcher.config.schema import AdapterConfig, Config
 from launcher.config.series import EvaluateConfig
-from launcher.config.slurm import Resources, side_job
+from launcher.config.slurm import Resources
 from launcher.data import client_files
 from launcher.errors import InputError
 from launcher.runs.plan import Plan, Strategy
@@ -28,7 +29,7 @@ def require_something_to_measure(config: Config) -> None:
 def on_one_rank(config: Config) -> Config:
     settings, slurm = config.evaluate or EvaluateConfig(), config.slurm
     if slurm:
-        gpus = min(slurm.gpus_per_node, 1) if settings.gpus is None else settings.gpus
+        gpus = side_jobs.evaluation_gpus(config)
         sizes = {"nodes": 1, "gpus_per_node": gpus, "time": settings.time or slurm.time}
         slurm = slurm.model_copy(update=sizes)
     engine = config.engine.model_copy(update={"ranks_per_node": 1})
@@ -36,11 +37,7 @@ def on_one_rank(config: Config) -> Config:
 
 
 def resources(config: Config) -> Resources:
-    """Training's kind of node, without its size."""
-    slurm = on_one_rank(config).slurm
-    assert slurm
-    kept = {"time", *(["gpus_per_node", "gpu_type", "constraint"] if slurm.gpus_per_node else [])}
-    return side_job(slurm, None).model_copy(update={key: getattr(slurm, key) for key in kept})
+    return side_jobs.of_evaluation(config)
 
 
 def unquantized(config: Config) -> Config:

@@ -83,15 +83,15 @@ class Table:
         return f"{logging}cd {self._quoted(folder)} && {' '.join(map(self._quoted, words))}"
 
     def entry(self, key: str, times: str, command: str, options: dict[str, str]) -> str:
-        """`options` are the sbatch options of a scrontab entry."""
+        """`options` are the sbatch options of a scrontab entry. A switch has no value."""
         if self.program == "crontab" and len(command.encode() + _mark(key).encode()) > MAX_COMMAND:
             raise InputError(
                 f"The command is longer than the {MAX_COMMAND} characters that cron takes. Move "
                 "overrides into the config, or call it from a copy of slurm/retrain.sh."
             )
-        lines = [f"#SCRON --{name}={value}" for name, value in options.items()]
+        lines = [f"#SCRON --{name}" + f"={value}" * bool(value) for name, value in options.items()]
         # scrontab splits these lines at blanks, and takes quotes for part of the value.
-        if split := [name for name, value in options.items() if re.search(r"\s", value)]:
+        if split := [name for name, value in options.items() if re.search(r"\s", name + value)]:
             raise InputError(f"slurm.{split[0]}: scrontab cannot take a value with a blank.")
         return "\n".join([*lines, f"{times} {command}{_mark(key)}"]) + "\n"
 

@@ -1,5 +1,6 @@
 """The command with which cron calls `retrain`, and the environment that it must bring along."""
 
+import math
 import os
 import re
 import shutil
@@ -7,11 +8,12 @@ import sys
 from pathlib import Path
 
 from launcher import secrets
+from launcher.config import side_jobs
 from launcher.config.layers import parse_override
 from launcher.config.loading import load
 from launcher.config.locations import variables_used
 from launcher.config.schema import Config
-from launcher.config.slurm import side_job
+from launcher.config.slurm import ScrontabConfig, option_name
 from launcher.config.variables import SECTIONS, mapping_at
 from launcher.errors import InputError
 from launcher.retrain.cron import MAX_COMMAND, Table
@@ -63,13 +65,18 @@ def scron_options(config: Config) -> dict[str, str]:
     """`retrain` only checks and submits, so it is a small job."""
     if not config.slurm:
         raise InputError("--scrontab: needs a `slurm:` section, or its own job would train.")
-    site = side_job(config.slurm, config.merge.slurm if config.merge else None)
-    return site.model_dump(include={"partition", "account", "qos"}, exclude_none=True) | {
+    own, site = config.slurm.scrontab or ScrontabConfig(), side_jobs.of_small_job(config)
+    queue = {"partition", "account", "qos", "constraint"}
+    options = site.model_dump(include=queue) | own.model_dump(include=queue & own.model_fields_set)
+    options |= {
         "job-name": re.sub(r"[^\w.-]", "_", f"{config.output.name}-retrain"),
-        "time": "60",
-        "mem": "4G",
+        "time": math.ceil(own.time / 60),
+        "mem": None if own.memory is None else f"{math.ceil(own.memory / 2**20)}M",
         "output": os.devnull,
+        **{option_name(name): value for name, value in own.sbatch.items()},
     }
+    wanted = ((k, v) for k, v in options.items() if v is not None and v is not False)
+    return {name: "" if value is True else str(value) for name, value in wanted}
 
 
 def _paths() -> list[str]:
@@ -96,7 +103,8 @@ def _variables(
     config_file: Path, overrides: list[str], config: Config
 ) -> tuple[list[str], list[str]]:
     """`NAME=value` for what `retrain` needs of this environment, and warnings of the rest."""
-    jobs = filter(None, (config.slurm, config.merge.slurm if config.merge else None))
+    shared = config.slurm and config.slurm.side_resources
+    jobs = filter(None, (config.slurm, shared, config.merge and config.merge.slurm))
     inherited = {name for job in jobs for name, value in job.env.items() if value is None}
     with variables_used() as named:
         load(config_file, overrides)

@@ -99,7 +99,7 @@ class Starter:
             wanted = submission.job_requests(config, report, requests.stages(config, report.plan))
             submission.queue(loaded, report, wanted, restart=False)
         else:
-            self.held.enter_context(submission.taken_on(loaded, report, False, None, {}))
+            self.held.enter_context(submission.taken_on(loaded, report, False, None, []))
         return report.warnings
 
     def _lasting_split(self, files: list[PinnedFile]) -> float | None:

@@ -1,8 +1,9 @@
-"""What `run` needs in order to come through a requeue of the user's own job."""
+"""Putting the job of this process back into the queue, and finding its run again after that."""
 
 import contextlib
 import hashlib
 import os
+import signal
 import sys
 import threading
 from collections.abc import Iterator
@@ -12,12 +13,70 @@ from launcher import atomic
 from launcher.cluster import slurm
 from launcher.cluster.watch import TimeLimit
 from launcher.runs.folder import RunFolder
+from launcher.stages.signals import Received
+from launcher.stages.stored_jobs import StoredJobs
+
+
+def ask(job_id: str) -> slurm.SlurmJob | None:
+    return slurm.patiently(lambda: slurm.job(job_id))
+
+
+def requeue(job_id: str) -> str | None:
+    """Slurm's refusal, if any."""
+    try:
+        slurm.patiently(lambda: slurm.requeue(job_id))
+    except slurm.SlurmError as error:
+        return str(error)
+    print(f"job {job_id} is requeued", flush=True)
+    return None
+
+
+def is_preempted(job: slurm.SlurmJob) -> bool:
+    """Whether it is in its grace time, or was ended by preemption and not by a later scancel."""
+    if not job.preempted or job.state == "RUNNING":
+        return job.preempted
+    preempted, ended = job.fields["PreemptTime"], job.fields["EndTime"]
+    return preempted.isdigit() and ended.isdigit() and abs(int(ended) - int(preempted)) <= 1
+
+
+def requeue_if_preempted(run: RunFolder, job_id: str) -> None:
+    """For a job that Slurm is ending. Under PreemptMode=CANCEL nothing else would bring it back."""
+    job = ask(job_id)
+    if job and job.state != "RUNNING" and is_preempted(job) and not run.is_cancelled():
+        requeue(job_id)
+
+
+@contextlib.contextmanager
+def requeued_at_once(run: RunFolder, job_id: str, received: Received) -> Iterator[None]:
+    """Without a grace time, this process may be killed before the ranks have saved."""
+    over = threading.Event()
+
+    def watch() -> None:
+        while not over.wait(0.2) and signal.SIGTERM not in received.signals:
+            pass
+        if signal.SIGTERM in received.signals:
+            with contextlib.suppress(slurm.SlurmError):
+                requeue_if_preempted(run, job_id)
+
+    thread = threading.Thread(target=watch, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+
+
+def was_restarted() -> bool:
+    return int(os.environ.get("SLURM_RESTART_COUNT", 0)) > 0
 
 
 def is_requeued(run: RunFolder) -> bool:
     """Whether this job has come back to a run that it took before."""
-    restarted = int(os.environ.get("SLURM_RESTART_COUNT", 0)) > 0
-    return restarted and run.exists() and run.submission().borrowed == os.environ["SLURM_JOB_ID"]
+    if not (was_restarted() and run.exists()):
+        return False
+    jobs = StoredJobs.of(run)
+    return jobs.is_this_job(jobs.submission.borrowed)
 
 
 def earlier_run() -> RunFolder | None:

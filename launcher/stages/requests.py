@@ -1,10 +1,10 @@
 """Which stages a run has, and what each asks of Slurm."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from launcher.cluster.scripts import JobRequest
 from launcher.config.schema import Config
-from launcher.config.slurm import side_job
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Plan
 from launcher.runs.records import Stage
@@ -19,14 +19,20 @@ def stages(config: Config, plan: Plan) -> list[Stage]:
 
 
 def request(stage: Stage, config: Config, report: "CheckReport") -> JobRequest:
-    run = RunFolder(config.output)
-    resources = side_job(config.slurm, config.merge.slurm if config.merge else None)
+    run, spec = RunFolder(config.output), table.spec(stage)
     small = JobRequest(
         f"{run.path.name}-{stage}",
-        resources.model_copy(update={"gpus_per_node": 0, "memory": None}),
+        spec.resources(config),
         run.stage_log(stage),
         cpus=1,
         memory=2**30,
         requeue=config.slurm.requeue if config.slurm else True,
+        supervises=True,
     )
-    return table.spec(stage).request(small, config, report)
+    return spec.request(small, config, report)
+
+
+def inline(stages: list[Stage], config: Config, report: "CheckReport") -> JobRequest:
+    """The train job, with memory enough for each of these stages."""
+    memory = max(request(stage, config, report).memory or 0 for stage in stages)
+    return replace(request("train", config, report), memory=memory)

@@ -12,22 +12,19 @@ from typing import TYPE_CHECKING
 from launcher import events
 from launcher.cluster import topology
 from launcher.cluster.scripts import JobRequest
+from launcher.config import side_jobs
 from launcher.config.schema import Config
-from launcher.config.slurm import side_job
-from launcher.errors import InputError, RunError
+from launcher.config.side_jobs import SideJob
+from launcher.errors import InputError
 from launcher.merging import report as merge_report
 from launcher.runs import result
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Plan
 from launcher.runs.records import Stage
 from launcher.series.folder import Series, rival
-from launcher.stages.train import StageOutcome
 
 if TYPE_CHECKING:
     from launcher.checks.report import CheckReport
-
-Supervisor = Callable[[], StageOutcome]
-"""Starts the ranks in the way that suits this job, and sees them to their end."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,30 +35,23 @@ class StageSpec:
     """What it asks of Slurm. It is given the request of a small job, to change."""
     is_done: Callable[[RunFolder, Config], bool]
     """Whether a submission of this config can skip it."""
-    run: Callable[[RunFolder, Supervisor], StageOutcome]
-    """Wherever it is killed, running it again must finish the work."""
+    work: Callable[[RunFolder], object]
+    """Wherever it is killed, running it again must finish it. Of a stage with ranks, it is what
+    comes before them."""
+    resources: Callable[[Config], SideJob] = side_jobs.of_small_job
+    """Those of its own job, unless it has ranks."""
+    needs: Stage | None = None
+    """An earlier stage whose output may have been purged since. It is then done again."""
     outputs: Callable[[RunFolder], list[Path]] = lambda run: []
     """What it publishes in the run folder. `--restart` sets these aside."""
     damage: Callable[[RunFolder], str | None] = lambda run: None
     """What is wrong with its outputs, once it has completed."""
     has_ranks: bool = False
-    """Then its supervisor, and not the job, deals with signals and the time limit."""
+    """Then they complete it. Any other stage has completed when `work` returns."""
     listed_when_done: bool = True
     """Whether a submission that skips it still shows it."""
-    resources_key: str = "merge.slurm (or slurm)"
+    resources_key: str = side_jobs.SHARED
     """Where the config sets its resources, for advice."""
-
-
-def in_process(
-    work: Callable[[RunFolder], object],
-) -> Callable[[RunFolder, Supervisor], StageOutcome]:
-    """For a stage without ranks, which has completed when `work` returns."""
-
-    def run_stage(run: RunFolder, _: Supervisor) -> StageOutcome:
-        work(run)
-        return StageOutcome("completed")
-
-    return run_stage
 
 
 def completed(run: RunFolder, *stages: Stage) -> bool:
@@ -97,7 +87,6 @@ def _train_request(job: JobRequest, config: Config, report: "CheckReport") -> Jo
         tasks_per_node=ranks.ranks_per_node,
         cpus=4 if ranks.gpus else 2,
         memory=report.host_memory,
-        supervises=True,
     )
 
 
@@ -105,26 +94,11 @@ def _is_trained(run: RunFolder, config: Config) -> bool:
     return completed(run, "train") and run.result.exists()
 
 
-def _train(run: RunFolder, supervise: Supervisor) -> StageOutcome:
-    from launcher.training import trackers
-
-    _check_data(run)
-    with trackers.following(run) as ending:
-        outcome = supervise()
-        ending.state = outcome.state
-    return outcome
-
-
 def _check_data(run: RunFolder) -> None:
-    from launcher.data.cache import Prepared
     from launcher.data.sources import verify
 
-    data = run.plan().data
-    if not Prepared.exists(data.cache):
-        _prepare(run)  # someone has cleared the cache
-        return
     try:
-        verify(data)
+        verify(run.plan().data)
     except InputError as error:
         events.warn(f"{error} This run trains on the data as it was submitted.")
 
@@ -141,7 +115,7 @@ def _merge_request(job: JobRequest, config: Config, report: "CheckReport") -> Jo
 
     assert config.merge
     memory = memory_needed(report.plan.model.path, config.merge)
-    return replace(job, resources=side_job(config.slurm, config.merge.slurm), cpus=2, memory=memory)
+    return replace(job, cpus=2, memory=memory)
 
 
 def _is_merged(run: RunFolder, config: Config) -> bool:
@@ -153,9 +127,6 @@ def _is_merged(run: RunFolder, config: Config) -> bool:
 
 
 def _merge(run: RunFolder) -> None:
-    # Slurm's word that the train job ended well is not enough.
-    if not completed(run, "train"):
-        raise RunError("training has not finished, so there is nothing to merge")
     from launcher.merging.stage import merge_run
 
     merge_run(run)
@@ -170,7 +141,7 @@ def _evaluate_request(job: JobRequest, config: Config, report: "CheckReport") ->
     from launcher.evaluation import needs
 
     memory = needs.memory(config, report.plan)
-    return replace(job, resources=needs.resources(config), cpus=2, memory=memory)
+    return replace(job, cpus=2, memory=memory)
 
 
 def _has_scored(stage: Stage, run: RunFolder, config: Config) -> bool:
@@ -196,7 +167,7 @@ STAGES = [
         wanted=_lacks_tokens,
         request=lambda job, *_: replace(job, cpus=8, memory=8 * 2**30),
         is_done=_is_trained,  # A trained run needs no tokens, even if their cache is gone.
-        run=in_process(_prepare),
+        work=_prepare,
         listed_when_done=False,
     ),
     StageSpec(
@@ -204,7 +175,8 @@ STAGES = [
         wanted=lambda *_: True,
         request=_train_request,
         is_done=_is_trained,
-        run=_train,
+        work=_check_data,
+        needs="prepare",
         outputs=lambda run: [run.result],
         damage=_result_damage,
         has_ranks=True,
@@ -215,7 +187,9 @@ STAGES = [
         wanted=lambda config, _: config.merges,
         request=_merge_request,
         is_done=_is_merged,
-        run=in_process(_merge),
+        work=_merge,
+        resources=side_jobs.of_merge,
+        resources_key=f"merge.slurm (or {side_jobs.SHARED})",
         outputs=lambda run: [run.merged],
         damage=_merged_damage,
     ),
@@ -224,14 +198,15 @@ STAGES = [
         wanted=lambda config, _: config.evaluate is not None,
         request=_evaluate_request,
         is_done=partial(_has_scored, "evaluate"),
-        run=in_process(_evaluate),
+        work=_evaluate,
+        resources=side_jobs.of_evaluation,
     ),
     StageSpec(
         name="promote",
         wanted=lambda config, _: Series.of(RunFolder(config.output)) is not None,
         request=lambda job, *_: job,
         is_done=partial(_has_scored, "promote"),
-        run=in_process(_promote),
+        work=_promote,
     ),
 ]
 

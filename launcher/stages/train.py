@@ -3,6 +3,7 @@
 It imports no torch, so it is there to take signals from the first second of a job.
 """
 
+import contextlib
 import itertools
 import socket
 import time
@@ -19,7 +20,7 @@ from launcher.runs.attempts import Mailbox
 from launcher.runs.folder import RunFolder, Setup
 from launcher.runs.plan import Topology
 from launcher.runs.records import Attempt, Fault, StageRecord, State
-from launcher.stages import out_of_memory
+from launcher.stages import out_of_memory, own_job
 from launcher.stages.attempt import supervise
 from launcher.stages.signals import Received, noting_stop_signals
 
@@ -43,7 +44,9 @@ def train(run: RunFolder, topology: Topology, job: str | None) -> StageOutcome:
     resources = config.slurm or SlurmConfig()
     nodes = slurm.node_names() if job else [socket.gethostname()]
     limit = TimeLimit(job, resources.stop_margin) if job else None
-    with noting_stop_signals() as received:
+    with noting_stop_signals() as received, contextlib.ExitStack() as stack:
+        if job:
+            stack.enter_context(own_job.requeued_at_once(run, job, received))
         while not run.result.exists():
             if stuck := _no_progress(run, config.train.retries):
                 return StageOutcome("failed", stuck)
@@ -86,7 +89,7 @@ def end_attempt(run: RunFolder, fault: Fault | None, received: Received) -> Stag
         return StageOutcome("stopped")
     record = run.record("train")
     attempt = record.attempts[-1]
-    job = _ask_slurm(attempt.job) if attempt.job and fault else None
+    job = own_job.ask(attempt.job) if attempt.job and fault else None
     taken = job is not None and (job.state != "RUNNING" or job.preempted)
     if job and fault and taken and fault.kind not in ("input", "error", "memory"):
         fault = Fault(kind="stop", message=_TAKEN[job.preempted])
@@ -102,13 +105,15 @@ def end_attempt(run: RunFolder, fault: Fault | None, received: Received) -> Stag
         return StageOutcome("failed", late[0].model_copy(update={"advice": advice}))
     _say(f"attempt {attempt.number} ended at step {run.saved_step()}: {fault}")
 
-    if run.cancel_marker.exists():
+    if run.is_cancelled():
         return StageOutcome("stopped", Fault(kind="stop", message="cancelled", advice=RESUME))
     no_way_out = fault.kind == "memory" and not out_of_memory.next_strategy(run, attempt)
     if fault.kind in ("input", "error") or no_way_out:
         return StageOutcome("failed", fault)
     if job and job.state != "RUNNING":
-        return StageOutcome("pending", fault)  # requeueing now would undo a scancel
+        if attempt.job and own_job.is_preempted(job):  # Otherwise this would undo a scancel.
+            own_job.requeue(attempt.job)
+        return StageOutcome("pending", fault)
     if received.by_user or (fault.kind == "stop" and not attempt.job):
         return StageOutcome("stopped", fault.model_copy(update={"advice": RESUME}))
     if stuck := _no_progress(run, run.config().train.retries):
@@ -119,8 +124,8 @@ def end_attempt(run: RunFolder, fault: Fault | None, received: Received) -> Stag
     ]
     twice = [earlier.kind in _RETRIED for earlier in without_progress[-2:]] == [True, True]
     if attempt.job and (taken or twice or fault.kind in ("stop", "node")):
-        # Exiting instead would be recorded as a failure, and would cancel the merge.
-        if (refusal := _requeue(attempt.job)) is None:
+        # Exiting instead would end the job for good, or count towards MaxBatchRequeue.
+        if (refusal := own_job.requeue(attempt.job)) is None:
             return StageOutcome("pending", fault)
         if taken or fault.kind == "stop":
             message = f"{fault}, and Slurm would not requeue the job ({refusal})"
@@ -170,20 +175,6 @@ def _ending(attempt: Attempt) -> Fault:
 def _say_peak_memory(run: RunFolder) -> None:
     if (peak := metrics.progress(run.metrics).peak_memory) and (setup := run.read("setup", Setup)):
         _say(f"peak memory: {metrics.beside_estimate(peak, setup.estimated_memory)}")
-
-
-def _ask_slurm(job: str) -> slurm.SlurmJob | None:
-    return slurm.patiently(lambda: slurm.job(job))
-
-
-def _requeue(job: str) -> str | None:
-    """Slurm's refusal, if any."""
-    try:
-        slurm.patiently(lambda: slurm.requeue(job))
-    except slurm.SlurmError as error:
-        return str(error)
-    _say(f"job {job} is requeued")
-    return None
 
 
 def _counted(record: StageRecord) -> list[Attempt]:

@@ -2,7 +2,7 @@ from importlib.machinery import ModuleSpec
 
 import pytest
 
-from launcher.cluster import admission
+from launcher.cluster import admission, gpus
 from launcher.config.slurm import SlurmConfig
 from launcher.errors import InputError
 
@@ -20,7 +20,7 @@ from launcher.errors import InputError
 def test_a_job_that_torch_cannot_run_is_not_queued(tmp_path, monkeypatch, cuda, settings, outcome):
     (tmp_path / "version.py").write_text(f"__version__ = '2.13.0'\ncuda = {cuda!r}\nhip = None")
     torch = ModuleSpec("torch", None, origin=str(tmp_path / "a.py"))
-    monkeypatch.setattr(admission, "find_spec", lambda _: torch)
+    monkeypatch.setattr(gpus, "find_spec", lambda _: torch)
     resources = SlurmConfig.model_validate(settings)
     assert bool(admission.gpu_build_warnings(resources)) == (outcome != "queued")
     if outcome == "refused":

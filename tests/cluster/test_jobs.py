@@ -7,7 +7,8 @@ import pytest
 
 from launcher import secrets, shell
 from launcher.cluster import environment, scripts, slurm
-from launcher.config.slurm import Resources, SlurmConfig, side_job
+from launcher.config.side_jobs import side_job
+from launcher.config.slurm import Resources, SlurmConfig
 
 SITE = SlurmConfig.model_validate(
     {
@@ -49,9 +50,9 @@ def test_merge_job_is_small_and_keeps_the_sites_settings():
     )
     asked = flags(request)
     assert {"partition=cpu", "account=lab", "mail-type=END", "mem=1024M", "time=240"} <= asked
-    assert {"dependency=afterok:7", "kill-on-invalid-dep=yes", "nodes=1"} <= asked
+    assert {"dependency=afterany:7", "kill-on-invalid-dep=yes", "nodes=1"} <= asked
     assert not [flag for flag in asked if flag.startswith(("gres", "exclusive", "constraint"))]
-    assert "'--container-image=/images/a b.sqsh' --container-mounts /data:/data" in scripts.script(
+    assert "'--container-image=/images/a b.sqsh' --container-mounts=/data:/data" in scripts.script(
         request
     )
 

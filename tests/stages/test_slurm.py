@@ -264,7 +264,7 @@ def test_queued_jobs_check_the_run_folder_for_themselves(tmp_path, llama, cluste
     cluster.run("scontrol", "update", f"JobId={jobs['merge']}", "Dependency=")
     cluster.run("scontrol", "release", jobs["merge"])
     wait_until(lambda: run.state("merge") == "failed", "the early merge to fail")
-    assert "training has not finished" in run.logs()
+    assert "train has not finished" in run.logs()
 
     plan = run.path / "state" / "plan.json"
     plan.write_text(json.dumps(json.loads(plan.read_text()) | {"launcher_version": "0.0.1"}))

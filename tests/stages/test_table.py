@@ -27,7 +27,7 @@ COUNT = table.StageSpec(
     wanted=lambda config, plan: True,
     request=lambda job, *_: replace(job, cpus=3),
     is_done=lambda run, config: table.completed(run, "train", "count"),
-    run=table.in_process(_count),
+    work=_count,
     outputs=lambda run: [run.path / "count.txt"],
 )
 
@@ -40,7 +40,7 @@ def test_one_entry_adds_a_stage(finished, monkeypatch, capfd):
     job = requests.request("count", loaded.config, report)
     assert (job.name, job.cpus, job.resources.gpus_per_node) == ("run-count", 3, 0)
 
-    with submission.taken_on(loaded, report, False, None, {}) as left:
+    with submission.taken_on(loaded, report, False, None, []) as left:
         assert left == ["count"]
         execute.foreground(run, lambda: pytest.fail("it is trained already"), None)
 
@@ -56,7 +56,7 @@ def test_one_entry_adds_a_stage(finished, monkeypatch, capfd):
     )
     assert run.path / "count.txt" in ownership.entries(run)
     assert {"logs/count.log", "state/count.json"} <= set(written.files(run))
-    with submission.taken_on(loaded, report, False, None, {}) as left:
+    with submission.taken_on(loaded, report, False, None, []) as left:
         assert not left
     (run.path / "count.txt").unlink()
     assert f"{run.path / 'count.txt'} was deleted." in status(run).warnings

@@ -21,7 +21,7 @@ from launcher.stages.train import train
 def run(
     config: Path, overrides: Sequence[str], chain: bool, restart: bool, reporter: Reporter
 ) -> tuple[Status, bool] | None:
-    """The run's status, and whether its training is still to come. None on all ranks but one."""
+    """The run's status, and whether this job is to come back to it. None on all ranks but one."""
     earlier = own_job.earlier_run()
     loaded = load_run(earlier.submitted_file) if earlier else load_run(config, overrides, restart)
     if chain and not loaded.config.merge:
@@ -40,7 +40,9 @@ def run(
     except claim.AlreadyUnderWay:
         raise RunError(f"{folder.path} is already under way elsewhere.") from None
     now = status(folder)
-    if not (unfinished := folder.record("train").state == "pending"):
+    own = execute.unfinished(folder, os.environ.get("SLURM_JOB_ID"))
+    interrupted = own and folder.record(own[0]).state == "running" and not launched.is_launched()
+    if not (unfinished := bool(interrupted) or folder.record("train").state == "pending"):
         own_job.forget()
     return now, unfinished
 
@@ -60,7 +62,7 @@ def _in_allocation(loaded: Loaded, chain: bool, restart: bool, reporter: Reporte
     if not own_job.is_requeued(folder):
         report = claim.checked(loaded, restart, ranks)
         report.warnings += topology.shortages(ranks, report.host_memory)
-        chained = submission.chained_merge(loaded.config, report, job) if chain else {}
+        chained = submission.chained_merge(loaded.config, report, job) if chain else []
         reporter.show_plan(report)
         held = submission.taken_on(loaded, report, restart, job, chained)
     with held, progress.watching(folder, reporter):

@@ -32,7 +32,7 @@ class Submitted:
 class DryRun:
     stages: list[str]
     scripts: dict[str, str]
-    """The batch script of each stage. There are none without Slurm."""
+    """The batch script of each job. There are none without Slurm."""
 
 
 def submit(
@@ -49,12 +49,15 @@ def submit(
     try:
         report = claim.checked(loaded, restart)
         stages = requests.stages(loaded.config, report.plan)
-        wanted = submission.job_requests(loaded.config, report, stages) if on_slurm else {}
+        wanted = submission.job_requests(loaded.config, report, stages) if on_slurm else []
         reporter.show_plan(report)
         if dry_run:
             return DryRun(list(stages), _scripts(wanted))
         if wanted:
+            shown = len(report.warnings)
             started = bool(submission.queue(loaded, report, wanted, restart))
+            for warning in report.warnings[shown:]:
+                reporter.warn(warning)
         else:
             started = _run_here(loaded, report, restart, reporter)
         if not started:
@@ -66,17 +69,18 @@ def submit(
 
 def _run_here(loaded: Loaded, report: "CheckReport", restart: bool, reporter: Reporter) -> bool:
     run, ranks = RunFolder(loaded.config.output), topology.planned(loaded.config)
-    with submission.taken_on(loaded, report, restart, None, {}) as left:
+    with submission.taken_on(loaded, report, restart, None, []) as left:
         if left:
             with progress.watching(run, reporter):
                 execute.foreground(run, lambda: train(run, ranks, None), None)
     return bool(left)
 
 
-def _scripts(wanted: submission.Requests) -> dict[str, str]:
+def _scripts(wanted: list[submission.Job]) -> dict[str, str]:
     scripts: dict[str, str] = {}
-    after = None
-    for stage, request in wanted.items():
-        scripts[stage] = script(replace(request, after=after))
-        after = f"{stage.upper()}_JOB_ID"
+    for job in wanted:
+        after = ":".join(f"{name.upper()}_JOB_ID" for name in scripts) or None
+        scripts["train" if job.inline else job.stages[0]] = script(
+            replace(job.request, after=after)
+        )
     return scripts
