@@ -98,6 +98,9 @@ class Run:
     def jobs(self):
         return self._json("submission")["jobs"]
 
+    def stages(self):
+        return self._json("submission")["stages"]
+
     def state(self, stage="train"):
         return self._json(stage).get("state")
 
@@ -137,10 +140,13 @@ class Run:
     def wait_for_end(self, stage="train"):
         self.wait(lambda: self.state(stage) == "completed", f"the end of {stage}", 600)
 
+    def heartbeat(self, attempt, rank):
+        return self._json(f"attempts/{attempt}/heartbeat-{rank}")
+
     def pid(self, rank):
         """Of that rank in the newest attempt, once it has started."""
         return self.wait(
-            lambda: self._json(f"attempts/{len(self.attempts())}/heartbeat-{rank}").get("pid"),
+            lambda: self.heartbeat(len(self.attempts()), rank).get("pid"),
             f"rank {rank} to start",
         )
 
