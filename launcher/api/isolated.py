@@ -21,6 +21,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, TypeVar, cast
 
+from launcher import install
 from launcher.api.reporting import PlainReporter
 from launcher.errors import InputError, RunError, as_run_errors
 from launcher.forked import ending
@@ -132,7 +133,7 @@ def serve(descriptor: int, parent: int, usual_path: list[str]) -> None:
 def _outcome(work: Callable[[], object]) -> object:
     """Only the two plain kinds of error are sent, as others may not survive pickling."""
     try:
-        with as_run_errors():
+        with as_run_errors(), install.advising():
             return work()
     except InputError as error:
         return InputError(*error.problems)

@@ -1,15 +1,17 @@
 """Everything that can be found out before the queue: the cheapest checks first, torch last."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from launcher import imports
+from launcher import imports, install
 from launcher.artifacts import hub, kinds, quantization
 from launcher.artifacts.files import read_settings
 from launcher.artifacts.pinned import PinnedModel
 from launcher.checks import base, disk, services
 from launcher.checks.problems import Problems
 from launcher.checks.report import CheckReport, plan_warnings
+from launcher.cluster import prefix
 from launcher.cluster.admission import check_request
 from launcher.cluster.topology import planned
 from launcher.config import series_rules
@@ -20,6 +22,7 @@ from launcher.data import cache_key, rows, sources
 from launcher.data.batches import total_steps
 from launcher.data.cache import FORMAT, Prepared
 from launcher.data.prepare import Summary, summarize
+from launcher.errors import InputError
 from launcher.evaluation.needs import require_something_to_measure
 from launcher.federated import checks as federation
 from launcher.runs.folder import RunFolder
@@ -36,6 +39,12 @@ _END_TOKEN = (
     "The base never learnt the token that ends a turn (id {}), so its rows are trained too. "
     "Otherwise the tuned model might never stop."
 )
+_WHERE_TORCH_IS = {
+    True: "Name a Python that has the whole launcher, as in slurm.python: [apptainer, exec, --nv, "
+    "IMAGE, python], or install it here (`pip install .`).",
+    False: "Without a `slurm:` section the run would train here. Add one with slurm.python, or "
+    "install the whole launcher (`pip install .`).",
+}
 
 
 def check(
@@ -51,21 +60,86 @@ def check(
     `older` says that the first release began the run or its series, which keeps its defaults.
     """
     problems, warnings = Problems(place), []
+    queued, is_own = bool(config.slurm and not topology), prefix.is_own(config.slurm)
+    # A tracker runs beside the supervisor if its package is there.
+    theirs = [] if is_own else install.missing(tuple(config.trackers.names))
     with problems.gathered():
         disk.require_writable(config.output)
     with problems.gathered():
-        warnings += services.check(config, queued=bool(config.slurm and not topology))
+        ours = [name for name in config.trackers.names if name not in theirs]
+        warnings += services.check(config, queued, ours)
+    with problems.gathered():
+        if queued:
+            check_request(config)
+        topology = topology or planned(config)
+        merge = config.merge if config.merges else None
+        if merge and merge.device != "cpu" and not (config.slurm or topology.gpus):
+            problems.add([f"merge.device: is {merge.device}, but there is no GPU here."])
+    if is_own:
+        with problems.gathered():
+            install.require("Checking a run", _WHERE_TORCH_IS[bool(config.slurm)])
+        if install.missing():
+            problems.stop_if_any()
+    else:
+        problems.stop_if_any()  # Nothing of the user's is started on a config with mistakes.
+
+    rest = partial(_check_inputs, config, topology, earlier, older)
+    try:
+        report, seen = prefix.call(
+            config.slurm,
+            partial(_check_inside, config, queued, theirs, rest),
+            "checking the run",
+            prefix.paths_of(config),
+            warnings.append,
+            here=lambda: (rest(problems), {}),
+            in_allocation=not queued,
+        )
+    except InputError as error:
+        if problems.found:  # They were found in this process, and have their places.
+            raise
+        raise InputError(*map(problems.placed, error.problems)) from None
+    needed = _needed_by_nodes(config, report.plan)
+    names = {path: name for name, paths in needed.items() for path in paths}
+    problems.add(prefix.only_inside(names[path], path) for path, _ in prefix.unseen(seen))
+    problems.stop_if_any()
+    report.warnings[:0] = warnings
+    if queued or report.topology.nodes > 1:
+        report.warnings += disk.unshared(needed)
+    report.warnings = [problems.placed(warning) for warning in dict.fromkeys(report.warnings)]
+    return report
+
+
+def _check_inside(
+    config: Config, queued: bool, trackers: list[str], rest: Callable[[Problems], CheckReport]
+) -> tuple[CheckReport, prefix.Sights]:
+    """In the Python of `slurm.python`. It also says what the plan's paths are there."""
+    problems, warnings = Problems(None), []
+    with problems.gathered():
+        disk.require_writable(config.output)
+    with problems.gathered():
+        warnings += services.check(config, queued, trackers)
+    report = rest(problems)
+    import torch
+
+    if report.topology.gpus and not (torch.version.cuda or torch.version.hip):
+        warnings.append(
+            f"slurm.python: has torch {torch.__version__}, which is built without support for "
+            "GPUs. Unless a compute node gets another build, the job will fail."
+        )
+    report.warnings += warnings
+    needed = _needed_by_nodes(config, report.plan).values()
+    return report, prefix.sights(path for paths in needed for path in paths)
+
+
+def _check_inputs(
+    config: Config, topology: Topology | None, earlier: Plan | None, older: bool, problems: Problems
+) -> CheckReport:
+    """All that needs the job's libraries, and nothing that needs Slurm's commands."""
+    warnings: list[str] = []
     with problems.gathered():
         engine, said = engine_request(config)
         warnings += said
         problems.add(base.quantization_problems(config, engine))
-    with problems.gathered():
-        if config.slurm and not topology:
-            check_request(config)
-        queued, topology = bool(config.slurm and not topology), topology or planned(config)
-        merge = config.merge if config.merges else None
-        if merge and merge.device != "cpu" and not (config.slurm or topology.gpus):
-            problems.add([f"merge.device: is {merge.device}, but there is no GPU here."])
     if config.task.is_custom:
         problems.stop_if_any()  # rather than keep them waiting for what their file imports
         with problems.gathered():
@@ -181,9 +255,6 @@ def check(
         report.data.notes.append(_END_TOKEN.format(", ".join(map(str, plan.end_tokens))))
 
     report.warnings += plan_warnings(config, report)
-    if queued or topology.nodes > 1:
-        report.warnings += disk.unshared(_needed_by_nodes(config, plan))
-    report.warnings = [problems.placed(warning) for warning in dict.fromkeys(report.warnings)]
     return report
 
 

@@ -2,11 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import entry_points
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from launcher import install
 from launcher.checks.disk import require_writable
 from launcher.config.schema import Config
 from launcher.errors import InputError
@@ -17,8 +18,9 @@ _DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 _URI = "trackers.use: MLFLOW_TRACKING_URI"
 
 
-def check(config: Config, queued: bool) -> list[str]:
-    """Raises for what cannot work, and returns warnings."""
+def check(config: Config, queued: bool, trackers: Sequence[str] | None = None) -> list[str]:
+    """Raises for what cannot work, and returns warnings. `trackers` are those that run here."""
+    trackers = config.trackers.names if trackers is None else trackers
     slurm = config.slurm if queued else None
     given = slurm.env if slurm else {}
     env = dict(os.environ) | {name: value for name, value in given.items() if value is not None}
@@ -29,15 +31,19 @@ def check(config: Config, queued: bool) -> list[str]:
         if name not in env
     ]
     problems: list[str] = []
-    if "wandb" in config.trackers.names:
+    if "wandb" in trackers:
         problems += _wandb(config, env)
-    if "mlflow" in config.trackers.names:
+    if "mlflow" in trackers:
         problems += _mlflow(config, env)
     if slurm and slurm.setup:
         # These lines may set the variables, but not the project.
         uncertain = [problem for problem in problems if problem.startswith("trackers.use")]
         warnings += [f"{problem} (Unless slurm.setup sees to it.)" for problem in uncertain]
         problems = [problem for problem in problems if problem not in uncertain]
+    problems += [
+        f"trackers.use: needs {name}. Install it, or this package's `{name}` extra."
+        for name in install.missing(tuple(trackers))
+    ]
     if problems:
         raise InputError(*problems)
     return warnings

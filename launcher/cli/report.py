@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from launcher import install
 from launcher.cli.console import out, print_json, warn
 from launcher.cli.options import Json, RunPath
 from launcher.evaluation.results import quoted_files
@@ -20,6 +21,7 @@ def report(
     run = run_at(path.resolve())
     target = (output or path / "report.html").absolute()
     seal.require_free(target)
+    install.require("The report", needed=("matplotlib",))
     from launcher.report.page import render
 
     if kept := seal.write(target, render(run), quoted_files(run)):

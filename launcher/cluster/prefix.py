@@ -9,7 +9,7 @@ import re
 import shlex
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial, wraps
 from pathlib import Path
@@ -29,7 +29,7 @@ Rest = ParamSpec("Rest")
 Paths = Mapping[Path, str]
 """Each with the key or the words that name it in an error."""
 Warn = Callable[[str], object]
-_Sights = dict[Path, tuple[Path, int]]
+Sights = dict[Path, tuple[Path, int]]
 """For each path, the nearest part of it that exists, and that one's inode."""
 
 _IMAGE_OPTION = re.compile(r"container.*|environment|uenv.*|image|(singularity|apptainer)-.*")
@@ -39,7 +39,7 @@ _SHIELD = ["sh", "-c", 'trap "" TERM USR1 USR2; exec "$@"', "slurm.python"]
 """Slurm signals every process of a task. If a wrapper's shell died, it would end the whole step."""
 
 
-class _Unreachable(Exception):
+class OutOfReach(InputError):
     """The job's Python cannot be started here, though a compute node may be able to."""
 
 
@@ -54,6 +54,13 @@ def python(resources: Resources) -> list[str]:
     """What follows srun's options."""
     words = resources.python_command
     return words if words == [sys.executable] or _image_option(resources) else [*_SHIELD, *words]
+
+
+def one_task(resources: Resources) -> list[str]:
+    """Starts the job's Python once, beside whatever else runs in this allocation."""
+    size = ["--nodes=1", "--ntasks=1", "--ntasks-per-node=1", "--overlap"]
+    own = scripts.srun_options(resources.model_copy(update={"srun": without_sizes(resources.srun)}))
+    return ["srun", *size, "--export=ALL", *own, *python(resources)]
 
 
 def paths_of(config: Config) -> Paths:
@@ -89,11 +96,11 @@ def call(
         return (here or work)()
     try:
         return _enter(resources, work, what, paths, in_allocation)
-    except _Unreachable as failure:
+    except OutOfReach as failure:
         if not whole:
-            raise InputError(
+            raise OutOfReach(
                 f"{failure} If it works only on compute nodes, install the whole launcher here too "
-                "(`pip install .`), or give this command in an allocation."
+                "(`pip install .`), or give this command on such a node."
             ) from None
         if warn:
             warn(
@@ -129,11 +136,11 @@ def verify(resources: Resources, paths: Paths, warn: Warn) -> None:
         try:
             if not (_is_left_to_the_job(resources) and not install.missing()):
                 _enter(resources, bool, "trying slurm.python", paths, in_allocation=False)
-        except _Unreachable as failure:
+        except OutOfReach as failure:
             warn(f"{failure} The job will fail unless that works on the compute nodes.")
 
 
-def sights(paths: Paths) -> _Sights:
+def sights(paths: Iterable[Path]) -> Sights:
     found = {}
     for path in paths:
         for part in (path, *path.parents):
@@ -143,12 +150,12 @@ def sights(paths: Paths) -> _Sights:
     return found
 
 
-def unseen(seen: _Sights) -> list[tuple[Path, Path]]:
+def unseen(seen: Sights) -> list[tuple[Path, Path]]:
     """The paths that are not here what they were there, each with its part that differs.
 
     A folder of the same name is not enough: an image has its own /tmp, /opt and often /home.
     """
-    now = sights({part: "" for part, _ in seen.values()})
+    now = sights(part for part, _ in seen.values())
     return [
         (path, part)
         for path, (part, inode) in seen.items()
@@ -181,12 +188,9 @@ def _enter(
         )
     option = _image_option(resources)
     if in_allocation or (option and "SLURM_JOB_ID" in os.environ):
-        one_task = ["--nodes=1", "--ntasks=1", "--ntasks-per-node=1", "--overlap", "--unbuffered"]
-        own = resources.model_copy(update={"srun": without_sizes(resources.srun)})
-        command = ["srun", *one_task, "--export=ALL", *scripts.srun_options(own), *words]
-        variables = environment.for_ranks()
+        command, variables = one_task(resources), environment.for_ranks()
     elif option:
-        raise _Unreachable(
+        raise OutOfReach(
             f"slurm: the image of {option} can be entered only in a job, and the checks need "
             f"{install.missing()[0]}, which is not installed here."
         )
@@ -202,10 +206,10 @@ def _enter(
         said = " ".join(failure.said).rstrip(".")
         if entry := re.search(r"entry \d+ of slurm.setup", said):
             cause = said.partition("error: entry")[0].strip() or "it wrote nothing"
-            raise _Unreachable(f"slurm.setup: {entry[0]} fails on this machine: {cause}.") from None
+            raise OutOfReach(f"slurm.setup: {entry[0]} fails on this machine: {cause}.") from None
         if not (lacking := re.search(r"No module named '?([\w.]+)", said)):
             how = f"{ending(failure.code)} on this machine: {said or 'it wrote nothing'}"
-            raise _Unreachable(f"{shown} {how}.") from None
+            raise OutOfReach(f"{shown} {how}.") from None
     if lacking[1].startswith("launcher."):
         raise _other_version(shown, _version(command, variables))
     raise InputError(
@@ -235,7 +239,7 @@ def _other_version(shown: str, theirs: str) -> InputError:
     )
 
 
-def _inside(work: Callable[[], Result], paths: Paths, seen: _Sights) -> Result:
+def _inside(work: Callable[[], Result], paths: Paths, seen: Sights) -> Result:
     if not os.environ.pop("SLURM_PROCID", None):
         raise InputError(
             "slurm.python: does not pass the environment on, from which a rank learns its number. "

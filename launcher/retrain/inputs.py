@@ -8,6 +8,7 @@ import xxhash
 
 from launcher.artifacts import hub
 from launcher.artifacts.pinned import PinnedModel
+from launcher.cluster import prefix
 from launcher.config.schema import Config
 from launcher.data import sources
 from launcher.data.listing import some
@@ -33,6 +34,7 @@ class Found:
         return before.base == self.inputs.base and not (plan and hub.differ(plan.model, self.base))
 
 
+@prefix.through
 def find(config: Config) -> Found:
     data = sources.locate(config, often=True)
     parts, warnings = snapshot.parts(data)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from launcher.cluster import prefix
 from launcher.config.schema import Config
 from launcher.data import rows
 from launcher.retrain.snapshot import FilePrefix
@@ -9,6 +10,7 @@ from launcher.runs.folder import RunFolder
 from launcher.runs.plan import PinnedFile
 
 
+@prefix.through
 def too_many(config: Config, parts: list[FilePrefix], run: RunFolder) -> str | None:
     """A sentence on the split that has lost more than `retrain.max_lost_share`."""
     plan, most = run.stored_plan(), config.retrain.max_lost_share

@@ -11,6 +11,7 @@ from pathlib import Path
 import xxhash
 
 from launcher import manifest
+from launcher.cluster import prefix
 from launcher.config.data import DataConfig, Source
 from launcher.config.schema import Config
 from launcher.data import formats, listing, retrieval, rows
@@ -141,11 +142,13 @@ def take(
     return Snapshot(data.model_copy(update=copied), files, originals)
 
 
+@prefix.through
 def row_hashes(config: Config, files: list[PinnedFile]) -> list[int]:
     """Those by which rows are split."""
     return [prompt for file in files for _, prompt, _ in rows.hashed(config, file)]
 
 
+@prefix.through
 def distinct_rows(config: Config, files: list[PinnedFile]) -> set[int]:
     return {content for file in files for content in rows.contents(config, file)}
 

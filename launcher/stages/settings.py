@@ -3,9 +3,12 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from launcher import plugins
 from launcher.config.layers import ConfigSource, Override
 from launcher.config.loading import Loaded, load
 from launcher.config.schema import Config
@@ -21,11 +24,29 @@ if TYPE_CHECKING:
 def load_run(
     source: ConfigSource, overrides: Sequence[Override] = (), restart: bool = False
 ) -> Loaded:
-    loaded = load(source, overrides, None if restart else _stored_config(source))
+    loaded = with_all_plugins(load(source, overrides, None if restart else _stored_config(source)))
     output = loaded.config.output
     if newest := next(Series(output).newest_first(), None):
         return as_begun(loaded, newest, series=True)
     return loaded if restart else as_begun(loaded, RunFolder(output))
+
+
+def with_all_plugins(loaded: Loaded) -> Loaded:
+    """`load` leaves out those whose module may be installed only behind `slurm.python`."""
+    config, found = loaded.config, {}
+    for key, reference in config.unpinned.items():
+        from launcher.cluster import prefix
+
+        work = partial(_pinned, f"{loaded.place(key)}: {key}", reference)
+        found[key] = prefix.call(config.slurm, work, f"looking for {reference}", {})
+    return replace(loaded, config=config.with_plugins(found)) if found else loaded
+
+
+def _pinned(where: str, reference: str) -> plugins.Plugin:
+    try:
+        return plugins.pin(reference)
+    except ValueError as error:
+        raise InputError(f"{where}: {error}") from None
 
 
 def _stored_config(source: ConfigSource) -> Config | None:

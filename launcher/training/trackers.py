@@ -1,7 +1,7 @@
 """A follower of metrics.jsonl for each tracker: `python -m launcher.training.trackers RUN NAME`.
 
-Each is a process of its own, where it can crash or hang without training noticing. Its stdin is a
-socket that brings the training's outcome at the end, or closes if the job is killed.
+Each is a process of its own, where it can crash or hang without training noticing. Its stdin
+brings the training's outcome at the end, or closes if the job is killed.
 """
 
 import multiprocessing
@@ -11,6 +11,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Iterator
@@ -18,7 +19,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher import events, secrets
+from launcher import events, install, secrets
+from launcher.cluster import prefix
 from launcher.runs.folder import RunFolder
 from launcher.runs.records import State
 from launcher.training.tracker_clients import CLIENTS, lines_of
@@ -42,7 +44,7 @@ def following(run: RunFolder) -> Iterator[Ending]:
         line, far_end = socket.socketpair()
         try:
             with far_end, (run.logs / f"{name}.log").open("ab") as log:
-                command = [sys.executable, "-m", __name__, str(run.path), name]
+                command = [*_python(run, name), "-m", __name__, str(run.path), name]
                 process = subprocess.Popen(
                     command, stdin=far_end.fileno(), stdout=log, stderr=log, start_new_session=True
                 )
@@ -68,6 +70,23 @@ def following(run: RunFolder) -> Iterator[Ending]:
                 os.killpg(process.pid, signal.SIGKILL)
             if process.wait():
                 events.warn(f"{name} lacks some metrics; see {run.logs / name}.log")
+
+
+def _python(run: RunFolder, name: str) -> list[str]:
+    """This one if it has the tracker's package, and otherwise the job's."""
+    resources = run.config().slurm
+    if resources and not prefix.is_own(resources) and install.missing((name,)):
+        return prefix.one_task(resources)
+    return [sys.executable]
+
+
+def _from_stdin() -> socket.socket:
+    """Through srun or a runtime it is a pipe, from which a word could be read only once."""
+    line, near_end = socket.socketpair()
+    threading.Thread(
+        target=lambda: near_end.sendall(os.read(0, 64) or b"stopped"), daemon=True
+    ).start()
+    return line
 
 
 def _follow(run: RunFolder, name: str, line: socket.socket) -> None:
@@ -113,4 +132,4 @@ def _outcome(line: socket.socket, seconds: float) -> str | None:
 if __name__ == "__main__":
     # Slurm's warning reaches every process of a job, and training still has steps to save.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    _follow(RunFolder(Path(sys.argv[1])), sys.argv[2], socket.socket(fileno=os.dup(0)))
+    _follow(RunFolder(Path(sys.argv[1])), sys.argv[2], _from_stdin())

@@ -7,8 +7,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from launcher import install
 from launcher.api.reporting import Reporter
-from launcher.cluster import jobs
+from launcher.cluster import jobs, prefix
 from launcher.config.layers import Override, as_argument
 from launcher.config.loading import load
 from launcher.config.schema import Config
@@ -19,7 +20,7 @@ from launcher.evaluation.results import OF_COMMAND, Evaluation
 from launcher.evaluation.subjects import model_files
 from launcher.runs.folder import RunFolder
 from launcher.series.folder import Series
-from launcher.stages.settings import as_begun
+from launcher.stages.settings import as_begun, with_all_plugins
 
 _MAY_HOLD_SECRETS = re.compile(r"\s*(retrain|merge|slurm\s*=|slurm\.env)")
 
@@ -33,12 +34,14 @@ def evaluate(
     for one in filter(None, (run, current)):
         _require_trust(one, config)
     needs.require_something_to_measure(config)
-    if config.slurm and "SLURM_JOB_ID" not in os.environ:
+    if config.slurm and ("SLURM_JOB_ID" not in os.environ or _lacks_libraries()):
         for one in filter(None, (run, current)):
             model_files(one)
         if config.data != run.config().data:  # This fetches it too, which the job could not.
-            rows.check_rows(config, sources.locate(config))
+            _check_rows(config)
         resources, memory = needs.resources(config), needs.memory(config, run.plan())
+        paths = {one.path: "the run" for one in filter(None, (run, current))}
+        prefix.verify(resources, paths | {run.plan().model.path: "the model"}, reporter.warn)
         # Arguments are stored with the job. The environment, with its secrets, is handed over.
         public = (one for one in map(as_argument, overrides) if not _MAY_HOLD_SECRETS.match(one))
         arguments = ["evaluate", str(run.path), *public]
@@ -49,6 +52,7 @@ def evaluate(
         if not evaluation:
             raise RunError(f"The job ended without an evaluation. See {run.logs / 'asked'}.")
     else:
+        install.require("Evaluating on this machine")
         with contextlib.redirect_stdout(sys.stderr):
             evaluation, data = stage.evaluate(run, config, current)
         with contextlib.suppress(PermissionError):  # someone else's run
@@ -61,11 +65,21 @@ def evaluate(
     return evaluation
 
 
+def _lacks_libraries() -> bool:
+    """The small install queues a job from an allocation too. That job itself must not."""
+    return bool(install.missing()) and "SUBMITIT_FOLDER" not in os.environ
+
+
+@prefix.through
+def _check_rows(config: Config) -> None:
+    rows.check_rows(config, sources.locate(config))
+
+
 def _config(run: RunFolder, overrides: Sequence[Override]) -> Config:
     """The folder may be anybody's, so it cannot vouch for a model's code. No gate is passed."""
     own = ["model.trust_remote_code=false", "retrain.gate=null", "retrain.gate={}"]
     loaded = load(run.submitted_file, [*own, *overrides], stored=run.config())
-    return run.relocated(as_begun(loaded, run).config)
+    return run.relocated(as_begun(with_all_plugins(loaded), run).config)
 
 
 def _require_trust(run: RunFolder, asked: Config) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from launcher import install
 from launcher.api.reporting import Reporter
 from launcher.api.results import MergeResult
 from launcher.config.layers import ConfigSource
@@ -54,6 +55,9 @@ def merge(
 ) -> MergeResult:
     """With `config`, in a job that has its Slurm resources."""
     if not config or stage.check(job):
+        if install.missing() and not stage.check(job):
+            advice = "Queue it with --config and a file that has a `slurm:` section with `python`."
+            install.require("Merging on this machine", advice)
         # Slurm ends jobs this way, and Python would leave the unfinished files behind.
         usual = signal.signal(signal.SIGTERM, lambda *_: sys.exit("error: The merge was stopped."))
         try:
@@ -62,7 +66,7 @@ def merge(
             signal.signal(signal.SIGTERM, usual)
     from launcher.merging import queued
 
-    job_id, logs = queued.queue(job, config, wait), queued.logs(job)
+    job_id, logs = queued.queue(job, config, wait, reporter.warn), queued.logs(job)
     if not wait:
         summary = f"Queued as job {job_id}. Its log will be in {logs}"
         return MergeResult("pending", job.output, summary, job=job_id, logs=logs)
