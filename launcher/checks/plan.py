@@ -11,7 +11,7 @@ from launcher.artifacts.pinned import PinnedModel
 from launcher.checks import base, disk, services
 from launcher.checks.problems import Problems
 from launcher.checks.report import CheckReport, plan_warnings
-from launcher.cluster import prefix
+from launcher.cluster import gpus, prefix
 from launcher.cluster.admission import check_request
 from launcher.cluster.topology import planned
 from launcher.config import series_rules
@@ -118,14 +118,15 @@ def _check_inside(
         disk.require_writable(config.output)
     with problems.gathered():
         warnings += services.check(config, queued, trackers)
+    build = gpus.torch_build()
+    if config.slurm and config.slurm.gpus_per_node:
+        problems.add(filter(None, [gpus.lacking_kernels(config.slurm.gpu_type, build)]))
+        if not (build.get("cuda") or build.get("hip")):
+            warnings.append(
+                f"slurm.python: has torch {build['__version__']}, which is built without support "
+                "for GPUs. Unless a compute node gets another build, the job will fail."
+            )
     report = rest(problems)
-    import torch
-
-    if report.topology.gpus and not (torch.version.cuda or torch.version.hip):
-        warnings.append(
-            f"slurm.python: has torch {torch.__version__}, which is built without support for "
-            "GPUs. Unless a compute node gets another build, the job will fail."
-        )
     report.warnings += warnings
     needed = _needed_by_nodes(config, report.plan).values()
     return report, prefix.sights(path for paths in needed for path in paths)
