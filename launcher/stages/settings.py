@@ -16,6 +16,7 @@ from launcher.errors import InputError
 from launcher.migrations import defaults
 from launcher.runs.folder import RunFolder
 from launcher.series.folder import Series
+from launcher.stages.ownership import own_output
 
 if TYPE_CHECKING:
     from launcher.checks.report import CheckReport
@@ -24,7 +25,11 @@ if TYPE_CHECKING:
 def load_run(
     source: ConfigSource, overrides: Sequence[Override] = (), restart: bool = False
 ) -> Loaded:
-    loaded = with_all_plugins(load(source, overrides, None if restart else _stored_config(source)))
+    stored = None if restart else _stored_config(source)
+    loaded = load(source, overrides, stored)
+    if here := own_output(source, loaded):
+        loaded = load(source, [*overrides, here], stored)
+    loaded = with_all_plugins(loaded)
     output = loaded.config.output
     if newest := next(Series(output).newest_first(), None):
         return as_begun(loaded, newest, series=True)
