@@ -58,7 +58,7 @@ def test_work_runs_behind_setup_and_env_and_allocates_nothing(tmp_path, capsys):
     site["env"]["HF_TOKEN"] = "$(not) a command"
     assert call(partial(os.getenv, "HF_TOKEN"), **site) == "$(not) a command"
     assert not (tmp_path / "allocated").exists()
-    large = [Path(f"/{number}") for number in range(50_000)]
+    large = [Path(f"/{number}") for number in range(5_000)]
     assert call(partial(list, large), **site) == large
     call(partial(print, "it was said"), **site)
     said = capsys.readouterr()

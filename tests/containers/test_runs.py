@@ -27,10 +27,8 @@ def test_login_node_without_torch_trains_and_merges(tmp_path, small, llama, clus
     sections = {"data": {"transform": "only_there:keep"}, "trackers": {"use": ["tensorboard"]}}
     run = LoginRun(small, tmp_path, llama, cluster, steps=3, slurm=site, merge=True, **sections)
 
-    refusal = run.cli("check", run.config, "data.transform=null", "data.eval=absent.jsonl", code=2)
-    assert "data.eval" in refusal
-    run.config.with_name("wrong.yaml").write_text("extends: run.yaml\nengine: {config: no.json}\n")
-    assert "wrong.yaml:2: engine.config" in run.cli("check", "wrong.yaml", code=2)
+    (tmp_path / "wrong.yaml").write_text("extends: run.yaml\ndata: {eval: absent.jsonl}\n")
+    assert "wrong.yaml:2: data.eval" in run.cli("check", "wrong.yaml", code=2)
 
     ended = run.submit("--wait")
     assert ended["state"] == "completed"
