@@ -13,6 +13,13 @@ class CommandHelp(NamedTuple):
 
 GROUPS = {
     "Train a model": {
+        "doctor": CommandHelp(
+            "Try this machine, or a config's cluster, in one short job.",
+            "It checks the nodes, their GPUs, the shared folder and the network, and trains a tiny "
+            "model under each engine. It needs no model or data, and exits with 0 if a run would "
+            "work.",
+            ("run.yaml", "site.yaml slurm.nodes=2 --json"),
+        ),
         "check": CommandHelp(
             "Check a run without starting it, and show its plan.",
             "It reads the config, the dataset and the model, and reports the mistakes that "
