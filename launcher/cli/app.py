@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from launcher import imports
+from launcher import imports, install
 from launcher.cli.commands import COMMANDS, GROUPS
 from launcher.cli.console import err, print_json, warned
 from launcher.errors import InputError, RunError, explained
@@ -69,7 +69,8 @@ def main(arguments: list[str] | None = None, program: str = "python -m launcher"
     arguments = sys.argv[1:] if arguments is None else arguments
     warned.clear()
     try:
-        _app(arguments, program)(arguments, prog_name=program)
+        with install.advising():
+            _app(arguments, program)(arguments, prog_name=program)
     except (InputError, RunError, OSError) as error:
         problems = error.problems if isinstance(error, InputError) else (explained(error),)
         for problem in problems:

@@ -18,7 +18,7 @@ class Doctor:
         settings = {
             "output": "shared/runs/first",
             "model": {"name": "./no-such-model"},
-            "data": {"train": "no-such-rows.jsonl", "cache": "cache"},
+            "data": {"train": "no-such-rows.jsonl", "eval": "none.jsonl", "cache": "cache"},
         }
         path = self.folder / "run.yaml"
         path.write_text(yaml.safe_dump(settings | sections))
@@ -39,7 +39,7 @@ class Doctor:
         """The checks by name. `report` and `said` keep the rest."""
         process = self.start(*arguments, "--json", **options)
         self.out, self.said = process.communicate(timeout=600)
-        assert process.returncode == code, self.said + self.logs()
+        assert process.returncode == code, self.said[-3000:] + self.logs()
         assert "Traceback" not in self.said
         self.report = json.loads(self.out)
         return {check["name"]: check for check in self.report.get("checks", [])}
