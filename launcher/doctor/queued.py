@@ -48,11 +48,11 @@ def request(config: Config, scratch: Scratch) -> tuple[Check, JobRequest | None]
     problems: list[str] = []
     job, warnings = None, []
     try:
-        admission.check_request(config)
+        admission.check_request(config, every=True)
     except InputError as error:
         problems += error.problems
     try:
-        job, warnings = admission.fitted(wanted)
+        job, warnings = admission.fitted(wanted, "doctor")
     except InputError as error:
         problems = problems or list(error.problems)
     if problems:

@@ -10,9 +10,10 @@ Status = Literal["ok", "warning", "failed", "not_run"]
 
 ENGINES = ("ddp", "fsdp", "zero3")
 """DeepSpeed is last, because it replaces parts of torch for good."""
-OF_SLURM = ("request", "setup")
+OF_SLURM = ("request", "login", "setup")
 NEEDS: dict[str, tuple[str, ...]] = {
     "request": (),
+    "login": (),
     "setup": (),
     "python": ("setup",),
     "versions": ("python",),

@@ -113,7 +113,7 @@ def test_a_failing_setup_line_is_named_and_no_secret_is_shown_or_kept(doctor, cl
     env = {"ELSE": planted[2], "OTHER": planted[3]}
     checks = doctor(config, code=1, cluster=cluster, env=env)
     assert doctor.having("failed") == ["setup"]
-    assert doctor.having("not_run") == list(NEEDS)[2:]
+    assert doctor.having("not_run") == list(NEEDS)[3:]
     line = config.read_text().splitlines().index(f"  - {setup[1]}") + 1
     assert f"Entry 2 of slurm.setup ({config}:{line}) failed" in checks["setup"]["message"]
     assert re.search("no-such-module: (command )?not found", checks["setup"]["message"])
@@ -165,7 +165,7 @@ def test_a_side_job_that_slurm_refuses_is_named_and_so_is_a_wrong_interpreter(do
 def test_a_job_that_slurm_refuses_runs_nothing(doctor, cluster):
     checks = doctor(doctor.config(slurm={"partition": "nowhere"}), code=1, cluster=cluster)
     assert "slurm.partition" in checks["request"]["message"]
-    assert doctor.having("not_run") == list(NEEDS)[1:]
+    assert doctor.having("not_run") == list(NEEDS)[2:]
     assert not list(doctor.shared.iterdir())
 
 

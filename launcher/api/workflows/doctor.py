@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from launcher import secrets
+from launcher import install, secrets
 from launcher.checks.disk import require_writable
 from launcher.cluster import admission
 from launcher.config.layers import Layers
@@ -16,7 +16,7 @@ from launcher.config.locations import default_cache
 from launcher.config.schema import Config
 from launcher.config.tree import COMMAND_LINE, Node
 from launcher.config.variables import mapping_at
-from launcher.doctor import queued
+from launcher.doctor import login, queued
 from launcher.doctor.folder import Order, Scratch, nearest
 from launcher.doctor.local import LocalJob
 from launcher.doctor.masking import masker
@@ -25,7 +25,8 @@ from launcher.version import __version__
 
 _STAND_INS = {"output": "./doctor", "model.name": "none", "data.train": "none"}
 """For the keys that a run needs and the doctor does not."""
-_PACKAGES = ["transformers", "peft", "accelerate", "deepspeed", "safetensors", "tokenizers"]
+_PACKAGES = [name for name in install.LARGE if name not in ("torch", "matplotlib")]
+"""The survey reads torch's version by itself, and no job draws."""
 
 
 def doctor(
@@ -40,6 +41,8 @@ def doctor(
     config = loaded.config
     if config.slurm:
         admission.check_resources(config.slurm)
+    else:
+        install.require("Trying this machine", "To try a cluster, give a config with `slurm:`.")
     require_writable(config.output)
     masked, scratch = masker(config.slurm), Scratch.beside(config.output)
     verdicts = _Verdicts(scratch, bool(config.slurm), masked, show)
@@ -51,6 +54,8 @@ def doctor(
             if config.slurm:
                 verdict, wanted = queued.request(config, scratch)
                 scratch.post(verdict)
+                verdicts.update()
+                scratch.post(login.examine(config))
                 job = wanted and queued.QueuedJob(loaded, scratch, wanted, queue_timeout, say)
             else:
                 job = LocalJob(scratch)
@@ -89,6 +94,8 @@ def _load(source: Path | Node, overrides: Sequence[str]) -> Loaded:
         misshapen = section and not isinstance(values.get(section, {}), dict)
         if not misshapen and name not in (mapping_at(values, section) if section else values):
             stand_ins.append(f"{key}={value}")
+    if "data" not in values:
+        stand_ins.append("data.eval_size=1")  # as `evaluate` needs
     return load(source, [*overrides, *stand_ins])
 
 
