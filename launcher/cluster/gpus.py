@@ -1,4 +1,4 @@
-"""This machine's GPUs, counted without torch."""
+"""The GPUs of this machine and of this job, counted without torch."""
 
 import contextlib
 import os
@@ -11,6 +11,7 @@ from typing import Any
 
 DEVICES = Path("/dev")
 AMD_AGENTS = Path("/sys/class/kfd/kfd/topology/nodes")
+_SHARE = r"\bgpu(?::[^,=]+)?[:=](\d+)(?:,|$)"
 
 
 def present() -> int:
@@ -26,6 +27,20 @@ def usable() -> int:
         "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
     )
     return _left_by(of_hip, _left_by("ROCR_VISIBLE_DEVICES", _amd()))
+
+
+def per_task() -> int:
+    """The job's `--gpus-per-task`, whose variable differs between Slurm's versions."""
+    found = re.search(_SHARE, os.environ.get("SLURM_TRES_PER_TASK", ""))
+    return int(found[1] if found else os.environ.get("SLURM_GPUS_PER_TASK", "0").split(":")[-1])
+
+
+def for_one_each(variables: dict[str, str]) -> dict[str, str]:
+    """A job may ask for several GPUs a task, as torchrun needs. srun would want so many a rank."""
+    if per_task() < 2:
+        return variables
+    shares = "SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_TRES_BIND", "SLURM_GPU_BIND"
+    return {name: value for name, value in variables.items() if name not in shares}
 
 
 def _left_by(variable: str, count: int) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import io
 from collections.abc import Callable
 from datetime import timedelta
 from functools import cache, partial
@@ -44,6 +45,18 @@ def set_default_timeout(timeout: timedelta) -> None:
 
     assign(distributed_c10d, "default_pg_timeout", timeout)
     assign(distributed_c10d, "default_pg_nccl_timeout", timeout)
+
+
+@cache
+def tells_file_offsets() -> bool:
+    """Whether `file_offset` works. Older releases read every value, only to drop it."""
+    import torch
+
+    file = io.BytesIO()
+    torch.save(torch.ones(1), file)
+    file.seek(0)
+    loaded = torch.load(file, map_location="meta", weights_only=True)
+    return getattr(loaded.untyped_storage(), "_checkpoint_offset", None) is not None
 
 
 def file_offset(tensor: Tensor) -> int:

@@ -8,20 +8,9 @@ import torch
 import torch.distributed as dist
 
 from launcher.compat.torch import set_default_timeout
-from launcher.distributed import rendezvous
-from launcher.distributed.devices import working_device as working_device
 from launcher.distributed.world import World
 from launcher.errors import NodeError
-from launcher.runs.attempts import Mailbox
 from launcher.runs.plan import Topology
-
-
-def meet(rank: int, topology: Topology, mailbox: Mailbox, node: str, timeout: int) -> dist.Store:
-    return rendezvous.meet(rank, topology, mailbox, None, timeout)
-
-
-def use_interface_towards(node: str | None) -> None:
-    """`meet` has done that."""
 
 
 def join(

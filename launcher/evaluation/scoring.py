@@ -26,11 +26,11 @@ if TYPE_CHECKING:
 def _alone(config: Config) -> "World":
     import torch.distributed as dist
 
-    from launcher.distributed import connect
+    from launcher.distributed import connect, devices, network
 
     one = topology.planned(config).model_copy(update={"nodes": 1, "ranks_per_node": 1})
-    device = connect.working_device(0, one)
-    connect.use_interface_towards(None)
+    device = devices.working_device(0, one)
+    network.use(network.choose(one, config.slurm), network.LOOPBACK, config.slurm)
     return connect.join(0, one, device, dist.HashStore(), config.train.hang_timeout)
 
 

@@ -19,7 +19,7 @@ import torch
 from launcher.artifacts import quantization
 from launcher.artifacts.files import MODEL_FILES, read_settings, weight_files
 from launcher.artifacts.header import entries
-from launcher.compat.torch import file_offset
+from launcher.compat.torch import file_offset, tells_file_offsets
 from launcher.config.fields import format_size
 from launcher.config.merge import MergeConfig
 from launcher.errors import InputError, RunError
@@ -150,9 +150,11 @@ def _open_safetensors(path: Path) -> dict[str, Stored]:
 
 def _open_bin(path: Path) -> dict[str, Stored]:
     # Files from before torch 1.6 are no archives, and can only be loaded whole.
-    in_place = zipfile.is_zipfile(path)
+    archive = zipfile.is_zipfile(path)
+    in_place = archive and tells_file_offsets()
     try:
-        state = torch.load(path, map_location="meta" if in_place else "cpu", weights_only=True)
+        where, mapped = "meta" if in_place else "cpu", archive and not in_place
+        state = torch.load(path, map_location=where, weights_only=True, mmap=mapped)
     except pickle.UnpicklingError:
         raise InputError(
             f"{path} is damaged, or holds Python objects besides tensors, which are never loaded "

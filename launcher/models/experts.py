@@ -58,7 +58,8 @@ def expert_warnings(model: nn.Module) -> list[str]:
 
 def grouping_warnings(model: nn.Module, device: torch.device) -> list[str]:
     """On a CPU, torch's grouped product is such a loop too."""
-    if has_grouped_mm() or device.type == "cpu" or not any(map(_layout, model.modules())):
+    fused = (getattr(one.forward, "func", None) is _forward for one in model.modules())
+    if has_grouped_mm() or device.type == "cpu" or not any(fused):
         return []
     return [
         f"torch {torch.__version__} has no grouped_mm, so the experts are computed one after "

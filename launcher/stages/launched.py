@@ -94,7 +94,7 @@ def _train(run: RunFolder, attempt: int, world: "World") -> None:
 
 
 def _await_cancel(run: RunFolder, rank: Rank) -> None:
-    while not run.cancel_marker.exists():
+    while not run.is_cancelled():
         time.sleep(2)
     rank.control.stop_signal = signal.SIGTERM
 

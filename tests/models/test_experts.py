@@ -195,7 +195,7 @@ def test_a_gpu_run_hears_that_its_torch_cannot_group_experts(monkeypatch):
     mixture, gpu = fused(adapt(base("Qwen3-MoE"))), torch.device("cuda")
     assert "2.10 or newer" in experts.grouping_warnings(mixture, gpu)[0]
     assert not experts.grouping_warnings(mixture, torch.device("cpu"))
-    assert not experts.grouping_warnings(torch.nn.Linear(1, 1), gpu)
+    assert not experts.grouping_warnings(fused(base("Ministral 8B")), gpu)
 
 
 def test_widths_that_grouped_mm_refuses_are_computed_expert_by_expert():
