@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cached_property, partial
 from typing import Any
 
@@ -21,6 +22,17 @@ Outputs = Callable[[Sequence[np.ndarray]], tuple[Sequence[Tensor], Packing]]
 
 _PACKABLE = {"full_attention", "sliding_attention", "mlp", "moe"}
 _BOUNDARIES = ("seq_idx", "cu_seq_lens_q")
+_alone = ContextVar("alone", default=False)
+
+
+@contextmanager
+def without_votes() -> Iterator[None]:
+    """For the checks, which rank 0 may run while the other ranks wait for it."""
+    token = _alone.set(True)
+    try:
+        yield
+    finally:
+        _alone.reset(token)
 
 
 class Probe:
@@ -59,7 +71,7 @@ class Probe:
         return bool(error <= rounding(self.dtype))
 
     def everywhere(self, holds: bool) -> bool:
-        if not dist.is_initialized():  # As in `check`.
+        if _alone.get() or not dist.is_initialized():
             return holds
         votes = torch.tensor(int(holds), device=self.expected.device)
         dist.all_reduce(votes, dist.ReduceOp.MIN)

@@ -5,12 +5,14 @@ from typing import Any
 import torch
 
 from launcher.artifacts.kinds import Kind
+from launcher.models.batchable import without_votes
 from launcher.runs.batching import Batching
 from launcher.tasks.pooling import Pooled
 from launcher.tasks.reranker import Classifier
 from launcher.tasks.sft import Sft
 
 
+@without_votes()
 def planned_batching(model: Any, kind: Kind) -> Batching:
     """`model` is float32 and on the CPU. Its attention may be left replaced."""
     if kind == "SEQ_CLS":
