@@ -56,7 +56,7 @@ def serve(loaded: Loaded, restart: bool, show: Callable[["CheckReport"], None]) 
     with contextlib.ExitStack() as held:
         if not own_job.is_requeued(run):
             show(report := claim.checked(loaded, restart, topology))
-            held.enter_context(submission.taken_on(loaded, report, restart, job, {}))
+            held.enter_context(submission.taken_on(loaded, report, restart, job, []))
 
         def train() -> StageOutcome:
             attempt = begin_attempt(run, topology, hosts[:: topology.ranks_per_node], job)
