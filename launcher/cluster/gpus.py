@@ -29,18 +29,28 @@ def usable() -> int:
     return _left_by(of_hip, _left_by("ROCR_VISIBLE_DEVICES", _amd()))
 
 
-def per_task() -> int:
-    """The job's `--gpus-per-task`, whose variable differs between Slurm's versions."""
-    found = re.search(_SHARE, os.environ.get("SLURM_TRES_PER_TASK", ""))
-    return int(found[1] if found else os.environ.get("SLURM_GPUS_PER_TASK", "0").split(":")[-1])
+def of_tasks() -> int:
+    """The GPUs on each node of a job that has asked with `--gpus-per-task`."""
+    tasks, nodes, on_node = (
+        int(os.environ.get(f"SLURM_{name}", 1))
+        for name in ("NTASKS", "JOB_NUM_NODES", "NTASKS_PER_NODE")
+    )
+    return _per_task() * max(on_node, tasks // nodes)
 
 
-def for_one_each(variables: dict[str, str]) -> dict[str, str]:
-    """A job may ask for several GPUs a task, as torchrun needs. srun would want so many a rank."""
-    if per_task() < 2:
+def asked_by_node(variables: dict[str, str]) -> dict[str, str]:
+    """A job may have several GPUs a task, as for torchrun. srun would want so many a rank."""
+    if _per_task() < 2:
         return variables
     shares = "SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_TRES_BIND", "SLURM_GPU_BIND"
-    return {name: value for name, value in variables.items() if name not in shares}
+    kept = {name: value for name, value in variables.items() if name not in shares}
+    return kept | {"SLURM_GPUS_PER_NODE": str(of_tasks())}
+
+
+def _per_task() -> int:
+    """Slurm 24 has it only in the first variable, and Slurm 22 only in the second."""
+    found = re.search(_SHARE, os.environ.get("SLURM_TRES_PER_TASK", ""))
+    return int(found[1] if found else os.environ.get("SLURM_GPUS_PER_TASK", "0").split(":")[-1])
 
 
 def _left_by(variable: str, count: int) -> int:

@@ -5,7 +5,7 @@ import re
 import socket
 
 from launcher.cluster import slurm
-from launcher.cluster.gpus import per_task, present, usable
+from launcher.cluster.gpus import of_tasks, present, usable
 from launcher.config.fields import format_size
 from launcher.config.schema import Config
 from launcher.errors import InputError
@@ -25,12 +25,10 @@ def allocated(config: Config) -> Topology:
     if job is None or job.state != "RUNNING":
         raise InputError(f"Slurm job {os.environ['SLURM_JOB_ID']} (SLURM_JOB_ID) is not running.")
     nodes = int(os.environ["SLURM_JOB_NUM_NODES"])
-    tasks = int(os.environ.get("SLURM_NTASKS_PER_NODE", 1))
     # The shell of salloc may be on the login node, which is not told what a node has.
     in_all = int(os.environ.get("SLURM_GPUS", "0").rpartition(":")[2])
-    of_tasks = per_task() * max(tasks, int(os.environ.get("SLURM_NTASKS", 0)) // nodes)
     gpus = int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
-    gpus = gpus or job.gpus_per_node or in_all // nodes or of_tasks
+    gpus = gpus or job.gpus_per_node or in_all // nodes or of_tasks()
     if not gpus and config.slurm and config.slurm.gpu_request == "none":
         gpus = config.slurm.gpus_per_node
     if not gpus and config.slurm and config.slurm.gpus_per_node:
@@ -38,7 +36,7 @@ def allocated(config: Config) -> Topology:
             "slurm.gpus_per_node: the config asks for GPUs, but this job has none. Ask sbatch for "
             "them. If this cluster's Slurm does not manage GPUs, set slurm.gpu_request: none."
         )
-    return _topology(config, nodes, gpus, tasks)
+    return _topology(config, nodes, gpus, int(os.environ.get("SLURM_NTASKS_PER_NODE", 1)))
 
 
 def launched(config: Config) -> Topology:

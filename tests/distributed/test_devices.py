@@ -20,7 +20,7 @@ REQUESTS = [
     (BOTH, "", False),
     ("--ntasks-per-node=2 --gpus-per-task=1", "", True),
     ("--ntasks=2 --gpus-per-task=1", "", True),
-    ("--ntasks-per-node=1 --cpus-per-task=2 --gpus-per-task=2", "", None),
+    ("--ntasks-per-node=1 --cpus-per-task=2 --gpus-per-task=absent:2", "", False),
     (BOTH, "--gpus-per-task=1", True),
     (BOTH, "--gpu-bind=single:1", True),
     (BOTH, "--gpu-bind=verbose,map_gpu:1,0", True),
@@ -53,7 +53,7 @@ def assert_each_has_its_own(cluster, folder, request, srun, bound):
         variables = json.loads((folder / f"{rank}.log").read_text().splitlines()[-1])
         seen = variables.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")
         with environment.replaced(variables):
-            assert bound is None or bool(devices.binding()) == bound == (len(seen) == 1)
+            assert bool(devices.binding()) == bound == (len(seen) == 1)
             taken.append(seen[devices.own_index(rank, PAIR, len(seen))])
     assert sorted(taken) == ["0", "1"]
 
