@@ -4,7 +4,6 @@ import math
 import re
 import shutil
 import sys
-from collections.abc import Iterator
 from dataclasses import replace
 
 from launcher import shell
@@ -58,6 +57,8 @@ _OURS = {
 def fitted(request: JobRequest, name: str | None = None) -> tuple[JobRequest, list[str]]:
     """The request as the cluster takes it, and warnings about what had to change for that."""
     name = name or request.name
+    if request.resources.sbatch.get("mem") is False:
+        request = _by_cpus(request) or replace(request, memory=None)
     # Where the nodes are the job's anyway, the estimate would only be a cap.
     is_cap = 0 < (request.memory or 0) <= partitions.memory_of_whole_nodes(request.resources)
     if is_cap and _refusal(whole := replace(request, memory=0)) is None:
@@ -128,9 +129,8 @@ def _admitted(request: JobRequest, name: str) -> tuple[JobRequest, list[str]]:
 
 def _may_wait(request: JobRequest, refusal: str) -> bool:
     """`--test-only` refuses a job whose nodes are away, in the words for one that never fits."""
-    if not _NODES_AWAY.search(refusal) or "Memory specification" in refusal:
-        return False
-    return not partitions.has_all_nodes(request.resources)
+    size = request.nodes, request.tasks_per_node
+    return bool(_NODES_AWAY.search(refusal)) and partitions.may_fit_later(request.resources, *size)
 
 
 def _with_fewer_estimates(
@@ -143,7 +143,7 @@ def _with_fewer_estimates(
     taken = next((one for one in tries if _refusal(one) is None), replace(tries[0], memory=None))
     if request.memory and not taken.memory and _refusal(replace(taken, memory=2**20)):
         # No amount will do. Where --mem is forbidden, memory comes with the CPUs or the node.
-        if enough := next((one for one in _by_cpus(request) if _refusal(one) is None), None):
+        if enough := _by_cpus(request):
             return enough, []
         return taken, [
             f"{key}: the cluster takes no request for memory, so the {name} job gets the default. "
@@ -155,12 +155,14 @@ def _with_fewer_estimates(
     ]
 
 
-def _by_cpus(request: JobRequest) -> Iterator[JobRequest]:
-    """The request with as many CPUs as bring its memory along."""
-    if request.memory and (rate := partitions.memory_per_cpu(request.resources)):
-        cpus = math.ceil(request.memory / rate / request.tasks_per_node)
-        if (request.resources.cpus_per_task or cpus) >= cpus:
-            yield replace(request, cpus=max(cpus, request.cpus or 1), memory=None)
+def _by_cpus(request: JobRequest) -> JobRequest | None:
+    """The request with as many CPUs as bring its memory along, if the cluster takes that."""
+    if not (request.memory and (rate := partitions.memory_per_cpu(request.resources))):
+        return None
+    cpus = math.ceil(request.memory / rate / request.tasks_per_node)
+    enough = replace(request, cpus=max(cpus, request.cpus or 1), memory=None)
+    chosen = request.resources.cpus_per_task or cpus
+    return enough if chosen >= cpus and _refusal(enough) is None else None
 
 
 def _explained(asked: Resources, name: str, refusal: str) -> str:

@@ -1,6 +1,8 @@
 """What Slurm tells about the partitions that a job asks for. A site may keep all of it private."""
 
 import re
+from contextlib import suppress
+from dataclasses import dataclass
 
 from launcher.cluster import environment, slurm
 from launcher.config.slurm import Resources
@@ -8,19 +10,43 @@ from launcher.config.slurm import Resources
 _IN_SERVICE = re.compile(r"(idle|alloc|mix|comp|plnd)[~#+-]?")
 
 
-def has_all_nodes(resources: Resources) -> bool:
-    """Whether it is certain that no node is down, drained or reserved."""
-    states = _of_nodes(resources, "%t")
-    return bool(states) and all(map(_IN_SERVICE.fullmatch, states))
+@dataclass(frozen=True)
+class _Nodes:
+    """Those of a partition that are alike."""
+
+    count: int
+    state: str
+    memory: int
+    cpus: int
+    gres: str
+    whole: bool
+
+    def gpus(self, kind: str | None) -> int:
+        found = re.findall(r"(?:^|,)gpu(?::([^:,(]+))?:(\d+)", self.gres)
+        return sum(int(count) for name, count in found if kind in (None, name))
+
+
+def may_fit_later(asked: Resources, nodes: int, tasks_per_node: int) -> bool:
+    """Whether enough nodes are large enough, if those count that are down, drained or reserved."""
+    if not (known := _nodes(asked)):
+        return True
+    gpus = 0 if asked.gpu_request == "none" else asked.gpus_per_node
+    large = [
+        some
+        for some in known
+        if some.memory >= (asked.memory or 0)
+        and some.cpus >= (asked.cpus_per_task or 1) * tasks_per_node
+        and some.gpus(asked.gpu_type) >= gpus
+    ]
+    away = any(not _IN_SERVICE.fullmatch(some.state) for some in large)
+    return away and sum(some.count for some in large) >= nodes
 
 
 def memory_of_whole_nodes(resources: Resources) -> int:
     """The bytes of the smallest node if the job gets whole nodes, or else 0."""
-    whole = resources.sbatch.get("exclusive") is True
-    if not (whole or set(_of_nodes(resources, "%h")) == {"EXCLUSIVE"}):
-        return 0
-    sizes = (size.rstrip("+") for size in _of_nodes(resources, "%m"))
-    return min((int(size) for size in sizes if size.isdigit()), default=0) * 2**20
+    known = _nodes(resources)
+    whole = resources.sbatch.get("exclusive") is True or all(some.whole for some in known)
+    return min((some.memory for some in known), default=0) if whole else 0
 
 
 def memory_per_cpu(resources: Resources) -> int:
@@ -34,15 +60,16 @@ def memory_per_cpu(resources: Resources) -> int:
     return 0
 
 
-def _of_nodes(resources: Resources, field: str) -> list[str]:
-    lines = _ask(resources, "sinfo", "--noheader", "--all", f"--format=%P {field}")
-    names = resources.partition and resources.partition.split(",")
-    rows = (line.split() for line in lines if len(line.split()) == 2)
-    return [
-        value
-        for name, value in rows
-        if (name.removesuffix("*") in names if names else name.endswith("*"))
-    ]
+def _nodes(resources: Resources) -> list[_Nodes]:
+    options = ["--noheader", "--all", "--exact", "--format=%P %D %t %m %c %G %h"]
+    names, found = resources.partition and resources.partition.split(","), []
+    for line in _ask(resources, "sinfo", *options):
+        with suppress(ValueError):
+            name, count, state, memory, cpus, gres, sharing = line.split()
+            if name.removesuffix("*") in names if names else name.endswith("*"):
+                sizes = int(memory) * 2**20, int(cpus)
+                found.append(_Nodes(int(count), state, *sizes, gres, sharing == "EXCLUSIVE"))
+    return found
 
 
 def _ask(resources: Resources, program: str, *arguments: str) -> list[str]:

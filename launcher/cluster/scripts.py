@@ -55,7 +55,9 @@ def parameters(request: JobRequest) -> dict[str, Any]:
     extra = {option_name(key): value for key, value in asked.sbatch.items() if value is not False}
     cpus = asked.cpus_per_task or (None if "cpus-per-gpu" in extra else request.cpus)
     memory = asked.memory
-    if memory is None and not {"mem", "mem-per-cpu", "mem-per-gpu"} & extra.keys():
+    if memory is None and not {"mem", "mem-per-cpu", "mem-per-gpu"} & set(
+        map(option_name, asked.sbatch)
+    ):
         memory = request.memory
     gpus = ":".join(filter(None, [asked.gpu_type, str(asked.gpus_per_node)]))
     how = asked.gpu_request if asked.gpus_per_node else "none"

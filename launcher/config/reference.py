@@ -41,6 +41,12 @@ def json_schema() -> dict[str, Any]:
         "description": "A file, or a list of files, whose settings this one starts from.",
         "type": ["string", "array"],
     }
+    for key, meaning in {
+        "site": "Values that a site file asks for, such as `image`.",
+        "asks": "In a site file: keys that its user must give, each with a hint.",
+    }.items():
+        texts = {"type": "object", "additionalProperties": {"type": "string"}}
+        schema["properties"][key] = {"description": meaning, **texts}
     return schema
 
 

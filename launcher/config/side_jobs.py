@@ -39,7 +39,7 @@ def side_job(slurm: SlurmConfig | None, own: Resources | None = None) -> SideJob
     values = site.model_dump(include=_OF_THE_SITE) | {
         "time": site.time and min(site.time, 4 * 3600),
         "env": site.env,
-        "sbatch": {k: v for k, v in site.sbatch.items() if not is_size(k)},
+        "sbatch": {k: v for k, v in site.sbatch.items() if v is False or not is_size(k)},
         "srun": without_sizes(site.srun),
     }
     named: set[str] = set()

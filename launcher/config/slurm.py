@@ -53,7 +53,8 @@ class Resources(Section):
     """For each variable that is null in `env`, the config file that has its value. A run records
     this here, so that it need not store the value."""
     sbatch: dict[str, str | int | bool] = Field(default_factory=dict)
-    """More sbatch options, such as `{exclude: node7, exclusive: true}`."""
+    """More sbatch options, such as `{exclude: node7, exclusive: true}`. `mem: false` asks for no
+    memory at all."""
     srun: list[str] = Field(default_factory=list)
     """More srun options, such as `--container-image=...`."""
     python: str | list[str] | None = None
@@ -150,7 +151,8 @@ def without_sizes(srun: list[str]) -> list[str]:
 
 
 _VALUE_ONLY_AFTER_EQUALS = re.compile(
-    "--(bcast|compress|exclusive|kill-on-bad-exit|nice|no-kill|propagate|pty|x11)|-[Kk]"
+    "--(bcast|compress|exclusive|kill-on-bad-exit|nice|no-kill|oom-kill-step|overlap|propagate"
+    "|pty|x11)|-[Kk]"
 )
 
 
