@@ -120,8 +120,14 @@ def _prevent_delay(run: RunFolder, own: str) -> None:
 
 def _carried_out(run: RunFolder, place: _Place) -> State:
     run.logs.mkdir(exist_ok=True)
-    for stage in unfinished(run, place.job):
-        with run.stage_log(stage).open("a", buffering=1) as log, contextlib.redirect_stdout(log):
+    borrowed = run.submission().borrowed == place.job
+    for number, stage in enumerate(unfinished(run, place.job)):
+        with contextlib.ExitStack() as stack:
+            log = stack.enter_context(run.stage_log(stage).open("a", buffering=1))
+            stack.enter_context(contextlib.redirect_stdout(log))
+            # The first stage of a queued job would have no more time in the next.
+            if place.job and not table.spec(stage).has_ranks and (number or borrowed):
+                stack.enter_context(own_job.requeued_at_the_limit(place.job))
             if (state := _recorded(run, stage, place)) != "completed":
                 return state
     return "completed"

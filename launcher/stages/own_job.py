@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
+from datetime import datetime
 from pathlib import Path
 
 from launcher import atomic
@@ -35,8 +36,16 @@ def is_preempted(job: slurm.SlurmJob) -> bool:
     """Whether it is in its grace time, or was ended by preemption and not by a later scancel."""
     if not job.preempted or job.state == "RUNNING":
         return job.preempted
-    preempted, ended = job.fields["PreemptTime"], job.fields["EndTime"]
-    return preempted.isdigit() and ended.isdigit() and abs(int(ended) - int(preempted)) <= 1
+    try:
+        preempted, ended = (_epoch(job.fields[key]) for key in ("PreemptTime", "EndTime"))
+    except ValueError:
+        return False
+    return abs(ended - preempted) <= 1
+
+
+def _epoch(time: str) -> float:
+    """Not every version of scontrol follows SLURM_TIME_FORMAT."""
+    return int(time) if time.isdigit() else datetime.fromisoformat(time).timestamp()
 
 
 def requeue_if_preempted(run: RunFolder, job_id: str) -> None:

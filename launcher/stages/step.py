@@ -34,7 +34,7 @@ _MARK = "launcher-fault: "
 
 def carry_out(run: RunFolder, stage: Stage, job: str, resources: SideJob) -> StageOutcome:
     """The outcome is `running` if Slurm has the job back, or has ended it and knows why."""
-    with noting_stop_signals() as received, own_job.requeued_at_the_limit(job):
+    with noting_stop_signals() as received:
         for _ in range(run.config().train.retries + 1):
             if not (fault := _attempt(run, stage, resources, received)):
                 return StageOutcome("completed")

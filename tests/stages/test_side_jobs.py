@@ -154,6 +154,20 @@ def test_preemption_without_a_grace_time_is_told_from_scancel(tmp_path, llama, n
 
 
 @pytest.mark.slow
+def test_an_inline_stage_goes_on_after_the_time_limit(tmp_path, llama, cluster):
+    (tmp_path / "slow").touch()
+    late = 'test -z "$SLURM_JOB_ID" -o -n "$SLURM_RESTART_COUNT" || sleep 30'
+    slurm = {"side_jobs": "inline", "python": wrapped(tmp_path), "time": "2m", "setup": [late]}
+    run = Run(tmp_path, llama, cluster, steps=2, slurm=slurm, merge=True)
+    run.submit()
+    sleepers(run, 1)
+    (tmp_path / "slow").unlink()
+    run.wait_for_end("merge")
+    assert cluster.job(run.jobs()["merge"])["Restarts"] == "1"
+    assert len(run.attempts()) == 1
+
+
+@pytest.mark.slow
 def test_later_jobs_end_quietly_when_training_dies_without_a_word(tmp_path, llama, cluster):
     run = Run(tmp_path, llama, cluster, slurm={"setup": ["test -z $SLURM_JOB_NAME"]}, **ALL)
     run.submit("slurm.side_jobs.setup=[]")
