@@ -1,5 +1,4 @@
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -172,11 +171,8 @@ def test_cron_fires_by_the_clock_through_a_login_shell(tmp_path, llama, cluster)
 @pytest.mark.slow
 @pytest.mark.slurm
 def test_scrontab_fires_a_retrain_and_keeps_other_entries(tmp_path, llama, cluster):
-    if not shutil.which("scrontab"):
-        leave_out("the test of scrontab (it is not installed; see docs/testing.md)")
-    with (cluster.folder / "slurm.conf").open("a") as settings:
-        settings.write("ScronParameters=enable\n")
-    cluster.run("scontrol", "reconfigure")
+    if cluster.version == "22.05":
+        leave_out("the test of scrontab (Debian's Slurm 22.05 has none)")
     others = "#SCRON --time=1\n15 3 1 1 * true\n"
     (tmp_path / "others").write_text(others)
     cluster.run("scrontab", tmp_path / "others")
