@@ -9,11 +9,12 @@ import errno
 import fcntl
 import os
 import signal
+import sys
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from pathlib import Path
 
 from launcher import events, leases
@@ -47,11 +48,13 @@ def held(
             stack.enter_context(_by_flock(path, descriptor, wait))
         except _NoFlock as cause:
             stack.enter_context(_by_lease(path, descriptor, wait))
+            message = (
+                f"File locks do not work on the disk at {_mount(descriptor)[0]} ({cause}), so "
+                "lease files take their place. After a crash, a command may wait for a minute."
+            )
             if warn:
-                warn(
-                    f"File locks do not work on the disk at {_mount(descriptor)[0]} ({cause}), so "
-                    "lease files take their place. After a crash, a command may wait for a minute."
-                )
+                with redirect_stdout(sys.stderr):  # Stdout may be for JSON.
+                    warn(message)
         yield
 
 

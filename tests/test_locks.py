@@ -79,6 +79,13 @@ def test_a_failing_flock_is_a_warning_and_leaves_only_the_lock_file(tmp_path, mo
     assert [path.name for path in tmp_path.iterdir()] == ["lock"]
 
 
+def test_the_warning_does_not_spoil_a_commands_json(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(fcntl, "flock", flock_with(DVS))
+    with locks.held(tmp_path / "lock"):
+        said = capsys.readouterr()
+    assert not said.out and said.err.startswith("warning: File locks do not work")
+
+
 @pytest.mark.parametrize("option", ["localflock", "local_lock=all"])
 def test_a_flock_that_other_nodes_do_not_see_is_not_relied_on(tmp_path, monkeypatch, option):
     device = tmp_path.stat().st_dev

@@ -19,7 +19,7 @@ from launcher.series.folder import COPY
 _LOGGERS = "|".join(("STAGE", *get_args(Tracker)))
 _RECORDS = (
     f"{_LOGGERS}|{OF_STAGE}|{OF_COMMAND}|{COPY}"
-    "|config|plan|plugins|submission|setup|federation|stock|warnings"
+    "|config|plan|plugins|submission|setup|federation|stock|warnings|ending"
 )
 _LISTED = ("rounds/", "fedit/", "data/tokens/")
 """Where the folders with a manifest of their own lie."""
