@@ -1,5 +1,6 @@
 """An output is skipped, refused or swapped, and never left half done."""
 
+import fcntl
 import itertools
 import os
 import random
@@ -16,6 +17,7 @@ from launcher.merging import output as outputs
 from launcher.merging import stage
 from launcher.merging.report import REPORT_FILE, read_complete
 from tests.merging import cases
+from tests.test_locks import DVS, WORKS, flock_with
 
 
 def content(folder):
@@ -62,7 +64,19 @@ def test_the_base_and_the_adapter_are_never_written_over(bases, lora, tmp_path):
             cases.merge(adapter, output, base=named, replace=True)
 
 
-def test_two_merges_do_not_write_one_output(lora, tmp_path):
+def test_a_merge_that_lost_its_lease_publishes_nothing(lora, tmp_path, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", flock_with(DVS))
+    job = cases.job(lora, tmp_path / "merged")
+    with outputs.claimed(job.output), pytest.raises(RunError, match="took over its lock"):
+        shutil.rmtree(tmp_path / ".merged.lock.lease")
+        with outputs.staged(job) as folder:
+            (folder / "config.json").write_text("{}")
+    assert [path.name for path in tmp_path.iterdir()] == [".merged.lock"]
+
+
+@pytest.mark.parametrize("number", [WORKS, DVS])
+def test_two_merges_do_not_write_one_output(lora, tmp_path, monkeypatch, number):
+    monkeypatch.setattr(fcntl, "flock", flock_with(number))
     with outputs.claimed(tmp_path / "merged"), pytest.raises(RunError, match="Another merge"):
         cases.merge(lora, tmp_path / "merged")
 
