@@ -25,7 +25,7 @@ def source(tmp_path):
     ignored = shutil.ignore_patterns(".*", "__pycache__", "dist")
     folder = tmp_path / "source"
     folder.mkdir()
-    for name in ("launcher", "ds_configs"):
+    for name in ("launcher", "ds_configs", "slurm/sites"):
         shutil.copytree(ROOT / name, folder / name, ignore=ignored)
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder)

@@ -202,6 +202,10 @@ def _enter(
         return remote.call(command, variables, partial(_inside, work, paths, sights(paths)), what)
     except remote.OtherVersion as other:
         raise _other_version(shown, f"launcher {other}") from None
+    except remote.NoRequest:
+        raise OutOfReach(
+            f"{shown} does not pass its standard input on. For podman, add --interactive."
+        ) from None
     except remote.NotStarted as failure:
         said = " ".join(failure.said).rstrip(".")
         if entry := re.search(r"entry \d+ of slurm.setup", said):

@@ -48,6 +48,10 @@ class NotStarted(Exception):
         self.code, self.said = code, lines[-3:]
 
 
+class NoRequest(Exception):
+    """The command does not pass its standard input on."""
+
+
 class OtherVersion(Exception):
     """Its argument is the far side's version."""
 
@@ -180,10 +184,7 @@ def _outcome(requests: IO[bytes]) -> object:
     """Only plain kinds of error are sent, as the caller may lack the library of another."""
     try:
         if not (request := requests.readline()):
-            raise InputError(
-                "slurm.python: does not pass its standard input on to Python. For docker or "
-                "podman, add --interactive."
-            )
+            return NoRequest()
         signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Thread(target=_stop_at_the_end, args=[requests.fileno()], daemon=True).start()
         return pickle.loads(base64.b64decode(request))()

@@ -72,6 +72,7 @@ def test_work_runs_behind_setup_and_env_and_allocates_nothing(tmp_path, capsys):
         ({"python": ["no-runtime", "python"]}, "exited with 127 .* no-runtime: not found"),
         ({"python": ["sh", "-c", "echo FATAL: no image >&2; exit 255"]}, "255 .* FATAL: no image"),
         ({"python": OURS, "setup": ["true", "no-module load"]}, "entry 2 .* no-module: command"),
+        ({"python": ["sh", "-c", '"$@" </dev/null', "sh", *OURS]}, "its standard input"),
     ],
 )
 def test_prefix_that_fails_here_stops_only_a_small_install(settings, cause, request):
@@ -109,7 +110,6 @@ def test_wrong_image_is_refused_even_by_a_whole_install(tmp_path, small):
     assert "has no module launcher" in refusal(sys.executable, "-S")
     assert "lacks torch" in refusal(str(small))
     assert "does not pass the environment" in refusal("env", "-i", *OURS)
-    assert "standard input" in refusal("sh", "-c", '"$@" </dev/null', "sh", *OURS)
     assert "must not start with srun" in refusal("srun", "python")
 
     package = tmp_path / "other" / "launcher"
