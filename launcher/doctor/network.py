@@ -41,7 +41,7 @@ def _devices(world: World, attempt: Attempt) -> Check:
         "rank": world.rank,
         "node": attempt.node_of(world.rank),
         "gpu": f"{found.name} ({format_size(found.total_memory)})",
-        "id": str(found.uuid),
+        "id": f"{found.uuid} {getattr(found, 'pci_bus_id', '')}".strip(),
         "index": world.device.index,
         "visible": torch.cuda.device_count(),
     }

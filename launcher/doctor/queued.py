@@ -2,6 +2,7 @@
 
 import math
 import re
+import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,6 +19,7 @@ from launcher.doctor.folder import Scratch
 from launcher.doctor.report import Check, failed, ok, upcoming, warning
 from launcher.errors import InputError
 from launcher.runs.logs import last_lines
+from launcher.stages.signals import STOP_SIGNALS
 
 TIME_LIMIT = 600
 _OF_A_LONG_JOB = ("begin", "dependency", "time-min")
@@ -25,7 +27,6 @@ _OF_A_LONG_JOB = ("begin", "dependency", "time-min")
 _LONGEST_PAUSE = 60
 _TO_END = 30
 """Seconds that a job gets to leave the folder, before that is removed."""
-_SHORT_QUEUE = "a queue for short jobs, as with slurm.partition=debug"
 
 
 def request(config: Config, scratch: Scratch) -> tuple[Check, JobRequest | None]:
@@ -88,7 +89,12 @@ class QueuedJob:
         self._deadline, self._started, self._reason = math.inf, False, ""
 
     def start(self) -> None:
-        self.id = jobs.queue(self._wanted, supervisor.job, str(self._scratch.path))
+        # A job whose id was never heard could not be cancelled.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            self.id = jobs.queue(self._wanted, supervisor.job, str(self._scratch.path))
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
         self._say(f"Job {self.id} is queued. Ctrl-C cancels it.")
         self._next_question = time.monotonic() + next(self._pauses)
         self._deadline = time.monotonic() + self._queue_timeout
@@ -119,7 +125,7 @@ class QueuedJob:
             return self._end("outlasted its time limit")
         waited = format_duration(self._queue_timeout)
         message = f"Job {self.id} did not start within {waited} ({self._reason or 'no reason'})."
-        fix = f"Wait longer with --queue-timeout, or try {_SHORT_QUEUE}."
+        fix = "Wait longer with --queue-timeout, or try the site's partition or QoS for short jobs."
         self._scratch.post(failed("setup", message, fix))
         return True
 

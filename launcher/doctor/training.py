@@ -70,7 +70,8 @@ class Trial:
     def __init__(self, scratch: Scratch, config: Config, world: World, control: Control) -> None:
         self.scratch, self.world, self.control = scratch, world, control
         train = config.train.model_copy(update={"batch_size": max(8, 2 * world.size)})
-        self.config = config.model_copy(update={"train": train})
+        # With `slurm`, the checks would try to enter the container that they are in.
+        self.config = config.model_copy(update={"train": train, "slurm": None})
 
     def examine(self) -> None:
         take = partial(turns.take, self.scratch, self.world)
