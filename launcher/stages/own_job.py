@@ -36,16 +36,12 @@ def is_preempted(job: slurm.SlurmJob) -> bool:
     """Whether it is in its grace time, or was ended by preemption and not by a later scancel."""
     if not job.preempted or job.state == "RUNNING":
         return job.preempted
+    times = job.fields["PreemptTime"], job.fields["EndTime"]
     try:
-        preempted, ended = (_epoch(job.fields[key]) for key in ("PreemptTime", "EndTime"))
-    except ValueError:
-        return False
-    return abs(ended - preempted) <= 1
-
-
-def _epoch(time: str) -> float:
-    """Not every version of scontrol follows SLURM_TIME_FORMAT."""
-    return int(time) if time.isdigit() else datetime.fromisoformat(time).timestamp()
+        preempted, ended = map(datetime.fromisoformat, times)
+    except ValueError:  # The user has set SLURM_TIME_FORMAT.
+        return times[0] == times[1]
+    return abs((ended - preempted).total_seconds()) <= 1
 
 
 def requeue_if_preempted(run: RunFolder, job_id: str) -> None:
