@@ -69,8 +69,11 @@ def test_commands_on_a_copy_or_after_a_rebuild_touch_no_other_job(tmp_path, llam
     assert before == {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()}
 
     cluster.rebuild()
-    others = [run.sbatch("--hold", f"--job-name=run-{s}", "--wrap=true") for s in run.jobs()]
-    assert others == ids
+    # The check's trial submissions use up ids too.
+    names = {int(job): f"run-{stage}" for stage, job in run.jobs().items()}
+    for number in range(1, max(names) + 1):
+        run.sbatch("--hold", f"--job-name={names.get(number, 'other')}", "--wrap=true")
+    assert set(ids) <= set(others := waiting(cluster))
     assert json.loads(run.cli("cancel", run.path, "--json"))["state"] == "stopped"
     assert run.submit()["state"] == "pending"
     run.cli("cancel", run.path)
@@ -157,9 +160,9 @@ def test_the_users_own_job_is_cancelled_only_while_it_waits(login, cluster):
     assert waiting(cluster) == [f"{array}_1"]
 
 
-def test_a_colleague_cannot_tell_where_jobs_are_private(tmp_path, llama, new_cluster):
+def test_a_colleague_cannot_tell_where_jobs_are_private(llama, new_cluster):
     cluster = new_cluster(settings={"PrivateData": "jobs"})
-    run = Run(tmp_path, llama, cluster, slurm=HELD)
+    run = Run(cluster.folder / "shared", llama, cluster, slurm=HELD)
     run.submit()
     launcher = (sys.executable, "-m", "launcher")
     now = json.loads(cluster.run(*launcher, "status", run.path, "--json", user="nobody"))
