@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from launcher.cluster.allocator import CPU_ALLOCATOR
+from launcher.cluster.gpus import asked_by_node
 from launcher.config.slurm import Resources, option_name
 from launcher.errors import InputError
 
@@ -91,7 +92,7 @@ def for_ranks(on_cpus: bool = False) -> dict[str, str]:
         for name, value in os.environ.items()
         if name == "MASTER_ADDR" or not _OF_ANOTHER_RANK.fullmatch(name)
     }
-    return CPU_ALLOCATOR | kept if on_cpus else kept
+    return CPU_ALLOCATOR | kept if on_cpus else asked_by_node(kept)
 
 
 @contextmanager
