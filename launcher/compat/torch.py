@@ -7,6 +7,7 @@ import io
 from collections.abc import Callable
 from datetime import timedelta
 from functools import cache, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from launcher.compat.patching import assign
@@ -47,20 +48,39 @@ def set_default_timeout(timeout: timedelta) -> None:
     assign(distributed_c10d, "default_pg_nccl_timeout", timeout)
 
 
+def load_without_values(path: Path) -> Any:
+    """What `torch.save` wrote, with a dict's tensors on the meta device, for `file_offset`."""
+    import torch
+
+    if _meta_tensors_have_offsets():
+        return torch.load(path, map_location="meta", weights_only=True)
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    def on_meta(fake: Tensor) -> Tensor:
+        place = fake.untyped_storage(), fake.storage_offset(), fake.shape, fake.stride()
+        return torch.empty(0, dtype=fake.dtype, device="meta").set_(*place)
+
+    with FakeTensorMode():
+        state = torch.load(path, map_location="cpu", weights_only=True)
+    if not isinstance(state, dict):
+        return state
+    return {key: on_meta(one) if torch.is_tensor(one) else one for key, one in state.items()}
+
+
 @cache
-def tells_file_offsets() -> bool:
-    """Whether `file_offset` works. Older releases read every value, only to drop it."""
+def _meta_tensors_have_offsets() -> bool:
+    """In older releases only fake tensors do."""
     import torch
 
     file = io.BytesIO()
     torch.save(torch.ones(1), file)
     file.seek(0)
     loaded = torch.load(file, map_location="meta", weights_only=True)
-    return getattr(loaded.untyped_storage(), "_checkpoint_offset", None) is not None
+    return loaded.untyped_storage()._checkpoint_offset is not None
 
 
 def file_offset(tensor: Tensor) -> int:
-    """Where the values begin of a tensor that `torch.load` put on the meta device."""
+    """Where the values begin of a tensor from `load_without_values`."""
     start = tensor.untyped_storage()._checkpoint_offset
     assert start is not None
     return start + int(tensor.storage_offset()) * tensor.itemsize

@@ -19,7 +19,7 @@ import torch
 from launcher.artifacts import quantization
 from launcher.artifacts.files import MODEL_FILES, read_settings, weight_files
 from launcher.artifacts.header import entries
-from launcher.compat.torch import file_offset, tells_file_offsets
+from launcher.compat.torch import file_offset, load_without_values
 from launcher.config.fields import format_size
 from launcher.config.merge import MergeConfig
 from launcher.errors import InputError, RunError
@@ -150,11 +150,12 @@ def _open_safetensors(path: Path) -> dict[str, Stored]:
 
 def _open_bin(path: Path) -> dict[str, Stored]:
     # Files from before torch 1.6 are no archives, and can only be loaded whole.
-    archive = zipfile.is_zipfile(path)
-    in_place = archive and tells_file_offsets()
+    in_place = zipfile.is_zipfile(path)
     try:
-        where, mapped = "meta" if in_place else "cpu", archive and not in_place
-        state = torch.load(path, map_location=where, weights_only=True, mmap=mapped)
+        if in_place:
+            state = load_without_values(path)
+        else:
+            state = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise InputError(
             f"{path} is damaged, or holds Python objects besides tensors, which are never loaded "

@@ -15,9 +15,9 @@ from launcher.compat.torch import (
     has_grouped_mm,
     has_hooks,
     hide_from_ddp,
+    load_without_values,
     multiply_all,
     set_default_timeout,
-    tells_file_offsets,
     varlen_attention,
 )
 from tests.ranks import on_ranks
@@ -59,16 +59,14 @@ def test_new_groups_get_the_default_timeout(backend, monkeypatch):
     assert distributed_c10d._get_default_timeout(backend) == timedelta(seconds=123)
 
 
-@pytest.mark.skipif(not tells_file_offsets(), reason="left out: this torch tells no offsets")
 def test_a_tensors_values_lie_at_its_offset(tmp_path):
     values, path = torch.arange(20, dtype=torch.int16), tmp_path / "weights.bin"
     torch.save({"other": torch.ones(3), "view": values[5:]}, path)
-    start = file_offset(torch.load(path, map_location="meta", weights_only=True)["view"])
+    start = file_offset(load_without_values(path)["view"])
     assert path.read_bytes()[start : start + 30] == values[5:].numpy().tobytes()
 
 
 def test_the_fast_paths_are_found_in_the_releases_that_have_them():
-    assert tells_file_offsets() or torch.__version__ < (2, 13)
     assert has_grouped_mm() == (torch.__version__ >= (2, 10))
     assert (varlen_attention() is not None) == (torch.__version__ >= (2, 11))
 
