@@ -7,7 +7,7 @@ from launcher.api.workflows import doctor as workflow
 from launcher.cli.console import err, out, print_json, printable
 from launcher.cli.options import Json, Overrides
 from launcher.config.fields import parse_duration
-from launcher.doctor.report import Check, Report, listed
+from launcher.doctor.report import Diagnosis, Report, listed
 from launcher.errors import InputError
 
 _STYLES = {"ok": "green", "warning": "yellow", "failed": "red", "not_run": "dim"}
@@ -35,7 +35,7 @@ def doctor(
         config, overrides = None, [config, *overrides]
     console = err if json else out
 
-    def show(check: Check) -> None:
+    def show(check: Diagnosis) -> None:
         console.print(check.status.replace("_", " ").ljust(9), style=_STYLES[check.status], end="")
         console.print(f"{check.name:<12}{printable(' '.join(check.message.split()))}")
         if check.fix:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from launcher.distributed.network import GLOO, NCCL, is_loopback
 from launcher.doctor.folder import Order, Scratch
-from launcher.doctor.report import Check, Node, failed, listed, ok, warning
+from launcher.doctor.report import Diagnosis, NodeFacts, failed, listed, ok, warning
 from launcher.runs.plan import Topology
 
 SHARE_IT = (
@@ -20,8 +20,8 @@ _SHOWN = ("launcher", "torch", "transformers", "peft", "deepspeed")
 
 
 def of_survey(
-    nodes: list[Node], scratch: Scratch, order: Order, topology: Topology
-) -> Iterator[Check]:
+    nodes: list[NodeFacts], scratch: Scratch, order: Order, topology: Topology
+) -> Iterator[Diagnosis]:
     pythons = listed(dict.fromkeys(node.python for node in nodes))
     yield ok("python", f"{pythons} starts on {listed(node.name for node in nodes)}.")
     yield _versions(nodes, order)
@@ -40,7 +40,7 @@ def of_survey(
         )
 
 
-def _grouped(values: Iterable[tuple[Node, str | None]]) -> dict[str, str]:
+def _grouped(values: Iterable[tuple[NodeFacts, str | None]]) -> dict[str, str]:
     """Each value but None, with the nodes that have it."""
     names = defaultdict(list)
     for node, value in values:
@@ -49,7 +49,7 @@ def _grouped(values: Iterable[tuple[Node, str | None]]) -> dict[str, str]:
     return {value: listed(group) for value, group in names.items()}
 
 
-def _versions(nodes: list[Node], order: Order) -> Check:
+def _versions(nodes: list[NodeFacts], order: Order) -> Diagnosis:
     first, differences = nodes[0].versions, []
     for package in first:
         groups = _grouped((node, node.versions.get(package) or "missing") for node in nodes)
@@ -71,7 +71,7 @@ def _versions(nodes: list[Node], order: Order) -> Check:
     return ok("versions", shown + (", equal on all nodes." if len(nodes) > 1 else "."))
 
 
-def _folder(nodes: list[Node], scratch: Scratch, order: Order) -> Check:
+def _folder(nodes: list[NodeFacts], scratch: Scratch, order: Order) -> Diagnosis:
     place, written = scratch.path.parent, {path.name for path in scratch.written.iterdir()}
     problems = _grouped(
         (node, node.folder_problem or (None if str(n) in written else "wrote to its own copy of"))
@@ -88,7 +88,7 @@ def _folder(nodes: list[Node], scratch: Scratch, order: Order) -> Check:
     return ok("folder", f"{who} reads, writes and renames in {place}.")
 
 
-def _locks(nodes: list[Node]) -> Check:
+def _locks(nodes: list[NodeFacts]) -> Diagnosis:
     if blind := [node.name for node in nodes if not node.sees_lock]:
         return warning(
             "locks",
@@ -102,7 +102,7 @@ def _locks(nodes: list[Node]) -> Check:
     return ok("locks", message)
 
 
-def _interface(nodes: list[Node]) -> Check:
+def _interface(nodes: list[NodeFacts]) -> Diagnosis:
     if problem := next((node.interface_problem for node in nodes if node.interface_problem), None):
         return failed("interface", problem, network_fix(nodes))
     if len(nodes) == 1:
@@ -110,7 +110,7 @@ def _interface(nodes: list[Node]) -> Check:
     return ok("interface", f"Every node has one to use. {_candidates(nodes)}")
 
 
-def _candidates(nodes: list[Node]) -> str:
+def _candidates(nodes: list[NodeFacts]) -> str:
     """An interface can join the nodes only if each has it, with an address of its own."""
     usable = [
         f"{name} ({address} on {nodes[0].name})"
@@ -121,7 +121,7 @@ def _candidates(nodes: list[Node]) -> str:
     return f"All have {listed(usable, 8)}." if usable else "They share no interface's name."
 
 
-def network_fix(nodes: list[Node]) -> str:
+def network_fix(nodes: list[NodeFacts]) -> str:
     named = listed(name for name in (GLOO, NCCL) if name in nodes[0].variables)
     if len(nodes) == 1:
         return f"The ranks of one node need no network, so leave out {GLOO} and {NCCL}."

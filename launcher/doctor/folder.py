@@ -12,7 +12,7 @@ from pydantic import BaseModel, RootModel
 
 from launcher import atomic, secrets
 from launcher.config.schema import Config
-from launcher.doctor.report import NEEDS, Check, Node
+from launcher.doctor.report import NEEDS, Diagnosis, NodeFacts
 from launcher.runs.folder import RunFolder, Settings
 from launcher.runs.records import Submission
 
@@ -31,7 +31,7 @@ class Order(BaseModel):
     packages: list[str]
 
 
-class _Nodes(RootModel[list[Node]]):
+class _Surveyed(RootModel[list[NodeFacts]]):
     pass
 
 
@@ -118,7 +118,7 @@ class Scratch:
     def order(self) -> Order | None:
         return self.run.read("order", Order)
 
-    def post(self, *checks: Check) -> None:
+    def post(self, *checks: Diagnosis) -> None:
         for check in checks:
             # atomic.write_text would bring the folder back after a Ctrl-C has removed it.
             target = self._checks / check.name
@@ -126,17 +126,17 @@ class Scratch:
             partial.write_text(check.model_dump_json(), encoding="utf-8")
             partial.replace(target)
 
-    def checks(self) -> dict[str, Check]:
+    def checks(self) -> dict[str, Diagnosis]:
         # Listing the folder makes NFS look again, where it would remember a name as missing.
         present = {path.name: path for path in self._checks.iterdir()}
         names = (name for name in NEEDS if name in present)
-        return {name: Check.model_validate_json(present[name].read_bytes()) for name in names}
+        return {name: Diagnosis.model_validate_json(present[name].read_bytes()) for name in names}
 
-    def post_nodes(self, nodes: list[Node]) -> None:
-        self.run.write("nodes", _Nodes(nodes))
+    def post_nodes(self, nodes: list[NodeFacts]) -> None:
+        self.run.write("nodes", _Surveyed(nodes))
 
-    def nodes(self) -> list[Node]:
-        return found.root if (found := self.run.read("nodes", _Nodes)) else []
+    def nodes(self) -> list[NodeFacts]:
+        return found.root if (found := self.run.read("nodes", _Surveyed)) else []
 
     def finish(self) -> None:
         (self._checks / "finished").touch()

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from launcher import install
 from launcher.cluster import prefix
 from launcher.config.schema import Config
-from launcher.doctor.report import Check, failed, ok, warning
+from launcher.doctor.report import Diagnosis, failed, ok, warning
 from launcher.errors import InputError, RunError
 
 _SECONDS = 120
@@ -17,7 +17,7 @@ _FIX = (
 )
 
 
-def examine(config: Config) -> Check:
+def examine(config: Config) -> Diagnosis:
     assert config.slurm
     # A site's file names no model or data, and those of a run need not exist yet.
     paths = {path: key for path, key in prefix.paths_of(config).items() if path.exists()}

@@ -14,7 +14,7 @@ from launcher.config.fields import format_size
 from launcher.distributed.world import World
 from launcher.doctor import turns
 from launcher.doctor.folder import Scratch
-from launcher.doctor.report import Check, failed, listed, ok, warning
+from launcher.doctor.report import Diagnosis, failed, listed, ok, warning
 from launcher.errors import NodeError
 from launcher.runs.records import Attempt
 
@@ -30,7 +30,7 @@ def examine(scratch: Scratch, world: World, attempt: Attempt) -> None:
     turns.take(scratch, world, "all-reduce", lambda: _all_reduce(world))
 
 
-def _devices(world: World, attempt: Attempt) -> Check:
+def _devices(world: World, attempt: Attempt) -> Diagnosis:
     if not world.topology.gpus:
         if idle := idle_gpus(world.topology):
             return warning("devices", "No GPUs are used.", idle[0].upper() + idle[1:])
@@ -50,7 +50,7 @@ def _devices(world: World, attempt: Attempt) -> Check:
     return binding(ranks)
 
 
-def binding(ranks: list[dict[str, Any]]) -> Check:
+def binding(ranks: list[dict[str, Any]]) -> Diagnosis:
     users = Counter((rank["node"], rank["id"]) for rank in ranks)
     if crowded := [node for (node, _), count in users.items() if count > 1]:
         return failed(
@@ -68,7 +68,7 @@ def binding(ranks: list[dict[str, Any]]) -> Check:
     return ok("devices", message, ranks=ranks)
 
 
-def _rendezvous(world: World) -> Check:
+def _rendezvous(world: World) -> Diagnosis:
     backend, address = str(dist.get_backend()), os.environ.get("MASTER_ADDR")
     interface = os.environ.get(f"{backend.upper()}_SOCKET_IFNAME")
     who = f"{world.size} ranks met" if world.size > 1 else "The one rank listens"
@@ -77,7 +77,7 @@ def _rendezvous(world: World) -> Check:
     return ok("rendezvous", message, backend=backend, address=address, interface=interface)
 
 
-def _all_reduce(world: World) -> Check:
+def _all_reduce(world: World) -> Diagnosis:
     if world.size == 1:
         return ok("all-reduce", "One rank has nothing to exchange.")
     size, seconds = _BYTES[world.device.type], []

@@ -16,7 +16,7 @@ from launcher.config.slurm import option_name
 from launcher.doctor import supervisor
 from launcher.doctor.findings import SHARE_IT
 from launcher.doctor.folder import Scratch
-from launcher.doctor.report import Check, failed, ok, upcoming, warning
+from launcher.doctor.report import Diagnosis, failed, ok, upcoming, warning
 from launcher.errors import InputError
 from launcher.runs.logs import last_lines
 from launcher.stages.signals import STOP_SIGNALS
@@ -29,7 +29,7 @@ _TO_END = 30
 """Seconds that a job gets to leave the folder, before that is removed."""
 
 
-def request(config: Config, scratch: Scratch) -> tuple[Check, JobRequest | None]:
+def request(config: Config, scratch: Scratch) -> tuple[Diagnosis, JobRequest | None]:
     """Slurm's verdict on the run's own jobs, and the doctor's job if Slurm would take that."""
     assert config.slurm
     ranks, own = topology.planned(config), config.slurm
@@ -179,7 +179,7 @@ class QueuedJob:
             self._scratch.post(failed(name, message, f"{fix} The job's log may say more."))
         return True
 
-    def _early_end(self, how: str, job: slurm.SlurmJob | None) -> Check:
+    def _early_end(self, how: str, job: slurm.SlurmJob | None) -> Diagnosis:
         said = [line for line in self._said() if not line.startswith("error: entry ")]
         words = f" Its last words: {' '.join(said[-3:])}" if said else ""
         if entry := self._failed_entry():

@@ -31,7 +31,7 @@ NEEDS: dict[str, tuple[str, ...]] = {
 """Every check in its order, with those that must have passed before it can run."""
 
 
-class Check(BaseModel):
+class Diagnosis(BaseModel):
     name: str
     status: Status
     message: str
@@ -43,19 +43,19 @@ class Check(BaseModel):
         return self.status in ("ok", "warning")
 
 
-def ok(name: str, message: str, **figures: Any) -> Check:
-    return Check(name=name, status="ok", message=message, figures=figures)
+def ok(name: str, message: str, **figures: Any) -> Diagnosis:
+    return Diagnosis(name=name, status="ok", message=message, figures=figures)
 
 
-def warning(name: str, message: str, fix: str, **figures: Any) -> Check:
-    return Check(name=name, status="warning", message=message, fix=fix, figures=figures)
+def warning(name: str, message: str, fix: str, **figures: Any) -> Diagnosis:
+    return Diagnosis(name=name, status="warning", message=message, fix=fix, figures=figures)
 
 
-def failed(name: str, message: str, fix: str, **figures: Any) -> Check:
-    return Check(name=name, status="failed", message=message, fix=fix, figures=figures)
+def failed(name: str, message: str, fix: str, **figures: Any) -> Diagnosis:
+    return Diagnosis(name=name, status="failed", message=message, fix=fix, figures=figures)
 
 
-def blockers(name: str, done: dict[str, Check]) -> list[str]:
+def blockers(name: str, done: dict[str, Diagnosis]) -> list[str]:
     """The failed checks that keep this one from running."""
     found = []
     for need in NEEDS[name]:
@@ -64,15 +64,15 @@ def blockers(name: str, done: dict[str, Check]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def upcoming(done: dict[str, Check]) -> str | None:
+def upcoming(done: dict[str, Diagnosis]) -> str | None:
     """The first check that the job can still run."""
     left = (name for name in NEEDS if name not in done and name not in OF_SLURM)
     return next((name for name in left if not blockers(name, done)), None)
 
 
-def not_run(name: str, done: dict[str, Check]) -> Check:
+def not_run(name: str, done: dict[str, Diagnosis]) -> Diagnosis:
     causes = blockers(name, done) or [one.name for one in done.values() if one.status == "failed"]
-    return Check(name=name, status="not_run", message=f"because {listed(causes)} failed")
+    return Diagnosis(name=name, status="not_run", message=f"because {listed(causes)} failed")
 
 
 def listed(names: Iterable[str], most: int = 4) -> str:
@@ -82,7 +82,7 @@ def listed(names: Iterable[str], most: int = 4) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
-class Node(BaseModel):
+class NodeFacts(BaseModel):
     """What a rank finds on its node without importing torch."""
 
     name: str
@@ -109,13 +109,13 @@ class Node(BaseModel):
 class Report(BaseModel):
     ok: bool
     """Whether a run would work."""
-    checks: list[Check]
+    checks: list[Diagnosis]
     launcher: str
     slurm: str | None
     """Its version."""
     job: str | None
     request: dict[str, Any] | None
     """The `slurm:` section, with only the number of its setup lines."""
-    nodes: list[Node]
+    nodes: list[NodeFacts]
     logs: Path | None
     """Where they were kept, after a failure."""

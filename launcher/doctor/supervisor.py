@@ -14,7 +14,7 @@ from launcher.cluster.watch import TimeLimit
 from launcher.config.slurm import SlurmConfig
 from launcher.doctor import findings, survey
 from launcher.doctor.folder import Scratch
-from launcher.doctor.report import ENGINES, Check, failed, listed, ok, upcoming
+from launcher.doctor.report import ENGINES, Diagnosis, failed, listed, ok, upcoming
 from launcher.runs.attempts import Mailbox
 from launcher.runs.records import Attempt, Fault
 from launcher.stages.attempt import supervise
@@ -133,12 +133,12 @@ class Supervisor:
                 self.scratch.post(ok("devices", "torch starts, and every rank has its device."))
             else:
                 cut_short = "because rendezvous failed"
-                self.scratch.post(Check(name=name, status="not_run", message=cut_short))
+                self.scratch.post(Diagnosis(name=name, status="not_run", message=cut_short))
             name = "rendezvous"
         self.scratch.post(self._failure(name, fault))
         return fault.kind != "stop"
 
-    def _failure(self, name: str, fault: Fault) -> Check:
+    def _failure(self, name: str, fault: Fault) -> Diagnosis:
         fix = _FIXES.get(name, _REPORT_IT)
         if fault.kind == "stop":
             fix = "Try again. If starting Python takes minutes here, use a container image."
@@ -151,7 +151,7 @@ class Supervisor:
         return failed(name, str(fault), fix)
 
 
-def _no_start(where: str, said: list[str]) -> Check:
+def _no_start(where: str, said: list[str]) -> Diagnosis:
     causes = [line for line in said if not line.startswith("srun: ")] or said
     return failed(
         "python",

@@ -22,7 +22,7 @@ from launcher.cluster import gpus
 from launcher.config.slurm import SlurmConfig
 from launcher.distributed import network
 from launcher.doctor.folder import Order, Scratch
-from launcher.doctor.report import Node
+from launcher.doctor.report import NodeFacts
 from launcher.errors import NodeError, RunError
 from launcher.runs.plan import Topology
 from launcher.version import __version__
@@ -47,7 +47,7 @@ class Question(BaseModel):
         return ["-u", "-m", "launcher.doctor.survey", self.model_dump_json()]
 
 
-def answers(output: str) -> dict[int, Node]:
+def answers(output: str) -> dict[int, NodeFacts]:
     """By the node's number."""
     pieces = defaultdict(list)
     for number, piece in re.findall(r"survey of node (\d+): <(.*)>$", output, re.MULTILINE):
@@ -55,7 +55,7 @@ def answers(output: str) -> dict[int, Node]:
     found = {}
     for number in sorted(pieces):
         with suppress(ValueError):  # It was killed as it spoke.
-            found[number] = Node.model_validate_json("".join(pieces[number]))
+            found[number] = NodeFacts.model_validate_json("".join(pieces[number]))
     return found
 
 
@@ -90,7 +90,7 @@ def _interface_problem(question: Question) -> str | None:
     return None
 
 
-def _describe(question: Question, number: int) -> Node:
+def _describe(question: Question, number: int) -> NodeFacts:
     scratch, order, build = Scratch(question.folder), question.order, gpus.torch_build()
     versions = {
         "Python": platform.python_version(),
@@ -99,7 +99,7 @@ def _describe(question: Question, number: int) -> Node:
     }
     kinds = {"CUDA": build.get("cuda"), "ROCm": build.get("hip")}
     problem = _folder_problem(scratch, number)
-    return Node(
+    return NodeFacts(
         name=socket.gethostname(),
         python=sys.executable,
         system=platform.platform(),

@@ -12,7 +12,7 @@ from launcher.distributed.main_rank import on_main
 from launcher.distributed.world import World
 from launcher.doctor import reference, turns
 from launcher.doctor.folder import Scratch
-from launcher.doctor.report import ENGINES, Check, failed, listed, ok, warning
+from launcher.doctor.report import ENGINES, Diagnosis, failed, listed, ok, warning
 from launcher.engines.engine import blocks
 from launcher.errors import RunError
 from launcher.merging import report as merge_report
@@ -41,7 +41,7 @@ _WRONG = (
 )
 
 
-def compared(name: str, found: reference.Curve, expected: reference.Curve, dtype: str) -> Check:
+def compared(name: str, found: reference.Curve, expected: reference.Curve, dtype: str) -> Diagnosis:
     """In half precision, as near as a few roundings allow."""
     step = torch.finfo(getattr(torch, dtype)).eps
     tolerance, norm_tolerance = (2e-5, 1e-3) if dtype == "float32" else (step, 10 * step)
@@ -88,7 +88,7 @@ class Trial:
     def _expected(self) -> reference.Curve:
         return reference.train(self.config)
 
-    def _model(self) -> Check:
+    def _model(self) -> Diagnosis:
         reference.write_inputs(self.config)
         config = self.config.model_copy(update={"output": self._run(ENGINES[0]).path})
         plan = check(config, topology=self.world.topology).plan
@@ -105,7 +105,7 @@ class Trial:
             f"{config.train.batch_size} rows pass the checks of a run.",
         )
 
-    def _train(self, engine: str) -> Check:
+    def _train(self, engine: str) -> Diagnosis:
         run = self._run(engine)
         try:
             if not worker.train(run, self.world, self.control):
@@ -119,7 +119,7 @@ class Trial:
         assert setup
         return setup
 
-    def _verdict(self, engine: str) -> Check:
+    def _verdict(self, engine: str) -> Diagnosis:
         run = self._run(engine)
         steps = [line for line in metrics.read(run.metrics) if "loss" in line]
         found = reference.Curve(
@@ -129,7 +129,7 @@ class Trial:
         )
         return compared(engine, found, self._expected, self._setup(engine).dtype)
 
-    def _kernels(self) -> Check:
+    def _kernels(self) -> Diagnosis:
         """A module is admitted by its class and settings, so a skeleton's are as in training."""
         setup, plan = self._setup("ddp"), self._run("ddp").plan()
         layer = blocks(skeleton(self.config, plan.model, None, targets=plan.targets))[0]
@@ -155,7 +155,7 @@ class Trial:
             refused=refused,
         )
 
-    def _merge(self) -> Check:
+    def _merge(self) -> Diagnosis:
         run = self._run("ddp")
         run.write("train", StageRecord(state="completed"))
         merge_run(run)

@@ -20,7 +20,7 @@ from launcher.doctor import login, queued
 from launcher.doctor.folder import Order, Scratch, nearest
 from launcher.doctor.local import LocalJob
 from launcher.doctor.masking import masker
-from launcher.doctor.report import NEEDS, OF_SLURM, Check, Report, blockers, not_run
+from launcher.doctor.report import NEEDS, OF_SLURM, Diagnosis, Report, blockers, not_run
 from launcher.version import __version__
 
 _STAND_INS = {"output": "./doctor", "model.name": "none", "data.train": "none"}
@@ -34,7 +34,7 @@ def doctor(
     overrides: Sequence[str],
     queue_timeout: int,
     say: Callable[[str], None],
-    show: Callable[[Check], None],
+    show: Callable[[Diagnosis], None],
 ) -> Report:
     """`show` is given each check as soon as it and those before it are settled."""
     loaded = _load(source or Node({}, COMMAND_LINE), overrides)
@@ -113,11 +113,11 @@ class _Verdicts:
         scratch: Scratch,
         on_slurm: bool,
         masked: Callable[[str], str],
-        show: Callable[[Check], None],
+        show: Callable[[Diagnosis], None],
     ) -> None:
         self._scratch, self._masked, self._show = scratch, masked, show
         self._names = [name for name in NEEDS if on_slurm or name not in OF_SLURM]
-        self.shown: list[Check] = []
+        self.shown: list[Diagnosis] = []
 
     def update(self, final: bool = False) -> None:
         done = self._scratch.checks()
@@ -125,7 +125,7 @@ class _Verdicts:
             if name not in done and not (final or blockers(name, done)):
                 return
             found = done.get(name) or not_run(name, done)
-            self.shown.append(Check(**_masked_values(found.model_dump(), self._masked)))
+            self.shown.append(Diagnosis(**_masked_values(found.model_dump(), self._masked)))
             self._show(self.shown[-1])
 
 
