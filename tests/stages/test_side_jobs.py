@@ -105,13 +105,17 @@ def test_preempted_stages_come_back_and_none_waits_for_a_finished_job(
 ):
     cluster = new_cluster(preempt_mode=mode)
     (tmp_path / "slow").touch()
-    run = Run(tmp_path, llama, cluster, steps=40, slurm={"python": wrapped(tmp_path)}, merge=True)
+    slurm = {"python": wrapped(tmp_path), "sbatch": {"nodelist": "node1"}}
+    run = Run(tmp_path, llama, cluster, steps=40, slurm=slurm, merge=True)
     run.submit()
     jobs = run.jobs()
     run.wait_for_training(1)
     run.preempt()
-    run.wait(lambda: run.state() == "pending", "the requeue")
+    run.wait(lambda: len(run.attempts()) == 2, "the second attempt")
+    # If Slurm queues the finished job once more, that cannot start.
+    cluster.run("scontrol", "update", "NodeName=node1", "State=DRAIN", "Reason=test")
     sleepers(run, 1)
+    cluster.run("scontrol", "update", "NodeName=node1", "State=RESUME")
     assert [a["fault"] and a["fault"]["message"] for a in run.attempts()] == ["preempted", None]
 
     run.preempt()

@@ -33,6 +33,13 @@ def queue(cluster):
     return cluster.run("squeue", "--noheader", "--format=%i").split()
 
 
+def after_one_preemption(cluster):
+    """Slurm 24.11 queues the finished job once more. It ends at once, or is withdrawn."""
+    if cluster.version == "24.11":
+        return {("COMPLETED", "2"), ("CANCELLED", "2")}
+    return {("COMPLETED", "1")}
+
+
 def test_run_outlives_what_a_cluster_does_to_it(tmp_path, llama, cluster, undisturbed):
     run = Run(
         tmp_path / """it's a "folder" $HOME""",
@@ -86,7 +93,8 @@ def test_run_outlives_what_a_cluster_does_to_it(tmp_path, llama, cluster, undist
 
     wait_until(lambda: not queue(cluster), "the jobs to end")
     train, merge = (cluster.job(jobs[stage]) for stage in ("train", "merge"))
-    assert (train["JobState"], train["Restarts"], train["NumNodes"]) == ("COMPLETED", "1", "2")
+    assert (train["JobState"], train["Restarts"]) in after_one_preemption(cluster)
+    assert {tuple(attempt["nodes"]) for attempt in run.attempts()} == {("node1", "node2")}
     assert (merge["JobState"], merge["NumNodes"]) == ("COMPLETED", "1")
     assert run.status()["state"] == "completed"
     assert "train.jsonl: has changed" in run.status()["warnings"][-1]
@@ -254,7 +262,9 @@ def test_slow_save_may_use_most_of_the_grace_time(tmp_path, llama, cluster, undi
     run.wait_for_end("merge")
     run.assert_ends_like(undisturbed)
     assert [attempt["from_step"] for attempt in run.attempts()] == [0, reached]
-    assert cluster.job(run.jobs()["train"])["Restarts"] == "1"
+    wait_until(lambda: not queue(cluster), "the jobs to end")
+    train = cluster.job(run.jobs()["train"])
+    assert (train["JobState"], train["Restarts"]) in after_one_preemption(cluster)
 
 
 def test_queued_jobs_check_the_run_folder_for_themselves(tmp_path, llama, cluster):
