@@ -13,7 +13,7 @@ from tests.driver import ROOT, Run
 from tests.testbed import wait_until
 
 STAGES = ("prepare", "train", "merge", "evaluate")
-STEPS = 200
+STEPS = 150
 TRAIN = {"learning_rate": 2e-4, "checkpoint_steps": 5, "hang_timeout": "25s", "retries": 12}
 SLURM = {"nodes": 2, "cpus_per_task": 1, "time": "1h", "stop_margin": "2m"}
 

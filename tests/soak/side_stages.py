@@ -10,10 +10,10 @@ import psutil
 from tests.testbed import wait_until
 
 KINDS = ("kill", "preempt", "signal", "kill the job")
-IMPORTS = 600
-CHANGES = {"prepare": 20, "merge": 20, "evaluate": 30}
-"""About as many as each stage makes. A trap that is set for more springs as the stage ends."""
-SCORING_CHANGES = 6
+IMPORTS = {"prepare": 2400, "merge": 4000, "evaluate": 500}
+CHANGES = {"prepare": 22, "merge": 48, "evaluate": 12}
+"""A few more than each stage makes. A trap that is not sprung before springs as the stage ends."""
+SCORING_CHANGES = 60
 
 
 class Traps:
@@ -59,7 +59,7 @@ class Traps:
 
     def _moment(self, draw):
         if draw.random() < 0.25:
-            return "loading", draw.randint(1, IMPORTS)
+            return "loading", draw.randint(1, IMPORTS[self.stage])
         if self.stage == "evaluate" and draw.random() < 0.5:
             return "scoring", draw.randint(1, SCORING_CHANGES)
         return "writing", draw.randint(1, CHANGES[self.stage])

@@ -22,6 +22,8 @@ def lie_in_wait(folder, stage, is_scoring):
         moment, left = json.loads(Path(folder, f"trap-{stage}").read_text())
     except FileNotFoundError:
         return
+    scratch = ("tmp/launcher-evaluate",) if is_scoring else ()
+    places = tuple(f"{folder}/{name}" for name in ("run/.", "run/state", "cache", *scratch))
     owner, sprung = os.getpid(), False
 
     def hold(where):
@@ -41,7 +43,7 @@ def lie_in_wait(folder, stage, is_scoring):
             where = event == "import" and f"importing {arguments[0]}"
         else:
             writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-            changes = (writes or event in CHANGES) and str(arguments[0]).startswith(folder)
+            changes = (writes or event in CHANGES) and str(arguments[0]).startswith(places)
             where = changes and f"at {event} of {os.path.relpath(arguments[0], folder)}"
         if where and (left := left - 1) == 0:
             hold(where)
