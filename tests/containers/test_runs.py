@@ -66,7 +66,8 @@ def test_small_install_cancels_resumes_merges_and_evaluates(
     run.cli("merge", run.path, "--output", "again", "--config", run.config, "--wait")
     assert (tmp_path / "again" / "model.safetensors").exists()
     other = tiny.write_jsonl(tmp_path / "other.jsonl", tiny.rows(4, seed=2))
-    scores = run.json("evaluate", run.path, f"data.eval={other}", "evaluate.generate=0")
+    overrides = f"data.eval={other}", "evaluate.generate=0", "slurm.sbatch.hold=false"
+    scores = run.json("evaluate", run.path, *overrides)
     assert scores["rows"] == 4
     assert scores["metrics"]["candidate"]["loss"] < scores["metrics"]["base"]["loss"]
 
