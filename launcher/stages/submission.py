@@ -34,23 +34,23 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Job:
+class StageJob:
     request: JobRequest
     stages: list[Stage]
     inline: bool = False
 
 
-def job_requests(config: Config, report: "CheckReport", stages: list[Stage]) -> list[Job]:
+def job_requests(config: Config, report: "CheckReport", stages: list[Stage]) -> list[StageJob]:
     """What to queue for these stages. Warnings are added to the report."""
     if side_jobs.is_inline(config):
         return [_inline(config, report, stages)]
     return [
-        Job(_fitted(requests.request(stage, config, report), stage, report), [stage])
+        StageJob(_fitted(requests.request(stage, config, report), stage, report), [stage])
         for stage in stages
     ]
 
 
-def _inline(config: Config, report: "CheckReport", stages: list[Stage]) -> Job:
+def _inline(config: Config, report: "CheckReport", stages: list[Stage]) -> StageJob:
     for stage in (stage for stage in stages if not table.spec(stage).has_ranks):
         needed = requests.request(stage, config, report).memory or 0
         if config.slurm and 0 < (asked := config.slurm.memory or 0) < needed:
@@ -59,7 +59,7 @@ def _inline(config: Config, report: "CheckReport", stages: list[Stage]) -> Job:
                 f"slurm.memory: {format_size(asked)} may be too little for the {stage} stage, "
                 f"which runs in the train job and needs about {format_size(needed)}.",
             )
-    return Job(_fitted(requests.inline(stages, config, report), "train", report), stages, True)
+    return StageJob(_fitted(requests.inline(stages, config, report), "train", report), stages, True)
 
 
 def _fitted(request: JobRequest, name: str, report: "CheckReport") -> JobRequest:
@@ -97,7 +97,7 @@ def rehearsed(loaded: Loaded, restart: bool) -> "CheckReport":
     return report
 
 
-def chained_merge(config: Config, report: "CheckReport", job_id: str) -> list[Job]:
+def chained_merge(config: Config, report: "CheckReport", job_id: str) -> list[StageJob]:
     """A merge job to follow the user's own job. If the cluster takes none, that job merges."""
     if not config.merges or side_jobs.is_inline(config):
         return []
@@ -136,7 +136,9 @@ def _merging_in_place(refusal: Exception) -> str:
     return f"--chain: no merge job could be queued, so this job merges after training. ({refusal})"
 
 
-def queue(loaded: Loaded, report: "CheckReport", wanted: list[Job], restart: bool) -> list[Stage]:
+def queue(
+    loaded: Loaded, report: "CheckReport", wanted: list[StageJob], restart: bool
+) -> list[Stage]:
     """Queue the jobs of the stages that are left, each after those before. Returns the stages."""
     run, config = RunFolder(loaded.config.output), loaded.config
     for job in wanted:
@@ -165,7 +167,9 @@ _TOO_MANY_JOBS = (
 )
 
 
-def _instead(config: Config, report: "CheckReport", left: list[Stage], refusal: RunError) -> Job:
+def _instead(
+    config: Config, report: "CheckReport", left: list[Stage], refusal: RunError
+) -> StageJob:
     gpus = config.slurm.gpus_per_node if config.slurm else 0
     others = (table.spec(stage) for stage in left if not table.spec(stage).has_ranks)
     if len(left) == 1 or (not gpus and any(one.resources(config).needs_gpus for one in others)):
@@ -175,7 +179,7 @@ def _instead(config: Config, report: "CheckReport", left: list[Stage], refusal: 
     return job
 
 
-def _for(left: list[Stage], wanted: list[Job]) -> list[Job]:
+def _for(left: list[Stage], wanted: list[StageJob]) -> list[StageJob]:
     """A job of which training is done needs only one node."""
     found = []
     for job in wanted:
@@ -188,7 +192,11 @@ def _for(left: list[Stage], wanted: list[Job]) -> list[Job]:
 
 @contextlib.contextmanager
 def taken_on(
-    loaded: Loaded, report: "CheckReport", restart: bool, job_id: str | None, chained: list[Job]
+    loaded: Loaded,
+    report: "CheckReport",
+    restart: bool,
+    job_id: str | None,
+    chained: list[StageJob],
 ) -> Iterator[list[Stage]]:
     """Hold the run for this process, which is to carry out all stages but the chained ones."""
     run = RunFolder(loaded.config.output)
@@ -212,7 +220,7 @@ def taken_on(
         yield left
 
 
-def _queue_and_record(run: RunFolder, submission: Submission, wanted: list[Job]) -> None:
+def _queue_and_record(run: RunFolder, submission: Submission, wanted: list[StageJob]) -> None:
     """It queues all of them or none."""
     ids = {s: job for s, job in submission.jobs.items() if all(s not in w.stages for w in wanted)}
     cluster = next((environment.cluster_for(job.request.resources) for job in wanted), None)

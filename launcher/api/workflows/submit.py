@@ -76,7 +76,7 @@ def _run_here(loaded: Loaded, report: "CheckReport", restart: bool, reporter: Re
     return bool(left)
 
 
-def _scripts(wanted: list[submission.Job]) -> dict[str, str]:
+def _scripts(wanted: list[submission.StageJob]) -> dict[str, str]:
     scripts: dict[str, str] = {}
     for job in wanted:
         after = ":".join(f"{name.upper()}_JOB_ID" for name in scripts) or None
