@@ -1,4 +1,4 @@
-"""Each family trains and merges as under plain transformers and PEFT, and has a row in the docs."""
+"""Each family trains and merges as under plain PEFT, and has a row in the docs."""
 
 import json
 import re
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.ranks
 PAGE = ROOT / "docs" / "models.md"
 TOLERANCE = 1e-5
 BATCH = 4
-NEVER = r"vis(ion|ual)|audio|multi_?modal|indexer|cross_attn|router|(\.|expert_)gate\.(lora|base)|lm_head"
+NEVER = r"vis(ion|ual)|audio|multi_?modal|indexer|cross_attn|router|(\.|expert_)gate\.|lm_head"
 ROUTED = r"(?<!shared_)experts\."
 
 CASES = [(name, False) for name in FAMILIES]
