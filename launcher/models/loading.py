@@ -22,7 +22,7 @@ from launcher.models.adapters import peft_config
 from launcher.models.base import load_base
 from launcher.models.full import Full
 from launcher.models.init_from import InitialAdapter
-from launcher.models.mixers import call_adapted_outputs
+from launcher.models.mixers import call_projections
 from launcher.models.targets import apply, choose_targets
 from launcher.models.tokens import add_tokens
 from launcher.models.weights import Weights, placeholder, unmap
@@ -168,7 +168,7 @@ def _adapt(
     except (TypeError, ValueError) as error:
         raise InputError(f"adapter: PEFT cannot put this on {model.name}: {error}") from error
     purpose.freeze_offset(adapted, adapter.task_type)
-    call_adapted_outputs(base)
+    call_projections(base)
     stored = adapted.active_peft_config
     if named and not getattr(stored, "ensure_weight_tying", False):
         stored.target_modules = named

@@ -288,6 +288,29 @@ def test_a_fused_state_space_kernel_does_not_bypass_the_adapter(family, monkeypa
     assert all(learning(ours).values())
 
 
+@pytest.mark.parametrize(
+    ("model_type", "kernel", "quantize"),
+    [("mamba", "mamba_inner_fn", None), ("mamba2", "mamba2_split_conv1d_scan_combined", "nf4")],
+)
+def test_a_fused_kernel_gets_no_adapted_or_packed_weight(
+    model_type, kernel, quantize, tmp_path, monkeypatch
+):
+    """Mamba's takes `x_proj`, which is adapted. Both take `out_proj`, which PEFT refuses."""
+    tried = catalog.Family(model_type, catalog.FAMILIES["Mamba 2"].text)
+    monkeypatch.setitem(catalog.FAMILIES, "tried", tried)
+    settings = Config(
+        output="run", model={"name": "base", "quantize": quantize}, data={"train": "rows"}
+    )
+    ours, weights = load(settings, pinned(catalog.build("tried", tmp_path)), None, [], CPU)
+    for parameter in ours.parameters():
+        weights.place(parameter, CPU)
+    monkeypatch.setattr(
+        f"transformers.models.{model_type}.modeling_{model_type}.{kernel}",
+        lambda *_, **__: pytest.fail("The fused kernel was called."),
+    )
+    assert all(learning(ours).values())
+
+
 def test_a_backward_pass_that_fails_without_the_adapter_too_refuses_nothing(family, monkeypatch):
     def forward(self, x):
         return self.down_proj(self.up_proj(x)).sigmoid().mul_(2)
