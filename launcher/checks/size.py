@@ -13,6 +13,7 @@ from launcher.checks import activations
 from launcher.compat.transformers_dtypes import kept_in_float32
 from launcher.config.schema import Config
 from launcher.models.fused import is_fused_mlp
+from launcher.models.unquantizable import unquantizable
 from launcher.runs.plan import Plan, Topology
 from launcher.runs.size import ModelSize
 from launcher.sizing import memory
@@ -90,5 +91,6 @@ def _quantizable(base: Any) -> set[nn.Linear]:
     """bitsandbytes replaces plain linear layers alone. Fused experts are none."""
     head = base.get_output_embeddings()
     spared = {*_in_float32(base, True), *(head.parameters() if head else ())}
+    spared.update(weight for layer in unquantizable(base) for weight in layer.parameters())
     linears = (one for one in base.modules() if type(one) in (nn.Linear, Conv1D))
     return {one for one in linears if not (one.weight.requires_grad or one.weight in spared)}

@@ -14,6 +14,7 @@ from transformers.quantizers import AutoHfQuantizer
 
 from launcher.artifacts.quantization import Held
 from launcher.models.dequantizing import Encoded
+from launcher.models.unquantizable import unquantizable
 from launcher.models.weights import Weights, unmap
 
 
@@ -31,13 +32,13 @@ def quantize(
     )
     quantizer = AutoHfQuantizer.from_config(settings, pre_quantized=False)
     quantizer.validate_environment(device_map={"": device})
-    before = dict(base.named_modules())
+    before, spared = dict(base.named_modules()), unquantizable(base)
     quantizer.preprocess_model(base, device_map={"": device})
     for name, plain in before.items():
         if (layer := base.get_submodule(name)) is plain:
             continue
         stored = weights.encoded.get(plain.weight) if as_stored else None
-        if as_stored and not stored:
+        if plain in spared or (as_stored and not stored):
             base.set_submodule(name, plain)
             continue
         values = partial(_linear_weight, weights.take(plain.weight), plain, weights.dtype, device)

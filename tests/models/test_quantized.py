@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.distributed.tensor import DTensor
 from transformers import BitsAndBytesConfig
+from transformers.quantizers.base import get_keys_to_not_convert
 
 from launcher.distributed.control import Control
 from launcher.stages import worker
@@ -74,6 +75,30 @@ def test_a_quantized_policy_starts_as_its_own_reference(kind, tmp_path):
     run = runs.new_run(tmp_path, _base(tmp_path / "base", True), pairs[:6], pairs[6:8], **sections)
     assert on_ranks(1, _train_as_with_avx512_bf16, run) == [True]
     assert runs.column(run, "loss") == pytest.approx([math.log(2)], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("family", "spared"),
+    [
+        (catalog.Family("mamba", {"state_size": 16}), ["dt_proj"]),
+        (catalog.FAMILIES["Gemma 3n text"], ["prediction_coefs", "correction_coefs"]),
+    ],
+    ids=["Mamba", "Gemma 3n"],
+)
+def test_layers_whose_weights_the_model_reads_stay_plain(family, spared, tmp_path, monkeypatch):
+    monkeypatch.setitem(catalog.FAMILIES, "tried", family)
+    base = catalog.build("tried", tmp_path / "base")
+    run = runs.new_run(tmp_path, base, model={"quantize": "nf4"}, train={"steps": 2})
+    assert runs.train(run)
+    settings = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        llm_int8_skip_modules=[*spared, *get_keys_to_not_convert(reference.base(base))],
+    )
+    model = reference.base(base, quantization_config=settings, device_map="cpu").train()
+    loss = model(**reference.padded(tiny.tokenizer(), runs.ROWS[:6]), use_cache=False).loss
+    assert runs.column(run, "loss")[0] == pytest.approx(loss.item(), rel=1e-5)
 
 
 def _bytes_held(world, run):
