@@ -62,9 +62,12 @@ def options_of(run: RunFolder, config: Config) -> MergeConfig:
     options = config.merge or MergeConfig()
     setup = run.read("setup", Setup)
     # Rounding to the base's 16 bits would give another model than the one that was trained.
-    if options.dtype == "auto" and setup and setup.dtype == "float32":
-        return options.model_copy(update={"dtype": "float32"})
-    return options
+    if options.dtype != "auto" or not setup or setup.dtype != "float32":
+        return options
+    # That would be up to eight times the size of a quantized release, so it has to be asked for.
+    if config.model.dtype == "auto" and setup.dequantized:
+        return options
+    return options.model_copy(update={"dtype": "float32"})
 
 
 def merge_run(run: RunFolder) -> None:

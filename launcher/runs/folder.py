@@ -40,6 +40,8 @@ class Setup(BaseModel):
     """What `peak_memory` in the metrics is expected to reach."""
     batching: Batching | None = None
     """What the loaded model proved right. It is added before the first step."""
+    dequantized: bool = False
+    """Whether the base is an FP8 or MXFP4 release."""
     rounds: int | None = None
     at_once: int = 1
     """How many steps run side by side, on different clients."""

@@ -8,6 +8,7 @@ from torch import nn
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 from transformers.utils import logging
 
+from launcher.artifacts import quantization
 from launcher.config.engine_request import EngineRequest
 from launcher.config.schema import Config, TrainConfig
 from launcher.data.batches import total_steps
@@ -53,6 +54,7 @@ def build(
         longest_example=longest,
         choice=choice,
         estimated_memory=expected_peak(config, plan.size, world.topology, choice, longest),
+        dequantized=quantization.stored_as(plan.model.path) in quantization.DEQUANTIZED,
     )
     everyone = world
     on_main(everyone, lambda: run.write("setup", setup))
