@@ -13,7 +13,8 @@ class MergeConfig(Section):
 
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """The dtype of the merged weights. `auto` is the base's dtype, or float32 if the update is
-    small or the run trained in float32."""
+    small or the run trained in float32. An FP8 or MXFP4 release counts as bfloat16, whatever the
+    run trained in."""
     format: Literal["safetensors", "bin"] = "safetensors"
     """The format of the weight files. `bin` writes `pytorch_model.bin`, for tools that read nothing
     else."""

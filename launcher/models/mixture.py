@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from torch import nn
 from transformers import PreTrainedModel
 
-_COUNT = re.compile(r"experts$|expert_(num|count)$")
+_COUNT = re.compile(r"^(?!.*(shared|zero)).*(experts|expert_num|expert_count)$")
 _ROUTER = re.compile(r"router|gating$|gate$", re.IGNORECASE)
 _CONVOLUTIONS = (nn.Conv1d, nn.ConvTranspose1d)
 
