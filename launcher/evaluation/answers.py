@@ -14,7 +14,7 @@ from launcher.data.cache import Examples, Prepared, row_ends
 from launcher.engines.engine import language_model
 from launcher.evaluation.matching import matches
 from launcher.evaluation.results import Answer
-from launcher.models.towers import text_generator
+from launcher.models import towers
 
 _TOKENS_AT_ONCE = 8192
 
@@ -32,9 +32,9 @@ def answer(
     """Greedily, to the last turn of rows from all over the held-out data."""
     model, settings = language_model(module), config.evaluate or EvaluateConfig()
     assert model is not None
-    model = text_generator(model)
+    model = towers.text_generator(model)
     # Training's packed attention knows neither padding nor a cache.
-    model.set_attn_implementation("eager")
+    towers.language_model(model).set_attn_implementation("eager")
     tokenizer = AutoTokenizer.from_pretrained(
         data.tokenizer_folder,
         local_files_only=True,
