@@ -1,11 +1,11 @@
 import json
 from contextlib import nullcontext
-from unittest.mock import Mock
 
 import pytest
 
 from launcher.config.loading import load
 from launcher.data import prepare, rows, sources
+from launcher.data.cache import Prepared
 from launcher.errors import InputError, RunError
 from launcher.runs.folder import RunFolder
 from launcher.stages import execute, table
@@ -72,4 +72,5 @@ def test_changed_file_stops_the_prepare_stage_only_without_its_tokens(
     monkeypatch.setattr(execute, "_check_unchanged", meanwhile)
     command("submit", "run.yaml")
     with nullcontext() if cached else pytest.raises(InputError, match="has changed since"):
-        assert table.spec("prepare").run(RunFolder(large / "run"), Mock()).state == "completed"
+        table.spec("prepare").work(run := RunFolder(large / "run"))
+        assert len(Prepared(run.plan().data.cache).train) > 5
