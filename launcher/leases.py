@@ -35,13 +35,13 @@ class Holder:
 
     @property
     def seems_alive(self) -> bool:
-        """At one look. Whoever wants to take its place asks a `Watch`."""
+        """At one look. Whoever wants to take its place asks a `LeaseWatch`."""
         recent = abs(time.time() - self.renewed) < EXPIRES_AFTER
         return recent if self.alive is None else self.alive
 
 
 @dataclass
-class Watch:
+class LeaseWatch:
     """Tells the living from the dead by their renewals, so that clocks need not agree."""
 
     _first: dict[Path, tuple[float, float]] = field(default_factory=dict)

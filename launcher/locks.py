@@ -19,7 +19,7 @@ from pathlib import Path
 
 from launcher import events, leases
 from launcher.errors import RunError, is_out_of_room
-from launcher.leases import Holder, Watch
+from launcher.leases import Holder, LeaseWatch
 
 _LOCAL_ONLY = {"localflock", "nolock", "local_lock=all", "local_lock=flock"}
 """Mount options of Lustre and NFS under which `flock` succeeds, and no other node hears of it."""
@@ -102,7 +102,7 @@ def _by_flock(path: Path, descriptor: int, wait: bool) -> Iterator[None]:
             break
         if not wait:
             raise Busy
-    watch = Watch()
+    watch = LeaseWatch()
     try:
         for _ in _patiently():
             _show(descriptor, True)
@@ -120,7 +120,7 @@ def _by_flock(path: Path, descriptor: int, wait: bool) -> Iterator[None]:
 
 @contextmanager
 def _by_lease(path: Path, descriptor: int, wait: bool) -> Iterator[None]:
-    watch, own = Watch(), None
+    watch, own = LeaseWatch(), None
     try:
         for _ in _patiently():
             if holders := leases.holders(_lease(path)):
@@ -143,7 +143,7 @@ def _by_lease(path: Path, descriptor: int, wait: bool) -> Iterator[None]:
 
 
 def _clear_dead(
-    holders: list[Holder], watch: Watch, wait: bool, clear: Callable[[Path], None]
+    holders: list[Holder], watch: LeaseWatch, wait: bool, clear: Callable[[Path], None]
 ) -> None:
     for holder in holders:
         alive = watch.is_alive(holder)

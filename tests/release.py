@@ -20,6 +20,9 @@ def unpacked(folder):
     rank = source / "launcher" / "stages" / "rank.py"
     witness = f"open({str(source / 'witness')!r}, 'w').write(__import__('launcher').__file__)\n"
     rank.write_text(witness + rank.read_text())
+    # There, importing bitsandbytes may ask the hub for a kernel.
+    with (source / "launcher" / "__init__.py").open("a") as package:
+        package.write("\n__import__('os').environ.setdefault('HF_HUB_OFFLINE', '1')\n")
     return source
 
 

@@ -22,7 +22,7 @@ from transformers.utils import logging
 from launcher.compat.patching import replaced
 from launcher.engines.engine import blocks
 from launcher.models import attention
-from launcher.models.batcher import Sequences
+from launcher.models.batcher import JoinedSequences
 from launcher.models.fused import fuse
 from launcher.models.hollow import HollowRun
 from launcher.models.precision import autocast
@@ -170,10 +170,10 @@ class _Counted:
             )
         ]
 
-    def _batch(self, examples: int, length: int) -> MicroBatch | Sequences:
+    def _batch(self, examples: int, length: int) -> MicroBatch | JoinedSequences:
         ids = np.arange(length) % _SHORTEST
         if isinstance(self.task, Pooled):
-            return Sequences.of([ids] * examples, _CPU)[0]
+            return JoinedSequences.of([ids] * examples, _CPU)[0]
         # One label for each example, because the logits are counted apart.
         return MicroBatch.of([(ids, np.arange(length) == length - 1)] * examples, examples, _CPU)
 

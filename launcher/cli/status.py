@@ -13,7 +13,7 @@ from launcher.errors import InputError
 from launcher.runs.folder import RunFolder
 from launcher.series.folder import Series
 from launcher.stages import status as runs
-from launcher.stages.stored_jobs import Survey
+from launcher.stages.stored_jobs import JobSurvey
 
 _SHORTEST_NOTE = 30
 
@@ -50,7 +50,7 @@ def status(
 
 def _listed(folder: Path) -> Iterator[runs.Status]:
     found = list(map(RunFolder, sorted(folder.glob("*/"))))
-    survey = Survey(found)
+    survey = JobSurvey(found)
     for run in found:
         try:
             if run.exists():

@@ -83,7 +83,7 @@ def pauses(longest: float = 300) -> Iterator[float]:
 
 
 @dataclass(frozen=True)
-class Settings:
+class ClusterSettings:
     """Of a cluster."""
 
     name: str
@@ -92,17 +92,17 @@ class Settings:
     """Whether users see only their own jobs."""
 
 
-_settings: dict[tuple[str | None, str | None], Settings] = {}
+_settings: dict[tuple[str | None, str | None], ClusterSettings] = {}
 
 
-def settings(cluster: str | None = None) -> Settings:
+def settings(cluster: str | None = None) -> ClusterSettings:
     """Of that cluster, or of this host's own. A process asks only once."""
     if cluster and settings().name == cluster:
         cluster = None
     if (key := (os.environ.get("SLURM_CONF"), cluster)) not in _settings:
         text = _on(cluster, "scontrol", "show", "config")
         found = dict(re.findall(r"^(\S+) += (.*)$", text, re.MULTILINE))
-        _settings[key] = Settings(
+        _settings[key] = ClusterSettings(
             found.get("ClusterName", ""),
             found.get("SlurmctldHost[0]", ""),
             "jobs" in found.get("PrivateData", ""),

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from launcher.compat.transformers import CHANGED, Match, convert, convert_back, match_keys
 from launcher.merging.tensors import ALL, Stored, blocks, cut
-from launcher.models.dequantizing import Encoded, transposed_keys
+from launcher.models.dequantizing import QuantizedTensor, transposed_keys
 
 
 @dataclass(eq=False)
@@ -109,7 +109,9 @@ class Checkpoint:
 
 
 def _as_the_model_has_them(stored: dict[str, Stored], model: PreTrainedModel) -> dict[str, Stored]:
-    encoded = {key: one.place for key, one in stored.items() if isinstance(one.place, Encoded)}
+    encoded = {
+        key: one.place for key, one in stored.items() if isinstance(one.place, QuantizedTensor)
+    }
     keys = transposed_keys(model, {key: one.stored for key, one in encoded.items()})
     turned = {key: replace(encoded[key], transposed=True) for key in keys}
     return stored | {key: Stored(stored[key].dtype, one.shape, one) for key, one in turned.items()}

@@ -34,7 +34,7 @@ from launcher.merging.placement import Placement, place
 from launcher.merging.progress import progress
 from launcher.merging.report import REPORT_FILE, MergedAdapter, MergeReport, Widened
 from launcher.merging.tensors import Spec, create_weights
-from launcher.models.dequantizing import Encoded
+from launcher.models.dequantizing import QuantizedTensor
 from launcher.version import __version__
 
 
@@ -197,7 +197,7 @@ def _dtypes(job: MergeJob, placement: Placement) -> tuple[str, writing.DtypeOf]:
     """The output's main dtype, and that of each tensor."""
     sizes: Counter[torch.dtype] = Counter()
     tensors = placement.base.stored.values()
-    for tensor in [one for one in tensors if isinstance(one.place, Encoded)] or tensors:
+    for tensor in [one for one in tensors if isinstance(one.place, QuantizedTensor)] or tensors:
         sizes[tensor.dtype] += torch.Size(tensor.shape).numel() * tensor.dtype.is_floating_point
     auto = job.options.dtype == "auto"
     main = sizes.most_common(1)[0][0] if auto else getattr(torch, job.options.dtype)

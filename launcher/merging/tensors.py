@@ -23,7 +23,7 @@ from launcher.compat.torch import file_offset, load_without_values
 from launcher.config.fields import format_size
 from launcher.config.merge import MergeConfig
 from launcher.errors import InputError, RunError
-from launcher.models.dequantizing import Encoded
+from launcher.models.dequantizing import QuantizedTensor
 
 BLOCK = 2**19
 """Elements worked on at once: with more they leave the cache, with fewer Python's share grows."""
@@ -60,12 +60,12 @@ class Spec(NamedTuple):
 class Stored:
     dtype: torch.dtype
     shape: tuple[int, ...]
-    place: tuple[Path, int] | torch.Tensor | Encoded
+    place: tuple[Path, int] | torch.Tensor | QuantizedTensor
     """A file and an offset; or the values, where they do not lie in a file in order."""
 
     def read(self, rows: slice = ALL) -> torch.Tensor:
         """A quantized tensor comes in float32, so that it is rounded only once."""
-        if isinstance(self.place, Encoded):
+        if isinstance(self.place, QuantizedTensor):
             return self.place[rows]
         if isinstance(self.place, torch.Tensor):
             return cut(self.place, rows).clone(memory_format=torch.contiguous_format)
@@ -137,7 +137,8 @@ def open_base(folder: Path) -> dict[str, Stored]:
         return files[key].read(rows)
 
     return {key: files[key] for key in found.plain} | {
-        key: Stored(dtype, one.shape, Encoded(one, read)) for key, one in found.quantized.items()
+        key: Stored(dtype, one.shape, QuantizedTensor(one, read))
+        for key, one in found.quantized.items()
     }
 
 

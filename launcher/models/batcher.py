@@ -21,7 +21,7 @@ _DELTA_RULE_CHUNK = 64
 
 
 @dataclass
-class Sequences:
+class JoinedSequences:
     """End to end, without padding. The tensors have one value for each token."""
 
     ids: Tensor
@@ -41,7 +41,7 @@ class Sequences:
         device: torch.device,
         lengths: Sequence[int] = (),
         sharing: Sequence[Hashable] | None = None,
-    ) -> tuple["Sequences", np.ndarray]:
+    ) -> tuple["JoinedSequences", np.ndarray]:
         """Also gives each token's place. Inputs with equal `sharing` share their prefixes."""
         sizes = [len(ids) for ids in inputs]
         if sharing is None:
@@ -80,7 +80,10 @@ class Batcher:
             self.language.set_attn_implementation(wanted)
 
     def run(
-        self, call: Callable[..., Tensor], batch: Sequences, wanted: Tensor | slice = slice(None)
+        self,
+        call: Callable[..., Tensor],
+        batch: JoinedSequences,
+        wanted: Tensor | slice = slice(None),
     ) -> Tensor:
         """What `call` gives for the `wanted` tokens. It takes the keywords of a model."""
         if self.mode == "packed":
@@ -97,7 +100,7 @@ class Batcher:
         with self.own_lengths.of(batch.lengths, row_numbers(ids)):
             return call(**inputs)[batch.owners[wanted], batch.positions[wanted]]
 
-    def _packed(self, batch: Sequences) -> dict[str, Any]:
+    def _packed(self, batch: JoinedSequences) -> dict[str, Any]:
         packing = batch.packing
         packing.causal = self.causal
         inputs = {
@@ -107,7 +110,7 @@ class Batcher:
         }
         return inputs | (boundaries(batch) if self.recurrent else {})
 
-    def _one_by_one(self, call: Callable[..., Tensor], batch: Sequences) -> Tensor:
+    def _one_by_one(self, call: Callable[..., Tensor], batch: JoinedSequences) -> Tensor:
         def alone(ids: Tensor) -> Tensor:
             with self.own_lengths.of([len(ids)], row_numbers(ids[None])):
                 return call(input_ids=ids[None])[0]
@@ -119,7 +122,7 @@ class Batcher:
         return outputs
 
 
-def boundaries(batch: Sequences) -> dict[str, Any]:
+def boundaries(batch: JoinedSequences) -> dict[str, Any]:
     """What transformers hands to the kernels of convolutions, Mamba and the delta rule."""
     edges, _ = batch.packing.edges(batch.ids.device)
     longest = max(batch.packing.lengths)

@@ -19,7 +19,7 @@ _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -
 
 
 @dataclass(frozen=True, eq=False)
-class Encoded:
+class QuantizedTensor:
     """A weight of which nothing is read until it is sliced."""
 
     stored: Quantized
@@ -68,7 +68,7 @@ def forget_quantization(config: Any) -> None:
             vars(part).pop(key, None)
 
 
-def _scaled(weight: Encoded, rows: slice) -> Tensor:
+def _scaled(weight: QuantizedTensor, rows: slice) -> Tensor:
     codes, (height, width) = weight.part("codes", rows), weight.stored.block
     values = codes.float() if codes.is_floating_point() else _fp4(codes)
     *experts, all_rows, columns = weight.stored.shape
@@ -86,7 +86,7 @@ def _scaled(weight: Encoded, rows: slice) -> Tensor:
     return values * by_row.repeat_interleave(width, -1)[..., :columns]
 
 
-def _mxfp4(weight: Encoded, rows: slice) -> Tensor:
+def _mxfp4(weight: QuantizedTensor, rows: slice) -> Tensor:
     values = _fp4(weight.part("codes", rows)) * _factors(weight.part("scales", rows))[..., None]
     return values.flatten(-2).transpose(1, 2).contiguous()
 
@@ -106,11 +106,11 @@ def _factors(scales: Tensor) -> Tensor:
     return (scales.float() - 127).exp2() if scales.dtype == torch.uint8 else scales.float()
 
 
-def _int8(weight: Encoded, rows: slice) -> Tensor:
+def _int8(weight: QuantizedTensor, rows: slice) -> Tensor:
     return weight.part("codes", rows) * (weight.part("scales", rows).float()[:, None] / 127)
 
 
-def _four_bit(weight: Encoded, rows: slice) -> Tensor:
+def _four_bit(weight: QuantizedTensor, rows: slice) -> Tensor:
     """Its blocks run through the flattened tensor, and their scales may be quantized in turn."""
     state, columns = weight.stored.state, weight.stored.shape[1]
     start, stop, size = rows.start * columns, rows.stop * columns, state["blocksize"]

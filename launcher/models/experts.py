@@ -68,7 +68,7 @@ def grouping_warnings(model: nn.Module, device: torch.device) -> list[str]:
 
 
 def is_fused_experts(module: nn.Module) -> bool:
-    """Whether these are experts, bare or in PEFT's wrappers, that go the lean way."""
+    """Whether these are experts, bare or in PEFT's wrappers, that are computed expert by expert."""
     wrappers, base = parameter_wrappers(module)
     layout = _layout(base)
     if layout is None or any("forward" in vars(one.base_layer) for one in wrappers):
@@ -127,7 +127,7 @@ def _projections(module: nn.Module) -> tuple[Projection, Projection] | None:
 
 
 def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    outputs = _lean(module, *args, **kwargs)
+    outputs = _by_expert(module, *args, **kwargs)
     if outputs is not None:
         return outputs
     other = _recomputed if _adapts_experts(module) else type(module).forward
@@ -141,7 +141,7 @@ def _recomputed(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return checkpoint(forward, *args, use_reentrant=False)
 
 
-def _lean(module: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor | None:
+def _by_expert(module: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor | None:
     """None if this is not the plain case."""
     base = parameter_wrappers(module)[1]
     if kwargs:
@@ -205,7 +205,7 @@ def _agrees(base: nn.Module, adapted: list[str], *kind: object) -> bool:
     for name in adapted:
         small = lora_parameter(small, name, rank=3, alpha=5)
     return agree(
-        lambda trial, inputs: _lean(trial.experts, *trial.arguments(inputs)),
+        lambda trial, inputs: _by_expert(trial.experts, *trial.arguments(inputs)),
         _Trial(small, shape[0], routed),
         (shape[1 if layout.transposed else 2],),
         torch.float32,

@@ -13,7 +13,7 @@ from transformers import BitsAndBytesConfig, PreTrainedModel
 from transformers.quantizers import AutoHfQuantizer
 
 from launcher.artifacts.quantization import Held
-from launcher.models.dequantizing import Encoded
+from launcher.models.dequantizing import QuantizedTensor
 from launcher.models.unquantizable import unquantizable
 from launcher.models.weights import Weights, unmap
 
@@ -64,11 +64,13 @@ def _linear_weight(
     return weight if isinstance(plain, nn.Linear) else weight.T.contiguous()
 
 
-def _four_bit(layer: Any, source: Encoded | Callable[[], Tensor], device: torch.device) -> Tensor:
+def _four_bit(
+    layer: Any, source: QuantizedTensor | Callable[[], Tensor], device: torch.device
+) -> Tensor:
     """The packed weight. Its scales stay with the layer, where they outlive any sharding."""
     from bitsandbytes.functional import QuantState, quantize_4bit
 
-    if isinstance(source, Encoded):
+    if isinstance(source, QuantizedTensor):
         name, keys = source.stored.parts["codes"], source.stored.parts
         parts = {keys[role].removeprefix(f"{name}."): source.part(role) for role in keys}
         packed = parts.pop(name).view(torch.uint8).view(-1, 1)
@@ -81,10 +83,12 @@ def _four_bit(layer: Any, source: Encoded | Callable[[], Tensor], device: torch.
     return packed.to(device)
 
 
-def _int8(layer: Any, source: Encoded | Callable[[], Tensor], device: torch.device) -> Tensor:
+def _int8(
+    layer: Any, source: QuantizedTensor | Callable[[], Tensor], device: torch.device
+) -> Tensor:
     from bitsandbytes.functional import int8_vectorwise_quant
 
-    if isinstance(source, Encoded):
+    if isinstance(source, QuantizedTensor):
         codes, scales = source.part("codes"), source.part("scales").float()
     else:
         codes, scales, _ = int8_vectorwise_quant(source().half())

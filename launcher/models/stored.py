@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from launcher.artifacts import quantization
 from launcher.artifacts.files import weight_files, whole_weights
-from launcher.models.dequantizing import Encoded
+from launcher.models.dequantizing import QuantizedTensor
 from launcher.models.weights import State
 
 _MOST_TENSORS, _VALUES = 1024, 256
@@ -44,7 +44,9 @@ def state(folder: Path, found: quantization.Layout, transposed: Collection[str] 
     def read(key: str, rows: slice) -> torch.Tensor:
         return mapped[key][rows] if mapped[key].ndim else mapped[key]
 
-    encoded = {key: Encoded(one, read, key in transposed) for key, one in found.quantized.items()}
+    encoded = {
+        key: QuantizedTensor(one, read, key in transposed) for key, one in found.quantized.items()
+    }
     return {**{key: mapped[key] for key in found.plain}, **encoded}
 
 

@@ -28,9 +28,9 @@ from launcher.compat.transformers import (
     was_converted,
 )
 from launcher.errors import InputError, RunError
-from launcher.models.dequantizing import Encoded
+from launcher.models.dequantizing import QuantizedTensor
 
-State = dict[str, Tensor | Encoded]
+State = dict[str, Tensor | QuantizedTensor]
 """A checkpoint's tensors, by their keys."""
 
 
@@ -41,7 +41,7 @@ class Weights:
     dtypes: dict[Tensor, torch.dtype] = field(default_factory=dict)
     fusions: dict[Tensor, Callable[[], Tensor]] = field(default_factory=dict)
     """For each placeholder, what stacks, dequantizes or quantizes the values that it stands for."""
-    encoded: dict[Tensor, Encoded] = field(default_factory=dict)
+    encoded: dict[Tensor, QuantizedTensor] = field(default_factory=dict)
     """The parameters that are one quantized tensor of the checkpoint."""
 
     def value(self, parameter: Tensor) -> Tensor:
@@ -107,7 +107,7 @@ def load_lazily(
 def _load_whole(
     load: Callable[..., nn.Module], dtype: torch.dtype, state: State | None
 ) -> tuple[nn.Module, Weights]:
-    encoded = {key: one for key, one in (state or {}).items() if isinstance(one, Encoded)}
+    encoded = {key: one for key, one in (state or {}).items() if isinstance(one, QuantizedTensor)}
     decoded = {key: one.whole(dtype) for key, one in encoded.items()}
     model = load(state_dict=state | decoded) if state else load()
     origins = {decoded[key].data_ptr(): one for key, one in encoded.items()}
@@ -123,7 +123,7 @@ class _Postponed:
         self.dtype = dtype
         self.dtypes: dict[int, torch.dtype] = {}
         self.fusions: dict[int, Callable[[], Tensor]] = {}
-        self.encoded: dict[int, Encoded] = {}
+        self.encoded: dict[int, QuantizedTensor] = {}
         self.converted = False
 
     def run(self, load: Callable[..., nn.Module], state: State | None) -> tuple[nn.Module, Weights]:
@@ -148,7 +148,7 @@ class _Postponed:
                 weights.place(buffer, "cpu")
         return model, weights
 
-    def _stand_in(self, stored: Tensor | Encoded) -> Tensor:
+    def _stand_in(self, stored: Tensor | QuantizedTensor) -> Tensor:
         if isinstance(stored, Tensor):
             return stored
         tensor = placeholder(torch.empty(stored.shape, device="meta"), self.dtype)
@@ -199,7 +199,7 @@ def _starts_with_nan(tensor: Tensor) -> bool:
     return bool(tensor.numel() and tensor[(0,) * tensor.ndim].isnan())
 
 
-def _decoded(weight: Encoded, dtype: torch.dtype) -> Tensor:
+def _decoded(weight: QuantizedTensor, dtype: torch.dtype) -> Tensor:
     values = weight.whole(dtype)
     unmap(weight.part("codes"))
     return values

@@ -83,7 +83,7 @@ class JobMarks(BaseModel):
     restarts: int
 
 
-class Origin(BaseModel):
+class JobOrigin(BaseModel):
     """What tells a submission's jobs from others with the same ids."""
 
     folder: Path
@@ -106,7 +106,7 @@ class Submission(BaseModel):
     """Stages without a Slurm job run in the process that holds the folder's lock."""
     borrowed: str | None = None
     """The job that is the user's own allocation, if any."""
-    origin: Origin | None = None
+    origin: JobOrigin | None = None
     known_stages: list[Stage] = Field(default_factory=lambda: list(released.STAGES))
     """The whole table. Earlier submissions may have left logs and records of any of these."""
 

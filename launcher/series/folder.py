@@ -155,7 +155,7 @@ class Series:
         return history
 
     def lock(self, name: str) -> AbstractContextManager[None]:
-        """It gives no warning, which cron would mail at every tick. The runs carry it."""
+        """It gives no warning, which cron would mail at every call. The runs carry it."""
         return locks.held(self.path / ".locks" / name, warn=None)
 
     def decision_lock(self) -> AbstractContextManager[None]:

@@ -10,30 +10,30 @@ from launcher.runs.folder import RunFolder
 from launcher.runs.records import Stage
 from launcher.stages import endings
 from launcher.stages.status import Status, status
-from launcher.stages.stored_jobs import CannotTell, StoredJobs, Survey
+from launcher.stages.stored_jobs import CannotTell, JobSurvey, StoredJobs
 from launcher.stages.waiting import Watch
 
 
 def cancel(run: RunFolder, patience: float = 120, force: bool = False) -> Status:
     """With `force`, a run also ends where it cannot be told whether its job is alive."""
     with locks.submitting(run):
-        survey, doubted = Survey([run]), False
+        survey, unconfirmed = JobSurvey([run]), False
         try:
             now = status(run, strict=True, survey=survey)
         except CannotTell:
             if not force:
                 raise
-            now, doubted = status(run, survey=survey), True
+            now, unconfirmed = status(run, survey=survey), True
         if now.active:
             # The marker reaches a supervisor on any host, and keeps it from requeueing.
             atomic.write_text(run.cancel_marker, "")
             _cancel_at_once(StoredJobs.of(run, survey), now)
     if now.active:
-        now = _await_end(run, time.monotonic() + patience, doubted)
+        now = _await_end(run, time.monotonic() + patience, unconfirmed)
     if now.active and run.is_cancelled():
         jobs = StoredJobs.of(run)
         jobs.cancel(set(jobs.submission.jobs.values()) - {jobs.submission.borrowed or ""})
-        if doubted and not jobs.shows_life():
+        if unconfirmed and not jobs.shows_life():
             _give_up(run, now.stage)
             now = status(run)
     settle(run)
@@ -55,10 +55,10 @@ def _cancel_at_once(jobs: StoredJobs, now: Status) -> None:
     jobs.cancel(ids)
 
 
-def _await_end(run: RunFolder, deadline: float, doubted: bool) -> Status:
+def _await_end(run: RunFolder, deadline: float, unconfirmed: bool) -> Status:
     watch = Watch(run)
     while (now := watch.look()).active and time.monotonic() < deadline:
-        if doubted and not StoredJobs.of(run).shows_life():
+        if unconfirmed and not StoredJobs.of(run).shows_life():
             break
         watch.sleep(deadline)
     return now
@@ -76,7 +76,7 @@ def _give_up(run: RunFolder, stage: Stage) -> None:
 def settle(run: RunFolder) -> None:
     """Write down how a run ended, if its job could not, so that Slurm need not be asked again."""
     with locks.submitting(run):
-        now = status(run, survey=(survey := Survey([run])))
+        now = status(run, survey=(survey := JobSurvey([run])))
         if now.active:
             return
         withdraw_waiting_jobs(run, survey=survey)
@@ -88,7 +88,7 @@ def settle(run: RunFolder) -> None:
 
 
 def withdraw_waiting_jobs(
-    run: RunFolder, after: Stage | None = None, survey: Survey | None = None
+    run: RunFolder, after: Stage | None = None, survey: JobSurvey | None = None
 ) -> None:
     """Take from the queue the jobs of a run that has ended. Not every site does that itself."""
     jobs = StoredJobs.of(run, survey)

@@ -1,8 +1,6 @@
 """What the next attempt does differently after one has run out of memory. No torch."""
 
 from launcher.config.schema import Config
-from launcher.data.batches import assign, step_examples
-from launcher.data.cache import Prepared
 from launcher.runs import metrics
 from launcher.runs.folder import RunFolder, Setup
 from launcher.runs.plan import Plan, Strategy
@@ -19,13 +17,18 @@ def next_strategy(run: RunFolder, last: Attempt) -> Strategy | None:
     failed = strategy.repeated(config, plan, last.layout, setup.choice, last)
     reached = memory.micro_batch_tokens(config, plan.size, last.layout, failed, longest)
     step = metrics.progress(run.metrics).step + 1
-    if step <= setup.steps and not config.federated and Prepared.exists(plan.data.cache):
+    if step <= setup.steps and not config.federated:
         reached = min(reached, _most_tokens(config, plan, setup, step, reached))
     return strategy.with_less_memory(config, plan, last.layout, failed, longest, reached)
 
 
 def _most_tokens(config: Config, plan: Plan, setup: Setup, step: int, budget: int) -> int:
-    """In a micro-batch of that step."""
+    """In a micro-batch of that step, as far as the token cache tells it."""
+    from launcher.data.batches import assign, step_examples  # `status` must not wait for numpy.
+    from launcher.data.cache import Prepared
+
+    if not Prepared.exists(plan.data.cache):
+        return budget
     examples = Prepared(plan.data.cache).train
     indices = step_examples(config.train, len(examples), step, config.data.shuffle)
     lengths: list[int] = examples.lengths[indices].tolist()

@@ -15,7 +15,7 @@ from launcher.runs.attempts import Mailbox
 from launcher.runs.folder import RunFolder, Setup
 from launcher.runs.records import Attempt, Fault, Stage, StageRecord, State
 from launcher.stages import endings, table
-from launcher.stages.stored_jobs import CannotTell, StoredJobs, Survey
+from launcher.stages.stored_jobs import CannotTell, JobSurvey, StoredJobs
 
 
 class StageStatus(BaseModel):
@@ -98,7 +98,7 @@ class Status(BaseModel):
         return self.state in ("pending", "running")
 
 
-def status(run: RunFolder, strict: bool = False, survey: Survey | None = None) -> Status:
+def status(run: RunFolder, strict: bool = False, survey: JobSurvey | None = None) -> Status:
     """With `strict`, it raises where it cannot tell whether a job is alive.
 
     Runs that share a survey share one question to Slurm.
@@ -111,11 +111,11 @@ def status(run: RunFolder, strict: bool = False, survey: Survey | None = None) -
         if stage.state == "completed" or not (before := _current(stages)):
             try:
                 stage = _looked_into(run, jobs, stage)
-            except CannotTell as doubt:
+            except CannotTell as unknown:
                 if strict:
                     raise
                 stage.reason = "last known state: cannot tell whether its job is alive"
-                state_warnings.append(str(doubt))
+                state_warnings.append(str(unknown))
         elif before.state in ("failed", "stopped"):
             stage.state, stage.reason = "stopped", f"{before.name} did not finish"
         else:

@@ -21,7 +21,7 @@ from launcher.errors import InputError, RunError
 from launcher.migrations import runs as released
 from launcher.runs.attempts import Mailbox
 from launcher.runs.folder import RunFolder
-from launcher.runs.records import JobMarks, Origin, Submission
+from launcher.runs.records import JobMarks, JobOrigin, Submission
 
 _SILENT_AFTER = 180
 """Seconds. Ranks write a heartbeat at least once a minute, and NFS may show it a minute late."""
@@ -38,7 +38,9 @@ def note_origin(run: RunFolder, submission: Submission, cluster: str | None = No
         return
     if submission.borrowed:
         cluster = os.environ.get("SLURM_CLUSTER_NAME", cluster)
-    origin = Origin(folder=run.path, inode=run.path.stat().st_ino, uid=os.getuid(), cluster=cluster)
+    origin = JobOrigin(
+        folder=run.path, inode=run.path.stat().st_ino, uid=os.getuid(), cluster=cluster
+    )
     # The names are Slurm's, which a site's filter may have changed. Without them, a job is still
     # known by what it shows.
     with suppress(slurm.SlurmError):
@@ -49,7 +51,7 @@ def note_origin(run: RunFolder, submission: Submission, cluster: str | None = No
     submission.origin = origin
 
 
-class Survey:
+class JobSurvey:
     """What Slurm says of the jobs of many runs at one moment, from one squeue for each cluster."""
 
     def __init__(self, runs: Iterable[RunFolder] = ()) -> None:
@@ -93,20 +95,20 @@ class StoredJobs:
 
     run: RunFolder
     submission: Submission
-    survey: Survey
+    survey: JobSurvey
 
     @classmethod
-    def of(cls, run: RunFolder, survey: Survey | None = None) -> "StoredJobs":
-        return cls(run, run.submission(), survey or Survey())
+    def of(cls, run: RunFolder, survey: JobSurvey | None = None) -> "StoredJobs":
+        return cls(run, run.submission(), survey or JobSurvey())
 
     @cached_property
-    def origin(self) -> Origin:
+    def origin(self) -> JobOrigin:
         if self.submission.origin:
             return self.submission.origin
         output = self.run.path
         with suppress(InputError, KeyError, TypeError):
             output = Path(self.run.settings().root["output"])
-        return Origin.model_validate(released.origin(output, self.run.state))
+        return JobOrigin.model_validate(released.origin(output, self.run.state))
 
     @cached_property
     def in_place(self) -> bool:
@@ -135,10 +137,10 @@ class StoredJobs:
                 self._require_gone(job_id, hidden=job is None)
                 return None
         except slurm.OtherCluster as error:
-            raise self._doubt(job_id, str(error), "Give the command there") from None
+            raise self._cannot_tell(job_id, str(error), "Give the command there") from None
         except slurm.SlurmError as error:
             advice = "Try again, on a login node of its cluster"
-            raise self._doubt(job_id, f"Slurm does not answer ({error})", advice) from None
+            raise self._cannot_tell(job_id, f"Slurm does not answer ({error})", advice) from None
         if job.alive:
             self._require_agreement(job)
         return job
@@ -202,18 +204,20 @@ class StoredJobs:
             why = "a requeued job has that id, and does not show which run it is for"
         else:
             return
-        raise self._doubt(job.id, why, f"If it is this run's, end it with `scancel {job.handle}`")
+        raise self._cannot_tell(
+            job.id, why, f"If it is this run's, end it with `scancel {job.handle}`"
+        )
 
     def _require_gone(self, job_id: str, hidden: bool) -> None:
         cluster = slurm.settings(self.origin.cluster)
         if hidden and cluster.private and os.getuid() not in (0, self.origin.uid):
             owner = user_name(self.origin.uid)
             why = f"it belongs to {owner}, and this cluster hides other users' jobs"
-            raise self._doubt(job_id, why, f"Ask {owner}")
+            raise self._cannot_tell(job_id, why, f"Ask {owner}")
         # Clusters that were set up from one template have the same name.
         if cluster.controller != self.origin.controller and self.in_place and self.shows_life():
             why = f"the cluster {cluster.name} does not have it, but its ranks were just at work"
-            raise self._doubt(job_id, why, "Give the command on the cluster that runs it")
+            raise self._cannot_tell(job_id, why, "Give the command on the cluster that runs it")
 
     def _logs_here(self, job: slurm.ListedJob) -> bool:
         folder = Path(job.log).parent
@@ -225,7 +229,7 @@ class StoredJobs:
     def _is_older(self, job: slurm.ListedJob) -> bool:
         return job.submitted <= self.origin.time + _CLOCKS_DIFFER
 
-    def _doubt(self, job_id: str, why: str, advice: str) -> CannotTell:
+    def _cannot_tell(self, job_id: str, why: str, advice: str) -> CannotTell:
         silence = self.silence()
         sign = "" if silence is None else f" Its last heartbeat is {format_duration(silence)} old."
         return CannotTell(

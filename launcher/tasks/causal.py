@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from launcher.models.batcher import Batcher, Sequences, holders
+from launcher.models.batcher import Batcher, JoinedSequences, holders
 from launcher.models.full import Full
 from launcher.models.head import Head
 from launcher.models.precision import autocast
@@ -26,7 +26,7 @@ Row = tuple[np.ndarray, np.ndarray]
 
 @dataclass
 class MicroBatch:
-    sequences: Sequences
+    sequences: JoinedSequences
     predictors: Tensor
     """Where the token before each label is."""
     labels: Tensor
@@ -50,7 +50,7 @@ class MicroBatch:
         if sharing:
             inputs = [ids[: at.max(initial=1)] for ids, at in zip(inputs, wanted, strict=True)]
             kinds = [sharing(length) for length in lengths]
-        sequences, places = Sequences.of(inputs, device, lengths, kinds)
+        sequences, places = JoinedSequences.of(inputs, device, lengths, kinds)
         starts = np.cumsum([0, *map(len, inputs[:-1])])
         before = [start + where - 1 for start, where in zip(starts, wanted, strict=True)]
         return cls(

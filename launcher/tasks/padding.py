@@ -1,4 +1,4 @@
-"""Sequences as a padded batch with a mask and segment ids, as classifiers take them."""
+"""JoinedSequences as a padded batch with a mask and segment ids, as classifiers take them."""
 
 import inspect
 from collections.abc import Sequence

@@ -11,7 +11,7 @@ from launcher.artifacts import kinds
 from launcher.config.task import Pooling
 from launcher.data.cache import Part
 from launcher.models.batchable import Probe
-from launcher.models.batcher import Batcher, Sequences
+from launcher.models.batcher import Batcher, JoinedSequences
 from launcher.models.packing import Packing
 from launcher.models.precision import autocast
 from launcher.models.transfer import on_device
@@ -35,11 +35,11 @@ class Pooled(nn.Module):
     def base(self) -> Any:
         return self.model.get_base_model()
 
-    def batch(self, parts: Sequence[Part]) -> Sequences:
+    def batch(self, parts: Sequence[Part]) -> JoinedSequences:
         inputs = [part.ids for part in parts or [padding.filler(self.base)]]
-        return Sequences.of(inputs, self.device)[0]
+        return JoinedSequences.of(inputs, self.device)[0]
 
-    def forward(self, batch: Sequences, pool: bool = True) -> Tensor:
+    def forward(self, batch: JoinedSequences, pool: bool = True) -> Tensor:
         with autocast(self.device, self.dtype):
             hidden = self.batcher.run(self._hidden, batch)
         if not pool:
@@ -61,7 +61,7 @@ class Pooled(nn.Module):
     @torch.no_grad()
     def choose_batching(self, forward: Forward) -> Batching:
         def outputs(inputs: Sequence[np.ndarray]) -> tuple[Sequence[Tensor], Packing]:
-            batch, _ = Sequences.of(inputs, self.device)
+            batch, _ = JoinedSequences.of(inputs, self.device)
             return forward(batch, pool=False).split(batch.lengths), batch.packing
 
         return Probe(self.batcher, outputs, self.dtype).choose()

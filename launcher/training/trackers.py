@@ -32,12 +32,12 @@ _LAST_PAUSES = (1, 2, 4, 8)
 
 
 @dataclass
-class Ending:
+class TrackedOutcome:
     state: State = "completed"
 
 
 @contextmanager
-def following(run: RunFolder) -> Iterator[Ending]:
+def following(run: RunFolder) -> Iterator[TrackedOutcome]:
     """The block trains, and notes how that ended."""
     followers = {}
     for name in run.config().trackers.names:
@@ -52,7 +52,7 @@ def following(run: RunFolder) -> Iterator[Ending]:
         except OSError as error:
             line.close()
             events.warn(f"{name} could not be started: {error}")
-    ending = Ending()
+    ending = TrackedOutcome()
     try:
         yield ending
     except BaseException as error:

@@ -67,7 +67,8 @@ def test_activation_checkpointing_changes_nothing(engine, llama, expected, tmp_p
     ),
 )
 def test_architectures_are_packed_and_right(architecture, engine, tmp_path, capsys):
-    run = runs.new_run(tmp_path, tiny.model(tmp_path / "base", architecture))
+    base = tiny.model(tmp_path / "base", architecture)
+    run = runs.new_run(tmp_path, base, adapter={"target_modules": "all-linear"})
     assert runs.train(run, engine, 1 if engine == "ddp" else 2)
     assert "warning: this model" not in capsys.readouterr().out
     runs.assert_matches_reference(run, runs.by_reference(run))

@@ -91,7 +91,7 @@ def test_no_more_than_a_layer_is_whole_while_loading(engine):
 
 def most_layers_gathered(world, run):
     loop, counts = built(world, run), []
-    layers = blocks(loop.task.base)
+    layers = blocks(loop.task.batcher.model)
     weights = [layer.self_attn.q_proj.base_layer.weight for layer in layers]
 
     def count(*_):
@@ -126,7 +126,7 @@ def test_a_vision_tower_does_not_count_among_the_checkpointed_layers():
 def with_some_layers_checkpointed(world, run):
     def layer_runs_and_gradients(layers):
         loop, calls = built(world, run), Counter()
-        base = loop.task.base
+        base = loop.task.batcher.model
         if layers != 0:
             assembly._checkpoint_activations(base, layers)
         for number, layer in enumerate(blocks(base)):

@@ -42,7 +42,9 @@ def test_a_release_is_dequantized_only_as_each_weight_is_placed(name, tmp_path, 
     monkeypatch.setattr(dequantizing, "_AT_ONCE", 250)  # So that pieces begin inside blocks.
     release, twin = quantized.RELEASES[name](tmp_path)
     with monkeypatch.context() as patch:
-        patch.setattr(dequantizing.Encoded, "part", lambda *_: pytest.fail("read too early"))
+        patch.setattr(
+            dequantizing.QuantizedTensor, "part", lambda *_: pytest.fail("read too early")
+        )
         assert unplaced(release)[1].fusions
     for dtype in ("float32", "bfloat16"):
         ours, theirs = placed(release, dtype=dtype), placed(twin, dtype=dtype)
