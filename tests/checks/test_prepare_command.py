@@ -1,5 +1,6 @@
 import json
 from contextlib import nullcontext
+from unittest.mock import Mock
 
 import pytest
 
@@ -9,6 +10,7 @@ from launcher.data.cache import Prepared
 from launcher.errors import InputError, RunError
 from launcher.runs.folder import RunFolder
 from launcher.stages import execute, table
+from launcher.training import trackers
 from tests import tiny
 
 LONG = {"prompt": "Q", "completion": "A" * 2000}
@@ -41,7 +43,7 @@ def test_prepare_counts_and_checks_all_rows(large, command):
 
 def test_the_prepare_stage_logs_what_the_sample_missed(large, command, monkeypatch):
     # Training is beside the point, and would take most of the time.
-    monkeypatch.setattr(table, "_check_data", Mock(side_effect=RunError("no training")))
+    monkeypatch.setattr(trackers, "following", Mock(side_effect=RunError("no training")))
     command("submit", "run.yaml", "data.eval=eval.jsonl")
     log = (large / "run/logs/prepare.log").read_text()
     assert log.startswith("Tokenizing: ")
