@@ -56,7 +56,7 @@ def test_a_mistake_queues_no_job_on_a_real_cluster(cluster, llama, tmp_path):
     for override, said in {
         "slurm.partition=btach": r"command line: slurm.partition: .*invalid partition",
         "slurm.nodes=99": r"slurm.*: the cluster refuses",
-        "merge.slurm.memory=900T": r"merge.slurm.memory: the cluster refuses the merge job",
+        "merge.slurm.memory=900T": r"merge.slurm: the cluster refuses the merge job",
         "data.eval=test.jsonl": r"data.eval: .*no such file",
     }.items():
         assert re.search(said, run.cli("submit", run.config, override, code=2))
