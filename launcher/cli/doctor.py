@@ -32,7 +32,7 @@ def doctor(
         raise InputError(f"--queue-timeout: {error}.") from None
     overrides = overrides or []
     if config and "=" in config and not Path(config).is_file():
-        config, overrides = None, [config, *overrides]
+        overrides, config = [config, *overrides], None
     console = err if json else out
 
     def show(check: Diagnosis) -> None:

@@ -61,7 +61,7 @@ def parameters(request: JobRequest) -> dict[str, Any]:
         memory = request.memory
     gpus = ":".join(filter(None, [asked.gpu_type, str(asked.gpus_per_node)]))
     how = asked.gpu_request if asked.gpus_per_node else "none"
-    joined = {
+    joined: dict[str, list[Any]] = {
         "clusters": [asked.cluster],
         "gres": [how == "gres" and f"gpu:{gpus}", extra.pop("gres", None)],
         "gpus-per-node": [how == "gpus-per-node" and gpus],

@@ -26,7 +26,7 @@ def conflicts(config: Config) -> Iterator[Conflict]:
         yield ("engine.offload", "engine.type"), "needs a sharding engine: zero3 or fsdp."
     if config.model.revision and config.model.name.startswith("/"):
         yield ("model.revision", "model.name"), "is for hub models, but model.name is a folder."
-    yield from job_conflicts(slurm, config.merge and config.merge.slurm)
+    yield from job_conflicts(slurm, config.merge.slurm if config.merge else None)
     yield from task_types.conflicts(config)
     yield from series_rules.conflicts(config)
     yield from _federated_conflicts(config)

@@ -36,7 +36,7 @@ class SideJob(Resources):
 def side_job(slurm: SlurmConfig | None, own: Resources | None = None) -> SideJob:
     """The site's settings without training's size, under `slurm.side_jobs`, under `merge.slurm`."""
     site = slurm or SlurmConfig()
-    values = site.model_dump(include=_OF_THE_SITE) | {
+    values: dict[str, Any] = site.model_dump(include=_OF_THE_SITE) | {
         "time": site.time and min(site.time, 4 * 3600),
         "env": site.env,
         "sbatch": {k: v for k, v in site.sbatch.items() if v is False or not is_size(k)},
@@ -54,7 +54,8 @@ def side_job(slurm: SlurmConfig | None, own: Resources | None = None) -> SideJob
     concessions = [] if "constraint" in named else [{"constraint": same.constraint}]
     concessions += [] if "gpus_per_node" in named else _gpus_of(same)
     key = "merge.slurm" if own else SHARED
-    return SideJob.model_construct(**values, key=key, concessions=concessions)
+    values |= {"key": key, "concessions": concessions}
+    return SideJob.model_construct(**values)
 
 
 def is_inline(config: Config) -> bool:
@@ -68,7 +69,7 @@ def in_the_train_job(config: Config) -> SideJob:
 
 
 def of_merge(config: Config) -> SideJob:
-    job = side_job(config.slurm, config.merge and config.merge.slurm)
+    job = side_job(config.slurm, config.merge.slurm if config.merge else None)
     on_gpu = bool(config.merge and config.merge.device != "cpu")
     return job.model_copy(update={"computes_on_gpus": on_gpu})
 
@@ -97,7 +98,7 @@ def of_evaluation(config: Config) -> SideJob:
         changes["key"] = SHARED
         changes |= slurm.model_dump(include={"gpu_type", "constraint"})
     else:
-        job, time = side_job(slurm), time or (shared and shared.time)
+        job, time = side_job(slurm), time or (shared.time if shared else None)
     changes["concessions"] = [c for c in job.concessions if c.get("gpus_per_node", gpus) >= gpus]
     changes |= {"gpus_per_node": max(gpus, job.gpus_per_node), "time": time or slurm.time}
     return job.model_copy(update=changes)

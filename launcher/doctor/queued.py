@@ -47,7 +47,8 @@ def request(config: Config, scratch: Scratch) -> tuple[Diagnosis, JobRequest | N
         supervises=True,
     )
     problems: list[str] = []
-    job, warnings = None, []
+    warnings: list[str] = []
+    job = None
     try:
         admission.check_request(config, every=True)
     except InputError as error:

@@ -104,7 +104,7 @@ def _variables(
 ) -> tuple[list[str], list[str]]:
     """`NAME=value` for what `retrain` needs of this environment, and warnings of the rest."""
     shared = config.slurm and config.slurm.side_resources
-    jobs = filter(None, (config.slurm, shared, config.merge and config.merge.slurm))
+    jobs = filter(None, (config.slurm, shared, config.merge.slurm if config.merge else None))
     inherited = {name for job in jobs for name, value in job.env.items() if value is None}
     with variables_used() as named:
         load(config_file, overrides)

@@ -56,7 +56,8 @@ def doctor(
                 scratch.post(verdict)
                 verdicts.update()
                 scratch.post(login.examine(config))
-                job = wanted and queued.QueuedJob(loaded, scratch, wanted, queue_timeout, say)
+                if wanted:
+                    job = queued.QueuedJob(loaded, scratch, wanted, queue_timeout, say)
             else:
                 job = LocalJob(scratch)
             verdicts.update()
