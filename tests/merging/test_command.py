@@ -133,6 +133,7 @@ def test_a_queued_merge_needs_the_flag_before_it_waits(
 ):
     jobs = []
     monkeypatch.setattr(queued, "queue_command", lambda words, *_, **__: jobs.append(words))
+    monkeypatch.setattr(queued, "check_resources", lambda _: None)  # It looks for sbatch.
     (site := tmp_path / "site.yaml").write_text("slurm: {time: 10m}\n")
     base, witness = own_code
     words = [lora, "--base", base, "--output", tmp_path / "out", "--config", site]

@@ -97,7 +97,7 @@ def test_restart_leaves_a_live_run_alone_whatever_is_damaged(
     shown = slurm.ListedJob("12", "12", "c", "RUNNING", "None", "a", log, "/", os.getuid(), 0, 0)
     alive = {"12": shown}
     monkeypatch.setattr(slurm, "listed", lambda *_: alive)
-    monkeypatch.setattr(slurm, "settings", lambda _: slurm.Settings("c", "login", False))
+    monkeypatch.setattr(slurm, "settings", lambda _: slurm.ClusterSettings("c", "login", False))
     monkeypatch.setattr(slurm, "accounted", lambda *_: None)
     config = loaded(run)
     damage.cut_short((as_released(run) if released else run).record_file(name))
