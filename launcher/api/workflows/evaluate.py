@@ -22,7 +22,9 @@ from launcher.runs.folder import RunFolder
 from launcher.series.folder import Series
 from launcher.stages.settings import as_begun, with_all_plugins
 
-_MAY_HOLD_SECRETS = re.compile(r"\s*(retrain|merge|slurm\s*=|slurm\.env)")
+_MAY_HOLD_SECRETS = re.compile(
+    r"\s*(retrain|merge|slurm\s*=|slurm\.env|slurm\.side_jobs.*env)", re.DOTALL
+)
 
 
 def evaluate(
