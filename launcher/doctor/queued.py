@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from launcher.cluster import admission, jobs, slurm, topology
+from launcher.cluster import admission, environment, jobs, slurm, topology
 from launcher.cluster.scripts import JobRequest
 from launcher.config.fields import format_duration
 from launcher.config.loading import Loaded
@@ -86,6 +86,7 @@ class QueuedJob:
         self._loaded, self._scratch, self._wanted = loaded, scratch, wanted
         self._queue_timeout, self._say = queue_timeout, say
         self.id: str | None = None
+        self._cluster = environment.cluster_for(wanted.resources)
         self._pauses, self._next_question = slurm.pauses(_LONGEST_PAUSE), math.inf
         self._deadline, self._started, self._reason = math.inf, False, ""
 
@@ -149,11 +150,11 @@ class QueuedJob:
 
     def _ask(self) -> slurm.SlurmJob | None:
         assert self.id
-        return slurm.job(self.id, self._wanted.resources.cluster)
+        return slurm.job(self.id, self._cluster)
 
     def _cancel(self) -> None:
         assert self.id
-        slurm.cancel([self.id], self._wanted.resources.cluster)
+        slurm.cancel([self.id], self._cluster)
 
     def _note_start(self) -> None:
         if not self._started:

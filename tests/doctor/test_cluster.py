@@ -175,3 +175,15 @@ def test_a_disk_without_flock_is_no_failure(doctor, cluster, failing_flock):
     checks = doctor(doctor.config(slurm=slurm), code=1, cluster=cluster)
     assert checks["locks"]["status"] == "ok"
     assert "Lease files stand in for flock on node1 and node2" in checks["locks"]["message"]
+
+
+@pytest.mark.slow
+def test_its_job_is_followed_to_the_cluster_that_a_variable_names(doctor, new_cluster):
+    cluster = new_cluster(sister="other")
+    held = ("sbatch", "--parsable", "--hold", "--output=/dev/null", "--wrap=true")
+    others = {cluster.run(*held).strip().partition(";")[0] for _ in range(10)}
+    config = doctor.config(slurm={"sbatch": {"hold": True}})
+    doctor(config, "--queue-timeout=1s", code=1, cluster=cluster, env={"SLURM_CLUSTERS": "other"})
+    assert doctor.report["job"] in others
+    assert set(cluster.run("squeue", "--noheader", "--format=%i").split()) == others
+    assert not jobs(cluster.sister)
