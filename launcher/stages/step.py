@@ -1,7 +1,7 @@
 """A stage without ranks as one srun step, in the interpreter or container that the config names.
 
 The job's batch script watches it from outside, where Slurm's commands are. The step writes to the
-stage's log, but tells of a fault on srun's output, since a shared disk may show a file late.
+stage's log, but tells how it ended on srun's output, since a shared disk may show a file late.
 """
 
 import os
@@ -30,6 +30,9 @@ from launcher.stages.signals import Received, noting_stop_signals
 from launcher.stages.train import RESUME, StageOutcome
 
 _MARK = "launcher-fault: "
+_DONE = "launcher-step: done\n"
+"""An exit code proves nothing: a wrapper may end well though Python has died or never ran."""
+_REDIRECTS = re.compile(r"--(output|error)=|-[oe]")
 
 
 def carry_out(run: RunFolder, stage: Stage, job: str, resources: SideJob) -> StageOutcome:
@@ -67,7 +70,7 @@ def _attempt(run: RunFolder, stage: Stage, resources: SideJob, received: Receive
         f"--cpus-per-task={allocated_cpus()}",
         # An interactive shell is itself a step, which holds the job's CPUs.
         *(["--overlap"] if "SLURM_STEP_ID" in os.environ else []),
-        *srun_options(resources),
+        *(option for option in srun_options(resources) if not _REDIRECTS.match(option)),
         *prefix.python(resources),
         *("-u", "-m", "launcher.stages.step", str(run.path), stage),
     ]
@@ -87,8 +90,8 @@ def _attempt(run: RunFolder, stage: Stage, resources: SideJob, received: Receive
         with suppress(ValueError):  # It was killed as it wrote.
             return Fault.model_validate_json(account.splitlines()[0])
     with suppress(OSError):
-        print(said, end="", flush=True)
-    if srun.returncode == 0 and not interrupted:
+        print(said.replace(_DONE, ""), end="", flush=True)
+    if srun.returncode == 0 and _DONE in said and not interrupted:
         return None
     if interrupted:
         return Fault(kind="stop", message="the job was told to stop")
@@ -111,9 +114,12 @@ def _silent_end(stage: Stage, key: str, said: str, code: int) -> Fault:
         how = signal.strsignal(code - 128 if 128 < code < 160 else signal.SIGKILL)
         advice = f"If the node ran out of memory, raise memory under {key}. Then submit again."
         return Fault(kind="killed", message=f"the {stage} process died: {how}", advice=advice)
+    how = f"with code {code}" if code else "with code 0 before its work was done"
     return Fault(
         kind="error",
-        message=f"the {stage} step ended with code {code}: {' '.join(said.splitlines()[-3:])}",
+        message=": ".join(
+            filter(None, [f"the {stage} step ended {how}", " ".join(said.splitlines()[-3:])])
+        ),
         advice=f"Check srun and python under {key}, and that the nodes see this Python.",
     )
 
@@ -136,6 +142,7 @@ def main(folder: str, stage: Stage) -> None:
             environment.settle_in(1)
             with events.listening(warnings.recorder(run)):
                 table.spec(stage).work(run)
+            print(_DONE, end="", file=account, flush=True)
             return
     except Exception as error:
         if not isinstance(error, InputError | RunError):
