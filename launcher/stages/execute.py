@@ -37,6 +37,8 @@ class _Place:
     job: str | None
     inline: bool
     """Whether the job has training's resources, and not those of a stage without ranks."""
+    steps: bool = True
+    """Whether this process may call srun. A rank of another launcher is inside a step itself."""
 
 
 def job(folder: str, stage: Stage, inline: bool = False) -> None:
@@ -68,9 +70,11 @@ def job(folder: str, stage: Stage, inline: bool = False) -> None:
     sys.exit(1)
 
 
-def foreground(run: RunFolder, training: Supervisor, job_id: str | None) -> None:
+def foreground(
+    run: RunFolder, training: Supervisor, job_id: str | None, steps: bool = True
+) -> None:
     """Carry out the stages that no job was queued for. The caller holds the folder's lock."""
-    _carried_out(run, _Place(training, job_id, inline=True))
+    _carried_out(run, _Place(training, job_id, inline=True, steps=steps))
 
 
 def unfinished(run: RunFolder, job_id: str | None) -> list[Stage]:
@@ -170,7 +174,7 @@ def _done(run: RunFolder, stage: Stage, place: _Place) -> StageOutcome:
     )
     if lacking and (outcome := _done(run, lacking, place)).state != "completed":
         return outcome
-    if place.job and not spec.has_ranks:
+    if place.job and place.steps and not spec.has_ranks:
         resources = side_jobs.in_the_train_job(config) if place.inline else spec.resources(config)
         return step.carry_out(run, stage, place.job, resources)
     spec.work(run)

@@ -67,7 +67,7 @@ def serve(loaded: Loaded, restart: bool, show: Callable[["CheckReport"], None]) 
 
         if run.record("train").state == "completed":
             _announced(0)
-        execute.foreground(run, train, job)
+        execute.foreground(run, train, job, steps=False)
     return True
 
 

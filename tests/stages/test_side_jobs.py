@@ -56,6 +56,7 @@ def assert_all_done(run):
 
 def test_inline_stages_share_the_train_job_and_its_python(tmp_path, llama, cluster):
     slurm = {"side_jobs": "inline", "python": wrapped(tmp_path), "nodes": 1}
+    slurm["srun"] = [f"--error={tmp_path}/elsewhere"]  # The step still says that it is done.
     run = Run(tmp_path, llama, cluster, steps=2, slurm=slurm, merge=True)
     assert run.submit("--wait")["state"] == "completed"
     job = run.jobs()["train"]
@@ -207,3 +208,14 @@ def test_chain_does_not_ask_for_what_a_filter_chose(tmp_path, llama, new_cluster
     run.wait_for_end("merge")
     assert (run.jobs()["merge"] == job) == takes_none
     assert any("no merge job could" in one for one in run.status()["warnings"]) == takes_none
+
+
+@pytest.mark.slow
+def test_under_torchrun_the_merge_needs_no_srun(tmp_path, llama, cluster):
+    run = Run(tmp_path, llama, cluster, steps=2, merge=True)
+    as_in_an_image = "env PATH=/usr/bin:/bin GLOO_SOCKET_IFNAME=lo"
+    torchrun = f"{sys.executable} -m torch.distributed.run --master-addr=127.0.0.1"
+    run.sbatch(f"--wrap=srun {as_in_an_image} {torchrun} -m launcher run {run.config}")
+    drained(cluster)
+    now = run.status()
+    assert (now["state"], now["stage"], now["error"]) == ("completed", "merge", None)
