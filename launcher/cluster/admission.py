@@ -243,9 +243,6 @@ def _mistakes(section: str, resources: Resources) -> list[str]:
     for key, value in (words | {f"sbatch.{k}": v for k, v in resources.sbatch.items()}).items():
         if not str(value).isprintable():
             problems.append(f"{section}.{key}: must be one line of text.")
-    for name in resources.env:
-        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-            problems.append(f"{section}.env.{name}: is not the name of a variable.")
     for number, line in enumerate(resources.setup, 1):
         if not shell.is_complete(line):
             problems.append(f"{section}.setup: entry {number} is not a complete shell command.")

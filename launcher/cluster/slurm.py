@@ -111,10 +111,11 @@ def settings(cluster: str | None = None) -> ClusterSettings:
 
 
 def own_cluster() -> str | None:
-    """That of the job that this process is in, unless it is sure to be this host's own."""
+    """That of the job that this process is in, unless it is this host's own."""
     # The shell of `salloc --clusters` stays on the login node.
     inside = "SLURM_JOB_ID" in os.environ and "SLURMD_NODENAME" not in os.environ
-    return os.environ.get("SLURM_CLUSTER_NAME") if inside else None
+    name = os.environ.get("SLURM_CLUSTER_NAME") if inside else None
+    return name if name and name != settings().name else None
 
 
 def _on(cluster: str | None, program: str, *arguments: str) -> str:
@@ -178,10 +179,15 @@ def _seconds(clock: str) -> int | None:
     return sum(int(n or 0) * u for n, u in zip(match.groups(), (86400, 3600, 60, 1), strict=True))
 
 
+def own_job(job_id: str) -> SlurmJob | None:
+    """The job that this process is in."""
+    return job(job_id, own_cluster())
+
+
 def job(job_id: str, cluster: str | None = None) -> SlurmJob | None:
-    """This process's own job, or one that it has just queued. None once Slurm has forgotten it."""
+    """One that this process has just queued. None once Slurm has forgotten it."""
     try:
-        text = _on(cluster or own_cluster(), "scontrol", "--oneliner", "show", "job", job_id)
+        text = _on(cluster, "scontrol", "--oneliner", "show", "job", job_id)
     except SlurmError as error:
         if "Invalid job id" in str(error):
             return None
@@ -291,7 +297,7 @@ def accounted(job_id: str, cluster: str | None = None) -> Account | None:
 
 def cancel(job_ids: Iterable[str], cluster: str | None = None) -> None:
     if ids := list(map(_handle, job_ids)):
-        _on(cluster or own_cluster(), "scancel", "--quiet", *ids)
+        _on(cluster, "scancel", "--quiet", *ids)
 
 
 def requeue(job_id: str) -> None:

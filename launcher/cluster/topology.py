@@ -21,7 +21,7 @@ def planned(config: Config) -> Topology:
 
 def allocated(config: Config) -> Topology:
     """The topology in the Slurm allocation that this process runs in."""
-    job = slurm.job(os.environ["SLURM_JOB_ID"])
+    job = slurm.own_job(os.environ["SLURM_JOB_ID"])
     if job is None or job.state != "RUNNING":
         raise InputError(f"Slurm job {os.environ['SLURM_JOB_ID']} (SLURM_JOB_ID) is not running.")
     nodes = int(os.environ["SLURM_JOB_NUM_NODES"])

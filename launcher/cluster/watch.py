@@ -81,7 +81,7 @@ class TimeLimit:
         return self._end - now
 
     def _ask(self, now: float) -> None:
-        job = slurm.job(self._job_id)
+        job = slurm.own_job(self._job_id)
         if job is None or job.limit is None or job.seconds_left is None:
             self._end, self._next_question = math.inf, now + 1800
             return

@@ -75,6 +75,15 @@ class Resources(Section):
     def _one_entry(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
 
+    @field_validator("env")
+    @classmethod
+    def _names_variables(cls, env: dict[str, str | None]) -> dict[str, str | None]:
+        """The names are written into shell scripts."""
+        for name in env:
+            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+                raise ValueError(f"{name!r} is not the name of a variable")
+        return env
+
 
 class ScrontabConfig(Section):
     """What the entry of `schedule --scrontab` asks of Slurm. It only checks and submits."""

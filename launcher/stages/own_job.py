@@ -19,7 +19,7 @@ from launcher.stages.stored_jobs import StoredJobs
 
 
 def ask(job_id: str) -> slurm.SlurmJob | None:
-    return slurm.patiently(lambda: slurm.job(job_id))
+    return slurm.patiently(lambda: slurm.own_job(job_id))
 
 
 def requeue(job_id: str) -> str | None:

@@ -113,7 +113,7 @@ def chained_merge(config: Config, report: "CheckReport", job_id: str) -> list[St
 
 def _like_own_job(config: Config, job_id: str) -> Iterator[SlurmConfig]:
     """A site's filter may have put the job where it lets no one ask to go, so each asks less."""
-    if config.slurm or not (job := slurm.job(job_id)):
+    if config.slurm or not (job := slurm.own_job(job_id)):
         site = config.slurm or SlurmConfig()
         yield site.model_copy(update={"cluster": slurm.own_cluster()})
         return

@@ -125,3 +125,10 @@ def test_without_its_file_a_variable_is_inherited(users_file, tmp_path, monkeypa
     damage(tmp_path / "private.yaml")
     monkeypatch.setenv("DOOR", "exported")
     assert environment.for_sbatch(load(path).config.slurm)["DOOR"] == "exported"
+
+
+def test_the_name_of_a_variable_cannot_be_shell_code():
+    from launcher.config.slurm import Resources
+
+    with pytest.raises(ValueError, match="is not the name of a variable"):
+        Resources(env={"A;touch x": "1"})

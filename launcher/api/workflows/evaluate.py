@@ -49,9 +49,10 @@ def evaluate(
         arguments = ["evaluate", str(run.path), *public]
         arguments += ["--against", str(current.path)] if current else []
         reporter.say("Waiting for a job to do this. Give slurm=null to evaluate on this machine.")
+        earlier = run.read(OF_COMMAND, Evaluation)
         jobs.queue_command(arguments, resources, memory=memory, logs=run.logs / "asked", wait=True)
         evaluation = run.read(OF_COMMAND, Evaluation)
-        if not evaluation:
+        if not evaluation or (earlier and evaluation.time == earlier.time):
             raise RunError(f"The job ended without an evaluation. See {run.logs / 'asked'}.")
     else:
         install.require("Evaluating on this machine")
