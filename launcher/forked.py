@@ -23,6 +23,7 @@ def call(work: Callable[[], Result], what: str) -> Result:
         if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
             signal.signal(signal.SIGINT, _interrupt_once)
         try:
+            signal.pthread_sigmask(signal.SIG_SETMASK, usual)
             sender.send(work())
         except (InputError, RunError, KeyboardInterrupt) as error:
             sender.send(error)
@@ -34,9 +35,16 @@ def call(work: Callable[[], Result], what: str) -> Result:
 
     child = context.Process(target=serve)
     with receiver:
-        with sender:
-            child.start()
+        # A Ctrl-C must wait until this process can hand it on.
+        usual = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         try:
+            with sender:
+                child.start()
+        except BaseException:
+            signal.pthread_sigmask(signal.SIG_SETMASK, usual)
+            raise
+        try:
+            signal.pthread_sigmask(signal.SIG_SETMASK, usual)
             outcome = receiver.recv()
         except EOFError:
             child.join()

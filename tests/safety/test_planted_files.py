@@ -16,6 +16,8 @@ from tests.safety.conftest import CONFIGS
 pytestmark = pytest.mark.ranks
 
 LOOKING = ["status {}", "logs {}", "report {}", "evaluate {}", "cancel {}"]
+TRYING = ["doctor run.yaml"]
+"""It has no outputs, and is too slow to be given once for each path."""
 STORIES = {
     "run": (
         [
@@ -56,8 +58,8 @@ def every_command(story):
 
 
 def test_the_stories_give_every_command():
-    given = {command.split()[0] for story in CONFIGS for command in every_command(story)}
-    assert given == set(COMMANDS)
+    given = [*TRYING, *(command for story in CONFIGS for command in every_command(story))]
+    assert {command.split()[0] for command in given} == set(COMMANDS)
 
 
 class Garden:
@@ -173,6 +175,14 @@ def test_files_planted_all_over_a_run_survive_every_command(desk, plant):
             plant(garden, path)
     assert len(garden.planted) > 5
     assert_intact(desk, garden, every_command("run"))
+
+
+@pytest.mark.slow
+def test_files_planted_all_over_a_run_survive_doctor(desk):
+    garden = Garden(desk)
+    for path in written_by(desk, "run"):
+        garden.beside(path)
+    assert_intact(desk, garden, TRYING)
 
 
 @pytest.mark.slow

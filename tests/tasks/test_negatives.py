@@ -19,7 +19,8 @@ def candidates(folder, llama, rows, **sections):
     run = cases.new_run(folder, "embedding", llama, rows=(rows, rows), **sections)
     examples = Prepared(run.plan().data.cache).train
     places = list(range(len(examples)))
-    work = Embedding(SimpleNamespace(packs=True), run.config()).work(examples, places, 1)
+    pooled = SimpleNamespace(batcher=SimpleNamespace(mode="packed", chunk=1))
+    work = Embedding(pooled, run.config()).work(examples, places, 1)
     losses = work.losses(torch.ones(len(work.samples.lengths), 4), places)
     return [round(math.exp(loss), 3) for loss in losses], len(work.samples.lengths)
 
