@@ -50,7 +50,7 @@ class Soak:
         with ThreadPoolExecutor(at_once + 1) as pool:
             self.undisturbed = pool.submit(self.plain.submit)
             try:
-                list(pool.map(self._use_up, itertools.count(), hands))
+                list(pool.map(self._use_up, hands, hands.values()))
             finally:
                 pool.shutdown(wait=False, cancel_futures=True)
                 for cluster in self.clusters:
@@ -115,6 +115,7 @@ def main():
         default=3 * len(os.sched_getaffinity(0)),
         help="how many runs go on together, each on a cluster of its own",
     )
+    parser.add_argument("--runs", type=int, nargs="+", help="repeat only these, by their numbers")
     options = parser.parse_args()
     if missing := testbed.what_is_missing():
         sys.exit(missing)
@@ -122,16 +123,19 @@ def main():
     folder = Path(tempfile.mkdtemp(prefix="soak-"))
     print(f"The runs stay in {folder}.", flush=True)
     soak = Soak(folder, options.seed)
-    soak.carry_out(deal(options.faults, random.Random(options.seed)), options.at_once)
+    dealt = enumerate(deal(options.faults, random.Random(options.seed)))
+    hands = {number: hand for number, hand in dealt if number in (options.runs or [number])}
+    faults = sum(len(kinds) for hand in hands.values() for kinds in hand.values())
+    soak.carry_out(hands, options.at_once)
     for stage in STAGES:
         print(f"{stage}: {dict(Counter(kind for own, kind in soak.applied if own == stage))}")
     right = len(soak.distances)
     print(
         f"On Slurm {options.slurm}, {right} of {right + len(soak.wrong)} runs ended right after "
-        f"{len(soak.applied)} of {options.faults} faults. The largest difference from the "
+        f"{len(soak.applied)} of {faults} faults. The largest difference from the "
         f"undisturbed adapter was {max(soak.distances, default=math.nan):.1e}."
     )
-    sys.exit(bool(soak.wrong) or len(soak.applied) < options.faults)
+    sys.exit(bool(soak.wrong) or len(soak.applied) < faults)
 
 
 if __name__ == "__main__":

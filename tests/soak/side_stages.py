@@ -37,14 +37,24 @@ class Traps:
                 caught.unlink()
                 continue
             self._set_next()
+            starts = run.cluster.job(victim["job"])["Restarts"]
             self._strike(kind, victim)
             wait_until(lambda pid=victim["pid"]: not _lives(pid), f"{self.stage} to end", 90)
             caught.unlink()
-            if kind == "kill the job":
-                run.wait_for_an_empty_queue()
+            if kind == "kill the job" and not self._is_requeued(victim["job"], starts):
                 assert run.status()["state"] == "failed", "a killed job does not show as failed"
                 run.submit()
             yield self.kinds.pop(0), victim["where"]
+
+    def _is_requeued(self, job, starts):
+        """Slurm 24 requeues a job that was once preempted, however it ends. Others stay dead."""
+        cluster = self.run.cluster
+
+        def is_back():
+            return cluster.job(job)["Restarts"] != starts
+
+        wait_until(lambda: is_back() or not cluster.run("squeue", "--noheader"), "its end", pause=1)
+        return is_back()
 
     def _caught(self):
         return next(self.run.folder.glob(f"caught-{self.stage}-*.json"), None)
