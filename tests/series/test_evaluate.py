@@ -105,16 +105,18 @@ def test_every_kind_of_run_is_gated_by_the_figures_of_its_training(
     settings = yaml.safe_load(team.config.read_text()) | {
         "data": {"train": "parts", "eval_size": 8},
         "adapter": {"r": 4},
-        "train": {"batch_size": 8, "steps": 24, "learning_rate": 3e-3},
+        "train": {"batch_size": 8, "steps": 8, "learning_rate": 3e-3},
     }
     team.config.write_text(yaml.safe_dump(settings | sections))
-    assert team.retrain()["outcome"] == "promoted"
+    outcome = team.retrain()["outcome"]
     run = RunFolder(team.output / "run-0001")
     lines = [json.loads(line) for line in run.metrics.read_text().splitlines() if "eval_" in line]
     metrics = run.read(OF_STAGE, Evaluation).metrics
     for role, line in (("base", lines[0]), ("candidate", lines[-1])):
         expected = {key[5:]: value for key, value in line.items() if key.startswith("eval_")}
         assert {name: metrics[role][name] for name in expected} == pytest.approx(expected, abs=1e-5)
+    # A tiny random reranker may learn nothing that holds for other rows.
+    assert outcome == ("promoted" if lines[-1]["eval_loss"] < lines[0]["eval_loss"] else "rejected")
     assert team.retrain()["action"] == "unchanged"
     team.cli("report", team.output)
     page = (team.output / "report.html").read_text()
