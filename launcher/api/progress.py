@@ -13,6 +13,7 @@ from launcher.runs.folder import RunFolder, Setup
 from launcher.stages import cancelling
 from launcher.stages.status import Status
 from launcher.stages.waiting import Watch
+from launcher.threads import alongside
 
 
 def wait(run: RunFolder, reporter: Reporter, timeout: float = math.inf) -> Status:
@@ -38,22 +39,16 @@ def follow(run: RunFolder, reporter: Reporter, timeout: float = math.inf) -> Sta
 @contextlib.contextmanager
 def watching(run: RunFolder, reporter: Reporter) -> Iterator[None]:
     """Show the progress of a run that this process carries out."""
-    over = threading.Event()
 
-    def watch() -> None:
+    def watch(over: threading.Event) -> None:
         with reporter.progress() as show:
             while not over.wait(0.5):
                 for stage, state in _states(run).items():
                     if state == "running":
                         show(_activity(run, stage, stage == "train"))
 
-    thread = threading.Thread(target=watch, daemon=True)
-    thread.start()
-    try:
+    with alongside(watch):
         yield
-    finally:
-        over.set()
-        thread.join()
 
 
 def _activity(run: RunFolder, doing: str, training: bool) -> Activity:

@@ -16,6 +16,7 @@ from launcher.cluster.watch import TimeLimit
 from launcher.runs.folder import RunFolder
 from launcher.stages.signals import Received
 from launcher.stages.stored_jobs import StoredJobs
+from launcher.threads import alongside
 
 
 def ask(job_id: str) -> slurm.SlurmJob | None:
@@ -54,22 +55,16 @@ def requeue_if_preempted(run: RunFolder, job_id: str) -> None:
 @contextlib.contextmanager
 def requeued_at_once(run: RunFolder, job_id: str, received: Received) -> Iterator[None]:
     """Without a grace time, this process may be killed before the ranks have saved."""
-    over = threading.Event()
 
-    def watch() -> None:
+    def watch(over: threading.Event) -> None:
         while not over.wait(0.2) and signal.SIGTERM not in received.signals:
             pass
         if signal.SIGTERM in received.signals:
             with contextlib.suppress(slurm.SlurmError):
                 requeue_if_preempted(run, job_id)
 
-    thread = threading.Thread(target=watch, daemon=True)
-    thread.start()
-    try:
+    with alongside(watch):
         yield
-    finally:
-        over.set()
-        thread.join()
 
 
 def was_restarted() -> bool:
