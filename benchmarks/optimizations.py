@@ -17,7 +17,7 @@ _BUILT = "import launcher.training.assembly as assembly; "
 CHANGES: dict[str, tuple[str, dict[str, str]]] = {
     "nothing": ("", {}),
     "no-sharing": ("from launcher.tasks.sft import Sft; Sft._try_sharing = lambda *_: False", {}),
-    "no-fused-modules": (_BUILT + "assembly.fuse = lambda layer: None", {}),
+    "no-fused-modules": (_BUILT + "assembly.fuse = lambda *_: None", {}),
     "plain-malloc": ("", {"GLIBC_TUNABLES": ""}),
     "no-spinning": ("", {"OMP_WAIT_POLICY": "PASSIVE"}),
     "compiled": (

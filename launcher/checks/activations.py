@@ -23,8 +23,8 @@ from launcher.compat.patching import replaced
 from launcher.engines.engine import blocks
 from launcher.models import attention
 from launcher.models.batcher import JoinedSequences
-from launcher.models.fused import fuse
 from launcher.models.hollow import HollowRun
+from launcher.models.kernels.table import fuse
 from launcher.models.precision import autocast
 from launcher.models.towers import towers
 from launcher.runs.batching import Mode

@@ -12,7 +12,7 @@ from launcher.artifacts import kinds, quantization
 from launcher.checks import activations
 from launcher.compat.transformers_dtypes import kept_in_float32
 from launcher.config.schema import Config
-from launcher.models.fused import is_fused_mlp
+from launcher.models.kernels.mlp import is_fused_mlp
 from launcher.models.unquantizable import unquantizable
 from launcher.runs.plan import Plan, Topology
 from launcher.runs.size import ModelSize

@@ -17,6 +17,7 @@ from pydantic import (
 from launcher.config.data import DataConfig, LongRows
 from launcher.config.federated import FederatedConfig
 from launcher.config.fields import Duration, LocalPath, PathOrName, Reference, Section, switched
+from launcher.config.kernels import KERNEL_NAMES, KernelName
 from launcher.config.merge import MergeConfig
 from launcher.config.series import EvaluateOrSwitch, RetrainConfig
 from launcher.config.slurm import SlurmConfig
@@ -128,8 +129,17 @@ class EngineConfig(Section):
     activation_checkpointing: bool | None = None
     """`true` uses activation checkpointing in every layer, and `false` in none. By default it is
     used in as few layers as memory requires."""
+    kernels: Literal["auto", "none"] | list[KernelName] = "auto"
+    """The fused kernels to use: `auto` for all, `none` for transformers' and PEFT's own modules, or
+    a list in order of preference. Each is compared with the module it replaces before step 1."""
     connect_timeout: Duration = 600
     """How long the ranks wait for each other at the start."""
+
+    @property
+    def kernel_names(self) -> tuple[str, ...]:
+        if isinstance(self.kernels, list):
+            return tuple(self.kernels)
+        return KERNEL_NAMES if self.kernels == "auto" else ()
 
 
 class Config(Section):

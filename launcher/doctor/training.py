@@ -18,7 +18,7 @@ from launcher.errors import RunError
 from launcher.merging import report as merge_report
 from launcher.merging.stage import merge_run
 from launcher.models.attention import has_flash_kernel
-from launcher.models.fused import fuse
+from launcher.models.kernels.table import fuse
 from launcher.models.loading import skeleton
 from launcher.runs import metrics, warnings
 from launcher.runs.folder import RunFolder, Setup

@@ -22,7 +22,7 @@ from launcher.models.attention import attention_warnings
 from launcher.models.base import compute_dtype
 from launcher.models.experts import expert_warnings, grouping_warnings
 from launcher.models.full import Full
-from launcher.models.fused import fuse
+from launcher.models.kernels.table import fuse
 from launcher.models.loading import load
 from launcher.models.weights import Weights
 from launcher.runs.folder import RunFolder, Setup
@@ -77,7 +77,7 @@ def build(
     if choice.activation_checkpointing:
         _checkpoint_activations(model.get_base_model(), choice.recomputed_layers)
     for layer in blocks(model):
-        fuse(layer)
+        fuse(layer, config.engine.kernel_names)
     slower = attention_warnings(world.device, dtype) + grouping_warnings(model, world.device)
     for warning in expert_warnings(model) + slower:
         warn(world, warning)

@@ -15,8 +15,8 @@ from launcher.compat.torch import varlen_attention
 from launcher.config.schema import Config
 from launcher.engines.engine import blocks
 from launcher.models import loading
-from launcher.models.fused import fuse
 from launcher.models.hollow import HollowRun
+from launcher.models.kernels.table import fuse
 from launcher.runs.batching import Batching
 from launcher.runs.plan import Topology
 from launcher.runs.size import ModelSize

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from launcher.models.fused import fuse
+from launcher.models.kernels.table import fuse
 
 
 @pytest.mark.parametrize("training", [True, False], ids=["a CPU's product", "a GPU's product"])

@@ -15,7 +15,8 @@ from transformers.models.t5.modeling_t5 import T5LayerNorm
 
 from launcher.config.schema import TrainConfig
 from launcher.engines.engine import blocks
-from launcher.models.fused import _GatedLora, fuse, is_fused_mlp
+from launcher.models.kernels.mlp import _GatedLora, is_fused_mlp
+from launcher.models.kernels.table import fuse
 from launcher.models.precision import autocast
 from launcher.models.tensors import trainable
 from launcher.models.weights import Weights
@@ -294,7 +295,7 @@ def test_each_mlp_is_verified_with_its_own_settings():
 
 def test_layers_that_are_alike_share_one_trial():
     assert is_fused_mlp(mlp())
-    with patch("launcher.models.fused.agree", return_value=False) as agree:
+    with patch("launcher.models.kernels.mlp.agree", return_value=False) as agree:
         kind = type("Untried", (LlamaMLP,), {})
         assert not any(is_fused_mlp(mlp(kind)) for _ in range(3))
     assert [type(call.args[1]) for call in agree.call_args_list].count(kind) == 1

@@ -1,0 +1,1 @@
+"""Faster ways to compute the commonest modules, each admitted by a comparison with its own."""
