@@ -10,6 +10,7 @@ from launcher.data.batches import assign, assign_padded
 from launcher.distributed.control import Control
 from launcher.distributed.world import World
 from launcher.engines.engine import Engine
+from launcher.models import dropout
 from launcher.models.transfer import on_device
 from launcher.tasks.task import Samples, Work
 
@@ -92,7 +93,8 @@ class Passes:
         ]
 
     def _run(self, samples: Samples, micro_step: _MicroStep, seed: int) -> Tensor:
-        # Both passes of a micro-batch need the same dropout.
+        dropout.begin(seed)
+        # Both passes of a micro-batch need the same router jitter.
         torch.manual_seed(hash((seed, *micro_step[self.world.rank][:1])))
         outputs = samples.run(self.engine.forward, micro_step, self.world.rank)
         self.control.heartbeat()
