@@ -1,0 +1,1 @@
+"""Counting the kernels that a GPU would run, without one. `benchmarks.gpu_cost` uses it."""
