@@ -21,7 +21,7 @@ from transformers.utils import logging
 
 from launcher.compat.patching import replaced
 from launcher.engines.engine import blocks
-from launcher.models import attention
+from launcher.models.attention.flash import FLASH
 from launcher.models.batcher import JoinedSequences
 from launcher.models.hollow import HollowRun
 from launcher.models.kernels.table import fuse
@@ -138,6 +138,8 @@ class _Counted:
             else Pooled(_Body(self.base), "last", job.dtype, _CPU)
         )
         self.task.batcher.use(job.batching)
+        if job.gpu:  # FlexAttention keeps what blockwise attention does, which stands for it.
+            self.task.batcher.attention.assume(*[FLASH] * job.flash_attention)
 
     def affordable(self, longest: int) -> int:
         """The longest examples on which a pass takes no more than `_MOST_OPERATIONS`."""
@@ -305,9 +307,6 @@ def _kernels_of(job: Job) -> Iterator[None]:
     with ExitStack() as stack:
         if job.gpu:
             stack.enter_context(replaced(functional, "scaled_dot_product_attention", fused))
-            stack.enter_context(replaced(attention, "on_gpu", lambda _: True))
-            flash = replaced(attention, "has_flash_attention", lambda _: job.flash_attention)
-            stack.enter_context(flash)
         yield
 
 

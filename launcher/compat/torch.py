@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import io
 from collections.abc import Callable
 from datetime import timedelta
@@ -86,23 +85,12 @@ def file_offset(tensor: Tensor) -> int:
     return start + int(tensor.storage_offset()) * tensor.itemsize
 
 
-@cache
-def varlen_attention() -> Callable[..., Any] | None:
-    """`varlen_attn`, for any number of key heads. Before 2.11 it has no scale and no window."""
-    try:
-        from torch.nn.attention.varlen import varlen_attn
-    except ImportError:
-        return None
-    keywords = inspect.signature(varlen_attn).parameters.keys()
-    if not {"scale", "window_size"} <= keywords:
-        return None
-    if "enable_gqa" not in keywords:  # Its kernel shares key heads without being asked.
-        return varlen_attn
+def let_vary(tensor: Tensor, *dimensions: int) -> None:
+    """`torch.compile` is to make one graph for all sizes of these dimensions."""
+    import torch._dynamo
 
-    def attend(query: Tensor, key: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return varlen_attn(query, key, *args, **kwargs, enable_gqa=key.shape[1] != query.shape[1])
-
-    return attend
+    for dimension in dimensions:
+        torch._dynamo.maybe_mark_dynamic(tensor, dimension)
 
 
 def has_grouped_mm() -> bool:

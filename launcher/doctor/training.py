@@ -17,7 +17,7 @@ from launcher.engines.engine import blocks
 from launcher.errors import RunError
 from launcher.merging import report as merge_report
 from launcher.merging.stage import merge_run
-from launcher.models.attention import has_flash_kernel
+from launcher.models.attention.flash import is_modern_gpu
 from launcher.models.kernels.table import fuse
 from launcher.models.loading import skeleton
 from launcher.runs import metrics, warnings
@@ -136,8 +136,8 @@ class Trial:
         fuse(layer)
         fused = {n.rpartition(".")[2] for n, one in layer.named_modules() if "forward" in vars(one)}
         verdicts = {f"fused {kernel}": module in fused for kernel, module in _KERNELS.items()}
-        heads = torch.empty(1, 1, 16, dtype=getattr(torch, setup.dtype), device=self.world.device)
-        attention = "FlashAttention" if has_flash_kernel(heads, heads) else "torch's attention"
+        flash = setup.dtype != "float32" and is_modern_gpu(self.world.device)
+        attention = "FlashAttention" if flash else "torch's attention"
         packed = bool(setup.batching and setup.batching.mode == "packed")
         verdicts[f"packing with {attention}"] = packed
         admitted = [name for name, verdict in verdicts.items() if verdict]

@@ -57,6 +57,7 @@ class Probe:
             _ = self.expected
             if (reason := self._against_packing() or self._try_packing()) is None:
                 return Batching(mode="packed")
+            self.batcher.attention.forget()
             if self._try_padding():
                 return Batching(mode="padded", reason=reason)
             reason = "padding or other examples would change an example's result"
@@ -103,6 +104,8 @@ class Probe:
     def _try_packing(self) -> str | None:
         batcher = self.batcher
         batcher.use("packed")
+        # The plain ways come first. A fused one may give a weight of 0 to a neighbour's NaN.
+        batcher.attention.forget()
         with _refusals(batcher) as refused:
             (found,), packing = self._beside_nan([self.example])
             if not self.everywhere(not refused):
@@ -119,6 +122,17 @@ class Probe:
         window = _declared_window(batcher)
         if window and not (packing.causal and window in packing.windows):
             return "its sliding window exists only as a mask"
+        return None if _alone.get() else self._try_attention()
+
+    def _try_attention(self) -> str | None:
+        """Each way is held against the definition, and then a fused one against the model."""
+        attention = self.batcher.attention
+        if not attention.admit(self.everywhere):
+            return "attention over a packed row gives wrong results on this device"
+        if not attention.is_plain:
+            (_, found), _ = self.outputs([self.neighbours[0], self.example])
+            if not self.everywhere(self.alike(found, self.expected)):
+                attention.refuse("the model's outputs with it differ from its own")
         return None
 
     def _try_padding(self) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from launcher.compat.transformers import attention_implementation
+from launcher.models import dropout
 from launcher.models.attention import PACKED
+from launcher.models.attention.choice import Choice
 from launcher.models.lengths import OwnLengths
 from launcher.models.packing import Packing
 from launcher.models.transfer import on_device
@@ -33,6 +36,8 @@ class JoinedSequences:
     """Of the whole examples, even where only a part of one is computed."""
     most: int = 0
     """The most sequences that any rank has at this moment."""
+    keys: Tensor | None = None
+    """What each token's dropout masks follow from."""
 
     @classmethod
     def of(
@@ -68,6 +73,7 @@ class Batcher:
         self.own_lengths = OwnLengths(model)
         self.chunk = max(map(_scan_chunk, self.language.modules())) if self.recurrent else 1
         """The recurrent layers pad each row to a multiple of this, which takes memory."""
+        self.attention = attention_of(model)
         self.mode: Mode = "single"
         self.masked = False
         self._own_attention = attention_implementation(self.language)
@@ -87,7 +93,10 @@ class Batcher:
     ) -> Tensor:
         """What `call` gives for the `wanted` tokens. It takes the keywords of a model."""
         if self.mode == "packed":
-            with self.own_lengths.of(batch.lengths, batch.owners[None]):
+            with (
+                self.own_lengths.of(batch.lengths, batch.owners[None]),
+                dropout.of_tokens(batch.keys),
+            ):
                 return call(**self._packed(batch))[0, wanted]
         if self.mode == "single":
             return self._one_by_one(call, batch)[wanted]
@@ -97,12 +106,14 @@ class Batcher:
         if self.masked:
             mask = torch.zeros_like(ids).index_put_(where, torch.ones_like(batch.ids))
             inputs["attention_mask"] = mask
-        with self.own_lengths.of(batch.lengths, row_numbers(ids)):
+        keys = batch.keys
+        keys = None if keys is None else keys.new_ones(shape).index_put_(where, keys)
+        with self.own_lengths.of(batch.lengths, row_numbers(ids)), dropout.of_tokens(keys):
             return call(**inputs)[batch.owners[wanted], batch.positions[wanted]]
 
     def _packed(self, batch: JoinedSequences) -> dict[str, Any]:
         packing = batch.packing
-        packing.causal = self.causal
+        packing.causal, packing.choice = self.causal, self.attention
         inputs = {
             "input_ids": batch.ids[None],
             "position_ids": batch.positions[None] + self.first_position,
@@ -111,14 +122,16 @@ class Batcher:
         return inputs | (boundaries(batch) if self.recurrent else {})
 
     def _one_by_one(self, call: Callable[..., Tensor], batch: JoinedSequences) -> Tensor:
-        def alone(ids: Tensor) -> Tensor:
-            with self.own_lengths.of([len(ids)], row_numbers(ids[None])):
+        def alone(start: int, end: int) -> Tensor:
+            ids, keys = batch.ids[start:end], None if batch.keys is None else batch.keys[start:end]
+            with self.own_lengths.of([len(ids)], row_numbers(ids[None])), dropout.of_tokens(keys):
                 return call(input_ids=ids[None])[0]
 
-        outputs = torch.cat([alone(ids) for ids in batch.ids.split(batch.packing.lengths)])
+        edges = accumulate(batch.packing.lengths, initial=0)
+        outputs = torch.cat([alone(*span) for span in pairwise(edges)])
         # Sharded ranks must take equally many passes, forward and backward.
         for _ in range(batch.most - len(batch.lengths)):
-            outputs = outputs + 0 * alone(batch.ids[:2])[0]
+            outputs = outputs + 0 * alone(0, 2)[0]
         return outputs
 
 
@@ -140,6 +153,12 @@ def holders(model: PreTrainedModel) -> list[PreTrainedModel]:
     table = model.get_input_embeddings()
     parts = [part for part in model.modules() if isinstance(part, PreTrainedModel)]
     return [part for part in parts if any(module is table for module in part.modules())] or [model]
+
+
+def attention_of(model: PreTrainedModel) -> Choice:
+    """How the model attends in packed rows. All its batchers share this."""
+    choice: Choice = vars(holders(model)[-1]).setdefault("launcher_attention", Choice())
+    return choice
 
 
 def pad_token(model: nn.Module) -> int:

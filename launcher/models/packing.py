@@ -1,14 +1,20 @@
 """How several examples lie in one row."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from launcher.models.transfer import on_device
+
+if TYPE_CHECKING:
+    from launcher.models.attention.choice import Choice
+
+Made = TypeVar("Made")
 
 
 @dataclass
@@ -26,7 +32,9 @@ class Packing:
     """The sliding windows that the layers asked for."""
     ignored: set[str] = field(default_factory=set)
     """The names of tensors that layers gave their attention, which had no effect."""
-    _edges: tuple[Tensor, Tensor] | None = None
+    choice: "Choice | None" = None
+    """The model's ways of computing attention."""
+    _made: dict[Hashable, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.contexts = self.contexts or self.lengths
@@ -64,9 +72,29 @@ class Packing:
             packing.places = on_device(places[np.repeat(present, contexts)], device)
         return packing, kept, places
 
+    def once(self, key: Hashable, make: Callable[[], Made]) -> Made:
+        """What follows from the row alone is made once for all layers."""
+        if key not in self._made:
+            self._made[key] = make()
+        made: Made = self._made[key]
+        return made
+
     def edges(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """The running sums of `lengths` and `contexts`, from 0, made once for all layers."""
-        if self._edges is None:
-            own, whole = (np.cumsum([0, *sizes]) for sizes in (self.lengths, self.contexts))
-            self._edges = on_device(own, device).int(), on_device(whole, device).int()
-        return self._edges
+        """The running sums of `lengths` and `contexts`, from 0."""
+
+        def summed(sizes: list[int]) -> Tensor:
+            return on_device(np.cumsum([0, *sizes]), device).int()
+
+        return self.once("edges", lambda: (summed(self.lengths), summed(self.contexts)))
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        """From a value for each token of the row to one for each token of the whole examples."""
+        if self.places is None:
+            return tensor
+        # In float32, because the backward pass adds up a term for each example that shares a token.
+        return tensor.float().index_select(0, self.places).to(tensor)
+
+    def own_keys(self) -> np.ndarray:
+        """Where each token of the row is among those of the whole examples."""
+        skipped = np.cumsum(self.contexts) - np.cumsum(self.lengths)
+        return np.arange(sum(self.lengths)) + np.repeat(skipped, self.lengths)

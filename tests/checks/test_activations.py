@@ -11,7 +11,6 @@ from torch.profiler import ProfilerActivity, profile
 from launcher.artifacts.pinned import PinnedModel
 from launcher.checks import size as sizes
 from launcher.checks.skeleton import adapted_skeleton
-from launcher.compat.torch import varlen_attention
 from launcher.config.schema import Config
 from launcher.engines.engine import blocks
 from launcher.models import loading
@@ -112,7 +111,7 @@ def test_a_gpu_with_flash_attention_keeps_no_masks_for_a_window(tmp_path):
         config, model = setting(folder, slurm={"gpus_per_node": 1, "gpu_type": gpu_type})
         return counted(config, model, gpus=True).activations.kinds[0].kept.per_pair
 
-    assert per_pair("h100") == (0 if varlen_attention() else per_pair("v100"))
+    assert per_pair("h100") == 0
     assert per_pair("v100") == pytest.approx(2, rel=0.1)
 
 

@@ -1,8 +1,6 @@
 """torch still does what launcher/compat/torch.py relies on."""
 
-import sys
 from datetime import timedelta
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,10 +13,10 @@ from launcher.compat.torch import (
     has_grouped_mm,
     has_hooks,
     hide_from_ddp,
+    let_vary,
     load_without_values,
     multiply_all,
     set_default_timeout,
-    varlen_attention,
 )
 from tests.ranks import on_ranks
 
@@ -68,22 +66,14 @@ def test_a_tensors_values_lie_at_its_offset(tmp_path):
 
 def test_the_fast_paths_are_found_in_the_releases_that_have_them():
     assert has_grouped_mm() == (torch.__version__ >= (2, 10))
-    assert (varlen_attention() is not None) == (torch.__version__ >= (2, 11))
 
 
-@pytest.mark.parametrize(
-    ("of_release", "expected"),
-    [
-        (None, None),
-        (lambda query, key, is_causal=False: 1, None),
-        (lambda query, key, *, scale, window_size: scale, 0.5),
-        (lambda query, key, *, scale, window_size, enable_gqa: (scale, enable_gqa), (0.5, True)),
-    ],
-    ids=["2.9", "2.10", "2.11", "2.12"],
-)
-def test_varlen_attention_gets_only_the_keywords_of_its_release(of_release, expected, monkeypatch):
-    module = of_release and SimpleNamespace(varlen_attn=of_release)
-    monkeypatch.setitem(sys.modules, "torch.nn.attention.varlen", module)
-    attend = varlen_attention.__wrapped__()
-    query, key = torch.empty(1, 4), torch.empty(1, 2)
-    assert (attend and attend(query, key, scale=0.5, window_size=(-1, 0))) == expected
+def test_sizes_that_may_vary_share_a_graph():
+    graphs = []
+    double = torch.compile(
+        lambda x: 2 * x, backend=lambda g, _: graphs.append(g) or g, dynamic=False
+    )
+    for rows in (3, 5):
+        let_vary(values := torch.ones(rows), 0)
+        double(values)
+    assert len(graphs) == 1
