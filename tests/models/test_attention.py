@@ -146,9 +146,9 @@ def graphs(monkeypatch):
 
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     monkeypatch.setattr(torch_flex, "_validate_device", lambda *_: None)
-    flex._compiled.cache_clear()
+    flex.compiled_kernel.cache_clear()
     yield traced
-    flex._compiled.cache_clear()
+    flex.compiled_kernel.cache_clear()
 
 
 @pytest.mark.parametrize("sinks", [False, pytest.param(True, marks=pytest.mark.slow)])

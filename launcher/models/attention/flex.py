@@ -60,10 +60,10 @@ def attend(
     if softcap := kind.softcap:  # As a tensor, it is not compiled in, and a trial can lower it.
         cap = packing.once(("cap", softcap), lambda: torch.full((), softcap, device=kind.device))
     variant = kind.dtype, kind.heads, kind.key_heads, kind.width, kind.value_width, kind.scale
-    kernel = _compiled((*variant, kind.sinks, cap is None, options))
+    run = compiled_kernel((*variant, kind.sinks, cap is None, options))
     # The compiler would make a graph for each dtype of autocast, even of one that is off.
     with torch.set_grad_enabled(trains), torch.autocast(kind.device.type, torch.half, False, False):
-        attended: Tensor = kernel(mask, cap, kind.scale, options, *inputs)
+        attended: Tensor = run(mask, cap, kind.scale, options, *inputs)
     return attended if len(attended) == len(query) else attended[: len(query)]
 
 
@@ -75,7 +75,7 @@ def _laid_out(tensor: Tensor) -> Tensor:
 
 
 @cache
-def _compiled(variant: object) -> Callable[..., Any]:
+def compiled_kernel(variant: object) -> Callable[..., Any]:
     """Each variant has code of its own, because torch limits the graphs for a function."""
     own = FunctionType(kernel.__code__.replace(), kernel.__globals__, argdefs=kernel.__defaults__)
     return torch.compile(own, fullgraph=True, dynamic=False)
