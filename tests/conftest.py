@@ -1,11 +1,13 @@
 import contextlib
+import functools
+import inspect
 import os
 import shutil
 from pathlib import Path
 
 import pytest
 
-from tests import driver, ranks, testbed, tiny
+from tests import driver, ranks, simulated, testbed, tiny
 from tests.testbed import apptainer as images
 from tests.testbed import flock
 
@@ -19,6 +21,10 @@ def pytest_configure(config):
     # All other tests expect float32 on CPUs, and more ranks than a machine has GPUs.
     if config.option.markexpr != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    else:
+        import torch
+
+        ranks.real_gpus = torch.cuda.device_count()
     testbed.Site.default_version = config.option.slurm
 
 
@@ -69,11 +75,34 @@ def _is_wanted(item, option):
 def pytest_runtest_setup(item):
     ranks.allowed = _has(item, "quick") or not item.config.option.quick
     driver.Run.forks = not _has(item, "slow", "gpu")
-    if item.get_closest_marker("gpu"):
-        import torch
+    if _has(item, "simulated") and ranks.real_gpus:
+        pytest.skip("left out: the tests that only a simulated GPU can serve")
+    if _has(item, "gpu") and not ranks.real_gpus and (missing := simulated.what_is_missing()):
+        leave_out(f"the GPU tests ({missing}; or give `-m gpu` on a machine with a GPU)")
 
-        if not torch.cuda.is_available():
-            pytest.skip("left out: the GPU tests (they need a CUDA device, and `-m gpu`)")
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """This process has no simulated GPU, so a test that wants one itself is sent to another."""
+    if not _has(pyfuncitem, "gpu") or _has(pyfuncitem, "ranks") or ranks.real_gpus:
+        return None
+    names = inspect.signature(pyfuncitem.obj).parameters
+    test = functools.partial(pyfuncitem.obj, **{name: pyfuncitem.funcargs[name] for name in names})
+    if outcome := ranks.on_gpu(_outcome, test):
+        verdict, text = outcome
+        pytest.skip(text) if verdict == "skipped" else pytest.fail(text, pytrace=False)
+    return True
+
+
+def _outcome(test):
+    try:
+        test()
+    except pytest.skip.Exception as skipped:
+        return "skipped", skipped.msg
+    except (Exception, pytest.fail.Exception):
+        # pytest has not rewritten the assertions in this process, so the values are shown.
+        return "failed", str(pytest.ExceptionInfo.from_current().getrepr(True, "short"))
+    return None
 
 
 def leave_out(what):

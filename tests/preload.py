@@ -1,10 +1,14 @@
-"""Imported once by the server from which tests/ranks.py forks its CPU ranks."""
+"""Imported once by each server from which tests/ranks.py forks its ranks."""
 
 import gc
 import importlib
 import os
 
-os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1")
+from tests import simulated
+
+os.environ["OMP_NUM_THREADS"] = "1"
+if not simulated.is_installed():
+    os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
 for module in [
     "launcher.stages.worker",
     "launcher.engines.ddp",

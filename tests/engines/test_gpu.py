@@ -4,19 +4,18 @@ import pytest
 import torch
 
 from tests.engines.counting import built, passes_of_a_step
-from tests.ranks import on_ranks
+from tests.ranks import gpu_ranks, on_ranks
 from tests.training import runs
 
-pytestmark = pytest.mark.gpu
-RANKS = min(torch.cuda.device_count(), 2)
+pytestmark = [pytest.mark.gpu, pytest.mark.ranks]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("engine", ["ddp", "fsdp", "fsdp-offload", "zero3", "zero3-offload"])
 def test_an_interrupted_run_follows_the_reference(engine, dtype, llama, tmp_path):
     run = runs.new_run(tmp_path, llama, model={"dtype": dtype})
-    assert not runs.train(run, engine, RANKS, stop_after_lines=4, gpus=True)
-    assert runs.train(run, engine, RANKS, gpus=True)
+    assert not runs.train(run, engine, gpu_ranks(), stop_after_lines=4, gpus=True)
+    assert runs.train(run, engine, gpu_ranks(), gpus=True)
     if dtype == "float32":
         runs.assert_matches_reference(run, runs.by_reference(run))
     else:
@@ -26,7 +25,7 @@ def test_an_interrupted_run_follows_the_reference(engine, dtype, llama, tmp_path
 @pytest.mark.parametrize("kind", ["nf4", "int8"])
 def test_qlora_learns(kind, llama, tmp_path):
     run = runs.new_run(tmp_path, llama, model={"quantize": kind, "dtype": "auto"})
-    assert runs.train(run, "ddp", RANKS, gpus=True)
+    assert runs.train(run, "ddp", gpu_ranks(), gpus=True)
     before, after = runs.column(run, "eval_loss")
     assert after < before - 0.3
 
