@@ -10,11 +10,30 @@ from launcher.compat.patching import replaced
 from launcher.compat.torch import has_hooks
 
 if TYPE_CHECKING:
+    import torch
     from peft import PeftConfig, PeftModel
     from torch import Tensor, nn
 
-Operands = tuple["Tensor", "Tensor | None", "Tensor", "Tensor", float]
-"""A LoRA linear's weight, bias, A, B and scale."""
+_BASES = {
+    "peft.tuners.lora.layer.Linear": "torch.nn.modules.linear.Linear",
+    "peft.tuners.lora.bnb.Linear4bit": "bitsandbytes.nn.modules.Linear4bit",
+}
+"""By name, because bitsandbytes need not be installed."""
+
+
+class Operands(NamedTuple):
+    """Of a LoRA linear."""
+
+    weight: Tensor
+    bias: Tensor | None
+    a: Tensor
+    b: Tensor
+    scale: float
+    dropout: Any
+    dtype: torch.dtype
+    """Of the base's product."""
+    quant_state: Any
+    """What unpacks a 4-bit weight. It is None for any other, and until the weight is placed."""
 
 
 def lora_linear(base: nn.Linear, rank: int, alpha: int) -> nn.Module:
@@ -28,9 +47,9 @@ def lora_linear(base: nn.Linear, rank: int, alpha: int) -> nn.Module:
 
 
 def plain_operands(layer: Any) -> Operands | None:
-    """Of a `lora.Linear`, if it now computes a frozen `linear(x) + scale * B(A(x))` and no more."""
-    from torch import nn
-
+    """If a module now computes a frozen `linear(x) + scale * B(A(dropout(x)))` and no more."""
+    if (base_class := _BASES.get(_class_name(layer))) is None:
+        return None
     names = layer.active_adapters
     if layer.disable_adapters or layer.merged or len(names) != 1:
         return None
@@ -38,13 +57,18 @@ def plain_operands(layer: Any) -> Operands | None:
     if name not in layer.lora_A or name in layer.lora_variant:
         return None
     base, a, b = layer.base_layer, layer.lora_A[name], layer.lora_B[name]
-    if type(base) is not nn.Linear or type(layer.lora_dropout[name]) is not nn.Identity:
+    if _class_name(base) != base_class:
         return None
-    weight, bias = base.weight, base.bias
+    weight, bias, dropout = base.weight, base.bias, layer.lora_dropout[name]
     trained = weight.requires_grad or (bias is not None and bias.requires_grad)
-    if trained or b.bias is not None or any(map(has_hooks, (base, a, b))):
+    if trained or b.bias is not None or any(map(has_hooks, (base, a, b, dropout))):
         return None
-    return weight, bias, a.weight, b.weight, layer.scaling[name]
+    dtype, state = vars(base).get("compute_dtype") or weight.dtype, vars(base).get("quant_state")
+    return Operands(weight, bias, a.weight, b.weight, layer.scaling[name], dropout, dtype, state)
+
+
+def _class_name(module: object) -> str:
+    return f"{type(module).__module__}.{type(module).__name__}"
 
 
 class ExpertFactors(NamedTuple):

@@ -66,7 +66,10 @@ def of_tokens(keys: Tensor | None) -> Iterator[None]:
     A layer that is recomputed runs after this has ended, but with torch's generator as it was. So
     the call gets a seed of its own, by which such a layer finds its keys.
     """
-    if keys is not None and torch.is_grad_enabled():
+    if keys is None:
+        yield
+        return
+    if torch.is_grad_enabled():
         _now.calls[torch.initial_seed()] = keys
     try:
         with _using(keys):
@@ -90,7 +93,7 @@ def _call_with(keys: Tensor, function: Callable[..., T], /, *args: Any, **kwargs
 
 
 @contextmanager
-def _using(keys: Tensor | None) -> Iterator[None]:
+def _using(keys: Tensor) -> Iterator[None]:
     earlier, _now.keys = _now.keys, keys
     try:
         yield
@@ -125,9 +128,9 @@ class Mask(NamedTuple):
     p: float
 
 
-def masked(values: Tensor, rows: Tensor, columns: Tensor, p: float) -> Tensor:
-    """Zero where dropped. What is kept is not scaled."""
-    return (rows * columns).ge_(int(p * 2**32) - 2**31).to(values.dtype).mul_(values)
+def kept(rows: Tensor, columns: Tensor, p: float, dtype: torch.dtype) -> Tensor:
+    """A `Mask` as ones and zeros."""
+    return (rows * columns).ge_(int(p * 2**32) - 2**31).to(dtype)
 
 
 class TokenDropout(nn.Module):
@@ -173,7 +176,7 @@ class _Dropout(torch.autograd.Function):
 
 
 def _dropped(values: Tensor, mask: Mask) -> Tensor:
-    return masked(values.reshape(-1, values.shape[-1]), *mask).div_(1 - mask.p).view(values.shape)
+    return kept(*mask, values.dtype).view(values.shape).mul_(values).div_(1 - mask.p)
 
 
 class _BlockDropout(nn.Module):

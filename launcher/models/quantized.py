@@ -49,7 +49,7 @@ def quantize(
         options = vars(layer.weight) | {"bnb_quantized": True, "requires_grad": False}
         layer.weight = type(layer.weight)(torch.zeros((), dtype=dtype).expand(shape), **options)
         layer.bias = plain.bias
-        layer.register_forward_pre_hook(_as_in_training)
+        layer.train().train = partial(_as_in_training, layer)
         weights.fusions[layer.weight] = partial(make, layer, stored or values, device)
     base.hf_quantizer = quantizer
     quantizer.postprocess_model(base)
@@ -96,10 +96,10 @@ def _int8(
     return layer.state.CB
 
 
-def _as_in_training(module: nn.Module, inputs: object) -> None:
+def _as_in_training(module: nn.Module, mode: bool = True) -> nn.Module:
     """On a CPU, these layers take eval mode for a sign that they will never be trained through.
 
     With AVX512-BF16, a 4-bit one then repacks its weights for good, for a kernel that passes no
     gradient back. An 8-bit one rounds its inputs, so DPO's reference would not be its policy.
     """
-    module.training = True
+    return module

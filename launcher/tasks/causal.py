@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
+from launcher.models import dropout
 from launcher.models.batcher import Batcher, JoinedSequences, holders
 from launcher.models.full import Full
 from launcher.models.head import Head
@@ -51,6 +53,9 @@ class MicroBatch:
             inputs = [ids[: at.max(initial=1)] for ids, at in zip(inputs, wanted, strict=True)]
             kinds = [sharing(length) for length in lengths]
         sequences, places = JoinedSequences.of(inputs, device, lengths, kinds)
+        keys = np.empty(len(sequences.ids), np.int32)
+        keys[places] = dropout.token_keys(inputs, causal=True)
+        sequences.keys = on_device(torch.from_numpy(keys), device)
         starts = np.cumsum([0, *map(len, inputs[:-1])])
         before = [start + where - 1 for start, where in zip(starts, wanted, strict=True)]
         return cls(
@@ -98,12 +103,14 @@ class CausalLoss(nn.Module):
                 if token_loss:
                     losses = token_loss(-losses, token_facts(batch.labels, batch.label_counts), own)
             else:
-                if logits:
-                    return self.head.logits(outputs)
-                if token_loss:
-                    losses = _custom_losses(self.head, outputs, batch, token_loss)
-                else:
-                    losses = self.head.losses(outputs, batch.labels, batch.most_labels)
+                keys = batch.sequences.keys
+                with dropout.of_tokens(None if keys is None else keys[batch.predictors]):
+                    if logits:
+                        return self.head.logits(outputs)
+                    if token_loss:
+                        losses = _custom_losses(self.head, outputs, batch, token_loss)
+                    else:
+                        losses = self.head.losses(outputs, batch.labels, batch.most_labels)
         if not summed:
             return losses
         return torch.stack([part.sum() for part in losses.split(batch.label_counts)])
@@ -132,6 +139,10 @@ def _custom_losses(head: Head, hidden: Tensor, batch: MicroBatch, token_loss: To
     chunks = math.ceil(batch.most_labels / rows_in_a_chunk(head.vocabulary))
     if chunks == 1:
         return of_chunk(hidden, facts)
-    pairs = zip(hidden.tensor_split(chunks), facts.tensor_split(chunks), strict=True)
+    edges = [len(hidden) * number // chunks for number in range(chunks + 1)]
+    losses = []
     with set_checkpoint_early_stop(False):
-        return torch.cat([checkpoint(of_chunk, *pair, use_reentrant=False) for pair in pairs])
+        for part in starmap(slice, pairwise(edges)):
+            own = dropout.for_rows(of_chunk, part)
+            losses.append(checkpoint(own, hidden[part], facts[part], use_reentrant=False))
+    return torch.cat(losses)

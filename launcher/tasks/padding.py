@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from launcher.data.cache import Part
+from launcher.models import dropout
 from launcher.models.batcher import pad_token
 from launcher.models.transfer import on_device
 
@@ -34,3 +35,12 @@ def padded(parts: Sequence[Part], model: nn.Module, device: torch.device) -> dic
     if has_segments(model):
         inputs["token_type_ids"] = segments
     return {name: on_device(one, device) for name, one in inputs.items()}
+
+
+def padded_keys(parts: Sequence[Part], device: torch.device) -> Tensor:
+    """Dropout's, for the tokens of `padded`."""
+    lengths = np.array([len(part.ids) for part in parts])
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    keys = np.ones(mask.shape, np.int32)
+    keys[mask] = dropout.token_keys([part.ids for part in parts], causal=False)
+    return on_device(torch.from_numpy(keys), device)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from launcher.artifacts import kinds
 from launcher.config.task import Pooling
 from launcher.data.cache import Part
+from launcher.models import dropout
 from launcher.models.batchable import Probe
 from launcher.models.batcher import Batcher, JoinedSequences
 from launcher.models.packing import Packing
@@ -37,7 +38,10 @@ class Pooled(nn.Module):
 
     def batch(self, parts: Sequence[Part]) -> JoinedSequences:
         inputs = [part.ids for part in parts or [padding.filler(self.base)]]
-        return JoinedSequences.of(inputs, self.device)[0]
+        batch, _ = JoinedSequences.of(inputs, self.device)
+        keys = dropout.token_keys(inputs, causal=False)
+        batch.keys = on_device(torch.from_numpy(keys), self.device)
+        return batch
 
     def forward(self, batch: JoinedSequences, pool: bool = True) -> Tensor:
         with autocast(self.device, self.dtype):

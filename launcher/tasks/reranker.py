@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from launcher.config.schema import Config
 from launcher.data.cache import Examples, Part
 from launcher.data.queries import Joined, Row
+from launcher.models import dropout
 from launcher.models.batcher import row_numbers
 from launcher.models.lengths import OwnLengths
 from launcher.models.precision import autocast
@@ -38,7 +39,11 @@ class Classifier(nn.Module):
         parts = parts or [padding.filler(base)]
         inputs, lengths = padding.padded(parts, base, self.device), [len(one.ids) for one in parts]
         rows = row_numbers(inputs["input_ids"])
-        with autocast(self.device, self.dtype), self.own_lengths.of(lengths, rows):
+        with (
+            autocast(self.device, self.dtype),
+            self.own_lengths.of(lengths, rows),
+            dropout.of_tokens(padding.padded_keys(parts, self.device)),
+        ):
             logits: Tensor = base(**inputs).logits
         return logits[:, 0].float()
 

@@ -17,14 +17,14 @@ def model():
 
 def test_the_operands_of_a_plain_layer_give_its_output():
     layer = compat.lora_linear(nn.Linear(4, 3).requires_grad_(False), rank=2, alpha=6)
-    weight, bias, a, b, scale = compat.plain_operands(layer)
+    weight, bias, a, b, scale, *_ = compat.plain_operands(layer)
     inputs = torch.randn(5, 4)
     assert scale == 3 and a.all() and b.all()
     torch.testing.assert_close(layer(inputs), inputs @ (weight + scale * b @ a).T + bias)
 
 
 @pytest.mark.parametrize(
-    "options", [{"use_dora": True}, {"lora_dropout": 0.1}, {"lora_bias": True}, {"bias": "all"}]
+    "options", [{"use_dora": True}, {"lora_bias": True}, {"bias": "all"}]
 )
 def test_a_layer_that_does_more_has_no_operands(options):
     adapted = peft.get_peft_model(model(), peft.LoraConfig(target_modules=["first"], **options))

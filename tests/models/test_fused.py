@@ -15,6 +15,7 @@ from transformers.models.t5.modeling_t5 import T5LayerNorm
 
 from launcher.config.schema import TrainConfig
 from launcher.engines.engine import blocks
+from launcher.models import dropout
 from launcher.models.kernels.mlp import _GatedLora, is_fused_mlp
 from launcher.models.kernels.table import fuse
 from launcher.models.precision import autocast
@@ -35,6 +36,7 @@ def adapted(folder, architecture="llama", settings=None, **options):
             parameter.data += torch.randn_like(parameter) / 4
     options = {"r": 4, "lora_alpha": 12, "target_modules": "all-linear"} | options
     plain = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False, **options))
+    dropout.install(plain)
     return plain.train()
 
 
@@ -59,12 +61,17 @@ def loss_and_gradients(model, dtype=torch.float32):
         ("llama", {"mlp_bias": True, "attention_bias": True}, {}, True),
         ("qwen3", {}, {"use_rslora": True, "rank_pattern": {"down_proj": 1}}, True),
         ("gemma2", {}, {}, True),  # Another activation, and a norm of its own.
-        ("phi3", {}, {}, False),
+        ("phi3", {}, {}, True),  # One projection gives the gate and `up`.
         ("llama", {}, {"target_modules": ["down_proj"]}, True),
         ("llama", {}, {"modules_to_save": ["input_layernorm"]}, True),
         ("llama", {"mlp_bias": True}, {"bias": "all"}, False),
         ("llama", {"mlp_bias": True, "attention_bias": True}, {"lora_bias": True}, False),
-        ("llama", {}, {"lora_dropout": 0.3}, False),
+        ("llama", {}, {"lora_dropout": 0.3}, True),
+        ("phi3", {}, {"lora_dropout": 0.3}, True),
+        ("llama", {"hidden_act": "relu2"}, {"lora_dropout": 0.3}, True),  # It is not compiled.
+        ("llama", {"hidden_act": "gelu"}, {"alpha_pattern": {"up_proj": 1, "k_proj": 2}}, True),
+        ("llama", {}, {"rank_pattern": {"up_proj": 2}, "alpha_pattern": {"up_proj": 6}}, True),
+        ("phi3", {}, {"target_modules": ["qkv_proj"]}, False),
         ("llama", {}, {"use_dora": True}, False),
     ],
 )
@@ -90,7 +97,8 @@ def test_half_precision_is_no_further_from_float32_than_the_libraries(kept_in_fl
     assert ours < 1.25 * theirs
 
 
-def test_an_mlp_keeps_two_wide_tensors_and_not_four(tmp_path):
+@pytest.mark.parametrize("p", [0.0, 0.1])
+def test_an_mlp_keeps_two_wide_tensors_and_not_four(p, tmp_path):
     def wide_tensors(model):
         kept, width = {}, model.config.intermediate_size
 
@@ -103,7 +111,7 @@ def test_an_mlp_keeps_two_wide_tensors_and_not_four(tmp_path):
             model(input_ids=IDS)
         return len(kept) / model.config.num_hidden_layers
 
-    plain = adapted(tmp_path)
+    plain = adapted(tmp_path, lora_dropout=p)
     assert (wide_tensors(fused(plain)), wide_tensors(plain)) == (2, 4)
 
 
@@ -261,9 +269,6 @@ OTHER_MLPS = {
     "another gradient": lambda self, x: self.down_proj(
         self.act_fn(self.gate_proj(x)).detach() * self.up_proj(x)
     ),
-    "rounded later": lambda self, x: self.down_proj(
-        (self.act_fn(self.gate_proj(x).float()) * self.up_proj(x)).to(x.dtype)
-    ),
     "two results": lambda self, x: (self.down_proj(gated(self, x)), None),
 }
 
@@ -313,7 +318,7 @@ def test_a_lora_is_not_fused_once_pefts_forward_has_changed(monkeypatch):
     forward = lora.Linear.forward
     monkeypatch.setattr(lora.Linear, "forward", lambda self, x: 2 * forward(self, x))
     assert not is_fused(mlp().down_proj)
-    assert not is_fused(mlp())
+    assert not is_fused_mlp(mlp())
 
 
 class EpsilonOutside(LlamaRMSNorm):
