@@ -76,7 +76,12 @@ def _lora(module: Any, inputs: Tensor) -> Tensor | None:
 
 def go_together(linears: Sequence[Operands]) -> bool:
     """Whether `project` can take them all at once."""
-    return len({(one.dtype, one.scale, _rate(one)) for one in linears}) == 1
+    return len({(one.dtype, one.scale, _dropping(one)) for one in linears}) == 1
+
+
+def _dropping(linear: Operands) -> object:
+    dropout = linear.dropout
+    return isinstance(dropout, TokenDropout) and (dropout.p, dropout.by_token, dropout.training)
 
 
 def _rate(linear: Operands) -> float:
