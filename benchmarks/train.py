@@ -34,6 +34,11 @@ from launcher.tasks.causal import MicroBatch, Row
 OURS = "launcher"
 _KEEPS = {"gradient_checkpointing": False}
 _FLAT = _KEEPS | {"padding_free": True}
+_FLASH = _FLAT | {"attention": "flash_attention_2"}
+_LIGER = {"use_liger_kernel": True}
+"""TRL takes Liger's norm, RoPE and gate, and keeps its own fused loss."""
+RIVAL = "flash-liger"
+"""TRL at its best on a GPU: flash attention, Liger and `padding_free`, with nothing recomputed."""
 PEERS: dict[str, dict[str, Any]] = {
     "defaults": {},
     "one-by-one": _KEEPS | {"examples_at_once": 1},
@@ -42,11 +47,17 @@ PEERS: dict[str, dict[str, Any]] = {
     "flat-2": _FLAT | {"examples_at_once": 2},
     "flat-4": _FLAT | {"examples_at_once": 4},
     "compiled": _KEEPS | {"examples_at_once": 1, "torch_compile": True},
-    "flash": _FLAT | {"attention": "flash_attention_2"},
-    "liger": _KEEPS | {"use_liger_kernel": True},
+    "flash": _FLASH,
+    "liger": _KEEPS | _LIGER,
+    "flash-liger": _FLASH | _LIGER,
     "unsloth": _KEEPS | {"unsloth": True},
 }
-_NEEDS = {"flash": "flash_attn", "liger": "liger_kernel", "unsloth": "unsloth"}
+_NEEDS = {
+    RIVAL: ["flash_attn", "liger_kernel"],
+    "flash": ["flash_attn"],
+    "liger": ["liger_kernel"],
+    "unsloth": ["unsloth"],
+}
 TOLERANCES = {"float32": 1e-4, "bfloat16": 5e-2, "float16": 1e-2}
 
 
@@ -191,6 +202,14 @@ class Benchmark:
             ["Trainer", "Tokens/s", "launcher's ratio", "Peak MiB", "Seconds to step 1"],
             (row(*pair) for pair in self.figures.items()),
         )
+        ours = self.figures[OURS].rates
+        trl = {n: one.rates for n, one in self.figures.items() if n not in (OURS, "unsloth")}
+        if trl:
+            best = max(trl, key=lambda name: float(np.median(trl[name])))
+            ratios = spread(np.divide(ours, trl[best]), 2)
+            print(f"\nlauncher's ratio to TRL's best here (`{best}`): {ratios}")
+        if self.gpu and RIVAL not in trl:
+            print(f"`{RIVAL}`, TRL's best on a GPU, did not run. It needs flash-attn and Liger.")
         print(f"\nlauncher, seconds to step 1 after its checks: {spread(self.in_job, 1)}")
         print(f"matrix multiplication, GFLOP/s: {spread(r / 1e9 for r in self.multiply_rates)}")
         print(f"launcher's share of that, %: {spread(100 * share for share in self.shares)}")
@@ -211,11 +230,18 @@ def main() -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     peers = ["defaults", "one-by-one"]
     if torch.cuda.is_available():
-        peers = ["defaults", "padded", "flat", *(n for n in _NEEDS if find_spec(_NEEDS[n]))]
+        installed = (name for name, needs in _NEEDS.items() if all(map(find_spec, needs)))
+        peers = ["defaults", "padded", "flat", *installed]
+    peers = options.peers.split(",") if options.peers else peers
+    for peer in (name.removesuffix("+malloc") for name in peers):
+        if peer not in PEERS:
+            parser.error(f"unknown peer {peer}. Choose from {', '.join(PEERS)}.")
+        if missing := [name for name in _NEEDS.get(peer, []) if not find_spec(name)]:
+            parser.error(f"the peer {peer} needs {' and '.join(missing)}.")
     with tempfile.TemporaryDirectory() as folder:
         benchmark = Benchmark(options, Path(folder))
         for number in range(options.rounds):
-            benchmark.round(number, options.peers.split(",") if options.peers else peers)
+            benchmark.round(number, peers)
     benchmark.report()
     turns.require_agreement(float(np.max(benchmark.gaps)), TOLERANCES[benchmark.dtype])
 

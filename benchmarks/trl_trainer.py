@@ -52,6 +52,7 @@ def main(job: dict[str, Any]) -> None:
         bf16=dtype == "bfloat16",
         fp16=dtype == "float16",
         use_cpu=not torch.cuda.is_available(),
+        max_length=None,  # The rows are the launcher's, which TRL would cut at 1,024 tokens.
         logging_steps=1,
         save_strategy="no",
         report_to="none",

@@ -45,12 +45,19 @@ class Step(Event):
     seconds: float
     peak_memory: int
     """The most bytes that any rank has held since it started."""
+    mfu: float | None = None
+    """The FLOPs that the step needed, as a share of its GPUs' peak. None if that is not known."""
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.tokens / self.seconds
 
     @property
     def metrics(self) -> dict[str, float]:
         """The figures, by their names in metrics.jsonl."""
         names = ("loss", "grad_norm", "learning_rate", "tokens", "seconds", "peak_memory")
-        return {name: getattr(self, name) for name in names}
+        figures = {name: getattr(self, name) for name in (*names, "tokens_per_second", "mfu")}
+        return {name: value for name, value in figures.items() if value is not None}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -113,7 +113,7 @@ AttentionInterface.register(_FLASH, _attend)
 
 
 class _Fused(torch.autograd.Function):
-    """A compiled function each way, which keeps only its inputs. The first `varied` get gradients."""
+    """A compiled function each way. The first `varied` inputs get gradients."""
 
     @staticmethod
     def forward(ctx: Any, formula: Any, varied: int, *inputs: Tensor) -> Any:

@@ -8,7 +8,7 @@ from launcher import imports, install
 from launcher.artifacts import hub, kinds, quantization
 from launcher.artifacts.files import read_settings
 from launcher.artifacts.pinned import PinnedModel
-from launcher.checks import base, disk, services
+from launcher.checks import base, disk, services, speed
 from launcher.checks.problems import Problems
 from launcher.checks.report import CheckReport, plan_warnings
 from launcher.cluster import gpus, prefix
@@ -179,6 +179,7 @@ def _check_inputs(
     with imports.quickly():
         from launcher.checks import dry_run, end_token, lineage, skeleton, tokenized, zero
         from launcher.checks.size import counted
+        from launcher.models.flops import model_flops
 
     begun = earlier if earlier and _has_begun(config) else None
     new_token_ids: list[int] = []
@@ -255,6 +256,9 @@ def _check_inputs(
         report = sized()
         report.data.notes.append(_END_TOKEN.format(", ".join(map(str, plan.end_tokens))))
 
+    report.run_time = speed.run_time(
+        config, plan.size, model_flops(adapted), summary, report.steps, topology, report.choice
+    )
     report.warnings += plan_warnings(config, report)
     return report
 

@@ -1,10 +1,12 @@
 """What the checks found out about a run that may start, and the warnings about it."""
 
+import math
 from collections.abc import Iterator
 
 from pydantic import BaseModel
 
-from launcher.config.fields import format_size
+from launcher.checks import speed
+from launcher.config.fields import format_duration, format_size
 from launcher.config.schema import Config
 from launcher.data.prepare import Summary
 from launcher.runs.plan import Plan, Strategy, Topology
@@ -26,6 +28,8 @@ class CheckReport(BaseModel):
     host_memory: int
     """Bytes per node to ask Slurm for."""
     warnings: list[str]
+    run_time: speed.RunTime | None = None
+    """It is added once the steps are known."""
 
 
 def plan_warnings(config: Config, report: CheckReport) -> Iterator[str]:
@@ -54,6 +58,14 @@ def plan_warnings(config: Config, report: CheckReport) -> Iterator[str]:
             f"train.batch_size: {train.batch_size} examples per step leave some of the "
             f"{topology.ranks} ranks idle. It is the global batch size, over all ranks."
         )
+    if topology.gpus:
+        yield from _idle_gpus(config, report.data, 1 if apart else topology.ranks)
+    time = report.run_time
+    if config.slurm and not config.slurm.requeue and time and time.jobs and time.jobs[0] > 1:
+        yield (
+            f"slurm.time: training is estimated to take {format_duration(time.least_seconds)} or "
+            "more, and slurm.requeue is off, so the run would stop at the limit. Ask for more time."
+        )
     needed = report.estimates[strategy.engine_name(report.choice.engine)]
     if report.device_memory and needed > strategy.USABLE * report.device_memory:
         yield (
@@ -72,4 +84,22 @@ def plan_warnings(config: Config, report: CheckReport) -> Iterator[str]:
         yield (
             f"slurm.memory: {format_size(asked)} may be too little: a node's ranks need about "
             f"{format_size(report.host_memory / memory.MARGIN)}."
+        )
+
+
+def _idle_gpus(config: Config, data: Summary, gpus: int) -> Iterator[str]:
+    """`gpus` share each step."""
+    tokens = speed.tokens_per_step(config, data)
+    if tokens >= speed.BUSY_TOKENS * gpus:
+        return
+    batch_size = math.ceil(speed.BUSY_TOKENS * data.examples / data.tokens) * gpus
+    remedies = [f"a batch size of {batch_size:,} or more"] * (batch_size <= data.examples)
+    if fewer := int(tokens // speed.BUSY_TOKENS):
+        remedies.append(f"{fewer} GPU{'s' * (fewer > 1)} in place of {gpus}")
+    elif gpus > 1:
+        remedies.append("one GPU, which would be about as fast")
+    if remedies:  # Without one, the whole dataset is less than a step for one GPU.
+        yield (
+            f"train.batch_size: a step gives each GPU about {tokens / gpus:,.0f} tokens, and it "
+            f"takes some {speed.BUSY_TOKENS:,} to keep one busy. Use {', or '.join(remedies)}."
         )

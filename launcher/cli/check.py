@@ -74,6 +74,8 @@ def _lines(report: "CheckReport", brief: bool) -> Iterator[tuple[str, str]]:
         f"{topology.ranks} ({topology.nodes} x {topology.ranks_per_node} per node), on {devices}",
     )
     yield "Engine", f"{engine_name(choice.engine)}: {choice.reason}"
+    if report.run_time:
+        yield "Time", str(report.run_time)
     if not brief:
         layers = f"{choice.recomputed_layers or size.layers} of {size.layers} layers"
         saving = f", activation checkpointing in {layers}" * choice.activation_checkpointing

@@ -83,6 +83,8 @@ def show(now: runs.Status, json: bool) -> None:
         figures = f"{_step(now)}, loss {now.loss:.4f}, {now.tokens_per_second:,.0f} tokens/s"
         left = f", {format_duration(now.seconds_left)} left" if now.seconds_left else ""
         rows.append(("step", figures + left))
+    if now.mfu is not None:
+        rows.append(("GPU use", f"{now.mfu:.1%} of the peak FLOPs (MFU)"))
     if now.memory:
         rows.append(("memory", f"peak {now.memory}"))
     for one in now.rounds[:1] + now.rounds[1:][-10:]:

@@ -40,6 +40,7 @@ def render(run: RunFolder) -> str:
         config_text=run.settings().text,
         training_time=format_duration(trained),
         tokens=sum(line.get("tokens", 0) for line in lines if "loss" in line),
+        speed=metrics.summary([line for line in reversed(lines) if "loss" in line]),
         gpu_hours=usage.gpu_hours(run),
         charts=_curves(lines, [attempt.from_step for attempt in now.attempts[1:]]),
         rounds=rounds,
@@ -70,9 +71,11 @@ def _curves(lines: list[Line], breaks: list[int]) -> list[charts.Chart]:
         *((f"Held-out {name[5:]}", evaluations, unit, name) for name in names),
         ("Learning rate", steps, "step", "learning_rate"),
         ("Tokens per second", steps, "step", "speed"),
+        ("Share of the GPUs' peak FLOPs (MFU)", steps, "step", "mfu"),
     ]
+    from_zero = "learning_rate", "speed", "mfu"
     return [
-        charts.curve(title, points, x, breaks * (x == "step"), y in ("learning_rate", "speed"))
+        charts.curve(title, points, x, breaks * (x == "step"), y in from_zero)
         for title, source, x, y in wanted
         if (points := [(line[x], line[y]) for line in source if x in line and _finite(line.get(y))])
     ]

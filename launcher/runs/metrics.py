@@ -23,6 +23,7 @@ class Progress(BaseModel):
     step: int = 0
     loss: float | None = None
     tokens_per_second: float | None = None
+    mfu: float | None = None
     seconds_per_step: float | None = None
     peak_memory: int | None = None
 
@@ -38,12 +39,19 @@ def read(metrics: Path) -> list[Line]:
 
 def progress(metrics: Path) -> Progress:
     """How far training has come. Only the file's end is read."""
-    steps, found = list(islice(_newest_first(metrics, "loss"), 20)), Progress()
+    return summary(list(islice(_newest_first(metrics, "loss"), 20)))
+
+
+def summary(steps: list[Line]) -> Progress:
+    """Of these steps' lines, the newest first. The rates are those of all of them together."""
+    found = Progress()
     if steps:
         found.step, found.loss = steps[0]["step"], steps[0]["loss"]
         found.peak_memory = steps[0].get("peak_memory")
         found.seconds_per_step = fmean(line["seconds"] for line in steps)
         found.tokens_per_second = fmean(line["tokens"] for line in steps) / found.seconds_per_step
+    if known := [line for line in steps if "mfu" in line]:
+        found.mfu = fmean([line["mfu"] for line in known], [line["seconds"] for line in known])
     return found
 
 

@@ -51,6 +51,8 @@ class Status(BaseModel):
     planned_rounds: int | None = None
     rounds: list[RoundStatus] = []
     tokens_per_second: float | None
+    mfu: float | None
+    """The share of the GPUs' peak FLOPs that the last steps used, where that peak is known."""
     seconds_left: float | None
     peak_memory: int | None
     """Bytes on the fullest rank, in the attempt that took the last step."""

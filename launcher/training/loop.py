@@ -26,6 +26,7 @@ from launcher.training.failures import not_finite
 from launcher.training.passes import Passes, Stopped
 from launcher.training.peak_memory import peak_memory
 from launcher.training.schedule import learning_rate
+from launcher.training.utilization import FlopMeter
 
 LOSS_SCALE_STEPS = 500
 """The loss scale doubles this often."""
@@ -45,6 +46,7 @@ class Loop:
     scales_loss: bool
     world: World
     control: Control
+    meter: FlopMeter | None = None
     proximal: ProximalTerm | None = None
     callbacks: Callbacks | None = None
     stopping: bool = False
@@ -56,6 +58,8 @@ class Loop:
     saved_at: float = 0.0
     peak_memory: int = 0
     """Of the fullest rank, when the ranks last agreed."""
+    seconds_at_peak: float = math.nan
+    """What the ranks' work up to then, from the agreement before, would take at their peak."""
 
     @property
     def steps(self) -> int:
@@ -158,6 +162,7 @@ class Loop:
             tokens=tokens,
             seconds=seconds,
             peak_memory=self.peak_memory,
+            mfu=None if math.isnan(self.seconds_at_peak) else self.seconds_at_peak / seconds,
         )
         emit(event, *self.listeners)
 
@@ -189,16 +194,19 @@ class Loop:
         return self.stopping
 
     def _agree(self, losses: Tensor) -> list[float]:
-        """Sum each example's loss over the ranks. Signals, the clock and memory ride along."""
+        """Sum each example's loss over the ranks. Signals, the clock and usage ride along."""
         late = (
             self.world.main and time.monotonic() - self.saved_at >= self.train.checkpoint_interval
         )
         peaks = [0.0] * self.world.size  # A place for each rank, so that a sum tells the largest.
         peaks[self.world.rank] = peak_memory(self.world.device)
-        message = torch.cat([losses, losses.new_tensor([self.control.stop_signal, late, *peaks])])
+        usage = self.meter.take() if self.meter else [0, math.nan]
+        riders = [self.control.stop_signal, late, *usage, *peaks]
+        message = torch.cat([losses, losses.new_tensor(riders)])
         self.world.all_reduce(message)
         values = message.tolist()
-        stop, save_due, *peaks = values[len(losses) :]
+        stop, save_due, flops, peak_flops, *peaks = values[len(losses) :]
+        self.seconds_at_peak = flops / peak_flops
         self.stopping, self.save_due, self.peak_memory = stop > 0, save_due > 0, int(max(peaks))
         return values[: len(losses)]
 

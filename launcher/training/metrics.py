@@ -29,7 +29,8 @@ class MetricsPrinter:
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Step):
-            figures = [f"loss {event.loss:.4f}", f"{event.tokens / event.seconds:.0f} tokens/s"]
+            figures = [f"loss {event.loss:.4f}", f"{event.tokens_per_second:.0f} tokens/s"]
+            figures += [] if event.mfu is None else [f"MFU {event.mfu:.0%}"]
         elif isinstance(event, Evaluated):
             figures = [f"{name} {value:.4f}" for name, value in event.metrics.items()]
         else:

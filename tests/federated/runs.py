@@ -73,6 +73,11 @@ def client(run, number, name):
 def assert_same(run, other, tolerance=1e-5):
     torch.testing.assert_close(adapter(run.adapter), adapter(other.adapter), atol=tolerance, rtol=0)
     for ours, theirs in zip(metrics(run), metrics(other), strict=True):
-        for key in (ours.keys() | theirs.keys()) - {"seconds", "peak_memory"}:
+        for key in (ours.keys() | theirs.keys()) - {
+            "seconds",
+            "peak_memory",
+            "tokens_per_second",
+            "mfu",
+        }:
             is_number = isinstance(theirs[key], float)
             assert ours[key] == (pytest.approx(theirs[key], abs=1e-4) if is_number else theirs[key])

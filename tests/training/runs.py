@@ -149,7 +149,7 @@ def assert_matches_reference(run, expected):
 
 def assert_same_run(run, unbroken, tolerance=1e-5):
     def lines(one):
-        measured = ("seconds", "peak_memory")
+        measured = ("seconds", "peak_memory", "tokens_per_second", "mfu")
         return [{k: v for k, v in line.items() if k not in measured} for line in metrics(one)]
 
     assert lines(run) == [pytest.approx(line, abs=10 * tolerance) for line in lines(unbroken)]

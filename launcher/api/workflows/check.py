@@ -42,6 +42,7 @@ def public(report: "CheckReport") -> dict[str, Any]:
         "memory_per_device": report.estimates,
         "memory_counted": report.plan.size.activations is not None,
         "host_memory": report.host_memory,
+        "estimated_time": report.run_time and report.run_time.model_dump(mode="json"),
         "example": [{"text": text, "trained": trained} for text, trained in data.example],
         "warnings": report.warnings,
     }

@@ -1,0 +1,80 @@
+"""benchmarks/gpu_cost.py counts what can be worked out by hand, and the launcher stays ahead."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from benchmarks import gpu_cost
+from benchmarks.counting.cases import CASES
+from benchmarks.counting.counter import KernelCount
+from benchmarks.counting.launches import Launch
+from launcher.models.kernels.compiler import compiled
+
+ROWS, WIDTH = 4096, 2048
+BYTES = ROWS * WIDTH * 2
+
+
+def kernels(function, *shapes):
+    run = KernelCount()
+    tensors = [run.hollow(shape, torch.bfloat16) for shape in shapes or [(ROWS, WIDTH)]]
+    with run.counting():
+        function(*tensors)
+    return [(one.kind, one.moved, one.flops) for one in run.launches]
+
+
+def moved(function, *shapes):
+    return [size for _, size, _ in kernels(function, *shapes)]
+
+
+def test_a_kernel_takes_as_long_as_its_slower_part():
+    assert Launch("", "matmul", 27 * 10**8, 14e11).seconds == pytest.approx(2e-3)
+    assert Launch("", "lora", 81 * 10**8, 14e11).seconds == pytest.approx(3e-3)
+    assert Launch("", "attention", 0, 3e11).seconds == pytest.approx(1e-3)
+    assert Launch("", "elementwise", 8).seconds == 2.5e-6
+
+
+def test_each_operation_moves_its_tensors_and_a_view_is_free():
+    assert moved(lambda x: x.T[:1024].unsqueeze(0)) == []
+    assert moved(lambda x: x.float()) == [3 * BYTES]
+    assert moved(lambda x: x[:, :1024].neg()) == [BYTES]
+    assert moved(lambda x: x * x[0].expand_as(x)) == [2 * BYTES + 2 * WIDTH]
+    assert moved(lambda x: functional.dropout(x, 0.1)) == [2.5 * BYTES]
+    assert kernels(torch.mm, (ROWS, WIDTH), (WIDTH, WIDTH)) == [
+        ("matmul", 2.5 * BYTES, 2 * ROWS * WIDTH * WIDTH)
+    ]
+    assert kernels(torch.Tensor.addmm_, (ROWS, WIDTH), (ROWS, 16), (16, WIDTH)) == [
+        ("lora", 2 * BYTES + 32 * (ROWS + WIDTH), 2 * ROWS * 16 * WIDTH)
+    ]
+
+
+def normalized(rows):
+    return rows * rows.square().mean(1, keepdim=True).rsqrt()
+
+
+def around_a_product(rows, weight):
+    return ((rows + 1) @ weight).relu()
+
+
+def test_a_compiled_function_has_the_kernels_that_inductor_makes():
+    assert sum(moved(normalized)) > 5 * BYTES
+    assert moved(compiled(normalized)) == [2 * BYTES]
+    found = kernels(compiled(around_a_product), (ROWS, WIDTH), (WIDTH, WIDTH))
+    assert found == [
+        ("elementwise", 2 * BYTES, 0),
+        ("matmul", 2.5 * BYTES, 2 * ROWS * WIDTH * WIDTH),
+        ("elementwise", 2 * BYTES, 0),
+    ]
+
+
+def test_all_trainers_do_the_models_products():
+    """Each weight forward and backward, but for the inputs of the first layer's q, k and v."""
+    layer, first = 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336), 4096 * (4096 + 2 * 1024)
+    products = 8192 * (4 * layer - 2 * first) + 4096 * 4 * 4096 * 128256
+    for trainer in ("launcher", "plain_peft"):
+        launches = gpu_cost.count(CASES["llama-8b"], trainer, 1).launches
+        flops = {
+            kind: sum(one.flops for one in launches if one.kind == kind)
+            for kind in ("matmul", "attention")
+        }
+        assert flops["matmul"] == pytest.approx(products, rel=0.01)
+        assert flops["attention"] == 3.5 * 4 * 8 * 1024**2 / 2 * 4096
