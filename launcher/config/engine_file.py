@@ -94,6 +94,13 @@ def engine_request(config: Config) -> tuple[EngineRequest, list[str]]:
         request["offload_parameters"] = section.offload and request.get("zero_stage", 3) == 3
     if section.activation_checkpointing is not None:
         request["activation_checkpointing"] = section.activation_checkpointing
+    if section.offload_activations:
+        if section.activation_checkpointing is False:
+            raise InputError(
+                "engine.offload_activations: offloads what activation checkpointing keeps, but "
+                "engine.activation_checkpointing is false. Leave out one of the two."
+            )
+        request["activation_checkpointing"] = True
     return EngineRequest(**request), warnings
 
 

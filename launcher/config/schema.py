@@ -17,7 +17,7 @@ from pydantic import (
 from launcher.config.data import DataConfig, LongRows
 from launcher.config.federated import FederatedConfig
 from launcher.config.fields import Duration, LocalPath, PathOrName, Reference, Section, switched
-from launcher.config.kernels import KERNEL_NAMES, KernelName
+from launcher.config.kernels import KERNEL_NAMES, KEY, KernelChoice
 from launcher.config.merge import MergeConfig
 from launcher.config.series import EvaluateOrSwitch, RetrainConfig
 from launcher.config.slurm import SlurmConfig
@@ -129,9 +129,15 @@ class EngineConfig(Section):
     activation_checkpointing: bool | None = None
     """`true` uses activation checkpointing in every layer, and `false` in none. By default it is
     used in as few layers as memory requires."""
-    kernels: Literal["auto", "none"] | list[KernelName] = "auto"
-    """The fused kernels to use: `auto` for all, `none` for transformers' and PEFT's own modules, or
-    a list in order of preference. Each is compared with the module it replaces before step 1."""
+    tiled_mlp: bool | None = None
+    """`true` takes long rows through each MLP 4,096 tokens at a time, and `false` never does. By
+    default this is done if activation checkpointing in every layer is not enough."""
+    offload_activations: bool | None = None
+    """`true` checkpoints every layer and keeps its input in CPU memory, and `false` keeps all
+    inputs on the GPU. By default as few are offloaded as memory requires."""
+    kernels: KernelChoice = "auto"
+    """The fused kernels: `auto` for all, `none` for transformers' and PEFT's own modules, or a list
+    in order of preference, which may hold your own as `file.py:name`. A list is always compiled."""
     connect_timeout: Duration = 600
     """How long the ranks wait for each other at the start."""
 
@@ -172,6 +178,8 @@ class Config(Section):
         """The user's code that it names, by key."""
         named = {"data.transform": self.data.transform, **self.task.references}
         named |= {f"callbacks.{number}": one for number, one in enumerate(self.callbacks)}
+        kernels = enumerate(self.engine.kernel_names)
+        named |= {f"{KEY}.{number}": one for number, one in kernels if one not in KERNEL_NAMES}
         return {key: reference for key, reference in named.items() if reference}
 
     @property

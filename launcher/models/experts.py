@@ -23,22 +23,26 @@ from launcher.compat.peft import expert_factors, lora_parameter, parameter_wrapp
 from launcher.compat.torch import has_grouped_mm, has_hooks
 from launcher.compat.transformers_moe import Interface, interface
 from launcher.models.grouped import Projection, collect, project, spread
+from launcher.models.kernels.comparison import compare
+from launcher.models.kernels.kernel import Kernel, Slot, install, installed
 from launcher.models.precision import rounding
-from launcher.models.trial import agree, once_per_kind, shrunken
+from launcher.models.trial import agree, isolated, once_per_kind, shrunken
 
 _DOWN = "down_proj"
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def fuse_experts(layer: nn.Module) -> None:
+def fuse_experts(layer: nn.Module) -> list[Slot]:
     """No weight is read, so the layer may be a skeleton's."""
+    slots = []
     for module in _outermost(layer):
         if "forward" in vars(module):  # Someone else's stays.
             continue
         if is_fused_experts(module):
-            module.forward = partial(_forward, module)
+            slots.append(install(_EXPERTS, module))
         elif _adapts_experts(module):
             module.forward = partial(_recomputed, module)
+    return slots
 
 
 def expert_warnings(model: nn.Module) -> list[str]:
@@ -58,7 +62,7 @@ def expert_warnings(model: nn.Module) -> list[str]:
 
 def grouping_warnings(model: nn.Module, device: torch.device) -> list[str]:
     """On a CPU, torch's grouped product is such a loop too."""
-    fused = (getattr(one.forward, "func", None) is _forward for one in model.modules())
+    fused = (installed(one) == _EXPERTS for one in model.modules())
     if has_grouped_mm() or device.type == "cpu" or not any(fused):
         return []
     return [
@@ -126,10 +130,7 @@ def _projections(module: nn.Module) -> tuple[Projection, Projection] | None:
     return (up, down) if up.weight.dtype in _DTYPES and down.weight.dtype in _DTYPES else None
 
 
-def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    outputs = _by_expert(module, *args, **kwargs)
-    if outputs is not None:
-        return outputs
+def _otherwise(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     other = _recomputed if _adapts_experts(module) else type(module).forward
     return other(module, *args, **kwargs)
 
@@ -198,35 +199,64 @@ def _routed(
 
 @once_per_kind
 def _agrees(base: nn.Module, adapted: list[str], *kind: object) -> bool:
+    trial = _small_trial(base, adapted)
+    return agree(_in_trial, trial, (trial.width,), torch.float32, rounding(torch.float32))
+
+
+def _agrees_on(module: nn.Module, device: torch.device) -> bool:
+    """On the device, where the grouped product is another kernel. A copy would be too large."""
+    wrappers, base = parameter_wrappers(module)
+    if (projections := _projections(module)) is None:
+        return False
+    dtype = projections[0].weight.dtype
+    with isolated():
+        trial = _small_trial(base, [wrapper.parameter_name for wrapper in reversed(wrappers)])
+    for one in trial.parameters():
+        one.data = one.data.to(device, torch.float32 if one.requires_grad else dtype)
+    inputs = torch.empty(1, 64, trial.width, dtype=dtype, device=device)
+    return compare(Kernel("experts", bool, _in_trial), trial, (inputs,), {})
+
+
+def _small_trial(base: nn.Module, adapted: list[str]) -> "_Trial":
     small = shrunken(base)
     layout = _layout(small)
     assert layout is not None
     shape, routed = getattr(small, layout.up).shape, interface(small) is not None
     for name in adapted:
         small = lora_parameter(small, name, rank=3, alpha=5)
-    return agree(
-        lambda trial, inputs: _by_expert(trial.experts, *trial.arguments(inputs)),
-        _Trial(small, shape[0], routed),
-        (shape[1 if layout.transposed else 2],),
-        torch.float32,
-        rounding(torch.float32),
-    )
+    return _Trial(small, shape[0], shape[1 if layout.transposed else 2], routed)
+
+
+def _in_trial(trial: "_Trial", inputs: Tensor) -> Tensor | None:
+    return _by_expert(trial.experts, *trial.arguments(inputs))
 
 
 class _Trial(nn.Module):
     """Experts behind a router of its own, which leaves some of them without a token."""
 
-    def __init__(self, experts: nn.Module, count: int, routed: bool) -> None:
+    def __init__(self, experts: nn.Module, count: int, width: int, routed: bool) -> None:
         super().__init__()
-        self.experts, self.count, self.routed = experts, count, routed
+        self.experts, self.count, self.width, self.routed = experts, count, width, routed
 
     def arguments(self, inputs: Tensor) -> tuple[Tensor, ...]:
         # The largest inputs pass any usual clamp, and still round too little to move one across.
         tokens = inputs.flatten(0, -2) / 32
         if not self.routed:
             return (torch.cat([tokens.roll(expert, 1) for expert in range(self.count)]),)
-        choices = torch.arange(2 * len(tokens)).view(-1, 2) * 3 % 5 % self.count
+        choices = (
+            torch.arange(2 * len(tokens), device=tokens.device).view(-1, 2) * 3 % 5 % self.count
+        )
         return tokens, choices, tokens[:, :2] / tokens.norm(dim=1, keepdim=True)
 
     def forward(self, inputs: Tensor) -> Any:
         return self.experts(*self.arguments(inputs))
+
+
+_EXPERTS = Kernel(
+    "experts",
+    is_fused_experts,
+    _by_expert,
+    any_arguments=True,
+    otherwise=_otherwise,
+    compare=_agrees_on,
+)

@@ -134,3 +134,11 @@ def _close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
     if (found.shape, found.dtype) != (expected.shape, expected.dtype):
         return False
     return bool(torch.dist(found.double(), expected.double()) <= tolerance * found.double().norm())
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """Those in any nest of tuples, lists and dicts."""
+    if isinstance(value, tuple | list | dict):
+        parts = value.values() if isinstance(value, dict) else value
+        return [tensor for part in parts for tensor in tensors_in(part)]
+    return [value] if isinstance(value, Tensor) else []

@@ -40,6 +40,9 @@ class Setup(BaseModel):
     """What `peak_memory` in the metrics is expected to reach."""
     batching: Batching | None = None
     """What the loaded model proved right. It is added before the first step."""
+    kernels: list[str] | None = None
+    """Those that are on. They are added with `batching`, and so is `compiled`."""
+    compiled: bool = False
     dequantized: bool = False
     """Whether the base is an FP8 or MXFP4 release."""
     rounds: int | None = None

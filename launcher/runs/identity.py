@@ -30,7 +30,7 @@ _FREE = {
 
 def changed_settings(before: Config, after: Config) -> list[str]:
     old, new = _settings(before), _settings(after)
-    code = [{key: one.digest for key, one in c.plugins.items()} for c in (before, after)]
+    code = [{key: c.plugins[key].digest for key in _code(c)} for c in (before, after)]
     both = code[0].keys() & code[1].keys()
     edited = [
         f"{key}: its source has changed." for key in sorted(both) if code[0][key] != code[1][key]
@@ -76,7 +76,12 @@ def _settings(config: Config) -> dict[str, Any]:
     free = _FREE - ({"train.eval_steps"} if picks_best else set())
     dump = config.model_dump(mode="json", include=_DECISIVE)
     dump["data"]["long_rows"] = config.long_rows
-    return {key: value for key, value in _flat(dump) if key not in free} | config.references
+    return {key: value for key, value in _flat(dump) if key not in free} | _code(config)
+
+
+def _code(config: Config) -> dict[str, str]:
+    """A kernel must agree with the module that it stands for, so it decides nothing."""
+    return {key: one for key, one in config.references.items() if not key.startswith("engine.")}
 
 
 def _flat(dump: dict[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -22,7 +22,7 @@ from launcher.models.attention import attention_warnings
 from launcher.models.base import compute_dtype
 from launcher.models.experts import expert_warnings, grouping_warnings
 from launcher.models.full import Full
-from launcher.models.kernels.table import fuse
+from launcher.models.kernels import compiler
 from launcher.models.loading import load
 from launcher.models.weights import Weights
 from launcher.runs.folder import RunFolder, Setup
@@ -33,6 +33,7 @@ from launcher.tasks.choice import task_for
 from launcher.training import metrics
 from launcher.training.adapter import AdapterFormat, restore_frozen
 from launcher.training.checkpoints import Checkpoints
+from launcher.training.kernels import RunKernels, compiles
 from launcher.training.loop import Loop
 from launcher.training.model import ModelFormat
 
@@ -58,6 +59,7 @@ def build(
     )
     everyone = world
     on_main(everyone, lambda: run.write("setup", setup))
+    kernels = RunKernels(run, world, control, compiles(config, plan.size, data.train, world))
     if config.federated and choice.engine.kind == "ddp":
         world = world.alone()  # Each rank has the whole model, and trains clients of its own.
 
@@ -76,8 +78,7 @@ def build(
         restore_frozen(model, run.rounds.adapter(0), run.saved_step())
     if choice.activation_checkpointing:
         _checkpoint_activations(model.get_base_model(), choice.recomputed_layers)
-    for layer in blocks(model):
-        fuse(layer, config.engine.kernel_names)
+    kernels.install(model, config)
     slower = attention_warnings(world.device, dtype) + grouping_warnings(model, world.device)
     for warning in expert_warnings(model) + slower:
         warn(world, warning)
@@ -96,10 +97,13 @@ def build(
     task.module.eval()
     for warning in task.verify(engine.forward):
         warn(world, warning)
-    setup.batching = task.batching
+    setup.kernels = kernels.admit(task, engine, data.train)
+    setup.batching, setup.compiled = task.batching, bool(setup.kernels) and compiler.is_on()
     on_main(everyone, lambda: run.write("setup", setup))
     if everyone.main:
         print(f"batching: {task.batching}", flush=True)
+        how = " (compiled)" if setup.compiled else ""
+        print(f"kernels: {', '.join(setup.kernels) or 'none'}{how}", flush=True)
     return Loop(
         task=task,
         engine=engine,

@@ -1,30 +1,54 @@
 """The built-in kernels, and putting those that a config asks for into a layer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 
 from torch import nn
 
 from launcher.compat.bitsandbytes import forget_inputs
 from launcher.config.kernels import KERNEL_NAMES
 from launcher.models.experts import fuse_experts
-from launcher.models.kernels.kernel import install
+from launcher.models.kernels.kernel import Kernel, Slot, install
 from launcher.models.kernels.lora import LORA
 from launcher.models.kernels.mlp import MLP
-from launcher.models.kernels.norm import RMS_NORM
+from launcher.models.kernels.norm import RMS_NORMS
+from launcher.models.kernels.rope import ROPES, rope_of, route
 
-KERNELS = {kernel.name: kernel for kernel in (LORA, MLP, RMS_NORM)}
+KERNELS = [LORA, MLP, *RMS_NORMS, *ROPES]
+
+Offer = Callable[[nn.Module], Kernel | None]
+"""Gives the kernel for a module, if it has one."""
 
 
-def fuse(layer: nn.Module, names: Sequence[str] = KERNEL_NAMES) -> None:
+def fuse(
+    layer: nn.Module, names: Sequence[str] = KERNEL_NAMES, users: Mapping[str, Offer] | None = None
+) -> list[Slot]:
     """Within one layer, whose weights every engine gathers together.
 
-    A module gets the first of the named kernels that takes it.
+    A module gets the first of the named kernels that takes it. No weight is read.
     """
-    if "experts" in names:
-        fuse_experts(layer)
-    kernels = [KERNELS[name] for name in names if name in KERNELS]
+    slots: list[Slot] = []
+    for name in names:
+        if name == "experts":
+            slots += fuse_experts(layer)
+        else:
+            slots += _install_all(layer, (users or {}).get(name) or partial(_built_in, name))
     for module in layer.modules():
-        if kernel := next((one for one in kernels if one.takes(module)), None):
-            install(kernel, module)
-        elif type(module).__name__ == "Linear8bitLt":
+        if type(module).__name__ == "Linear8bitLt":
             module.register_forward_hook(forget_inputs)
+    return slots
+
+
+def _built_in(name: str, module: nn.Module) -> Kernel | None:
+    return next((one for one in KERNELS if one.name == name and one.takes(module)), None)
+
+
+def _install_all(layer: nn.Module, offer: Offer) -> Iterator[Slot]:
+    for module in layer.modules():
+        if "forward" in vars(module):  # An earlier kernel's, or someone else's.
+            continue
+        if kernel := offer(module):
+            yield install(kernel, module)
+        elif (rope := rope_of(module)) and (kernel := offer(rope)):
+            route(module, rope)
+            yield install(kernel, rope)
