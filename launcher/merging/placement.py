@@ -11,7 +11,6 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import ModulesToSaveWrapper
 from transformers import PretrainedConfig, PreTrainedModel
 
-from launcher.compat import bitsandbytes
 from launcher.compat.peft import as_loaded
 from launcher.errors import InputError
 from launcher.merging import skeleton
@@ -70,7 +69,6 @@ class Placement:
 
 def place(job: MergeJob) -> Placement:
     """Tries each model class that the adapter may have been made for."""
-    bitsandbytes.import_offline()
     skeleton.import_tuners(job.imports)
     for files in job.adapters:
         skeleton.peft_config(files)

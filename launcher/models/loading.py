@@ -10,14 +10,14 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from launcher.artifacts import kinds
+from launcher.artifacts import kinds, quantization
 from launcher.artifacts.pinned import PinnedModel
-from launcher.compat import bitsandbytes
+from launcher.compat import bitsandbytes, peft_bitsandbytes
 from launcher.compat.peft import around_each_target
 from launcher.compat.peft_targets import rewritten
 from launcher.config.schema import Config
 from launcher.errors import InputError
-from launcher.models import architecture, purpose, released, shrunken
+from launcher.models import architecture, dropout, purpose, released, shrunken
 from launcher.models.adapters import peft_config
 from launcher.models.base import load_base
 from launcher.models.full import Full
@@ -38,7 +38,8 @@ def skeleton(
     targets: Targets | None = None,
 ) -> peft.PeftModel | Full:
     """The model on the meta device, with the same modules and shapes as in training."""
-    bitsandbytes.import_offline()
+    if quantization.held(config, model):
+        bitsandbytes.import_offline()
     adapter = _config(config, model, init_from, targets)
     start = InitialAdapter(init_from, adapter, model.name) if init_from else None
     kind = kinds.kind(config, model)
@@ -63,7 +64,8 @@ def load(
     targets: Targets | None = None,
 ) -> tuple[peft.PeftModel | Full, Weights]:
     """The adapter has its initial values. The base is usable once its weights have been placed."""
-    bitsandbytes.import_offline()
+    if quantization.held(config, model):
+        bitsandbytes.import_offline()
     adapter = _config(config, model, init_from, targets)
     base, weights = load_base(config, model, device)
     for module in base.modules():
@@ -155,7 +157,8 @@ def _in_float32(adapter: peft.PeftConfig, weights: Weights, target: nn.Module) -
     yield
     for parameter, data in stored.items():
         parameter.data = data
-        unmap(data)
+        if reads_weights or not data.is_floating_point():
+            unmap(data)
 
 
 def _adapt(
@@ -164,11 +167,13 @@ def _adapt(
     try:
         # PEFT shortens a long list to names that it would take for experts when it loads them.
         named = rewritten(adapter, base).target_modules
-        adapted = peft.get_peft_model(base, adapter, **options)
+        with peft_bitsandbytes.only_if_imported():
+            adapted = peft.get_peft_model(base, adapter, **options)
     except (TypeError, ValueError) as error:
         raise InputError(f"adapter: PEFT cannot put this on {model.name}: {error}") from error
     purpose.freeze_offset(adapted, adapter.task_type)
     call_projections(base)
+    dropout.install(adapted)
     stored = adapted.active_peft_config
     if named and not getattr(stored, "ensure_weight_tying", False):
         stored.target_modules = named
