@@ -85,8 +85,8 @@ def cost(case: Case, trainer: str) -> dict[str, Any]:
 def keeps_scores(case: Case, trainer: str, counted: Counted) -> bool:
     """Scores or a dense mask are kept if the same tokens take less room in rows half as long."""
     halved = count(case, trainer, 1 + case.period, 2 * ROWS, LENGTH // 2)
-    one_mask_of_bytes = LENGTH**2
-    return counted.kept - halved.kept >= one_mask_of_bytes // 2
+    # A byte for each pair of tokens in a row, which is more than the tables of RoPE take.
+    return counted.kept - halved.kept >= ROWS * LENGTH**2 // 2
 
 
 def report(names: list[str]) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """benchmarks/gpu_cost.py counts what can be worked out by hand, and the launcher stays ahead."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.nn import functional
@@ -8,6 +10,8 @@ from benchmarks import gpu_cost
 from benchmarks.counting.cases import CASES
 from benchmarks.counting.counter import KernelCount
 from benchmarks.counting.launches import Launch
+from benchmarks.counting.trainers import plain_peft
+from launcher.compat.patching import replaced
 from launcher.models.kernels.compiler import compiled
 
 ROWS, WIDTH = 4096, 2048
@@ -78,3 +82,30 @@ def test_all_trainers_do_the_models_products():
         }
         assert flops["matmul"] == pytest.approx(products, rel=0.01)
         assert flops["attention"] == 3.5 * 4 * 8 * 1024**2 / 2 * 4096
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "llama-8b",
+        *(pytest.param(f"llama-8b-{n}", marks=pytest.mark.slow) for n in ("dropout", "nf4")),
+    ],
+)
+def test_the_launcher_is_counted_well_ahead_of_plain_peft(name):
+    ours, theirs = (gpu_cost.cost(CASES[name], one)["ms"] for one in ("launcher", "plain_peft"))
+    assert theirs / ours >= 1.55
+
+
+def test_scores_are_found_where_they_are_kept():
+    case = replace(CASES["gemma-2-9b"], period=1)
+
+    def keeps(trainer):
+        return gpu_cost.keeps_scores(case, trainer, gpu_cost.count(case, trainer, 2))
+
+    def eager(model, rows, length):
+        forward = plain_peft(model, rows, length)
+        model.set_attn_implementation("eager")
+        return forward
+
+    with replaced(gpu_cost, "TRAINERS", gpu_cost.TRAINERS | {"eager": eager}):
+        assert keeps("eager") and not keeps("launcher")

@@ -1,5 +1,6 @@
 """Runs torch code on hollow tensors as it would run on an H100, and lists its kernels."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from math import prod
@@ -22,8 +23,8 @@ _LOOKUPS = {"gather", "embedding", "index", "index_select"}
 _SCATTERS = {"scatter_", "scatter_add_", "index_add_", "index_copy_", "index_put_"}
 _OVERWRITES = {"copy_", "fill_", "zero_", "bernoulli_", "uniform_", "random_"}
 _NO_KERNEL = ("empty", "new_empty", "lift_fresh", "_local_scalar_dense", "set_", "resize_")
-_BACKWARD_OF_ATTENTION = 2.5
-"""Five products against the forward pass's two, since the scores are made again."""
+_ATTENTION = {"flash": (2, 5), "flex": (2, 7)}
+"""Matrix products, forward and backward. The backward pass makes the scores again."""
 
 
 class KernelCount(HollowRun):
@@ -77,16 +78,15 @@ class KernelCount(HollowRun):
             left, right = given[-2:]
             batch = prod(left.shape[:-2])
             return [product(name, read + written, *left.shape[-2:], right.shape[-1], batch)]
-        if "varlen" in name or "flash" in name or "flex" in name:
-            flops = 4 * self.pairs * prod(given[0].shape[-2:])
-            flops *= _BACKWARD_OF_ATTENTION if "backward" in name else 1
+        if products := _ATTENTION.get(name.strip("_").split("_")[0]):
+            flops = 2 * products["backward" in name] * self.pairs * prod(given[0].shape[-2:])
             return [Launch(name, "attention", read + written, flops)]
-        if "scaled_dot_product" in name:
-            raise NotImplementedError(f"{name} has no cost")
         if name == "gemm_4bit":
             return _four_bit_product(given, made[0], args[2])
         if name.startswith("dequantize"):
             return [Launch(name, "dequantize", read + written)]
+        if re.search("attention|attn|blockwise|mm|convolution", name):
+            raise NotImplementedError(f"the FLOPs of {name} are not known")
         if name in _LOOKUPS:
             read = written
         elif name in _SCATTERS:

@@ -69,7 +69,8 @@ def _compile(function: Any, arguments: tuple[Any, ...]) -> list[Launch]:
     own = FunctionType(
         code, function.__globals__, None, function.__defaults__, function.__closure__
     )
-    backend = partial(compile_fx.compile_fx, inner_compile=partial(_schedule, function.__name__))
+    name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}, compiled"
+    backend = partial(compile_fx.compile_fx, inner_compile=partial(_schedule, name))
     try:
         with torch.no_grad(), config.patch(fx_graph_cache=False, compile_threads=1):
             torch.compile(own, backend=backend, fullgraph=True, dynamic=False)(*detached)

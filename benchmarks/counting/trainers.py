@@ -18,6 +18,9 @@ from transformers import AttentionInterface
 from benchmarks.counting.cases import DTYPE
 from launcher.compat.patching import replaced
 from launcher.engines.engine import blocks
+from launcher.models import dropout
+from launcher.models.attention import flex
+from launcher.models.attention.flash import FLASH
 from launcher.models.head import Head
 from launcher.models.kernels.compiler import compiled
 from launcher.models.kernels.table import fuse
@@ -25,22 +28,30 @@ from launcher.tasks.causal import CausalLoss, MicroBatch
 
 Pass = Callable[[], Tensor]
 """Gives the loss. What a trainer does once, or on the host, is done by then."""
+_WITH_FLASH = "counted_attention"
 
 
 def launcher(model: Any, rows: int, length: int) -> Pass:
     """The built-in kernels and packed rows, which is what a run gets if its trials pass."""
+    dropout.install(model)
     for layer in blocks(model):
         fuse(layer)
     loss = CausalLoss(model, DTYPE).train()
     loss.batcher.use("packed")
+    loss.batcher.attention.assume(FLASH, flex.FLEX)
     examples = [(np.full(length, row), np.arange(length) >= length // 2) for row in range(rows)]
     batch = MicroBatch.of(examples, 0, torch.device("cpu"))
-    return lambda: loss(batch).sum()
+
+    def forward() -> Any:
+        with replaced(flex, "compiled_kernel", lambda _: lambda *given: _FLEX(*given[-3:])[0]):
+            return loss(batch).sum()
+
+    return forward
 
 
 def plain_peft(model: Any, rows: int, length: int) -> Pass:
     """transformers' and PEFT's own forward and loss, under autocast as in their Trainer."""
-    model.set_attn_implementation(_FLASH)
+    model.set_attn_implementation(_WITH_FLASH)
     ids, half = torch.zeros(rows, length, dtype=torch.int64), length // 2
     labels = torch.zeros(rows, half, dtype=torch.int64)
 
@@ -59,7 +70,7 @@ def fused_peft(model: Any, rows: int, length: int) -> Pass:
     Liger's kernels need a GPU, so these are transformers' formulas as Inductor fuses them. The
     loss is the launcher's own chunked one.
     """
-    model.set_attn_implementation(_FLASH)
+    model.set_attn_implementation(_WITH_FLASH)
     base = model.get_base_model()
     source: Any = sys.modules[type(base).__module__]
     for module in base.modules():
@@ -81,35 +92,38 @@ def fused_peft(model: Any, rows: int, length: int) -> Pass:
 TRAINERS = {"launcher": launcher, "plain_peft": plain_peft, "fused_peft": fused_peft}
 
 
-# FlashAttention 2 is a library's kernel, of which only the tensors that it takes and keeps matter.
-@torch.library.custom_op("counting::flash", mutates_args=())
-def _flash(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-    return query.new_empty(query.shape), query.new_empty(query.shape[:-1], dtype=torch.float32)
+def _attention_kernel(name: str) -> Any:
+    """A library's kernel or Inductor's template, of which only the tensors that it keeps matter."""
+
+    def forward(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        return query.new_empty(query.shape), query.new_empty(query.shape[:-1], dtype=torch.float32)
+
+    def backward(grad: Tensor, kept: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        query, key, value = (torch.empty_like(one) for one in kept[:3])
+        return query, key, value
+
+    attend = torch.library.custom_op(f"counting::{name}", forward, mutates_args=())
+    gradients = torch.library.custom_op(f"counting::{name}_backward", backward, mutates_args=())
+    attend.register_fake(forward)
+    gradients.register_fake(backward)
+    attend.register_autograd(
+        lambda ctx, grad, _: gradients(grad, list(ctx.saved_tensors)),
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs, *output),
+    )
+    return attend
 
 
-@torch.library.custom_op("counting::flash_backward", mutates_args=())
-def _flash_backward(grad: Tensor, kept: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-    query, key, value = (torch.empty_like(one) for one in kept[:3])
-    return query, key, value
-
-
-_flash.register_fake(_flash._init_fn)
-_flash_backward.register_fake(_flash_backward._init_fn)
-_flash.register_autograd(
-    lambda ctx, grad, _: _flash_backward(grad, list(ctx.saved_tensors)),
-    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs, *output),
-)
+_FLASH, _FLEX = _attention_kernel("flash"), _attention_kernel("flex")
 
 
 def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any
 ) -> Any:
     """flash-attn takes shared key heads, windows and soft-capping at no further cost."""
-    return _flash(*(one.transpose(1, 2).to(value.dtype) for one in (query, key, value)))[0], None
+    return _FLASH(*(one.transpose(1, 2).to(value.dtype) for one in (query, key, value)))[0], None
 
 
-_FLASH = "counted_attention"
-AttentionInterface.register(_FLASH, _attend)
+AttentionInterface.register(_WITH_FLASH, _attend)
 
 
 class _Fused(torch.autograd.Function):

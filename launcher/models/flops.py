@@ -1,7 +1,7 @@
 """A model's FLOPs, from the shapes of its weights. A skeleton will do."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 from torch import nn
@@ -12,8 +12,8 @@ from launcher.sizing.flops import ModelFlops
 
 _NO_PRODUCT = re.compile("original_module|lora_embedding|trainable_tokens|token_adapter")
 """PEFT's unused copy of a module, and what it adds to rows of an embedding."""
-_ACTIVE_EXPERTS = re.compile(r"experts_per_tok(en)?$|top_?k(_experts)?$|^moe_k$")
-_ATTENDS = {"hybrid", "hybrid_sliding", "attention"}
+_ACTIVE_EXPERTS = re.compile(r"experts_per_tok(en)?$|top_k_experts$|^moe_(top_?)?k$")
+_ATTENDS = re.compile("attention|hybrid")
 
 
 def model_flops(model: Any) -> ModelFlops:
@@ -41,8 +41,7 @@ def model_flops(model: Any) -> ModelFlops:
     return ModelFlops(
         per_token=per_token,
         per_label=per_label,
-        per_pair=6 * _attention_width(config),
-        windows=_windows(config),
+        per_pair=_attention(config),
         causal=any(causal) or not causal,
         mixture=bool(shares),
     )
@@ -60,8 +59,12 @@ def _expert_shares(base: Any, config: Any) -> dict[str, float]:
     counts = {name.rpartition(".")[0]: len(base.get_parameter(name)) for name in mixture.fused}
     siblings = Counter(mixture.listed.values())
     counts |= {name: siblings[shared] for name, shared in mixture.listed.items()}
-    stated = (n for key, n in vars(config).items() if _ACTIVE_EXPERTS.search(key))
-    active = getattr(config, "num_experts_per_tok", None) or next(filter(None, stated), 1)
+    if not counts:
+        return {}
+    layer = _layer_configs(config)[-1]
+    settings = vars(layer) | vars(getattr(layer, "ffn_config", layer))
+    stated = (n for key, n in settings.items() if _ACTIVE_EXPERTS.search(key))
+    active = getattr(layer, "num_experts_per_tok", None) or next(filter(None, stated), 1)
     active = max(active) if isinstance(active, list) else active
     # Their adapters lie beside what PEFT calls the base layer.
     return {name.partition(".base_layer")[0]: min(active / n, 1) for name, n in counts.items()}
@@ -86,13 +89,20 @@ def _attention_width(config: Any) -> int:
     return heads * (width + (setting("v_head_dim") or width))
 
 
-def _windows(config: Any) -> dict[int | None, int]:
-    window = getattr(config, "sliding_window", None)
-    if not (kinds := getattr(config, "layer_types", None)):
-        return {window: getattr(config, "num_hidden_layers", 0)}
-    attending = (
-        kind
-        for kind in kinds
-        if kind in _ATTENDS or (kind.endswith("_attention") and kind != "linear_attention")
-    )
-    return Counter(window if "sliding" in kind else None for kind in attending)
+def _attention(config: Any) -> dict[int | None, float]:
+    kinds = getattr(config, "layer_types", None) or []
+    per_pair: dict[int | None, float] = defaultdict(float)
+    for number, layer in enumerate(_layer_configs(config)):
+        kind = kinds[number] if number < len(kinds) else None
+        if kind is None or (_ATTENDS.search(kind) and kind != "linear_attention"):
+            slides = kind is None or "sliding" in kind
+            window = getattr(layer, "sliding_window", None) if slides else None
+            per_pair[window] += 6 * _attention_width(layer)
+    return dict(per_pair)
+
+
+def _layer_configs(config: Any) -> list[Any]:
+    """Where layers differ in a setting, as Gemma 4's do, the model's config refuses to give it."""
+    if getattr(config, "is_heterogeneous", False):
+        return list(config.per_layer_config)
+    return [config] * getattr(config, "num_hidden_layers", 0)

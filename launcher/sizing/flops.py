@@ -9,10 +9,8 @@ class ModelFlops:
     per_token: float
     per_label: float
     """Of the output layer, which only labelled tokens pass through."""
-    per_pair: float
-    """Of a query and a key that it sees, in one layer."""
-    windows: dict[int | None, int]
-    """How many attention layers have each sliding window, or none."""
+    per_pair: dict[int | None, float]
+    """Of a query and a key that it sees, in all the layers with each sliding window, or none."""
     causal: bool
     mixture: bool
 
@@ -20,13 +18,12 @@ class ModelFlops:
         """Each sequence has the number of its last tokens that are computed, and its length."""
         total = labels * self.per_label
         for own, length in sequences:
-            pairs = self._pairs(length) - self._pairs(length - own)
-            total += own * self.per_token + pairs * self.per_pair
+            total += own * self.per_token + self._attention(length) - self._attention(length - own)
         return total
 
-    def _pairs(self, length: int) -> float:
+    def _attention(self, length: int) -> float:
         total = 0.0
-        for window, layers in self.windows.items():
+        for window, flops in self.per_pair.items():
             seen = min(window or length, length)
-            total += layers * (seen * length - self.causal * seen * (seen - 1) / 2)
+            total += flops * (seen * length - self.causal * seen * (seen - 1) / 2)
         return total

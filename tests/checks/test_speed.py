@@ -28,7 +28,7 @@ def llama_8b(gpus=1, recomputed=False, **slurm):
     return speed.run_time(
         config,
         ModelSize(parameters=8 * 10**9, layers=32, **sizes),
-        ModelFlops(30e9, 0, 0, {}, causal=True, mixture=False),
+        ModelFlops(30e9, 0, {}, causal=True, mixture=False),
         SimpleNamespace(examples=64_000, tokens=64 * 10**6, trained_tokens=0, eval_examples=0),
         1000,
         Topology(nodes=1, ranks_per_node=gpus, gpus=True),

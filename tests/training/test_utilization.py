@@ -17,7 +17,7 @@ from launcher.runs.metrics import read
 from launcher.sizing.flops import ModelFlops
 from launcher.stages import worker
 from launcher.training.utilization import FlopMeter
-from tests.ranks import on_ranks
+from tests.ranks import on_gpu, on_ranks
 from tests.runs.recorded import command, recorded
 from tests.training import runs
 
@@ -58,11 +58,20 @@ def test_the_flops_are_those_that_torch_counts(kind, settings, lora):
     assert flops.mixture == (kind == "qwen3_moe")
 
 
+def test_layers_may_differ_in_their_heads():
+    with torch.device("meta"):
+        base = AutoModelForCausalLM.from_config(
+            AutoConfig.for_model("gemma4_text", num_hidden_layers=6)
+        )
+    per_pair = model_flops(Full(base, "CAUSAL_LM", ())).per_pair
+    assert per_pair == {512: 5 * 12 * 8 * 256, None: 12 * 8 * 512}
+
+
 def test_attention_counts_the_pairs_that_its_window_and_a_shared_prefix_leave():
-    flops = ModelFlops(0, 0, 1, {3: 1}, causal=True, mixture=False)
+    flops = ModelFlops(0, 0, {3: 1}, causal=True, mixture=False)
     assert flops.of([(5, 5)], 0) == 1 + 2 + 3 + 3 + 3
     assert flops.of([(4, 5), (2, 2)], 0) == (2 + 3 + 3 + 3) + (1 + 2)
-    assert ModelFlops(0, 0, 1, {None: 2}, causal=False, mixture=False).of([(5, 5)], 0) == 50
+    assert ModelFlops(0, 0, {None: 2}, causal=False, mixture=False).of([(5, 5)], 0) == 50
 
 
 @pytest.mark.parametrize(
@@ -90,7 +99,7 @@ def test_a_gpu_has_its_dense_peak_or_none(name, teraflops):
 
 def _metered(world, run, peaks):
     """A label costs one teraFLOP, and all else is free."""
-    flops = ModelFlops(0, 1e12, 0, {}, causal=True, mixture=False)
+    flops = ModelFlops(0, 1e12, {}, causal=True, mixture=False)
     with replaced(FlopMeter, "of", lambda _, task, *__: FlopMeter(flops, peaks[world.rank], task)):
         worker.train(run, world, Control())
 
@@ -111,6 +120,15 @@ def test_mfu_is_the_work_of_all_ranks_over_the_peak_of_all(tmp_path, llama, peak
     # The last step leaves a rank idle, which runs a filler with one label. So may the others.
     for line, expected in zip(steps, (labels[:6], labels[6:12], labels[12:]), strict=True):
         assert 0 <= round(line["mfu"] * line["seconds"] * 4000) - expected.sum() <= 1
+
+
+@pytest.mark.gpu
+@pytest.mark.ranks
+def test_a_run_on_a_gpu_reports_mfu(tmp_path, llama):
+    run = runs.new_run(tmp_path, llama, train={"steps": 2, "warmup_steps": 0})
+    runs.train(run, gpus=True)
+    known = peak_flops(on_gpu(torch.cuda.get_device_name), False)
+    assert [0 < mfu < 1 for mfu in runs.column(run, "mfu")] == [True, True] * bool(known)
 
 
 def test_status_and_report_weigh_each_step_by_its_time(tmp_path, capsys):
