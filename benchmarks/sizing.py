@@ -64,7 +64,7 @@ def config_for(topology: Topology, sections: dict[str, Any]) -> Config:
     return Config.model_validate(settings | {"train": train} | sections)
 
 
-def counted(architecture: Any, sections: dict[str, Any]) -> Plan:
+def counted(architecture: Any, sections: dict[str, Any], longest: int = ROW_TOKENS) -> Plan:
     """As `check` counts it, from a config.json alone."""
     config = config_for(_ONE_NODE, sections)
     with tempfile.TemporaryDirectory() as folder:
@@ -78,7 +78,7 @@ def counted(architecture: Any, sections: dict[str, Any]) -> Plan:
             data=PinnedData(fingerprints={}, cache=Path()),
             engine=EngineRequest(),
             size=size,
-            longest=ROW_TOKENS,
+            longest=longest,
             batching=Batching(mode="padded" if hybrid else "packed"),
         )
         plan.size = sizes.counted(config, plan, _ONE_NODE, adapted)

@@ -2,12 +2,13 @@
 
 Only the first layer of each kind runs. Four micro-batches, of one and of several examples at two
 lengths, tell apart what is fixed, what grows with the tokens and what grows with their square.
+For rows that are longer than a tile, four more do so with the MLPs tiled.
 """
 
 import copy
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -16,22 +17,23 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import GradientCheckpointingLayer
 from transformers.utils import logging
 
 from launcher.compat.patching import replaced
-from launcher.engines.engine import blocks
+from launcher.models import dropout
 from launcher.models.attention.flash import FLASH
 from launcher.models.batcher import JoinedSequences
 from launcher.models.hollow import HollowRun
 from launcher.models.kernels.table import fuse
 from launcher.models.precision import autocast
+from launcher.models.tiled import tile_mlps
 from launcher.models.towers import towers
 from launcher.runs.batching import Mode
 from launcher.runs.size import Activations, Cost, LayerCost
-from launcher.sizing.chunks import rows_in_a_chunk
+from launcher.sizing import chunks
 from launcher.tasks.causal import CausalLoss, MicroBatch
 from launcher.tasks.pooling import Pooled
+from launcher.training.activations import decoder_layers
 
 _CPU = torch.device("cpu")
 _SHORTEST, _FIRST_TRIED = 16, 256
@@ -51,31 +53,30 @@ class Job:
     longest: int
     causal_lm: bool
     batching: Mode
+    kernels: tuple[str, ...]
     in_float32: set[Tensor] = field(default_factory=set)
-    quantized: set[nn.Linear] = field(default_factory=set)
+    in_8_bits: set[nn.Linear] = field(default_factory=set)
 
 
 def count(skeleton: Any, job: Job) -> Activations:
     run = HollowRun()
     with _quietly(), torch.random.fork_rng(devices=[]):
         model = _Counted(skeleton, job, run)
-        with torch.enable_grad(), _kernels_of(job), run.running():
+        attention = _attention_of_a_gpu() if job.gpu else nullcontext()
+        with torch.enable_grad(), attention, run.running():
             length = max(job.longest, _SHORTEST)
             if length > _FIRST_TRIED:
                 length = model.affordable(length)
             length += length % 2
-            passes = [
-                model.passed(examples, tokens)
-                for tokens in (length, length // 2)
-                for examples in (1, _MOST_EXAMPLES)
-            ]
-            loss = model.loss()
-    *kinds, outside = (
-        LayerCost(**{name: _fitted([one[name] for one in part], length) for name in part[0]})
-        for part in zip(*passes, strict=True)
-    )
+            *kinds, outside = model.costs(length, _MOST_EXAMPLES)
+            loss, tiled = model.loss(), None
+            if job.longest > chunks.TILE and tile_mlps(model.firsts, lambda _: None):
+                # Rows that stand for longer ones have as many tiles as those.
+                with replaced(chunks, "TILE", max(chunks.TILE * length // job.longest, 1)):
+                    *tiled, _ = model.costs(length, 2)
     return Activations(
         kinds=kinds,
+        tiled=tiled,
         layers=model.order,
         outside=outside,
         loss=loss,
@@ -85,11 +86,11 @@ def count(skeleton: Any, job: Job) -> Activations:
     )
 
 
-def _fitted(counts: list[int], length: int) -> Cost:
+def _fitted(counts: list[int], length: int, examples: int) -> Cost:
     """It gives the counts at `length` exactly. Half that length says which part is quadratic."""
     one, several, short_one, short_several = counts
-    further = max(several - one, 0) / (_MOST_EXAMPLES - 1)
-    short_further = max(short_several - short_one, 0) / (_MOST_EXAMPLES - 1)
+    further = max(several - one, 0) / (examples - 1)
+    short_further = max(short_several - short_one, 0) / (examples - 1)
     once, short_once = max(one - further, 0), max(short_one - short_further, 0)
     pairs = min(max(2 * (further - 2 * short_further), 0), further)
     pairs_once = min(max(4 / 3 * (once - short_once), 0), once)
@@ -107,7 +108,7 @@ class _Counted:
     def __init__(self, skeleton: Any, job: Job, run: HollowRun) -> None:
         self.job, self.run = job, run
         config = skeleton.get_base_model().config.get_text_config()
-        layers = _layers(skeleton.get_base_model())
+        layers = decoder_layers(skeleton.get_base_model())
         kinds = [_kind(layer, number, config) for number, layer in enumerate(layers)]
         firsts = list(dict.fromkeys(kinds.index(kind) for kind in kinds))
         self.order = [firsts.index(kinds.index(kind)) for kind in kinds]
@@ -123,11 +124,13 @@ class _Counted:
             copies[id(tensor)] = self._hollow(tensor)
         self.model = copy.deepcopy(skeleton, copies).train()
         self.base = self.model.get_base_model()
-        for module in job.quantized:
+        for module in job.in_8_bits:
             if id(module) in copies and isinstance(module, nn.Linear):
                 copies[id(module)].__class__ = _Quantized
-        for kind, number in enumerate(firsts):
-            fuse(layer := copies[id(layers[number])])
+        dropout.install(self.model)
+        self.firsts = [copies[id(layers[number])] for number in firsts]
+        for kind, layer in enumerate(self.firsts):
+            fuse(layer, job.kernels)
             layer.register_forward_pre_hook(partial(self._entered, kind))
             layer.register_forward_hook(partial(self._left, kind))
         self.base.get_input_embeddings().register_forward_hook(self._embedded)
@@ -140,6 +143,16 @@ class _Counted:
         self.task.batcher.use(job.batching)
         if job.gpu:  # FlexAttention keeps what blockwise attention does, which stands for it.
             self.task.batcher.attention.assume(*[FLASH] * job.flash_attention)
+
+    def costs(self, length: int, examples: int) -> list[LayerCost]:
+        """For each kind of layer, and last for all outside them."""
+        passes = [self.passed(n, tokens) for tokens in (length, length // 2) for n in (1, examples)]
+        return [
+            LayerCost(
+                **{name: _fitted([one[name] for one in part], length, examples) for name in part[0]}
+            )
+            for part in zip(*passes, strict=True)
+        ]
 
     def affordable(self, longest: int) -> int:
         """The longest examples on which a pass takes no more than `_MOST_OPERATIONS`."""
@@ -183,7 +196,7 @@ class _Counted:
         """With one label and with two whole chunks, of which the first may linger."""
         if not (isinstance(self.task, CausalLoss) and (head := self.task.head)):
             return Cost()
-        rows, peaks = rows_in_a_chunk(head.vocabulary), []
+        rows, peaks = chunks.rows_in_a_chunk(head.vocabulary), []
         for labels in (1, 2 * rows):
             shape = labels, self.base.get_output_embeddings().weight.shape[1]
             hidden = self.run.hollow(shape, self.job.dtype).requires_grad_()
@@ -264,13 +277,7 @@ class _Body(nn.Module):
 
 
 class _Quantized(nn.Linear):
-    """Like bitsandbytes' layers, it keeps nothing for the backward pass, and is not fused."""
-
-
-def _layers(base: Any) -> list[nn.Module]:
-    """Other lists of modules, such as Gemma 3n's projections, count as outside the layers."""
-    found = blocks(base)
-    return [one for one in found if isinstance(one, GradientCheckpointingLayer)] or found
+    """Like bitsandbytes' layers of 8 bits, it is not fused. Those of 4 are, like plain ones."""
 
 
 def _kind(layer: nn.Module, number: int, config: Any) -> object:
@@ -293,7 +300,7 @@ def _own_tensors(module: nn.Module, skipped: dict[int, Any]) -> Iterator[Tensor]
 
 
 @contextmanager
-def _kernels_of(job: Job) -> Iterator[None]:
+def _attention_of_a_gpu() -> Iterator[None]:
     """A GPU's attention takes other branches than that of the CPU on which the count runs."""
     plain = functional.scaled_dot_product_attention
 
@@ -304,9 +311,7 @@ def _kernels_of(job: Job) -> Iterator[None]:
         wide = functional.pad(value, (0, lacking))
         return plain(query, key, wide, *args, **kwargs)[..., :-lacking]
 
-    with ExitStack() as stack:
-        if job.gpu:
-            stack.enter_context(replaced(functional, "scaled_dot_product_attention", fused))
+    with replaced(functional, "scaled_dot_product_attention", fused):
         yield
 
 

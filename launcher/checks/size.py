@@ -70,8 +70,9 @@ def counted(config: Config, plan: Plan, topology: Topology, adapted: Any) -> Mod
         longest=plan.longest,
         causal_lm=kinds.kind(config, plan.model) == "CAUSAL_LM",
         batching=plan.batching.mode if plan.batching else "padded",
+        kernels=config.engine.kernel_names,
         in_float32=wide,
-        quantized=linears if held else set(),
+        in_8_bits=linears if held == "int8" else set(),
     )
     try:
         size.activations = activations.count(adapted, job)

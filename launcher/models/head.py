@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from launcher.models import dropout
 from launcher.sizing.chunks import rows_in_a_chunk
 
 
@@ -49,8 +50,11 @@ class Head:
         chunks = math.ceil(most_labels / rows)
         if chunks == 1:
             return self._losses(hidden, labels)
-        pairs = zip(hidden.tensor_split(chunks), labels.tensor_split(chunks), strict=True)
-        return torch.cat([checkpoint(self._losses, *pair, use_reentrant=False) for pair in pairs])
+        start, pieces = 0, []
+        for pair in zip(hidden.tensor_split(chunks), labels.tensor_split(chunks), strict=True):
+            function = dropout.for_rows(self._losses, slice(start, start := start + len(pair[1])))
+            pieces.append(checkpoint(function, *pair, use_reentrant=False))
+        return torch.cat(pieces)
 
     def _losses(self, hidden: Tensor, labels: Tensor) -> Tensor:
         return functional.cross_entropy(self.logits(hidden), labels, reduction="none")

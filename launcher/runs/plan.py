@@ -88,6 +88,9 @@ class Strategy(BaseModel):
     activation_checkpointing: bool
     recomputed_layers: int | None = None
     """How many of the first layers that applies to, where it is not all."""
+    tiled_mlp: bool = False
+    offloaded_layers: int = 0
+    """How many of the first layers keep their inputs in host memory. They are checkpointed."""
     reason: str
 
 

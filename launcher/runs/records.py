@@ -25,6 +25,18 @@ FaultKind = Literal[
 ]
 
 
+class Reached(BaseModel):
+    """How far a rank has come with a micro-batch."""
+
+    tokens: int
+    held_before: int | None = None
+    """The bytes of torch's tensors on the GPU when it began."""
+    layers: int = 0
+    """Those that the forward pass has left behind."""
+    finished: bool = False
+    """Whether the backward pass has come back to the first layer."""
+
+
 class Fault(BaseModel):
     """Why something ended early."""
 
@@ -34,6 +46,8 @@ class Fault(BaseModel):
     rank: int | None = None
     node: str | None = None
     log: str | None = None
+    reached: Reached | None = None
+    """Where the memory ran out, unless that was before the first pass."""
     time: float = Field(default_factory=time.time)
 
     def __str__(self) -> str:
@@ -51,8 +65,10 @@ class Attempt(BaseModel):
     nodes: list[str]
     from_step: int
     token_budget: int | None = None
-    """Set after the memory ran out, like `activation_checkpointing` and `engine`."""
+    """Set after the memory ran out, like the four that follow."""
     activation_checkpointing: bool = False
+    tiled_mlp: bool = False
+    offloaded_layers: int = 0
     engine: str | None = None
     started: float = Field(default_factory=time.time)
     ended: float | None = None

@@ -29,6 +29,8 @@ class LayerCost(BaseModel):
 
 class Activations(BaseModel):
     kinds: list[LayerCost]
+    tiled: list[LayerCost] | None = None
+    """The same kinds with their MLPs tiled, where rows are longer than a tile."""
     layers: list[int]
     """Each layer's place in `kinds`, in the order in which they run."""
     outside: LayerCost

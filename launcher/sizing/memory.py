@@ -8,6 +8,7 @@ from launcher.config.schema import Config
 from launcher.runs.plan import Strategy, Topology
 from launcher.runs.size import ModelSize
 from launcher.sizing import activations
+from launcher.sizing.chunks import HOST_PAGE
 
 MIB, GIB = 1024**2, 1024**3
 MARGIN = 1.5
@@ -15,13 +16,13 @@ MARGIN = 1.5
 
 _CPU_RUNTIME = 450 * MIB
 """Python with torch, transformers and PEFT imported."""
-_GPU_RUNTIME = 3 * GIB // 2
+GPU_RUNTIME = 3 * GIB // 2
 """CUDA's context, workspaces and NCCL's buffers."""
 _GPU_HOST_RUNTIME = 6 * GIB
 
 _SCALES_OF_4_BITS = 1 / 64 + 4 / (64 * 256)
 """Bytes per parameter: one for each block of 64, and a float32 for each 256 of those."""
-_WITHOUT_FLASH_ATTENTION = r"t4|[pv]100s?|mi\d+[a-z]?"
+_WITHOUT_FLASH_ATTENTION = r"t4|[pv]100s?|mi(50|60|100)"
 _GPU_GIB = {
     **{"t4": 15, "p100": 16, "v100": 16, "a10": 22, "a10g": 22, "l4": 22, "a30": 24, "a5000": 24},
     **{"3090": 24, "4090": 24, "a100": 40, "a40": 45, "l40": 45, "l40s": 45, "a6000": 48},
@@ -111,13 +112,42 @@ def estimate(
         training += 4 * bucket
 
     tokens = micro_batch_tokens(config, size, topology, choice, longest_example)
-    checkpointed = (choice.recomputed_layers or size.layers) * choice.activation_checkpointing
+    savings = _savings(size, choice)
     return Estimate(
         weights=round(_weights(config, size, topology, engine)),
         training=round(training),
-        activations=activations.peak(config, size, value, tokens, longest_example, checkpointed),
-        runtime=_GPU_RUNTIME if topology.gpus else _CPU_RUNTIME,
+        activations=activations.peak(config, size, value, tokens, longest_example, savings),
+        runtime=GPU_RUNTIME if topology.gpus else _CPU_RUNTIME,
     )
+
+
+def _savings(size: ModelSize, choice: Strategy) -> activations.Savings:
+    checkpointed = (choice.recomputed_layers or size.layers) * choice.activation_checkpointing
+    return activations.Savings(checkpointed, choice.tiled_mlp, choice.offloaded_layers)
+
+
+def held_by_layers(
+    config: Config,
+    size: ModelSize,
+    topology: Topology,
+    choice: Strategy,
+    tokens: int,
+    longest_example: int,
+    layers: int,
+) -> float:
+    """The bytes that a micro-batch has left on the device after so many layers."""
+    value, length = value_bytes(config, topology), min(tokens, longest_example)
+    each = activations.held(config, size, value, tokens, length, _savings(size, choice))
+    return sum(each[:layers])
+
+
+def offloaded(
+    config: Config, size: ModelSize, topology: Topology, choice: Strategy, longest_example: int
+) -> int:
+    """The bytes of host memory that one rank's offloaded activations take."""
+    tokens = micro_batch_tokens(config, size, topology, choice, longest_example)
+    each = activations.layer_input(config, size, value_bytes(config, topology), tokens)
+    return choice.offloaded_layers * -(-round(each) // HOST_PAGE) * HOST_PAGE
 
 
 def expected_peak(
@@ -189,6 +219,7 @@ def host_memory(
     else:
         # Weights pass through on their way to the GPU, and a checkpoint is gathered here.
         rank = _GPU_HOST_RUNTIME + 4 * max(size.largest_layer, size.embedding)
+        rank += offloaded(config, size, topology, choice, longest_example)
         if not config.full:
             rank += 12 * size.trainable
         elif _state_is_offloaded(choice.engine):

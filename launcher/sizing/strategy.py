@@ -1,4 +1,4 @@
-"""The engine, token budget and activation checkpointing, where the config leaves them open."""
+"""The engine, the token budget and what becomes of activations, where the config leaves it open."""
 
 from collections.abc import Iterator, Sequence
 from itertools import product
@@ -10,11 +10,22 @@ from launcher.config.schema import Config
 from launcher.errors import InputError
 from launcher.runs.plan import Plan, Strategy, Topology
 from launcher.runs.size import ModelSize
-from launcher.sizing.memory import estimate, quantizable, quantization, shards_base
+from launcher.sizing.chunks import TILE
+from launcher.sizing.host import host_limit
+from launcher.sizing.memory import (
+    GIB,
+    MARGIN,
+    estimate,
+    host_memory,
+    quantizable,
+    quantization,
+    shards_base,
+)
 
 USABLE = 0.85
 """The share of a rank's memory that an estimate may fill. The rest is for fragments and error."""
 
+_USUAL_GPU = 80 * GIB
 _GPU_BUDGETS = (16384, 8192, 4096, 2048)
 _CPU_BUDGETS = (2048, 1024)
 """A CPU gains from the larger one only where the base is gathered for each micro-batch."""
@@ -28,6 +39,8 @@ class Lowered(Protocol):
 
     token_budget: int | None
     activation_checkpointing: bool
+    tiled_mlp: bool
+    offloaded_layers: int
     engine: str | None
 
 
@@ -39,51 +52,105 @@ def memory_limit(config: Config, topology: Topology, device_memory: int | None) 
 
 
 def choose(
-    config: Config, plan: Plan, topology: Topology, device_memory: int | None, longest_example: int
+    config: Config,
+    plan: Plan,
+    topology: Topology,
+    device_memory: int | None,
+    longest_example: int,
+    running: bool = False,
 ) -> Strategy:
+    """A job that is `running` has to make do with the host memory that it was given."""
     limit = memory_limit(config, topology, device_memory)
-    return within(config, plan, topology, limit, longest_example)
+    return within(config, plan, topology, limit, longest_example, running)
 
 
 def within(
-    config: Config, plan: Plan, topology: Topology, limit: int | None, longest_example: int
+    config: Config,
+    plan: Plan,
+    topology: Topology,
+    limit: int | None,
+    longest_example: int,
+    running: bool = False,
 ) -> Strategy:
     """The fastest way that fits, or the one with the least memory if none does."""
     tried = []
-    for engine, reason in _engines(config, plan, topology, limit):
-        for budget, checkpointed in _batches(config, engine, topology, limit, plan.size.layers):
-            choice = Strategy(
-                engine=engine,
-                token_budget=config.engine.token_budget or max(budget, longest_example),
-                activation_checkpointing=checkpointed != 0,
-                recomputed_layers=checkpointed or None,
-                reason=reason,
-            )
-            needed = estimate(config, plan.size, topology, choice, longest_example).total
-            if not limit or needed <= USABLE * limit:
-                return choice
-            tried.append((needed, choice))
+    for choice in _ways(config, plan, topology, limit, longest_example, running):
+        needed = estimate(config, plan.size, topology, choice, longest_example).total
+        if not limit or needed <= USABLE * limit:
+            return choice
+        tried.append((needed, choice))
     needed, choice = min(tried, key=lambda pair: pair[0])
     device = "GPU" if topology.gpus else "rank"
     reason = f"needs the least memory, but {format_size(needed)} per {device} may be too much"
     return choice.model_copy(update={"reason": reason})
 
 
+def _ways(
+    config: Config, plan: Plan, topology: Topology, limit: int | None, longest: int, running: bool
+) -> Iterator[Strategy]:
+    """The fastest first. Offloading comes after all engines, because it takes host memory."""
+    asked, layers = config.engine, plan.size.layers
+    may_recompute = plan.engine.activation_checkpointing is not False
+    may_offload = may_recompute and topology.gpus
+    least = []
+    for engine, reason in engines(config, plan, topology, limit):
+        for budget, checkpointed in _batches(config, engine, topology, limit, layers):
+            choice = Strategy(
+                engine=engine,
+                token_budget=asked.token_budget or max(budget, longest),
+                activation_checkpointing=checkpointed != 0,
+                recomputed_layers=checkpointed or None,
+                tiled_mlp=bool(asked.tiled_mlp),
+                offloaded_layers=layers if may_offload and asked.offload_activations else 0,
+                reason=reason,
+            )
+            yield choice
+        if may_recompute and asked.tiled_mlp is None and longest > TILE:
+            yield (choice := choice.model_copy(update={"tiled_mlp": True}))
+        least.append(choice)
+    if may_offload and asked.offload_activations is None:
+        host = host_limit(config, running)
+        for choice, count in product(least, range(1, layers + 1)):
+            offloading = choice.model_copy(update={"offloaded_layers": count})
+            if host_suffices(config, plan.size, topology, offloading, longest, host):
+                yield offloading
+
+
+def host_suffices(
+    config: Config,
+    size: ModelSize,
+    topology: Topology,
+    choice: Strategy,
+    longest: int,
+    host: int | None,
+) -> bool:
+    """For the offloaded activations. Slurm would kill a job that passes its memory."""
+    if not (host and choice.offloaded_layers) or config.engine.offload_activations:
+        return True
+    return host_memory(config, size, topology, choice, longest) / MARGIN <= USABLE * host
+
+
+def host_request(
+    config: Config, plan: Plan, topology: Topology, choice: Strategy, device_memory: int | None
+) -> int:
+    """Bytes to ask for on each node. GPUs of unknown size get what the usual ones would offload."""
+    if topology.gpus and not device_memory:
+        usual = choose(config, plan, topology, _USUAL_GPU, plan.longest)
+        choice = choice.model_copy(update={"offloaded_layers": usual.offloaded_layers})
+    return host_memory(config, plan.size, topology, choice, plan.longest)
+
+
 def _batches(
     config: Config, engine: EngineRequest, topology: Topology, limit: int | None, layers: int
 ) -> Iterator[tuple[int, int | None]]:
     """Token budgets with a number of checkpointed layers (None for all), the fastest first."""
-    sharded = shards_base(engine) and (topology.ranks > 1 or engine.offload_parameters)
     if config.engine.token_budget:
         budgets: Sequence[int] = [config.engine.token_budget]
     elif topology.gpus:
         budgets = _GPU_BUDGETS if limit else _GPU_BUDGETS[-1:]
     else:
-        budgets = _CPU_BUDGETS if sharded else _CPU_BUDGETS[-1:]
-    least = budgets[-1]
-    if sharded:
-        near = (engine.shard_within_node or topology.nodes == 1) and not engine.offload_parameters
-        least = max(least, _LEAST_GATHERED_NEARBY if near else _LEAST_GATHERED_FROM_AFAR)
+        budgets = _CPU_BUDGETS if _is_gathered(engine, topology) else _CPU_BUDGETS[-1:]
+    least = max(budgets[-1], least_budget(engine, topology))
     asked = engine.activation_checkpointing
     for budget in budgets:
         yield budget, None if asked else 0
@@ -91,42 +158,16 @@ def _batches(
             yield from ((budget, count) for count in [*range(1, layers), None])
 
 
-def with_less_memory(
-    config: Config, plan: Plan, topology: Topology, failed: Strategy, longest: int, reached: int
-) -> Strategy | None:
-    """The fastest way that needs clearly less than one that ran out of memory, or else the least.
-
-    `reached` is the most tokens that a micro-batch really had, which may be far below its budget.
-    """
-
-    def needed(choice: Strategy) -> int:
-        return estimate(config, plan.size, topology, choice, longest).tensors
-
-    failed = failed.model_copy(update={"token_budget": max(reached, longest)})
-    before = estimate(config, plan.size, topology, failed, longest)
-    goal = before.tensors - max(before.activations / 3, before.tensors / 10)
-    ways = _lighter(config, plan, topology, failed, longest)
-    lighter = [one for one in ways if needed(one) < before.tensors]
-    return next((one for one in lighter if needed(one) <= goal), None) or min(
-        lighter, key=needed, default=None
-    )
+def least_budget(engine: EngineRequest, topology: Topology) -> int:
+    """Below it, activation checkpointing costs less than smaller micro-batches do."""
+    if not _is_gathered(engine, topology):
+        return (_GPU_BUDGETS if topology.gpus else _CPU_BUDGETS)[-1]
+    near = (engine.shard_within_node or topology.nodes == 1) and not engine.offload_parameters
+    return _LEAST_GATHERED_NEARBY if near else _LEAST_GATHERED_FROM_AFAR
 
 
-def _lighter(
-    config: Config, plan: Plan, topology: Topology, failed: Strategy, longest: int
-) -> Iterator[Strategy]:
-    """Smaller micro-batches first, then checkpointing in all layers, then more sharding."""
-    budgets = [failed.token_budget]
-    while budgets[-1] > longest:
-        budgets.append(max(budgets[-1] // 2, longest))
-    recomputing: list[dict[str, object]] = [{}]
-    if plan.engine.activation_checkpointing is not False:
-        recomputing.append({"activation_checkpointing": True, "recomputed_layers": None})
-    engines = [engine for engine, _ in _engines(config, plan, topology, limit=1)]
-    names, name = [*map(engine_name, engines)], engine_name(failed.engine)
-    later = engines[names.index(name) + 1 :] if name in names else []
-    for engine, layers, budget in product([failed.engine, *later], recomputing, budgets):
-        yield failed.model_copy(update={"engine": engine, "token_budget": budget, **layers})
+def _is_gathered(engine: EngineRequest, topology: Topology) -> bool:
+    return shards_base(engine) and (topology.ranks > 1 or engine.offload_parameters)
 
 
 def repeated(
@@ -136,7 +177,9 @@ def repeated(
     choice = choice.model_copy(update={"token_budget": lowered.token_budget or choice.token_budget})
     if lowered.activation_checkpointing:
         choice.activation_checkpointing, choice.recomputed_layers = True, None
-    for engine, _ in _engines(config, plan, topology, limit=1):
+    choice.tiled_mlp |= lowered.tiled_mlp
+    choice.offloaded_layers = max(choice.offloaded_layers, lowered.offloaded_layers)
+    for engine, _ in engines(config, plan, topology, limit=1):
         if engine_name(engine) == lowered.engine:
             choice.engine, choice.reason = engine, "memory ran out with less sharding"
     return choice
@@ -148,6 +191,8 @@ def advice(config: Config, size: ModelSize) -> str:
         ways.append("an adapter")
     elif not quantization(config, size) and 2 * quantizable(size) > size.parameters:
         ways.append("model.quantize")  # It leaves a mixture's fused experts as they are.
+    if config.slurm and config.slurm.memory and size.activations and size.activations.tiled:
+        ways.append("more slurm.memory for offloaded activations")
     return f"Use {', '.join(ways)}, engine.offload or shorter rows."
 
 
@@ -166,7 +211,7 @@ def require_possible(
         )
 
 
-def _engines(
+def engines(
     config: Config, plan: Plan, topology: Topology, limit: int | None
 ) -> Iterator[tuple[EngineRequest, str]]:
     """From the least traffic to the most: weights move only if they do not fit."""
@@ -198,7 +243,7 @@ def _engines(
             )
         if topology.nodes > 1:
             yield engine(widest), f"{held} does not fit one node, so all nodes share it"
-        # Never offload unasked: its host memory has to be requested before the job sees its GPUs.
+        # Weights are never offloaded unasked: that takes host memory, and is slow.
 
 
 def engine_name(engine: EngineRequest) -> str:

@@ -7,12 +7,13 @@ import contextlib
 import itertools
 import socket
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from launcher import events
 from launcher.cluster import slurm
-from launcher.cluster.ranks import LocalRanks, Ranks, SrunRanks
+from launcher.cluster.ranks import LocalRanks, LogPath, Ranks, SrunRanks
 from launcher.cluster.watch import TimeLimit
 from launcher.config.slurm import Resources, SlurmConfig
 from launcher.runs import metrics, reserve
@@ -38,7 +39,12 @@ class StageOutcome:
     fault: Fault | None = None
 
 
-def train(run: RunFolder, topology: Topology, job: str | None) -> StageOutcome:
+_StartHere = Callable[[Sequence[str], Topology, LogPath], Ranks]
+
+
+def train(
+    run: RunFolder, topology: Topology, job: str | None, start_here: _StartHere = LocalRanks
+) -> StageOutcome:
     """Train in the Slurm job `job`, or without one on this machine."""
     config = run.config()
     resources = config.slurm or SlurmConfig()
@@ -51,7 +57,7 @@ def train(run: RunFolder, topology: Topology, job: str | None) -> StageOutcome:
             if stuck := _no_progress(run, config.train.retries):
                 return StageOutcome("failed", stuck)
             attempt = begin_attempt(run, topology, nodes, job)
-            ranks = _start(run, attempt, resources)
+            ranks = _start(run, attempt, resources, start_here)
             fault = supervise(run, config, attempt, ranks, received, limit)
             if outcome := end_attempt(run, fault, received):
                 return outcome
@@ -70,6 +76,7 @@ def begin_attempt(run: RunFolder, topology: Topology, nodes: list[str], job: str
     if last := next(reversed(_counted(record)), None):
         attempt.token_budget = last.token_budget
         attempt.activation_checkpointing = last.activation_checkpointing
+        attempt.tiled_mlp, attempt.offloaded_layers = last.tiled_mlp, last.offloaded_layers
         attempt.engine = last.engine
         ran_out = last.fault and last.fault.kind == "memory"
         if ran_out and (changes := out_of_memory.lower(run, last, attempt)):
@@ -139,12 +146,12 @@ def _is_free(run: RunFolder, attempt: int) -> bool:
     return not (Mailbox.of(run, attempt).path.exists() or any(logs))
 
 
-def _start(run: RunFolder, attempt: Attempt, resources: Resources) -> Ranks:
+def _start(run: RunFolder, attempt: Attempt, resources: Resources, start_here: _StartHere) -> Ranks:
     arguments = ["-u", "-m", "launcher.stages.rank", str(run.path), str(attempt.number)]
     log = partial(run.rank_log, attempt.number)
     if attempt.job:
         return SrunRanks(arguments, attempt.layout, log, resources)
-    return LocalRanks(arguments, attempt.layout, log)
+    return start_here(arguments, attempt.layout, log)
 
 
 def _no_progress(run: RunFolder, retries: int) -> Fault | None:

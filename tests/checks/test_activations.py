@@ -20,6 +20,7 @@ from launcher.runs.batching import Batching
 from launcher.runs.plan import Topology
 from launcher.runs.size import ModelSize
 from launcher.sizing import activations
+from launcher.sizing.activations import Savings
 from launcher.tasks.causal import CausalLoss, MicroBatch, all_labelled
 from tests.families import catalog
 
@@ -53,7 +54,7 @@ def loaded(config, model):
 def real_peak(config, model, mode, examples, length, checkpointed):
     adapted, dtype = loaded(config, model)
     for layer in blocks(adapted):
-        fuse(layer)
+        fuse(layer, config.engine.kernel_names)
     if checkpointed:
         adapted.get_base_model().activation_checkpointing_enable()
     loss = CausalLoss(adapted, dtype)
@@ -81,6 +82,7 @@ def real_peak(config, model, mode, examples, length, checkpointed):
         pytest.param("Llama 3", "packed", {"adapter": {"use_dora": True}}, False, marks=SLOW),
         pytest.param("Llama 3", "packed", {"model": {"dtype": "bfloat16"}}, False, marks=SLOW),
         pytest.param("Llama 3", "packed", {"model": {"quantize": "nf4"}}, False, marks=SLOW),
+        pytest.param("Llama 3", "packed", {"engine": {"kernels": "none"}}, False, marks=SLOW),
         pytest.param("gpt-oss", "packed", {}, False, marks=SLOW),
         pytest.param("Granite 4 H", "padded", {}, False, marks=SLOW),
         pytest.param("DeepSeek-V3", "packed", {}, False, marks=SLOW),
@@ -97,9 +99,8 @@ def test_the_count_holds_for_a_micro_batch_and_layers_that_it_never_ran(
     size = counted(config, model, mode)
     assert size.activations, size.not_counted
     examples, length, value = 5, 192, size.activations.value_bytes
-    estimate = activations.peak(
-        config, size, value, examples * length, length, LAYERS * checkpointed
-    )
+    savings = Savings(LAYERS * checkpointed)
+    estimate = activations.peak(config, size, value, examples * length, length, savings)
     real = real_peak(config, model, mode, examples, length, checkpointed)
     assert estimate == pytest.approx(real, rel=0.1)
 
@@ -138,7 +139,9 @@ def test_a_model_that_cannot_be_counted_says_why_and_gets_the_formula(llama, mon
     config, model = setting(llama)
     size = counted(config, model)
     assert (size.activations, size.not_counted) == (None, "KeyError: 'planted'")
-    assert activations.peak(config, size, 4, 100, 100, 0) > 100 * size.layers * size.hidden * 4
+    assert (
+        activations.peak(config, size, 4, 100, 100, Savings()) > 100 * size.layers * size.hidden * 4
+    )
 
 
 def test_a_dry_run_allocates_nothing_but_computes_what_follows_from_tokens():
@@ -157,5 +160,5 @@ def test_a_plan_that_was_stored_without_counts_is_estimated_by_the_formula(llama
     stored = {"parameters": 10**6, "trainable": 10**3, "largest_layer": 10**5, "layers": 8}
     size = ModelSize.model_validate(stored | {"hidden": 64, "vocabulary": 500})
     config, _ = setting(llama)
-    one, two = (activations.peak(config, size, 4, tokens, 100, 0) for tokens in (100, 200))
+    one, two = (activations.peak(config, size, 4, tokens, 100, Savings()) for tokens in (100, 200))
     assert two == 2 * one > 0

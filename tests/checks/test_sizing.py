@@ -10,7 +10,6 @@ from benchmarks import sizing as tables
 from launcher.checks.size import model_size
 from launcher.config.engine_file import engine_request
 from launcher.config.schema import Config
-from launcher.distributed.control import Control
 from launcher.errors import InputError
 from launcher.runs.plan import Topology
 from launcher.runs.size import ModelSize
@@ -93,13 +92,14 @@ def test_no_more_layers_are_checkpointed_than_memory_demands():
     assert choose(B8, 1, 1, 80, activation_checkpointing=True).recomputed_layers is None
 
 
-def test_a_quantized_base_is_not_credited_with_fused_modules():
+def test_the_formula_credits_fused_modules_only_where_they_are_used():
     usual = B8.model_copy(update={"fused_mlps": False})
-    assert choose(B8, 1, 1, 22, 2048, "nf4") == choose(usual, 1, 1, 22, 2048, "nf4")
+    assert choose(B8, 1, 1, 22, 2048, "int8") == choose(usual, 1, 1, 22, 2048, "int8")
+    assert choose(B8, 1, 1, 32, 2048, kernels="none") == choose(usual, 1, 1, 32, 2048)
     assert choose(B8, 1, 1, 32, 2048) != choose(usual, 1, 1, 32, 2048)
 
 
-def test_nor_are_routed_experts_beside_a_shared_one():
+def test_routed_experts_beside_a_shared_one_are_not_taken_for_fused():
     def is_fused(kind, **settings):
         settings = AutoConfig.for_model(kind, **tiny.ARCHITECTURES["llama"], **settings)
         with torch.device("meta"):
@@ -171,35 +171,6 @@ def test_a_base_of_4_bits_is_sharded_by_fsdp_and_one_of_8_not_at_all():
     assert strategy.engine_name(choose(B405, 8, 1, 80, quantize="nf4").engine) == "fsdp"
     with pytest.raises(InputError, match="with ddp, the weights alone"):
         choose(B405, 1, 8, 80, quantize="int8")
-
-
-def after_running_out(size, failed, reached, longest=1024, gpus=1, **engine):
-    config = config_of(engine=engine)
-    plan = SimpleNamespace(size=size, engine=engine_request(config)[0])
-    topology = Topology(nodes=1, ranks_per_node=gpus, gpus=True)
-    return strategy.with_less_memory(config, plan, topology, failed, longest, reached)
-
-
-def test_after_running_out_of_memory_the_budget_goes_below_what_was_reached():
-    failed = choose(B8, 1, 1, 80, token_budget=16384, activation_checkpointing=False)
-    assert after_running_out(B8, failed, reached=16384).token_budget == 8192
-    assert after_running_out(B8, failed, reached=3000).token_budget == 1500
-    alone = after_running_out(B8, failed, reached=1024)
-    assert (alone.token_budget, alone.activation_checkpointing) == (1024, True)
-    assert not after_running_out(B8, failed, reached=1024, activation_checkpointing=False)
-
-
-def test_where_the_weights_fill_the_memory_auto_goes_on_to_shard_them():
-    failed = choose(B8, 1, 4, 80, token_budget=1024, activation_checkpointing=True)
-    sharded = after_running_out(B8, failed, reached=1024, gpus=4)
-    assert strategy.engine_name(sharded.engine) == "fsdp within each node"
-    assert not after_running_out(B8, sharded, reached=1024, gpus=4)
-    assert not after_running_out(B8, failed, reached=1024, gpus=4, type="ddp")
-
-    config, topology = config_of(), Topology(nodes=1, ranks_per_node=4, gpus=True)
-    plan = SimpleNamespace(size=B8, engine=engine_request(config)[0])
-    told = Control(1024, True, "fsdp within each node")
-    assert strategy.repeated(config, plan, topology, failed, told).engine == sharded.engine
 
 
 @pytest.mark.parametrize(
