@@ -9,7 +9,7 @@ from launcher.errors import did_you_mean
 from launcher.plugins import is_reference
 
 KEY = "engine.kernels"
-KernelName = Literal["experts", "lora", "mlp", "rms_norm", "rope"]
+KernelName = Literal["experts", "lora", "mlp", "rms_norm", "rope", "attention"]
 KERNEL_NAMES: tuple[str, ...] = get_args(KernelName)
 """In the order of `auto`."""
 

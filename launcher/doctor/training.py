@@ -13,13 +13,9 @@ from launcher.distributed.world import World
 from launcher.doctor import reference, turns
 from launcher.doctor.folder import Scratch
 from launcher.doctor.report import ENGINES, Diagnosis, failed, listed, ok, warning
-from launcher.engines.engine import blocks
 from launcher.errors import RunError
 from launcher.merging import report as merge_report
 from launcher.merging.stage import merge_run
-from launcher.models.attention.flash import is_modern_gpu
-from launcher.models.kernels.table import fuse
-from launcher.models.loading import skeleton
 from launcher.runs import metrics, warnings
 from launcher.runs.folder import RunFolder, Setup
 from launcher.runs.records import StageRecord, Submission
@@ -33,8 +29,8 @@ _REQUESTS = {
         kind="deepspeed", deepspeed={"zero_optimization": {"stage3_param_persistence_threshold": 0}}
     ),
 }
-_KERNELS = {"LoRA": "q_proj", "gated MLP": "mlp", "RMSNorm": "input_layernorm"}
-"""Each with the name of a module that should get it."""
+_KERNELS = {"lora": "LoRA", "mlp": "gated MLP", "rms_norm": "RMSNorm", "rope": "RoPE"}
+"""Those that the tiny model should get, by their names in `engine.kernels`."""
 _WRONG = (
     "Do not train here with this engine. Try other nodes or another build of torch, remove "
     "settings that change arithmetic (TF32), and report it with `doctor --json`."
@@ -130,14 +126,10 @@ class Trial:
         return compared(engine, found, self._expected, self._setup(engine).dtype)
 
     def _kernels(self) -> Diagnosis:
-        """A module is admitted by its class and settings, so a skeleton's are as in training."""
-        setup, plan = self._setup("ddp"), self._run("ddp").plan()
-        layer = blocks(skeleton(self.config, plan.model, None, targets=plan.targets))[0]
-        fuse(layer)
-        fused = {n.rpartition(".")[2] for n, one in layer.named_modules() if "forward" in vars(one)}
-        verdicts = {f"fused {kernel}": module in fused for kernel, module in _KERNELS.items()}
-        flash = setup.dtype != "float32" and is_modern_gpu(self.world.device)
-        attention = "FlashAttention" if flash else "torch's attention"
+        setup = self._setup("ddp")
+        on = setup.kernels or []
+        verdicts = {f"fused {title}": name in on for name, title in _KERNELS.items()}
+        attention = listed(setup.attention or ["torch's attention"])
         packed = bool(setup.batching and setup.batching.mode == "packed")
         verdicts[f"packing with {attention}"] = packed
         admitted = [name for name, verdict in verdicts.items() if verdict]

@@ -43,6 +43,8 @@ class Setup(BaseModel):
     kernels: list[str] | None = None
     """Those that are on. They are added with `batching`, and so is `compiled`."""
     compiled: bool = False
+    attention: list[str] = []
+    """How packed rows are attended to."""
     dequantized: bool = False
     """Whether the base is an FP8 or MXFP4 release."""
     rounds: int | None = None

@@ -18,8 +18,8 @@ from launcher.distributed.main_rank import on_main, warn
 from launcher.distributed.world import World
 from launcher.engines.engine import Engine, blocks
 from launcher.models.adapters import freeze_random_factor
-from launcher.models.attention import attention_warnings
 from launcher.models.base import compute_dtype
+from launcher.models.batcher import attention_of
 from launcher.models.experts import expert_warnings, grouping_warnings
 from launcher.models.full import Full
 from launcher.models.kernels import compiler
@@ -36,6 +36,7 @@ from launcher.training.checkpoints import Checkpoints
 from launcher.training.kernels import RunKernels, compiles
 from launcher.training.loop import Loop
 from launcher.training.model import ModelFormat
+from launcher.training.utilization import FlopMeter
 
 
 def build(
@@ -79,10 +80,10 @@ def build(
     if choice.activation_checkpointing:
         _checkpoint_activations(model.get_base_model(), choice.recomputed_layers)
     kernels.install(model, config)
-    slower = attention_warnings(world.device, dtype) + grouping_warnings(model, world.device)
-    for warning in expert_warnings(model) + slower:
+    for warning in expert_warnings(model) + grouping_warnings(model, world.device):
         warn(world, warning)
     task = task_for(config, plan.model, data, model, dtype, world)
+    meter = FlopMeter.of(model, task.module, dtype, world.device)
     contents = (
         ModelFormat.of(model, task.module, weights, plan.model.path)
         if isinstance(model, Full)
@@ -95,15 +96,18 @@ def build(
     )
     control.heartbeat()
     task.module.eval()
-    for warning in task.verify(engine.forward):
+    attention = attention_of(model.get_base_model())
+    if "attention" not in config.engine.kernel_names:
+        attention.fused = ()
+    for warning in task.verify(engine.forward) + attention.notes:  # `verify` fills those.
         warn(world, warning)
     setup.kernels = kernels.admit(task, engine, data.train)
+    setup.attention = attention.names
     setup.batching, setup.compiled = task.batching, bool(setup.kernels) and compiler.is_on()
     on_main(everyone, lambda: run.write("setup", setup))
     if everyone.main:
         print(f"batching: {task.batching}", flush=True)
-        how = " (compiled)" if setup.compiled else ""
-        print(f"kernels: {', '.join(setup.kernels) or 'none'}{how}", flush=True)
+        print(f"kernels: {_described(setup)}", flush=True)
     return Loop(
         task=task,
         engine=engine,
@@ -119,7 +123,13 @@ def build(
         scales_loss=dtype == torch.float16,
         world=world,
         control=control,
+        meter=meter,
     )
+
+
+def _described(setup: Setup) -> str:
+    fused = ", ".join(setup.kernels or ["none"]) + " (compiled)" * setup.compiled
+    return fused + f"; attention: {', '.join(setup.attention)}" * bool(setup.attention)
 
 
 def _choose(config: Config, plan: Plan, longest: int, world: World, control: Control) -> Strategy:

@@ -76,7 +76,7 @@ class RunKernels:
                 f"code: {why}. The result is the same without it, but training is slower.",
             )
         self._admitted, self._failure = True, next(filter(None, failures), None)
-        if self._failure:
+        if self._failure and names:
             warn(self._world, _not_compiled(self._failure))
         return names
 

@@ -33,7 +33,7 @@ def test_a_sound_cluster_passes_and_nothing_is_left(doctor, cluster):
     assert checks["rendezvous"]["figures"]["address"] == cluster.address("node1", "ib0")
     assert checks["all-reduce"]["figures"]["bytes_per_second"] > 0
     assert cluster.sent("node2", "ib0") - before > 5 * 2**24
-    assert len(checks["kernels"]["figures"]["admitted"]) == 4
+    assert len(checks["kernels"]["figures"]["admitted"]) == 5
     job = cluster.job(doctor.report["job"])
     assert (job["JobState"], job["TimeLimit"], job["NumNodes"]) == ("COMPLETED", "00:10:00", "2")
     assert sorted(doctor.folder.rglob("*")) == [config, doctor.shared]

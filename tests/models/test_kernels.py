@@ -3,6 +3,7 @@
 import copy
 from dataclasses import replace
 from importlib import import_module
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from launcher.engines.engine import blocks
 from launcher.models import experts
-from launcher.models.kernels import table
+from launcher.models.kernels import compiler, table
 from launcher.models.kernels.admission import Admission, Verdicts
 from launcher.models.kernels.comparison import Differs, compare
 from launcher.models.kernels.kernel import Kernel, install, installed
@@ -107,10 +108,10 @@ def test_a_rotation_the_other_way_is_left_alone():
     assert table.fuse(Rope(lambda q, k, cos, sin: llamas(q, k, cos, -sin))) == []
 
 
-def admitted(model, dtype=torch.float32):
+def admitted(model, dtype=torch.float32, ids=IDS):
     admission = Admission([slot for layer in blocks(model) for slot in table.fuse(layer)])
-    with torch.no_grad(), autocast(IDS.device, dtype):
-        model(input_ids=IDS)
+    with torch.no_grad(), autocast(ids.device, dtype):
+        model(input_ids=ids)
     return admission.conclude([admission.verdicts])
 
 
@@ -230,3 +231,19 @@ def test_experts_are_admitted_on_the_device_only_with_a_right_product(dtype, tmp
     project = experts.project
     monkeypatch.setattr(experts, "project", lambda *given: project(*given) * 1.01)
     assert list(admitted(plain, dtype)[1]) == ["experts"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "architecture",
+    ["qwen3", *(pytest.param(one, marks=pytest.mark.slow) for one in ("gemma2", "qwen3_moe"))],
+)
+def test_on_a_gpu_the_kernels_are_admitted_there(architecture, tmp_path):
+    model, failures = in_dtype(adapted(tmp_path, architecture), HALF).cuda(), []
+    compiler.turn(bool(find_spec("triton")), compiler.Observer(failed=failures.append))
+    try:
+        names, failed = admitted(model, HALF, IDS.cuda())
+    finally:
+        compiler.turn(False)
+    assert (failed, failures) == ({}, [])
+    assert {"lora", "rms_norm", "rope"} <= set(names)

@@ -188,3 +188,11 @@ def test_compiled_code_is_loaded_only_if_it_is_the_users_own(change, tmp_path, m
     else:
         maker = "torch 2.13"
     assert compiled.read(run, maker) is None
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.slow)])
+def test_dropout_on_a_four_bit_base_is_admitted(dtype, base, tmp_path):
+    sections = {"model": {"quantize": "nf4", "dtype": dtype}, "adapter": {"lora_dropout": 0.1}}
+    runs.train(run := runs.new_run(tmp_path, base, train={"steps": 2}, **sections))
+    assert (run.read("setup", Setup).kernels, said(run)) == (BUILT_IN, [])

@@ -7,8 +7,3 @@ scores for the backward pass, or builds a mask of the whole row.
 from launcher.models.attention.interface import PACKED, packed_attention
 
 __all__ = ["PACKED", "packed_attention"]
-
-
-# Until training/assembly.py uses `Choice`.
-def attention_warnings(device: object, dtype: object) -> list[str]:
-    return []

@@ -53,7 +53,7 @@ def compare(kernel: Kernel, module: nn.Module, args: tuple[Any, ...], kwargs: An
         return True
     # Half precision hides a small fault of the formula, and inputs of usual size an epsilon's.
     case = _Case(module, args, kwargs, device, training=True, size=1e-3)
-    with compiler.run_by(lambda function, arguments: function(*arguments)):
+    with compiler.as_written():
         found = case.results(kernel.forward, in_float32=True)
     if found is not None:
         _judge(found, case.results(plain, in_float32=True), None, unit)

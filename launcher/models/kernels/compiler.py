@@ -74,6 +74,13 @@ def run_by(runner: Runner) -> Iterator[None]:
 
 
 @contextmanager
+def as_written() -> Iterator[None]:
+    """Meanwhile nothing is compiled, as for a trial on a stand-in."""
+    with run_by(lambda function, arguments: function(*arguments)):
+        yield
+
+
+@contextmanager
 def compiling() -> Iterator[None]:
     """Around the first call of anything from `torch.compile`."""
     observer, deadline = _state.observer, time.monotonic() + _PATIENCE

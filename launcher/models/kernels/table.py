@@ -8,18 +8,21 @@ from torch import nn
 from launcher.compat.bitsandbytes import forget_inputs
 from launcher.config.kernels import KERNEL_NAMES
 from launcher.models.experts import fuse_experts
+from launcher.models.kernels import compiler
 from launcher.models.kernels.kernel import Kernel, Slot, install
 from launcher.models.kernels.lora import LORA
 from launcher.models.kernels.mlp import MLP
 from launcher.models.kernels.norm import RMS_NORMS
+from launcher.models.kernels.qkv import QKV, qkv_of, share
 from launcher.models.kernels.rope import ROPES, rope_of, route
 
-KERNELS = [LORA, MLP, *RMS_NORMS, *ROPES]
+KERNELS = [LORA, QKV, MLP, *RMS_NORMS, *ROPES]
 
 Offer = Callable[[nn.Module], Kernel | None]
 """Gives the kernel for a module, if it has one."""
 
 
+@compiler.as_written()
 def fuse(
     layer: nn.Module, names: Sequence[str] = KERNEL_NAMES, users: Mapping[str, Offer] | None = None
 ) -> list[Slot]:
@@ -31,7 +34,7 @@ def fuse(
     for name in names:
         if name == "experts":
             slots += fuse_experts(layer)
-        else:
+        elif name != "attention":  # That is chosen for the whole model, in models/attention/.
             slots += _install_all(layer, (users or {}).get(name) or partial(_built_in, name))
     for module in layer.modules():
         if type(module).__name__ == "Linear8bitLt":
@@ -45,6 +48,9 @@ def _built_in(name: str, module: nn.Module) -> Kernel | None:
 
 def _install_all(layer: nn.Module, offer: Offer) -> Iterator[Slot]:
     for module in layer.modules():
+        if (qkv := qkv_of(module)) and (kernel := offer(qkv)):
+            share(qkv)
+            yield install(kernel, qkv)
         if "forward" in vars(module):  # An earlier kernel's, or someone else's.
             continue
         if kernel := offer(module):
