@@ -15,8 +15,11 @@ from launcher.engines.engine import language_model
 from launcher.evaluation.matching import matches
 from launcher.evaluation.results import Answer
 from launcher.models import towers
+from launcher.models.lengths import scales_positions
 
 _TOKENS_AT_ONCE = 8192
+_SCORES_AT_ONCE = 2**28
+"""Of one layer's attention: 1 GiB in float32."""
 
 
 @dataclass(frozen=True)
@@ -33,8 +36,6 @@ def answer(
     model, settings = language_model(module), config.evaluate or EvaluateConfig()
     assert model is not None
     model = towers.text_generator(model)
-    # Training's packed attention knows neither padding nor a cache.
-    towers.language_model(model).set_attn_implementation("eager")
     tokenizer = AutoTokenizer.from_pretrained(
         data.tokenizer_folder,
         local_files_only=True,
@@ -90,6 +91,27 @@ def _questions(examples: Examples, stops: list[int], most: int) -> list[_Questio
     return list(found.values())
 
 
+def _prefill(model: PreTrainedModel, rows: int, width: int) -> tuple[str, int | None]:
+    """The attention to use, and how many tokens of long prompts to read at once.
+
+    Training's packed attention knows neither padding nor a cache. Eager attention is right for
+    every model, but makes all its scores. SDPA makes them too where no fused kernel fits.
+    """
+    language = towers.language_model(model)
+    config = language.config
+    chunk = max(1, _SCORES_AT_ONCE // (rows * getattr(config, "num_attention_heads", 1) * width))
+    if chunk >= width:
+        return "eager", None
+    # A recurrent state or a wrapper's positions may not carry over from one chunk to the next.
+    layers = set(getattr(config, "layer_types", None) or ())
+    convolves = any(isinstance(module, nn.Conv1d) for module in language.modules())
+    attends = layers <= {"full_attention", "sliding_attention"} and not convolves
+    softcaps = getattr(config, "attn_logit_softcapping", None)  # SDPA has no such thing.
+    if attends and (language is model or softcaps) and not scales_positions(model):
+        return "eager", chunk
+    return "eager" if softcaps else language.get_correct_attn_implementation(None), None
+
+
 @torch.no_grad()
 def _generate(
     model: PreTrainedModel, prompts: list[list[int]], most: int, device: torch.device
@@ -97,6 +119,8 @@ def _generate(
     width, pad = max(map(len, prompts)), model.generation_config.pad_token_id
     ids = [[pad] * (width - len(prompt)) + prompt for prompt in prompts]
     mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+    attention, chunk = _prefill(model, len(prompts), width)
+    towers.language_model(model).set_attn_implementation(attention)
     # The adapter is float32 whatever the base is.
     dtypes = (one.dtype for one in model.parameters() if one.is_floating_point())
     dtype = min(dtypes, key=lambda dtype: dtype.itemsize)
@@ -107,6 +131,7 @@ def _generate(
             max_new_tokens=most,
             do_sample=False,
             use_cache=True,
+            prefill_chunk_size=chunk,
         )
     rows: list[list[int]] = output[:, width:].tolist()
     return rows

@@ -127,6 +127,11 @@ def _selects_keys(kind: type) -> bool:
     return any("topk" in method.__code__.co_names for method in methods)
 
 
+def scales_positions(model: nn.Module) -> bool:
+    """Whether its RoPE frequencies depend on the last position that a pass sees."""
+    return any(_is_scaled(module) for module in model.modules() if hasattr(module, "rope_type"))
+
+
 def _is_scaled(rotary: Any) -> bool:
     kinds = rotary.rope_type.values() if isinstance(rotary.rope_type, dict) else [rotary.rope_type]
     return any(kind in _SCALED for kind in kinds)
