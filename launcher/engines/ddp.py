@@ -8,6 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch import Tensor, nn
+from torch.autograd import Function
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
@@ -21,7 +22,6 @@ from launcher.engines.engine import (
     Shard,
     Source,
     move_buffers,
-    zero_term,
 )
 from launcher.engines.optimizer import Optimizer
 from launcher.errors import RunError
@@ -50,7 +50,7 @@ class Ddp:
 
     def backward(self, loss: Tensor, scale: float) -> None:
         if getattr(self.wrapped, "require_backward_grad_sync", False):
-            loss = loss + zero_term(self.optimizer.parameters.values())  # DDP waits for them all.
+            loss = _Reaching.apply(loss, *self.optimizer.parameters.values())
         (loss * (scale * self.ranks)).backward()  # DDP averages.
 
     def add_proximal_gradient(self, proximal: ProximalTerm, scale: float) -> None:
@@ -71,6 +71,21 @@ class Ddp:
         for name in self.optimizer.parameters:
             for part in ("weight", *MOMENTS):
                 self.optimizer.tensor(name, part).copy_(source(name, part))
+
+
+class _Reaching(Function):
+    """Leads the backward pass to every parameter, also to those that this rank's tokens missed.
+
+    DDP waits for them all, and takes no gradient for zeros. So nothing has to be computed.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, *parameters: Tensor) -> Tensor:
+        return loss.view_as(loss)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 def _replicate(module: nn.Module, world: World) -> nn.Module:

@@ -1,6 +1,6 @@
 """What the loop needs of an engine, and what engines have in common."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -90,11 +90,6 @@ def share(size: int, rank: int, ranks: int, row: int = 1) -> slice:
     """A rank's part of so many values, cut into equal parts of whole rows, the last ones short."""
     each = -(-size // (ranks * row)) * row
     return slice(rank * each, (rank + 1) * each)
-
-
-def zero_term(parameters: Iterable[nn.Parameter]) -> Tensor:
-    """Added to a loss, it gives a gradient also to what this rank's tokens did not go through."""
-    return 0 * torch.stack([parameter.sum() for parameter in parameters]).sum()
 
 
 def move_buffers(module: nn.Module, device: torch.device) -> None:

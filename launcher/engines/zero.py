@@ -29,7 +29,6 @@ from launcher.engines.engine import (
     language_model,
     move_buffers,
     share,
-    zero_term,
 )
 from launcher.engines.zero_settings import deepspeed_config
 from launcher.errors import RunError
@@ -79,8 +78,9 @@ class Zero:
                 output: Tensor = self.engine(*args, **kwargs)
             return output
         # Stages 1 and 2 add up gradients in the order of their arrival, and so mix them up where
-        # ranks use different experts. Made first, this term is the last to arrive, in one order.
-        nothing = zero_term(self.parameters.values())
+        # ranks use different experts. This term gives every parameter a gradient, and since it is
+        # made first, it is the last to arrive, in one order.
+        nothing = 0 * torch.stack([one.sum() for one in self.parameters.values()]).sum()
         output = self.engine(*args, **kwargs) + nothing
         return output
 
