@@ -1,9 +1,11 @@
-"""glibc's malloc, as it suits a rank whose tensors come from it."""
+"""The allocators of a rank's tensors: glibc's malloc on a CPU, and torch's own on a GPU."""
 
 import ctypes
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from launcher.cluster.gpus import torch_build
 
 _SETTINGS = {
     # Freed tensors are used again, rather than handed back and faulted in anew page by page.
@@ -17,6 +19,17 @@ CPU_ALLOCATOR = {
 """glibc reads it only as a process starts."""
 
 _M_MMAP_THRESHOLD = -3
+
+
+def expand_gpu_segments() -> None:
+    """Micro-batches differ in length, and would leave CUDA's fixed segments full of holes.
+
+    Call it before torch is imported. Any settings of the user's own stay as they are.
+    """
+    # torch 2.9 reads only the older name for CUDA, and later releases read both.
+    names = {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"}
+    if not names & os.environ.keys() and torch_build().get("cuda"):
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
 
 
 @contextmanager

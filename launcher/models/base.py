@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, PreTrainedModel
 
+from launcher import events
 from launcher.artifacts import kinds, quantization
 from launcher.artifacts.pinned import PinnedModel
+from launcher.cluster.bfloat16 import slow_bfloat16
 from launcher.config.schema import Config
 from launcher.errors import InputError
 from launcher.models import architecture, purpose, stored
@@ -23,14 +25,19 @@ def compute_dtype(config: Config, device: torch.device) -> torch.dtype:
         return dtype
     if device.type == "cpu":
         return torch.float32
-    native = torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if native else torch.float16
+    return torch.float16 if _emulates_bfloat16(device) else torch.bfloat16
+
+
+def _emulates_bfloat16(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def load_base(
     config: Config, model: PinnedModel, device: torch.device
 ) -> tuple[PreTrainedModel, Weights]:
     dtype, kind = compute_dtype(config, device), kinds.kind(config, model)
+    if dtype == torch.bfloat16 and _emulates_bfloat16(device):
+        events.warn(slow_bfloat16(torch.cuda.get_device_name(device)))
     settings, chosen = architecture.settings(config, model), architecture.model_class(config, model)
     state = None
     if layout := quantization.layout(model.path):
