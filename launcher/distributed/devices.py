@@ -1,5 +1,6 @@
 """Which GPU is a rank's own, and proving that it computes."""
 
+import gc
 import os
 import re
 import socket
@@ -57,6 +58,13 @@ def working_device(rank: int, topology: Topology) -> torch.device:
     if product != 64:
         raise NodeError(f"GPU {index} of {socket.gethostname()} multiplies wrongly.")
     return device
+
+
+def release(device: torch.device) -> None:
+    """Give the memory of a model that is no longer used back to the driver."""
+    gc.collect()  # Hooks tie a model into cycles.
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
 
 
 def filter_amd_gpus_once() -> None:

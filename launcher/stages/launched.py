@@ -82,6 +82,8 @@ def _announced(attempt: int | None) -> int | None:
 def _train(run: RunFolder, attempt: int, world: "World") -> None:
     import torch.distributed as dist
 
+    from launcher.distributed import devices
+
     rank = Rank(run, attempt, world.rank)
     rank.heartbeat.phase = "connected"
     on_stop_signals(rank.request_stop)
@@ -91,6 +93,7 @@ def _train(run: RunFolder, attempt: int, world: "World") -> None:
     with log, contextlib.redirect_stdout(log), rank.reporting():
         rank.train(world)
         dist.barrier()
+    devices.release(world.device)  # The later stages start processes on rank 0's GPU.
 
 
 def _await_cancel(run: RunFolder, rank: Rank) -> None:

@@ -1,25 +1,42 @@
-"""The same promises on CUDA devices, with NCCL. They use two where there are two."""
+"""The same promises on CUDA devices, real or simulated. They use two where there are two."""
+
+import gc
+import itertools
+from unittest import mock
 
 import pytest
 import torch
 
+from launcher import events
+from launcher.distributed.control import Control
+from launcher.runs.folder import Setup
+from launcher.runs.plan import Topology
+from launcher.stages import launched, worker
+from launcher.stages.train import begin_attempt
 from tests.engines.counting import built, passes_of_a_step
 from tests.ranks import gpu_ranks, on_ranks
+from tests.simulated.waits import host_waits
 from tests.training import runs
 
 pytestmark = [pytest.mark.gpu, pytest.mark.ranks]
 
 
+@pytest.fixture(scope="module")
+def reference(llama, tmp_path_factory):
+    return runs.by_reference(runs.new_run(tmp_path_factory.mktemp("reference"), llama))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("engine", ["ddp", "fsdp", "fsdp-offload", "zero3", "zero3-offload"])
-def test_an_interrupted_run_follows_the_reference(engine, dtype, llama, tmp_path):
+def test_an_interrupted_run_follows_the_reference(engine, dtype, llama, reference, tmp_path):
+    """In the last step of an epoch, the second rank is idle and sends a single token through."""
     run = runs.new_run(tmp_path, llama, model={"dtype": dtype})
     assert not runs.train(run, engine, gpu_ranks(), stop_after_lines=4, gpus=True)
     assert runs.train(run, engine, gpu_ranks(), gpus=True)
     if dtype == "float32":
-        runs.assert_matches_reference(run, runs.by_reference(run))
+        runs.assert_matches_reference(run, reference)
     else:
-        runs.assert_follows_reference(run, runs.by_reference(run), dtype)
+        runs.assert_follows_reference(run, reference, dtype)
 
 
 @pytest.mark.parametrize("kind", ["nf4", "int8"])
@@ -34,12 +51,87 @@ def _step_that_may_not_wait(world, run):
     loop = built(world, run)
     passes_of_a_step(loop)
     work = loop.task.work(loop.examples, [0, 1, 2, 3], 1)
-    torch.cuda.set_sync_debug_mode("error")
-    losses = loop.passes.backward(work, 4, 100, 1.0, 0)
-    torch.cuda.set_sync_debug_mode("default")
-    return loop.task.batching.mode == "packed", loop.task.shares, bool((losses > 0).all())
+    with host_waits() as waits:
+        losses = loop.passes.backward(work, 4, 100, 1.0, 0)
+    return loop.task.batching.mode, loop.task.shares, bool((losses > 0).all()), waits
 
 
 def test_the_optimizations_hold_and_the_host_never_waits_between_micro_batches(llama, tmp_path):
     run = runs.new_run(tmp_path, llama, model={"dtype": "auto"})
-    assert on_ranks(1, _step_that_may_not_wait, run, gpus=True) == [(True, True, True)]
+    assert on_ranks(1, _step_that_may_not_wait, run, gpus=True) == [("packed", True, True, {})]
+
+
+def _waits_by_step(world, run):
+    """Of the real loop, from the end of one step to the end of the next."""
+    loop, totals = built(world, run), []
+
+    def note(event):
+        if isinstance(event, events.Step):
+            totals.append(waits.copy())
+
+    loop.listeners = [*loop.listeners, note]
+    loop.start(run.path / "start", None)
+    with host_waits() as waits:
+        loop.run(loop.checkpoints.resume(False, False))
+    return [later - earlier for earlier, later in itertools.pairwise(totals)]
+
+
+@pytest.mark.parametrize(
+    ("engine", "ranks", "settings"),
+    [
+        ("ddp", 1, {}),
+        ("ddp", 2, {}),
+        ("fsdp", 1, {}),
+        ("fsdp", 2, {}),
+        ("ddp", 2, {"model": {"dtype": "auto", "quantize": "nf4"}}),
+        ("fsdp", 2, {"adapter": {"lora_dropout": 0.1}}),
+    ],
+    ids=["ddp-1", "ddp-2", "fsdp-1", "fsdp-2", "ddp-nf4", "fsdp-dropout"],
+)
+def test_a_step_waits_at_most_three_times(engine, ranks, settings, llama, tmp_path):
+    sections = {"model": {"dtype": "auto"}, "train": {"steps": 4}} | settings
+    runs.use(run := runs.new_run(tmp_path, llama, **sections), engine)
+    for steps in on_ranks(min(ranks, gpu_ranks()), _waits_by_step, run, gpus=True):
+        assert len(steps) == 3
+        assert all(1 <= waits.total() <= 3 for waits in steps), steps
+
+
+def _memory_after_training(world, run, attempt):
+    gc.disable()  # It may not come round before the next stage starts.
+    with mock.patch("torch.cuda.empty_cache", wraps=torch.cuda.empty_cache) as empty_cache:
+        before = torch.cuda.memory_allocated()
+        launched._train(run, attempt, world)
+    return torch.cuda.memory_allocated() - before, empty_cache.call_count
+
+
+@pytest.mark.simulated  # A real GPU keeps cuBLAS's workspaces, which outweigh this model.
+@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2", "zero3"])
+def test_under_torchrun_the_later_stages_find_the_gpu_free(engine, llama, tmp_path):
+    runs.use(run := runs.new_run(tmp_path, llama, train={"steps": 1}), engine)
+    (run.path / "logs").mkdir(exist_ok=True)
+    topology = Topology(nodes=1, ranks_per_node=2, gpus=True)
+    attempt = begin_attempt(run, topology, ["localhost"], None).number
+    (left, emptied), _ = on_ranks(2, _memory_after_training, run, attempt, gpus=True)
+    assert run.result.exists()
+    assert left < 1024 and emptied, left
+
+
+def _on_a_v100(world, run):
+    from tests.simulated import cuda
+
+    cuda.properties.name, cuda.properties.major = "Tesla V100", 7
+    heard = []
+    with events.listening(heard.append):
+        worker.train(run, world, Control())
+    return [event.message for event in heard if isinstance(event, events.Warned)]
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(("asked", "used"), [("auto", "float16"), ("bfloat16", "bfloat16")])
+def test_a_v100_takes_float16_and_warns_of_bfloat16(asked, used, llama, reference, tmp_path):
+    run = runs.new_run(tmp_path, llama, model={"dtype": asked})
+    (warnings,) = on_ranks(1, _on_a_v100, run, gpus=True)
+    assert run.read("setup", Setup).dtype == used
+    warned = any("Tesla V100 has no hardware for bfloat16" in one for one in warnings)
+    assert warned == (asked == "bfloat16")
+    runs.assert_follows_reference(run, reference, used)

@@ -5,6 +5,7 @@ import shutil
 import struct
 import textwrap
 import zipfile
+from functools import partial
 
 import peft
 import pytest
@@ -17,6 +18,7 @@ from launcher.errors import InputError
 from launcher.merging import stage
 from tests import tiny
 from tests.merging import cases
+from tests.ranks import on_gpu
 
 
 @pytest.mark.parametrize(
@@ -271,7 +273,8 @@ def test_a_bases_own_code_runs_only_if_allowed_and_comes_along(bases, lora, own_
 
 
 @pytest.mark.gpu
+@pytest.mark.ranks
 def test_merging_on_a_gpu_matches(bases, lora, tmp_path):
-    cases.merge(lora, tmp_path / "merged", device="cuda")
+    on_gpu(partial(cases.merge, lora, tmp_path / "merged", device="cuda"))
     reference = cases.in_plain_peft(bases("llama"), lora)
     assert cases.difference(cases.load(tmp_path / "merged"), reference) < 1e-4

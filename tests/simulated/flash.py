@@ -82,6 +82,9 @@ def _sequences(query, key, query_edges, key_edges, max_q, max_k):
         _require(query.dim() == 4 and len(query) == len(key), "expected equal batches")
         return [(row, row) for row in range(len(query))]
     _require(query.dim() == 3, "expected (tokens, heads, width) with cu_seqlens")
+    # There the real one moves shared heads into the place of tokens, and lays out its lse so.
+    decoding = max_q == 1 and query.shape[1] > key.shape[1]
+    _require(not decoding, "its branch for decoding, at max_seqlen_q == 1, is not simulated")
     parts = _slices(query_edges, len(query), max_q), _slices(key_edges, len(key), max_k)
     _require(len(parts[0]) == len(parts[1]) > 0, "both cu_seqlens must have batch size + 1 entries")
     return zip(*parts, strict=True)
