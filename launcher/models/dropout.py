@@ -138,7 +138,7 @@ class TokenDropout(nn.Module):
 
     def __init__(self, p: float, name: str, by_token: bool = True) -> None:
         super().__init__()
-        self.p, self.name, self.by_token = p, name, by_token
+        self.p, self.salt, self.by_token = p, _hashed(name), by_token
         self._columns: Tensor | None = None
 
     def mask(self, shape: Sequence[int], device: torch.device) -> Mask:
@@ -146,7 +146,7 @@ class TokenDropout(nn.Module):
         *leading, width = shape
         columns = self._columns
         if columns is None or (len(columns), columns.device) != (width, device):
-            numbers = np.arange(width, dtype=np.uint64) + np.uint64(_hashed(self.name))
+            numbers = np.arange(width, dtype=np.uint64) + np.uint64(self.salt)
             columns = self._columns = on_device(torch.from_numpy(_keys(numbers)), device)
         keys, count = _present_keys(), math.prod(leading)
         if not self.by_token or keys is None or keys.numel() != count:
@@ -184,17 +184,17 @@ class _BlockDropout(nn.Module):
 
     def __init__(self, draw: nn.Module, name: str) -> None:
         super().__init__()
-        self.draw, self.name = draw, name
+        self.draw, self.salt = draw, _hashed(name)
 
     def forward(self, blocks: Tensor) -> Tensor:
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(_hashed(self.name, _now.seed))
+            torch.default_generator.manual_seed(hash((self.salt, _now.seed)))
             dropped: Tensor = self.draw(blocks)
         return dropped
 
 
-def _hashed(name: str, seed: int = 0) -> int:
-    return xxhash.xxh3_64_intdigest(name.encode(), seed)
+def _hashed(name: str) -> int:
+    return xxhash.xxh3_64_intdigest(name.encode())
 
 
 def install(model: nn.Module) -> None:
