@@ -62,6 +62,7 @@ def around_a_product(rows, weight):
 def test_a_compiled_function_has_the_kernels_that_inductor_makes():
     assert sum(moved(normalized)) > 5 * BYTES
     assert moved(compiled(normalized)) == [2 * BYTES]
+    assert moved(lambda x: compiled(normalized)(x.T)) == moved(lambda x: normalized(x.T))
     found = kernels(compiled(around_a_product), (ROWS, WIDTH), (WIDTH, WIDTH))
     assert found == [
         ("elementwise", 2 * BYTES, 0),

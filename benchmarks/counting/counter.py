@@ -50,7 +50,8 @@ class KernelCount(HollowRun):
             yield
 
     def _compiled(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-        if not self._listing:  # Within another, whose graph it is a part of.
+        # Within another, it is a part of that graph. Some layouts are never compiled.
+        if not (self._listing and all(map(compiler._is_regular, arguments))):
             return function(*arguments)
         self._listing = False
         try:

@@ -180,6 +180,7 @@ def _check_inputs(
         from launcher.checks import dry_run, end_token, lineage, skeleton, tokenized, zero
         from launcher.checks.size import counted
         from launcher.models.flops import model_flops
+        from launcher.models.kernels.custom import users_kernels
 
     begun = earlier if earlier and _has_begun(config) else None
     new_token_ids: list[int] = []
@@ -194,6 +195,8 @@ def _check_inputs(
         zero.require_valid_tuning(engine)
     with problems.gathered():
         callbacks.load(config)
+    with problems.gathered():
+        users_kernels(config)
     problems.stop_if_any()
     with problems.gathered():
         config.task.try_user_code(config, model, data, max(size.vocabulary, summary.vocabulary))

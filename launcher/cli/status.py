@@ -87,6 +87,8 @@ def show(now: runs.Status, json: bool) -> None:
         rows.append(("GPU use", f"{now.mfu:.1%} of the peak FLOPs (MFU)"))
     if now.memory:
         rows.append(("memory", f"peak {now.memory}"))
+    if now.kernels_in_words:
+        rows.append(("kernels", now.kernels_in_words))
     for one in now.rounds[:1] + now.rounds[1:][-10:]:
         rows.append((f"round {one.round}", _round(one, now.planned_rounds)))
     if now.eval_loss is not None and not now.rounds:

@@ -57,6 +57,9 @@ class Status(BaseModel):
     peak_memory: int | None
     """Bytes on the fullest rank, in the attempt that took the last step."""
     estimated_memory: int | None
+    kernels: list[str] | None
+    """Those that the last attempt admitted."""
+    compiled: bool
     error: str | None
     advice: str | None
     log: str | None
@@ -94,6 +97,12 @@ class Status(BaseModel):
     def memory(self) -> str | None:
         peak = self.peak_memory
         return metrics.beside_estimate(peak, self.estimated_memory) if peak else None
+
+    @property
+    def kernels_in_words(self) -> str | None:
+        if self.kernels is None:
+            return None
+        return (", ".join(self.kernels) or "none") + " (compiled)" * self.compiled
 
     @property
     def active(self) -> bool:
@@ -156,6 +165,8 @@ def status(run: RunFolder, strict: bool = False, survey: JobSurvey | None = None
         eval_loss=rounds[-1].eval_loss if rounds else metrics.eval_loss(run.metrics),
         seconds_left=progress.seconds_left(setup) if setup and training else None,
         estimated_memory=setup.estimated_memory if setup else None,
+        kernels=setup.kernels if setup else None,
+        compiled=bool(setup and setup.compiled),
         error=str(current.fault) if current.fault and current.state == "failed" else None,
         advice=current.fault.advice if current.fault else None,
         log=current.fault.log if current.fault else None,

@@ -84,3 +84,9 @@ def test_a_small_step_is_warned_of_until_either_remedy_is_taken(project):
     assert "about 588 tokens" in warning
     assert warning.endswith("Use a batch size of 168 or more, or 2 GPUs in place of 8.")
     assert warned(8, 168) == warned(2, 48) == []
+
+
+def test_a_broken_kernel_of_the_users_is_refused(project, command):
+    (project / "mine.py").write_text("import absent_package")
+    code, _, said = command("check", "run.yaml", "engine.kernels=[mine.py:fast]")
+    assert code == 2 and "absent_package" in said

@@ -13,7 +13,9 @@ from launcher.distributed.control import Control
 from launcher.models.flops import model_flops
 from launcher.models.full import Full
 from launcher.report.page import render
+from launcher.runs.folder import Setup
 from launcher.runs.metrics import read
+from launcher.runs.records import StageRecord, Submission
 from launcher.sizing.flops import ModelFlops
 from launcher.stages import worker
 from launcher.training.utilization import FlopMeter
@@ -97,6 +99,12 @@ def test_a_gpu_has_its_dense_peak_or_none(name, teraflops):
     assert peak_flops(name, True) == (teraflops and teraflops * 1e12)
 
 
+def submitted(run):
+    run.write("train", StageRecord(state="stopped"))
+    run.write("submission", Submission(stages=["train"]))
+    return run
+
+
 def _metered(world, run, peaks):
     """A label costs one teraFLOP, and all else is free."""
     flops = ModelFlops(0, 1e12, {}, causal=True, mixture=False)
@@ -128,6 +136,7 @@ def test_a_run_on_a_gpu_reports_mfu(tmp_path, llama):
     run = runs.new_run(tmp_path, llama, train={"steps": 2, "warmup_steps": 0})
     runs.train(run, gpus=True)
     known = peak_flops(on_gpu(torch.cuda.get_device_name), False)
+    assert f"kernels: {', '.join(run.read('setup', Setup).kernels)}" in render(submitted(run))
     assert [0 < mfu < 1 for mfu in runs.column(run, "mfu")] == [True, True] * bool(known)
 
 
