@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from launcher.cluster.allocator import CPU_ALLOCATOR
+from launcher.cluster.allocator import CPU_ALLOCATOR, expand_gpu_segments
 from launcher.cluster.gpus import asked_by_node
 from launcher.config.slurm import Resources, option_name
 from launcher.errors import InputError
@@ -114,6 +114,7 @@ def settle_in(ranks_on_node: int, offline: bool = True) -> None:
         os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     _place_compile_caches()
+    expand_gpu_segments()
     # Idle threads that sleep at once are slow to wake for the next operation. Those that spin
     # for long, as by default, slow everything to a crawl wherever cores are shared.
     if "OMP_WAIT_POLICY" not in os.environ:

@@ -1,11 +1,11 @@
 """Puts a run's model, task and engine together into a loop."""
 
 import warnings
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from transformers import GradientCheckpointingLayer, PreTrainedModel
 from transformers.utils import logging
 
 from launcher.artifacts import quantization
@@ -16,7 +16,7 @@ from launcher.data.cache import Prepared
 from launcher.distributed.control import Control
 from launcher.distributed.main_rank import on_main, warn
 from launcher.distributed.world import World
-from launcher.engines.engine import Engine, blocks
+from launcher.engines.engine import Engine
 from launcher.models.adapters import freeze_random_factor
 from launcher.models.base import compute_dtype
 from launcher.models.batcher import attention_of
@@ -31,6 +31,7 @@ from launcher.sizing.memory import expected_peak
 from launcher.sizing.strategy import choose, repeated
 from launcher.tasks.choice import task_for
 from launcher.training import metrics
+from launcher.training.activations import follow_passes, limit_activations
 from launcher.training.adapter import AdapterFormat, restore_frozen
 from launcher.training.checkpoints import Checkpoints
 from launcher.training.kernels import RunKernels, compiles
@@ -77,9 +78,9 @@ def build(
     if config.federated and config.federated.aggregation == "ffa":
         freeze_random_factor(model, weights)
         restore_frozen(model, run.rounds.adapter(0), run.saved_step())
-    if choice.activation_checkpointing:
-        _checkpoint_activations(model.get_base_model(), choice.recomputed_layers)
     kernels.install(model, config)
+    limit_activations(model.get_base_model(), choice, world.device, partial(warn, world))
+    follow_passes(model.get_base_model(), control, world.device)
     for warning in expert_warnings(model) + grouping_warnings(model, world.device):
         warn(world, warning)
     task = task_for(config, plan.model, data, model, dtype, world)
@@ -139,16 +140,10 @@ def _choose(config: Config, plan: Plan, longest: int, world: World, control: Con
         smallest = torch.tensor(total, device=world.device)
         dist.all_reduce(smallest, dist.ReduceOp.MIN)
         memory = int(smallest)
-    choice = on_main(world, lambda: choose(config, plan, world.topology, memory, longest))
+    choice = on_main(
+        world, partial(choose, config, plan, world.topology, memory, longest, running=True)
+    )
     return repeated(config, plan, world.topology, choice, control)
-
-
-def _checkpoint_activations(base: PreTrainedModel, layers: int | None) -> None:
-    """The first ones: when the backward pass gets to them, the others' activations are gone."""
-    base.activation_checkpointing_enable()
-    for layer in blocks(base.get_decoder())[layers:] if layers else []:
-        if isinstance(layer, GradientCheckpointingLayer):
-            layer.gradient_checkpointing = False
 
 
 def start_engine(
