@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -53,16 +53,26 @@ class Ranks(Protocol):
     def kill(self) -> None: ...
 
 
+def start_local(
+    arguments: Sequence[str], topology: Topology, rank: int, log: Path | None
+) -> subprocess.Popen[bytes]:
+    """Without a `log`, its input and its output are pipes."""
+    variables = environment.for_ranks(on_cpus=not topology.gpus) | {"RANK": str(rank)}
+    stdin = subprocess.DEVNULL if log else subprocess.PIPE
+    return start([sys.executable, *arguments], log, variables, signal.SIGKILL, stdin)
+
+
 class LocalRanks:
-    def __init__(self, arguments: Sequence[str], topology: Topology, log: LogPath) -> None:
+    def __init__(
+        self,
+        arguments: Sequence[str],
+        topology: Topology,
+        log: LogPath,
+        started: Sequence[subprocess.Popen[bytes]] = (),
+    ) -> None:
         self._death: Death | None = None
-        command, variables = (
-            [sys.executable, *arguments],
-            environment.for_ranks(on_cpus=not topology.gpus),
-        )
-        self._processes = [
-            start(command, log(rank), variables | {"RANK": str(rank)}, signal.SIGKILL)
-            for rank in range(topology.ranks)
+        self._processes = started or [
+            start_local(arguments, topology, rank, log(rank)) for rank in range(topology.ranks)
         ]
 
     def running(self) -> bool:
@@ -184,20 +194,21 @@ def _signal_behind(how: str) -> str:
 
 def start(
     command: Sequence[str],
-    log: Path,
+    log: Path | None,
     variables: Mapping[str, str],
     when_orphaned: int,
     stdin: int = subprocess.DEVNULL,
 ) -> subprocess.Popen[bytes]:
     """Start a child that Ctrl-C does not reach, and that does not outlive this process."""
     prctl, set_parent_death_signal = ctypes.CDLL(None).prctl, 1
-    log.parent.mkdir(parents=True, exist_ok=True)
-    with log.open("ab") as output:
+    if log:
+        log.parent.mkdir(parents=True, exist_ok=True)
+    with log.open("ab") if log else nullcontext(subprocess.PIPE) as output:
         return subprocess.Popen(
             command,
             stdin=stdin,
             stdout=output,
-            stderr=output,
+            stderr=subprocess.STDOUT,
             env=variables,
             start_new_session=True,
             preexec_fn=lambda: prctl(set_parent_death_signal, int(when_orphaned)),

@@ -34,14 +34,20 @@ def own_index(rank: int, topology: Topology, visible: int) -> int | None:
     return local if local < visible else None
 
 
-def working_device(rank: int, topology: Topology) -> torch.device:
+def limit_visible(topology: Topology) -> None:
+    """Before any library looks for GPUs, since the driver reads these variables only once."""
     if not topology.gpus:
         # Otherwise DeepSpeed and accelerate would take any GPU that they can see.
         os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="-1", DS_ACCELERATOR="cpu")
+    elif torch.version.hip:
+        filter_amd_gpus_once()
+
+
+def working_device(rank: int, topology: Topology) -> torch.device:
+    limit_visible(topology)
+    if not topology.gpus:
         os.environ["LOCAL_RANK"] = str(rank % topology.ranks_per_node)
         return torch.device("cpu")
-    if torch.version.hip:
-        filter_amd_gpus_once()
     visible = torch.cuda.device_count()
     if (index := own_index(rank, topology, visible)) is None:
         raise _too_few(visible, topology)

@@ -14,12 +14,13 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from importlib import import_module
 from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, NoReturn
 
 from launcher import imports
-from launcher.cluster import environment
+from launcher.cluster import environment, standby
 from launcher.cluster.ranks import DUMP_STACKS, HEARD, STOP
 from launcher.cluster.watch import heartbeat_interval
 from launcher.distributed import network
@@ -28,6 +29,7 @@ from launcher.errors import InputError, RunError
 from launcher.runs import faults, reserve
 from launcher.runs.attempts import Mailbox
 from launcher.runs.folder import RunFolder
+from launcher.runs.plan import Topology
 from launcher.runs.records import Fault, Heartbeat
 from launcher.stages.signals import on_stop_signals
 
@@ -198,6 +200,19 @@ def _await_stop(supervisor: int) -> None:
             os.kill(os.getpid(), signal.SIGUSR2)
 
 
+def _stand_by(topology: Topology) -> list[str]:
+    """Import what training needs, without taking a GPU, and wait to be given a run."""
+    environment.settle_in(topology.ranks_per_node)
+    with imports.quickly():
+        from launcher.distributed import devices
+
+        devices.limit_visible(topology)
+        import_module("launcher.stages.worker")
+    return standby.await_arguments()
+
+
 if __name__ == "__main__":
+    if sys.argv[1] == standby.OPTION:
+        sys.argv[1:] = _stand_by(Topology.model_validate_json(sys.argv[2]))
     own_rank = int(os.environ.get("RANK") or os.environ["SLURM_PROCID"])
     Rank(RunFolder(Path(sys.argv[1])), int(sys.argv[2]), own_rank).main()

@@ -1,6 +1,7 @@
 """Checking a run, and then queueing it or carrying it out on this machine."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -8,9 +9,12 @@ from launcher.api import progress
 from launcher.api.reporting import Reporter
 from launcher.cluster import topology
 from launcher.cluster.scripts import script
+from launcher.cluster.standby import Standby
 from launcher.config.layers import ConfigSource, Override
 from launcher.config.loading import Loaded
+from launcher.errors import InputError, RunError
 from launcher.runs.folder import RunFolder
+from launcher.runs.plan import Topology
 from launcher.stages import claim, execute, requests, submission
 from launcher.stages.settings import load_run
 from launcher.stages.status import Status, status
@@ -45,6 +49,23 @@ def submit(
 ) -> Submitted | DryRun:
     """A run that is under way is left as it is, and is `Submitted` even in a dry run."""
     loaded = load_run(config, overrides, restart)
+    with Standby("launcher.stages.rank", None if dry_run else _ahead(loaded, restart)) as standby:
+        return _submit(loaded, reporter, standby, restart, dry_run)
+
+
+def _ahead(loaded: Loaded, restart: bool) -> Topology | None:
+    """The ranks that this machine is likely to need once the checks have passed."""
+    with suppress(InputError, RunError, OSError):  # The checks report it, with all else.
+        if not loaded.config.slurm and (
+            restart or not RunFolder(loaded.config.output).result.exists()
+        ):
+            return topology.planned(loaded.config)
+    return None
+
+
+def _submit(
+    loaded: Loaded, reporter: Reporter, standby: Standby, restart: bool, dry_run: bool
+) -> Submitted | DryRun:
     run, on_slurm = RunFolder(loaded.config.output), bool(loaded.config.slurm)
     try:
         report = claim.checked(loaded, restart)
@@ -59,7 +80,7 @@ def submit(
             for warning in report.warnings[shown:]:
                 reporter.warn(warning)
         else:
-            started = _run_here(loaded, report, restart, reporter)
+            started = _run_here(loaded, report, restart, reporter, standby)
         if not started:
             reporter.say("This run is already done.")
     except claim.AlreadyUnderWay:
@@ -67,12 +88,15 @@ def submit(
     return Submitted(run, status(run), on_slurm)
 
 
-def _run_here(loaded: Loaded, report: "CheckReport", restart: bool, reporter: Reporter) -> bool:
+def _run_here(
+    loaded: Loaded, report: "CheckReport", restart: bool, reporter: Reporter, standby: Standby
+) -> bool:
     run, ranks = RunFolder(loaded.config.output), topology.planned(loaded.config)
+    standby.await_imports()
     with submission.taken_on(loaded, report, restart, None, []) as left:
         if left:
             with progress.watching(run, reporter):
-                execute.foreground(run, lambda: train(run, ranks, None), None)
+                execute.foreground(run, lambda: train(run, ranks, None, standby.start), None)
     return bool(left)
 
 
