@@ -8,7 +8,8 @@ import pytest
 import torch
 from torch.nn.attention import flex_attention as torch_flex
 
-from launcher.models.attention import flex, packed_attention
+from launcher.compat.flash_attention import VariableLength
+from launcher.models.attention import flash, flex, packed_attention
 from launcher.models.attention.blockwise import BLOCKWISE
 from launcher.models.attention.choice import Choice
 from launcher.models.attention.flash import FLASH
@@ -153,12 +154,18 @@ def graphs(monkeypatch):
 
 @pytest.mark.parametrize("sinks", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_flex_attention_is_right_at_all_lengths_and_windows_with_one_graph(graphs, sinks):
-    way = replace(FLEX, takes=lambda kind: True)
+    way = replace(FLEX, takes=lambda kind: True, compiled=False)
     for examples, window in [(UNSHARED, None), (branching(0), 3), ([np.arange(1)], 3), (LONG, 70)]:
         assert_attends_as_if_alone(examples, way, softcap=1.5, window=window, sinks=sinks)
     assert len(graphs) == 1
     assert objection(way, replace(KIND, scale=0.25, softcap=50.0, window=4096, sinks=sinks)) is None
     assert len(graphs) == 2  # The trial also runs it without gradients.
+
+
+def test_flex_attention_never_runs_uncompiled():
+    """It would be right, and keep the scores of the whole row."""
+    with torch.compiler.set_stance("force_eager"):
+        assert "disabled" in objection(replace(FLEX, compiled=False), KIND)
 
 
 @pytest.mark.slow
@@ -250,12 +257,38 @@ def test_a_token_that_many_share_gets_its_whole_gradient_in_half_precision():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize(
     "extras", [*(one for one in EXTRAS if "softcap" not in one), {"widths": (256, 256)}], ids=str
 )
 def test_examples_attend_as_if_alone_in_the_variable_length_kernel(extras, dtype):
     assert_attends_as_if_alone(branching(0, longest=300), FLASH, GPU, dtype, **extras)
+
+
+class LikeAmds(VariableLength):
+    """AOTriton pads the log-sum-exp to the longest example, and lays windows from the first key."""
+
+    def forward(self, *inputs):
+        assert self.window is None or torch.equal(*self.edges)
+        attended, logsumexp, state = super().forward(*inputs)
+        parts = logsumexp.T.split(self.edges[0].diff().tolist())
+        return attended, torch.nn.utils.rnn.pad_sequence(parts, True, torch.nan).mT, state
+
+    def backward(self, *given):
+        *tensors, padded, state = given
+        parts = [one[:, :n] for one, n in zip(padded, self.edges[0].diff().tolist(), strict=True)]
+        return super().backward(*tensors, torch.cat(parts, 1), state)
+
+
+@pytest.mark.gpu
+@pytest.mark.simulated
+def test_so_they_do_with_the_conventions_of_amds_kernel(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    monkeypatch.setattr(flash, "VariableLength", LikeAmds)
+    examples = branching(0, longest=40)
+    assert_attends_as_if_alone(examples, FLASH, GPU, torch.bfloat16, window=3, sinks=True)
 
 
 @pytest.mark.gpu

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from launcher.models.attention.blockwise import BLOCKWISE
-from launcher.models.attention.flash import FLASH, is_modern_gpu
+from launcher.models.attention.flash import FLASH
 from launcher.models.attention.flex import FLEX, FLEX_IN_SMALL_TILES
 from launcher.models.attention.sdpa import SDPA
 from launcher.models.attention.trial import objection
@@ -67,11 +67,7 @@ class Choice:
     def _admit(self, kind: Kind, everywhere: Callable[[bool], bool]) -> bool:
         refused: dict[str, str] = {}
         for way in (*self.fused, *PLAIN):
-            if not way.takes(kind):
-                continue
-            if not everywhere(way.runs_on(kind.device)):
-                if way is FLEX and is_modern_gpu(kind.device):
-                    refused[way.name] = "it needs torch.compile, which is off"
+            if not (way.takes(kind) and everywhere(way.runs_on(kind.device))):
                 continue
             reason = objection(way, kind)
             if everywhere(reason is None):

@@ -5,6 +5,7 @@ host. Uncompiled, FlexAttention would build the whole row's scores, so it never 
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from types import FunctionType
 from typing import Any
@@ -18,7 +19,6 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 from launcher.compat.torch import let_vary
 from launcher.models.attention.flash import is_modern_gpu
 from launcher.models.attention.way import Kind, Way
-from launcher.models.kernels import compiler
 from launcher.models.packing import Packing
 from launcher.models.transfer import on_device
 
@@ -91,6 +91,8 @@ def kernel(
     value: Tensor,
     sinks: Tensor | None = None,
 ) -> Tensor:
+    if not torch.compiler.is_compiling():
+        raise RuntimeError("torch.compile is disabled in this process")
     first, last, *blocks = mask
 
     def sees(row: Tensor, head: Tensor, query_place: Tensor, key_place: Tensor) -> Tensor:
@@ -161,9 +163,5 @@ def _takes(kind: Kind) -> bool:
     return kind.half and all(16 <= width <= 256 for width in (kind.width, kind.value_width))
 
 
-def _runs_on(device: torch.device) -> bool:
-    return is_modern_gpu(device) and compiler.is_on()
-
-
-FLEX = Way("FlexAttention", attend, _takes, _runs_on)
-FLEX_IN_SMALL_TILES = Way(FLEX.name, partial(attend, options=_SMALL_TILES), _takes, _runs_on)
+FLEX = Way("FlexAttention", attend, _takes, is_modern_gpu, compiled=True)
+FLEX_IN_SMALL_TILES = replace(FLEX, attend=partial(attend, options=_SMALL_TILES))

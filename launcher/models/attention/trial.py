@@ -1,5 +1,6 @@
 """Holding a way of computing attention against the definition, on the device that will train."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from launcher.models.attention.way import Kind, Way
+from launcher.models.kernels import compiler
 from launcher.models.packing import Packing
 from launcher.models.precision import rounding
 
@@ -23,8 +25,11 @@ _PARTS = "outputs", "outputs in an evaluation", *(f"gradients for the {name}" fo
 
 def objection(way: Way, kind: Kind) -> str | None:
     """Why this way must not be used for this kind, if there is a reason."""
+    if way.compiled and not compiler.is_on():
+        return "torch.compile does not work on this node"
+    compiling = compiler.compiling() if way.compiled else nullcontext()
     try:
-        with torch.enable_grad(), torch.autocast(kind.device.type, enabled=False):
+        with compiling, torch.enable_grad(), torch.autocast(kind.device.type, enabled=False):
             for row in _ROWS:
                 if wrong := _wrong_part(way, _sharpened(kind), row):
                     return f"its {wrong} differ from those of plain attention"
@@ -69,7 +74,8 @@ def _wrong_part(way: Way, kind: Kind, row: list[tuple[int, int]]) -> str | None:
     with torch.no_grad():  # As in an evaluation, for which a compiled way has another kernel.
         evaluated = way.attend(*given)
 
-    wide = [one.detach().float().requires_grad_() for one in inputs]
+    exact = torch.float32 if kind.half else torch.float64  # A site may have turned TF32 on.
+    wide = [one.detach().to(exact).requires_grad_() for one in inputs]
     index, lengths = torch.from_numpy(places).to(kind.device), [length for length, _ in row]
     alone = zip(*(one[index].split(lengths) for one in wide[:3]), strict=True)
     expected = torch.cat([by_definition(kind, *parts, *wide[3:]) for parts in alone])
@@ -77,7 +83,7 @@ def _wrong_part(way: Way, kind: Kind, row: list[tuple[int, int]]) -> str | None:
 
     gradient = drawn(*expected.shape).detach()
     ours = found, evaluated, *torch.autograd.grad(found, inputs, gradient)
-    theirs = expected, expected, *torch.autograd.grad(expected, wide, gradient.float())
+    theirs = expected, expected, *torch.autograd.grad(expected, wide, gradient.to(exact))
     pairs = zip(_PARTS, ours, theirs, strict=False)
     return next((part for part, *pair in pairs if not _alike(*pair, kind, len(kept))), None)
 
@@ -104,7 +110,7 @@ def _alike(found: Tensor, expected: Tensor, kind: Kind, tokens: int) -> bool:
     if found.shape != expected.shape or found.dtype != kind.dtype:
         return False
     rows = len(found) if found.ndim > 1 else 1
-    errors = (found.detach().float() - expected.detach()).reshape(rows, -1).norm(dim=1)
+    errors = (found.detach() - expected.detach()).reshape(rows, -1).norm(dim=1)
     sizes = expected.detach().reshape(rows, -1).norm(dim=1)
     # What should be 0 is a difference of rounded terms. For a lone token, that is all there is.
     usual = sizes.mean() if tokens > 1 else max(kind.scale, 1) * (kind.heads * kind.width**2) ** 0.5

@@ -48,6 +48,7 @@ class Way:
     attend: Attend
     takes: Callable[[Kind], bool]
     runs_on: Callable[[torch.device], bool] = lambda device: True
+    compiled: bool = False
 
 
 def of_one_width(*tensors: Tensor) -> list[Tensor]:
