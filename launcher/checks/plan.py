@@ -13,6 +13,7 @@ from launcher.checks.problems import Problems
 from launcher.checks.report import CheckReport, plan_warnings
 from launcher.cluster import gpus, prefix
 from launcher.cluster.admission import check_request
+from launcher.cluster.bfloat16 import bfloat16_warnings
 from launcher.cluster.topology import planned
 from launcher.config import series_rules
 from launcher.config.engine_file import engine_request
@@ -136,7 +137,7 @@ def _check_inputs(
     config: Config, topology: Topology | None, earlier: Plan | None, older: bool, problems: Problems
 ) -> CheckReport:
     """All that needs the job's libraries, and nothing that needs Slurm's commands."""
-    warnings: list[str] = []
+    warnings = list(bfloat16_warnings(config))
     with problems.gathered():
         engine, said = engine_request(config)
         warnings += said
@@ -325,7 +326,7 @@ def _report(
         choice=choice,
         device_memory=device_memory,
         estimates=estimates,
-        host_memory=memory.host_memory(config, plan.size, topology, choice, longest),
+        host_memory=strategy.host_request(config, plan, topology, choice, device_memory),
         warnings=warnings,
     )
 

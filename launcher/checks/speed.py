@@ -25,6 +25,8 @@ _HOST_SECONDS_PER_LAYER = 1.5e-3, 4e-3
 """To launch a layer's 200 or so kernels for one micro-batch."""
 _START_SECONDS = 5, 120
 _LOADED_BYTES_PER_SECOND = 2e9, 1e8
+_MLP_SHARE = 0.7
+"""Of a forward pass. A tiled MLP is computed once more."""
 _SLOWED_BY_TRAFFIC = 2
 """At the worst, where weights come from other nodes or from the host in every pass."""
 
@@ -70,7 +72,8 @@ def run_time(
     per_example = flops.of([(round(length),) * 2], data.trained_tokens / data.examples)
     forward = 1 / 3 if config.full else 1 / 2
     recomputed = (choice.recomputed_layers or size.layers) / size.layers
-    per_step = examples * per_example * (1 + forward * recomputed * choice.activation_checkpointing)
+    again = recomputed * choice.activation_checkpointing + _MLP_SHARE * choice.tiled_mlp
+    per_step = examples * per_example * (1 + forward * again)
     evaluations = 1 + math.ceil(steps / (config.train.eval_steps or steps))
     if config.federated:
         evaluations = 1 + config.federated.rounds

@@ -79,6 +79,9 @@ def _lines(report: "CheckReport", brief: bool) -> Iterator[tuple[str, str]]:
     if not brief:
         layers = f"{choice.recomputed_layers or size.layers} of {size.layers} layers"
         saving = f", activation checkpointing in {layers}" * choice.activation_checkpointing
+        saving += ", tiled MLPs" * choice.tiled_mlp
+        if choice.offloaded_layers:
+            saving += f", the inputs of {choice.offloaded_layers} layers offloaded"
         yield "Passes", f"micro-batches of up to {choice.token_budget:,} tokens{saving}"
         each = ", ".join(f"{name} {format_size(n)}" for name, n in report.estimates.items())
         limit = f" (a GPU has {format_size(report.device_memory)})" if report.device_memory else ""
