@@ -7,7 +7,7 @@ import transformers
 from transformers import PreTrainedModel
 
 from launcher.compat.transformers import CHANGED, Match, convert, convert_back, match_keys
-from launcher.merging.tensors import ALL, Stored, blocks, cut
+from launcher.merging.tensors import ALL, ANEW, Buffers, Stored, blocks, cut
 from launcher.models.dequantizing import QuantizedTensor, transposed_keys
 
 
@@ -88,14 +88,14 @@ class Checkpoint:
             return name in self.fusions or source.shape == self.shapes[name]
         return name in self.fusions or bool(self.why_unmatched)
 
-    def read(self, name: str, rows: slice = ALL) -> torch.Tensor:
+    def read(self, name: str, rows: slice = ALL, buffers: Buffers = ANEW) -> torch.Tensor:
         """In float32. Rows that the base lacks hold the mean of those it has, as after resizing."""
         if fusion := self.fusions.get(name):
             parts = {key: self.stored[key].read() for key in fusion.keys}
             return cut(self.fuse(fusion, parts)[name], rows).float()
         source, shape = self.source(name), self.shapes[name]
         if source and source.shape == shape:
-            return source.read(rows).float()
+            return buffers.cast("base", source.read(rows, buffers), torch.float32)
         start, stop, _ = rows.indices(shape[0])
         if source is None or source.shape[1:] != shape[1:]:
             return torch.zeros(stop - start, *shape[1:])

@@ -19,7 +19,7 @@ from transformers.pytorch_utils import Conv1D
 
 from launcher.errors import InputError, RunError
 from launcher.merging.inputs import DIVERGED
-from launcher.merging.tensors import Stored
+from launcher.merging.tensors import Buffers, Stored
 
 PROBES = 2
 TOLERANCE = 2e-5
@@ -91,7 +91,7 @@ class Layer:
             layer.merge()
             layer = layer.base_layer
 
-    def by_rows(self) -> Callable[[slice, torch.Tensor], torch.Tensor]:
+    def by_rows(self, buffers: Buffers) -> Callable[[slice, torch.Tensor], torch.Tensor]:
         """For a layer that `works_by_rows`: from some rows of the weight to the merged ones."""
         layer, weight = self.layer, self.base.weight
         self.base.bias = None
@@ -106,6 +106,11 @@ class Layer:
         def merge() -> None:
             if isinstance(layer, TrainableTokensLayer):
                 weight.data = layer.get_merged_weights([_NAME])
+            elif isinstance(layer, lora.Linear) and weight.is_cpu:
+                # The operations of `get_delta_weight`, which has no `out`.
+                update = buffers.get("merged", weight.shape)
+                torch.mm(part, layer.lora_A[_NAME].weight, out=update)
+                weight.data = update.mul_(layer.scaling[_NAME]).add_(weight)
             else:
                 weight.data = layer.get_delta_weight(_NAME).add_(weight)
 

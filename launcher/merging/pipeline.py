@@ -187,7 +187,7 @@ def _write(
     with progress("Merging", sum(spec.bytes for spec in merged.layout.values())) as advance:
         written = writing.write(merged, targets, advance)
     if job.options.format == "bin":
-        writing.in_parallel(add_checksums, weight_files(folder))
+        writing.in_parallel(lambda file, _: add_checksums(file), weight_files(folder))
     return written
 
 

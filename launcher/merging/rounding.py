@@ -9,6 +9,7 @@ import torch
 from launcher.errors import InputError
 from launcher.merging.inputs import DIVERGED
 from launcher.merging.report import Survival
+from launcher.merging.tensors import Buffers
 
 
 @dataclass
@@ -25,16 +26,15 @@ class Sums:
         before: torch.Tensor,
         exact: torch.Tensor,
         rounded: torch.Tensor,
-        scratch: tuple[torch.Tensor, torch.Tensor],
+        buffers: Buffers,
     ) -> None:
-        """`scratch` is used again for each block, as new tensors would lie outside the cache."""
-        update, error = (buffer.resize_(exact.shape) for buffer in scratch)
-        update = torch.sub(exact, before, out=update).view(-1)
+        """If `before` lies in these `buffers`, the update takes its place."""
+        update = torch.sub(exact, before, out=buffers.get("base", exact.shape)).view(-1)
         self.uu += float(update @ update)
         if not math.isfinite(self.uu):
             raise InputError(f"{self.key} would hold NaN or infinity. {DIVERGED}")
         if rounded.dtype != exact.dtype:
-            error = error.copy_(rounded).sub_(exact).view(-1)
+            error = buffers.get("error", exact.shape).copy_(rounded).sub_(exact).view(-1)
             self.ue += float(update @ error)
             self.ee += float(error @ error)
             if not math.isfinite(self.ee):

@@ -10,7 +10,7 @@ from launcher.errors import InputError, RunError
 from launcher.merging import layers
 from launcher.merging.checkpoint import Fusion
 from launcher.merging.placement import Placed, Placement
-from launcher.merging.tensors import Spec, Stored, blocks
+from launcher.merging.tensors import ANEW, Buffers, Spec, Stored, blocks
 from launcher.merging.writing import DtypeOf, Merged, Piece
 
 Edit = Callable[[slice, torch.Tensor], torch.Tensor]
@@ -64,8 +64,10 @@ class Stream:
             if source and base.holds(name) and not self._touched(name):
                 merged.light.append(partial(_copy, key, source))
             else:
-                tasks = merged.light if self._by_rows(name) else merged.heavy
-                tasks.append(partial(self.pieces, name, key))
+                if self._by_rows(name):
+                    merged.light.append(partial(self.pieces, name, key, True))
+                else:
+                    merged.heavy.append(partial(self.pieces, name, key))
                 merged.changing.append(partial(self._apart, Stream.pieces, name, key))
                 if saved := self._saved_whole(name):
                     merged.copies[key] = saved
@@ -130,17 +132,21 @@ class Stream:
             return None
         return next(self.pieces(name, name, by_rows=False)).values
 
-    def pieces(self, name: str, key: str, by_rows: bool = True) -> Iterator[Piece]:
+    def pieces(
+        self, name: str, key: str, by_rows: bool = True, buffers: Buffers = ANEW
+    ) -> Iterator[Piece]:
         """The base plus each adapter's change to it, weighted."""
         shape, source = self.base.shapes[name], self.base.source(name)
-        edits = [(a.files.weight, self._edit(a, name)) for a in self.adapters if a.touches(name)]
+        edits = [
+            (a.files.weight, self._edit(a, name, buffers)) for a in self.adapters if a.touches(name)
+        ]
         everything = slice(0, shape[0] if shape else 1)
         # A new head or token has no base to add to, so there the weights make a mean.
         first_new = 0 if source is None else (source.shape or (1,))[0]
         if name in self.base.fusions:
             first_new = everything.stop
         for rows in blocks(shape) if by_rows and self._by_rows(name) else [everything]:
-            values = before = self.base.read(name, rows)
+            values = before = self.base.read(name, rows, buffers)
             if [weight for weight, _ in edits] == [1.0]:
                 values = edits[0][1](rows, before)
             elif edits:
@@ -157,7 +163,7 @@ class Stream:
                 values = before + change
             yield Piece(key, rows.start, values, before)
 
-    def _edit(self, adapter: Placed, name: str) -> Edit:
+    def _edit(self, adapter: Placed, name: str, buffers: Buffers) -> Edit:
         def start(rows: slice, before: torch.Tensor) -> torch.Tensor:
             return adapter.replaced[name].read(rows).float() if name in adapter.replaced else before
 
@@ -165,7 +171,7 @@ class Stream:
         if layer is None or (layers.works_by_rows(layer) and not name.endswith(".weight")):
             return start
         if layers.works_by_rows(layer):
-            merge_rows = self._load(adapter, name).by_rows()
+            merge_rows = self._load(adapter, name).by_rows(buffers)
             return lambda rows, before: merge_rows(rows, start(rows, before))
         return lambda rows, before: self._merge_whole(adapter, name, start(rows, before))
 
@@ -200,5 +206,5 @@ class Stream:
             yield Piece(key, 0, values, self.base.stored[key].read().float())
 
 
-def _copy(key: str, source: Stored) -> Iterator[Piece]:
-    return (Piece(key, rows.start, source.read(rows)) for rows in blocks(source.shape))
+def _copy(key: str, source: Stored, buffers: Buffers) -> Iterator[Piece]:
+    return (Piece(key, rows.start, source.read(rows, buffers)) for rows in blocks(source.shape))

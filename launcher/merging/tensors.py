@@ -10,9 +10,8 @@ import shutil
 import zipfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from io import FileIO
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -28,6 +27,7 @@ from launcher.models.dequantizing import QuantizedTensor
 BLOCK = 2**19
 """Elements worked on at once: with more they leave the cache, with fewer Python's share grows."""
 ALL = slice(None)
+Use = Literal["file", "base", "merged", "error"]
 _LIBC = ctypes.CDLL(None)
 _SYNC_FILE_RANGE_WRITE = 2
 _DTYPES = {
@@ -56,6 +56,38 @@ class Spec(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+class Buffers:
+    """The memory that one thread uses for block after block, and which so stays in its cache.
+
+    New tensors for each block make a merge's arithmetic take twice as long.
+    """
+
+    def __init__(self, size: int = BLOCK) -> None:
+        """A tensor of more than `size` elements gets new memory."""
+        self._size = size
+        self._memory: dict[tuple[Use, torch.dtype], torch.Tensor] = {}
+        self._views: dict[tuple[Use, torch.dtype, tuple[int, ...]], torch.Tensor] = {}
+
+    def get(
+        self, use: Use, shape: tuple[int, ...], dtype: torch.dtype = torch.float32
+    ) -> torch.Tensor:
+        """It shares its memory with all that was given before for this use and dtype."""
+        if (view := self._views.get((use, dtype, shape))) is None:
+            if (size := math.prod(shape)) > self._size:
+                return torch.empty(shape, dtype=dtype)
+            if (use, dtype) not in self._memory:
+                self._memory[use, dtype] = torch.empty(self._size, dtype=dtype)
+            view = self._views[use, dtype, shape] = self._memory[use, dtype][:size].view(shape)
+        return view
+
+    def cast(self, use: Use, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return tensor if tensor.dtype == dtype else self.get(use, tensor.shape, dtype).copy_(tensor)
+
+
+ANEW = Buffers(0)
+"""For tensors that the caller may keep."""
+
+
 @dataclass(frozen=True, eq=False)
 class Stored:
     dtype: torch.dtype
@@ -63,7 +95,7 @@ class Stored:
     place: tuple[Path, int] | torch.Tensor | QuantizedTensor
     """A file and an offset; or the values, where they do not lie in a file in order."""
 
-    def read(self, rows: slice = ALL) -> torch.Tensor:
+    def read(self, rows: slice = ALL, buffers: Buffers = ANEW) -> torch.Tensor:
         """A quantized tensor comes in float32, so that it is rounded only once."""
         if isinstance(self.place, QuantizedTensor):
             return self.place[rows]
@@ -71,12 +103,14 @@ class Stored:
             return cut(self.place, rows).clone(memory_format=torch.contiguous_format)
         path, offset = self.place
         start, stop, _ = rows.indices(self.shape[0] if self.shape else 1)
-        tensor = torch.empty(
-            (stop - start, *self.shape[1:]) if self.shape else (), dtype=self.dtype
-        )
+        shape = (stop - start, *self.shape[1:]) if self.shape else ()
+        tensor = buffers.get("file", shape, self.dtype)
         offset += start * Spec(self.dtype, self.shape[1:]).bytes
-        with path.open("rb", buffering=0) as file:
-            _transfer(os.preadv, file, tensor, offset)
+        file = os.open(path, os.O_RDONLY)
+        try:
+            _transfer(os.preadv, path, file, tensor, offset)
+        finally:
+            os.close(file)
         return tensor
 
     def write(self, start: int, tensor: torch.Tensor) -> None:
@@ -84,20 +118,25 @@ class Stored:
         assert isinstance(self.place, tuple) and tensor.dtype == self.dtype
         path, offset = self.place
         offset += start * Spec(self.dtype, self.shape[1:]).bytes
-        with path.open("r+b", buffering=0) as file:
-            _transfer(os.pwritev, file, tensor, offset)
+        file = os.open(path, os.O_WRONLY)
+        try:
+            _transfer(os.pwritev, path, file, tensor, offset)
             # Sets the disk to work now, which would otherwise all be waited for at the end.
             # posix_fadvise would too, but also drops pages that are about to be read back.
             span = ctypes.c_int64(offset), ctypes.c_int64(tensor.nbytes)
-            _LIBC.sync_file_range(file.fileno(), *span, _SYNC_FILE_RANGE_WRITE)
+            _LIBC.sync_file_range(file, *span, _SYNC_FILE_RANGE_WRITE)
+        finally:
+            os.close(file)
 
 
-def _transfer(move: Callable[..., int], file: FileIO, tensor: torch.Tensor, offset: int) -> None:
-    """A buffered file makes twice the system calls, and each passes the GIL to another thread."""
+def _transfer(
+    move: Callable[..., int], path: Path, file: int, tensor: torch.Tensor, offset: int
+) -> None:
+    """A file object makes more system calls, and each passes the GIL to another thread."""
     rest = raw(tensor)
     while rest:
-        if not (done := move(file.fileno(), [rest], offset)):
-            raise RunError(f"{file.name} was cut short while it was in use.")
+        if not (done := move(file, [rest], offset)):
+            raise RunError(f"{path} was cut short while it was in use.")
         rest, offset = rest[done:], offset + done
 
 
@@ -106,7 +145,7 @@ def raw(tensor: torch.Tensor) -> memoryview:
 
 
 def cut(tensor: torch.Tensor, rows: slice) -> torch.Tensor:
-    return tensor[rows] if tensor.ndim else tensor
+    return tensor[rows] if tensor.ndim and rows != slice(0, len(tensor)) else tensor
 
 
 def blocks(shape: tuple[int, ...]) -> list[slice]:

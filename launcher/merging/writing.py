@@ -3,7 +3,9 @@
 import ctypes
 import os
 import random
+import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -16,7 +18,7 @@ import xxhash
 from launcher.artifacts.files import weight_files
 from launcher.errors import RunError
 from launcher.merging.rounding import Sums, require_range, survival
-from launcher.merging.tensors import Spec, Stored, blocks, cut, open_weights, raw
+from launcher.merging.tensors import Buffers, Spec, Stored, blocks, cut, open_weights, raw
 
 SAMPLED_TENSORS = 24
 Item = TypeVar("Item")
@@ -24,7 +26,10 @@ _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 class Piece(NamedTuple):
-    """Rows of an output tensor. The pieces of one tensor come in order."""
+    """Rows of an output tensor. The pieces of one tensor come in order.
+
+    The next piece may take the memory of this one.
+    """
 
     key: str
     start: int
@@ -43,7 +48,7 @@ class Merged:
     """A merged model, still to be computed."""
 
     layout: dict[str, Spec]
-    light: list[Task]
+    light: list[Callable[[Buffers], Iterator[Piece]]]
     """These hold a block of rows at a time, so several run at once."""
     heavy: list[Task]
     exact: Callable[[str], torch.Tensor | None]
@@ -67,9 +72,11 @@ def workers() -> int:
     return min(len(os.sched_getaffinity(0)), 8)
 
 
-def in_parallel(work: Callable[[Item], None], items: list[Item]) -> None:
+def in_parallel(work: Callable[[Item, Buffers], None], items: list[Item]) -> None:
+    buffers: dict[int, Buffers] = defaultdict(Buffers)
+
     def do(number: int) -> None:
-        work(items[number])
+        work(items[number], buffers[threading.get_ident()])
         # glibc does not reuse all of torch's aligned blocks, so memory would grow with the model.
         if number % 8 == 0 and _malloc_trim:
             _malloc_trim(0)
@@ -95,13 +102,13 @@ def sample(merged: Merged) -> list[Sums]:
 
 
 def _measured(merged: Merged, tasks: list[Task]) -> list[Sums]:
-    found, scratch = [], (torch.empty(0), torch.empty(0))
+    found, buffers = [], Buffers()
     for task in tasks:
         key, _, values, before = next(task())
         if before is not None:
             rows, sums = blocks(tuple(values.shape))[0], Sums(key)
             exact = cut(values, rows)
-            sums.add(cut(before, rows), exact, exact.to(merged.layout[key].dtype), scratch)
+            sums.add(cut(before, rows), exact, exact.to(merged.layout[key].dtype), buffers)
             found.append(sums)
     return [sums for sums in found if sums.uu]
 
@@ -111,25 +118,25 @@ def write(
 ) -> dict[str, Written]:
     written = {key: Written(Sums(key)) for key in targets}
 
-    def run(task: Task) -> None:
-        scratch = torch.empty(0), torch.empty(0)
-        for key, start, values, before in task():
+    def run(pieces: Iterator[Piece], buffers: Buffers) -> None:
+        for key, start, values, before in pieces:
             for rows in blocks(tuple(values.shape)):
                 exact = cut(values, rows)
-                rounded = exact.to(targets[key].dtype).contiguous()
+                rounded = buffers.cast("file", exact, targets[key].dtype).contiguous()
                 targets[key].write(start + rows.start, rounded)
                 written[key].digest.update(raw(rounded))
                 if before is not None and before is not values:
                     started = time.perf_counter()
-                    written[key].sums.add(cut(before, rows), exact, rounded, scratch)
+                    written[key].sums.add(cut(before, rows), exact, rounded, buffers)
                     merged.probe_seconds.append(time.perf_counter() - started)
                 elif rounded.dtype == torch.float16 != exact.dtype:
                     require_range(key, exact, rounded)
                 advance(rounded.nbytes)
 
-    in_parallel(run, merged.light)
+    in_parallel(lambda task, buffers: run(task(buffers), buffers), merged.light)
+    buffers = Buffers()
     for task in merged.heavy:
-        run(task)
+        run(task(), buffers)
     return written
 
 
@@ -139,10 +146,10 @@ def read_back(folder: Path, merged: Merged, written: dict[str, Written]) -> None
     if {key: Spec(t.dtype, t.shape) for key, t in found.items()} != merged.layout:
         raise RunError(f"The files in {folder} do not list the tensors that were written.")
 
-    def check(key: str) -> None:
+    def check(key: str, buffers: Buffers) -> None:
         digest = xxhash.xxh3_64()
         for rows in blocks(found[key].shape):
-            values = found[key].read(rows)
+            values = found[key].read(rows, buffers)
             digest.update(raw(values))
             saved = merged.copies.get(key)
             if saved and not values.equal(saved.read(rows).to(values.dtype)):

@@ -16,8 +16,8 @@ from tests.merging import cases
 
 
 def test_the_probe_finds_an_update_that_is_one_percent_off(lora, tmp_path, monkeypatch):
-    right = Linear.get_delta_weight
-    monkeypatch.setattr(Linear, "get_delta_weight", lambda *arguments: 1.01 * right(*arguments))
+    right = Linear.forward
+    monkeypatch.setattr(Linear, "forward", lambda s, x: 1.01 * right(s, x) - s.base_layer(x) / 100)
     with pytest.raises(RunError, match="differs from base plus adapter"):
         cases.merge(lora, tmp_path / "merged", dtype="bfloat16")
     assert not list(tmp_path.glob("*/"))
@@ -44,8 +44,10 @@ def test_reading_back_finds_a_saved_module_that_was_left_out(bases, tmp_path, mo
     )
     right = stream.Stream._edit
 
-    def forgetful(self, adapter, name):
-        return (lambda rows, before: before) if "lm_head" in name else right(self, adapter, name)
+    def forgetful(self, adapter, name, buffers):
+        if "lm_head" in name:
+            return lambda rows, before: before
+        return right(self, adapter, name, buffers)
 
     monkeypatch.setattr(stream.Stream, "_edit", forgetful)
     with pytest.raises(RunError, match="other values than the adapter holds"):
