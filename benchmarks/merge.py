@@ -5,7 +5,8 @@
 
 The model has the shapes of Llama 3.2 3B and random bfloat16 weights; the adapter is a LoRA of
 rank 16 on every linear layer. Both stay in SCRATCH (7 GB, and as much again while measuring).
-`--outputs` has both sides write elsewhere: in /dev/shm, no disk is measured.
+A plain copy of the base's files, by `cp`, shows what reading and writing alone take.
+`--outputs` has all of them write elsewhere: in /dev/shm, no disk is measured.
 `--depth` measures the merge's memory at 2 and at 20 layers. Its vocabulary keeps both models
 above 1B parameters, below which a merge also loads the model to compare logits.
 """
@@ -125,6 +126,19 @@ def peer(folder: Path, output: Path) -> dict[str, float]:
     return {"peer s": seconds, "peer's flush s": flush, "peer CPU s": cpu, "peer MiB": memory}
 
 
+def copy(folder: Path, output: Path) -> dict[str, float]:
+    """Every byte is copied, also on a file system that could share the blocks."""
+    warm(folder)
+    os.sync()
+    started = time.perf_counter()
+    subprocess.run(["cp", "--recursive", "--reflink=never", folder / "base", output], check=True)
+    copied = time.perf_counter() - started
+    subprocess.run(["sync", *output.iterdir()], check=True)
+    flushed = time.perf_counter() - started
+    shutil.rmtree(output)
+    return {"copy s": copied, "copy with fsync s": flushed}
+
+
 def show(title: str, figures: dict[str, float]) -> None:
     print(f"{title}:", ", ".join(f"{name} {x:.2f}" for name, x in figures.items()), flush=True)
 
@@ -135,7 +149,7 @@ def compare(folder: Path, output: Path, count: int) -> None:
     for pair in range(count):
         # In turns, as the second finds memory that the first has just freed, which is faster.
         first, second = (peer, ours) if pair % 2 else (ours, peer)
-        row = first(folder, output) | second(folder, output)
+        row = first(folder, output) | second(folder, output) | copy(folder, output)
         row["speed-up"] = row["peer s"] / row["ours s"]
         row["without verification"] = row["peer s"] / (
             row["ours s"] - row["of which verification s"]
@@ -155,6 +169,7 @@ def main() -> None:
     parser.add_argument("--depth", action="store_true")
     parser.add_argument("--build", type=int, nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
+    os.environ["HF_HUB_OFFLINE"] = "1"  # Otherwise the peer may wait for the hub as it imports.
     if options.build:
         return build(options.scratch, *options.build)
     options.scratch.mkdir(parents=True, exist_ok=True)
