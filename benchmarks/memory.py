@@ -58,7 +58,7 @@ FURTHER_CASES = {
 }
 
 
-def write_models(kinds: set[str], folder: Path) -> Path:
+def write_models(kinds: dict[str, dict[str, Any]], folder: Path) -> Path:
     """In bfloat16, as releases are, with a tokenizer that has one token for each word."""
     import torch
     from tokenizers import Tokenizer, models, pre_tokenizers
@@ -74,22 +74,30 @@ def write_models(kinds: set[str], folder: Path) -> Path:
         "{% for turn in messages %}{{ turn.role }} {{ turn.content }} <end> {% endfor %}"
         "{% if add_generation_prompt %}assistant {% endif %}"
     )
-    for kind in kinds:
+    for kind, shape in kinds.items():
         torch.manual_seed(0)
-        settings = AutoConfig.for_model(kind, **_SHAPE | MODELS[kind])
+        settings = AutoConfig.for_model(kind, **_SHAPE | shape)
         AutoModelForCausalLM.from_config(settings).bfloat16().save_pretrained(folder / kind)
         tokenizer.save_pretrained(folder / kind)
     return folder
 
 
-def estimated_and_measured(model: Path, overrides: list[str], folder: Path) -> tuple[int, int, int]:
-    """The estimate, the peak from outside, and the peak that the run itself recorded."""
-    draw = random.Random(0)
+def estimated_and_measured(
+    model: Path,
+    overrides: list[str],
+    folder: Path,
+    data: tuple[int, int, int] = (3 * ROWS, PROMPT, ANSWER),
+) -> tuple[int, int, int]:
+    """The estimate, the peak from outside, and the peak that the run itself recorded.
+
+    `data` is the number of rows, and the words of each prompt and answer.
+    """
+    draw, (count, prompt, answer) = random.Random(0), data
 
     def text(words: int) -> str:
         return " ".join(f"w{draw.randrange(WORDS)}" for _ in range(words))
 
-    rows = ({"prompt": text(PROMPT), "completion": text(ANSWER)} for _ in range(3 * ROWS))
+    rows = ({"prompt": text(prompt), "completion": text(answer)} for _ in range(count))
     (folder / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     config = {
         "output": "run",
@@ -123,7 +131,7 @@ def main() -> None:
             yield [name, *(f"{size >> 20:,}" for size in sizes), f"{errors[-1]:+.0%}"]
 
     with tempfile.TemporaryDirectory() as models:
-        kinds = {kind for kind, _ in cases.values()}
+        kinds = {kind: MODELS[kind] for kind, _ in cases.values()}
         turns.in_own_process(partial(write_models, kinds), Path(models))
         header = ["Case", "Estimated, MiB", "Measured, MiB", "In the metrics, MiB", "Error"]
         turns.print_table(header, lines(Path(models)))

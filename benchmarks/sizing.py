@@ -5,6 +5,7 @@ python -m benchmarks.sizing
 
 import math
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from launcher.sizing.memory import GIB
 
 ROWS_PER_GPU, ROW_TOKENS = 8, 2048
 NODES = (1, 2, 4, 16, 64)
+LONG_ROWS = (2**15, 2**16, 2**17, 2**18)
 MACHINES = ((8, 80), (4, 40))
 """GPUs in a node, and the GiB of each."""
 _ONE_NODE = Topology(nodes=1, ranks_per_node=8, gpus=True)
@@ -118,6 +120,25 @@ def cells(plan: Plan, topology: Topology, gpu: int) -> list[str]:
     ]
 
 
+def long_rows(tokens: int) -> Iterator[list[str]]:
+    """An 8B model on one GPU, in a job that asks for the host memory that it needs."""
+    plan, one = counted(LLAMAS["8B"], {}, tokens), Topology(nodes=1, ranks_per_node=1, gpus=True)
+    config = config_for(one, {"slurm": {"gpus_per_node": 1}})
+    for gib in (80, 48):
+        choice = strategy.choose(config, plan, one, gib * GIB, tokens)
+        plain = choice.model_copy(update={"tiled_mlp": False, "offloaded_layers": 0})
+        needed, without = (
+            memory.estimate(config, plan.size, one, way, tokens).total for way in (choice, plain)
+        )
+        yield [
+            *(f"{tokens:,}", str(gib), chosen(choice, plan)[2]),
+            *("yes" if choice.tiled_mlp else "no", str(choice.offloaded_layers)),
+            f"{needed / GIB:.0f}" + " (warned)" * (needed > strategy.USABLE * gib * GIB),
+            f"{without / GIB:.0f}",
+            f"{memory.offloaded(config, plan.size, one, choice, tokens) / GIB:.0f}",
+        ]
+
+
 def main() -> None:
     header = ["Model", "Nodes", "Engine", "Token budget", "Layers checkpointed", "GiB per GPU"]
     plans = {name: counted(architecture, {}) for name, architecture in LLAMAS.items()}
@@ -139,6 +160,12 @@ def main() -> None:
     gib = ["Weights", "Adapter and optimizer", "Activations", "GiB per GPU"]
     print_table(
         ["Model", *header[2:5], *gib], ([name, *parts(*case)] for name, case in OTHERS.items())
+    )
+    print("\n## Long rows through an 8B model on one GPU\n")
+    measures = [header[4], "MLPs tiled", "Layers offloaded", header[5]]
+    print_table(
+        ["Tokens in a row", "GPU, GiB", *measures, "GiB with neither", "GiB offloaded"],
+        (line for tokens in LONG_ROWS for line in long_rows(tokens)),
     )
 
 

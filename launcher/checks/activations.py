@@ -69,7 +69,7 @@ def count(skeleton: Any, job: Job) -> Activations:
                 length = model.affordable(length)
             length += length % 2
             *kinds, outside = model.costs(length, _MOST_EXAMPLES)
-            loss, tiled = model.loss(), None
+            (loss, lingering), tiled = model.loss(), None
             if job.longest > chunks.TILE and tile_mlps(model.firsts, lambda _: None):
                 # Rows that stand for longer ones have as many tiles as those.
                 with replaced(chunks, "TILE", max(chunks.TILE * length // job.longest, 1)):
@@ -80,6 +80,7 @@ def count(skeleton: Any, job: Job) -> Activations:
         layers=model.order,
         outside=outside,
         loss=loss,
+        lingering=lingering,
         value_bytes=job.dtype.itemsize,
         one_at_a_time=job.batching == "single",
         padded_to=model.task.batcher.chunk if job.batching == "padded" else 1,
@@ -192,12 +193,12 @@ class _Counted:
         # One label for each example, because the logits are counted apart.
         return MicroBatch.of([(ids, np.arange(length) == length - 1)] * examples, examples, _CPU)
 
-    def loss(self) -> Cost:
-        """With one label and with two whole chunks, of which the first may linger."""
+    def loss(self) -> tuple[Cost, int]:
+        """Of one chunk, and how much of that lingers while the next is computed."""
         if not (isinstance(self.task, CausalLoss) and (head := self.task.head)):
-            return Cost()
+            return Cost(), 0
         rows, peaks = chunks.rows_in_a_chunk(head.vocabulary), []
-        for labels in (1, 2 * rows):
+        for labels in (1, rows, 2 * rows):
             shape = labels, self.base.get_output_embeddings().weight.shape[1]
             hidden = self.run.hollow(shape, self.job.dtype).requires_grad_()
             start, _ = self.run.live, self.run.take_peak()
@@ -206,7 +207,8 @@ class _Counted:
             losses.sum().backward()
             peaks.append(self.run.take_peak() - start)
             del hidden, losses
-        return Cost(fixed=peaks[0], per_token=max(peaks[1] - peaks[0], 0) / rows)
+        chunk = Cost(fixed=peaks[0], per_token=max(peaks[1] - peaks[0], 0) / rows)
+        return chunk, max(peaks[2] - peaks[1], 0)
 
     def _hollow(self, tensor: Tensor) -> Tensor:
         if not isinstance(tensor, nn.Parameter):

@@ -50,7 +50,7 @@ def model_size(base: Any, adapted: nn.Module) -> ModelSize:
 def counted(config: Config, plan: Plan, topology: Topology, adapted: Any) -> ModelSize:
     """The plan's size with what depends on the job's device and data. `adapted` stays as it is."""
     base, held = adapted.get_base_model(), quantization.held(config, plan.model)
-    flash = memory.expects_flash_attention(config)
+    flash = memory.expects_flash_attention(config) and "attention" in config.engine.kernel_names
     dtype = torch.float32 if memory.value_bytes(config, topology) == 4 else torch.bfloat16
     wide = _in_float32(base, config.model.dtype == "float16")
     linears = _quantizable(base)

@@ -37,6 +37,8 @@ class Activations(BaseModel):
     """The embeddings, position encodings, masks and last norm."""
     loss: Cost
     """Of one chunk of logits. Its tokens are those of the chunk."""
+    lingering: int = 0
+    """The bytes that a chunk leaves behind while the next is computed."""
     value_bytes: int
     """Of the dtype that all this holds for."""
     one_at_a_time: bool = False

@@ -36,7 +36,8 @@ def peak(
     for layer in layers:
         most = max(most, held + layer.peak)
         held += layer.held
-    loss = costs.loss.at(min(tokens, rows_in_a_chunk(size.vocabulary)), 0)
+    rows = rows_in_a_chunk(size.vocabulary)
+    loss = costs.loss.at(min(tokens, rows), 0) + costs.lingering * (tokens > rows)
     loss += 2 * tokens * size.hidden * costs.value_bytes  # The labels' states and their gradients.
     most = max(most, held + loss, held + costs.outside.transient.at(tokens, length))
     return round(most * max(value / costs.value_bytes, 1))
