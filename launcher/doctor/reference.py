@@ -10,7 +10,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from launcher.compat import peft_bitsandbytes
+from launcher.compat import needless
 from launcher.config.schema import Config
 
 _SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -96,7 +96,7 @@ def train(config: Config) -> Curve:
     """In float32 on the CPU, so that it does not share a fault of the GPU."""
     batch, base, settings = _batch(config), _base(config), config.train
     torch.manual_seed(settings.seed)
-    with peft_bitsandbytes.only_if_imported():
+    with needless.without_bitsandbytes():
         model = peft.get_peft_model(base, peft.LoraConfig(**config.adapter.peft_options))
     parameters = [one for one in model.parameters() if one.requires_grad]
     optimizer = torch.optim.AdamW(parameters, settings.learning_rate, weight_decay=0.0)
@@ -113,6 +113,6 @@ def train(config: Config) -> Curve:
 
 @torch.no_grad()
 def loss_with(config: Config, adapter: Path) -> float:
-    with peft_bitsandbytes.only_if_imported():
+    with needless.without_bitsandbytes():
         model = peft.PeftModel.from_pretrained(_base(config), adapter, torch_device="cpu")
     return float(model(**_batch(config)).loss)

@@ -14,7 +14,7 @@ from transformers.utils import logging
 from launcher import imports
 from launcher.artifacts import quantization
 from launcher.artifacts.files import weight_files
-from launcher.compat import peft_bitsandbytes
+from launcher.compat import needless
 from launcher.compat.transformers import float32_modules, never_asking_for_trust
 from launcher.errors import InputError, is_out_of_room
 from launcher.merging import (
@@ -49,7 +49,7 @@ def run(job: MergeJob) -> MergeReport:
         )
     # A model's own code may load more without saying whether to trust it. Nobody is to be asked.
     with _quiet(), never_asking_for_trust(), output.staged(job) as folder:
-        with peft_bitsandbytes.only_if_imported():
+        with needless.without_bitsandbytes():
             report = _merge(job, folder)
         (folder / "README.md").write_text(model_card(job, report), encoding="utf-8")
         files = (path for path in sorted(folder.rglob("*")) if path.is_file())

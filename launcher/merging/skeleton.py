@@ -15,6 +15,7 @@ from peft.utils.integrations import init_empty_weights
 from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
 
 from launcher.artifacts.settings import token_ids
+from launcher.compat.boft import do_without_extension
 from launcher.compat.peft import note_version
 from launcher.compat.transformers import from_config
 from launcher.errors import InputError
@@ -72,6 +73,8 @@ def peft_config(adapter: AdapterFiles) -> PeftConfig:
             f"{where}: the installed PEFT does not know {some(unknown)}, and would merge as if "
             "unset. Use the PEFT that trained it; or remove what does not affect the weights."
         )
+    if kind == "BOFT":
+        do_without_extension()
     config.inference_mode = True
     note_version(config, adapter.config)  # from_pretrained cannot read a byte order mark.
     return config

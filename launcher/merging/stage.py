@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from launcher import events, imports
+from launcher.compat import needless
 from launcher.config.merge import MergeConfig
 from launcher.config.schema import Config
 from launcher.errors import InputError, RunError
@@ -30,6 +31,7 @@ def merge(job: MergeJob) -> tuple[MergeReport, bool]:
         if report := replacing.decide(job).done:
             return report, True
         with imports.quickly():
+            needless.import_transformers()
             from launcher.merging import pipeline
 
         return pipeline.run(job), False

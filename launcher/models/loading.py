@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from launcher.artifacts import kinds, quantization
 from launcher.artifacts.pinned import PinnedModel
-from launcher.compat import bitsandbytes, peft_bitsandbytes
+from launcher.compat import bitsandbytes, needless
 from launcher.compat.peft import around_each_target
 from launcher.compat.peft_targets import rewritten
 from launcher.config.schema import Config
@@ -167,7 +167,7 @@ def _adapt(
     try:
         # PEFT shortens a long list to names that it would take for experts when it loads them.
         named = rewritten(adapter, base).target_modules
-        with peft_bitsandbytes.only_if_imported():
+        with needless.without_bitsandbytes():
             adapted = peft.get_peft_model(base, adapter, **options)
     except (TypeError, ValueError) as error:
         raise InputError(f"adapter: PEFT cannot put this on {model.name}: {error}") from error

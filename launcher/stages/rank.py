@@ -23,6 +23,7 @@ from launcher import imports
 from launcher.cluster import environment, standby
 from launcher.cluster.ranks import DUMP_STACKS, HEARD, STOP
 from launcher.cluster.watch import heartbeat_interval
+from launcher.compat import needless
 from launcher.distributed import network
 from launcher.distributed.control import Control
 from launcher.errors import InputError, RunError
@@ -56,9 +57,7 @@ class Rank:
         self.config = run.config()
         self.mailbox = Mailbox.of(run, attempt)
         self.attempt = self.mailbox.attempt()
-        self.control = _Control(
-            self.attempt.token_budget, self.attempt.activation_checkpointing, self.attempt.engine
-        )
+        self.control = _Control.of(self.attempt)
         self.control.on_resumed = self._correct_start if rank == 0 else None
         self.heartbeat = Heartbeat(pid=os.getpid(), phase="starting", progress=0, counter=0)
 
@@ -75,6 +74,7 @@ class Rank:
 
     def train(self, world: "World") -> None:
         with imports.quickly():
+            needless.import_transformers()
             from launcher.stages.worker import train
 
         if not train(self.run, world, self.control) and self.control.stop_signal:
@@ -86,6 +86,7 @@ class Rank:
             yield
         except Exception as error:
             fault = faults.from_exception(error)
+            fault.reached = self.control.reached if fault.kind == "memory" else None
             if fault.kind == "memory" and self.heartbeat.phase != "connected":
                 fault.kind = "node"  # nothing is loaded yet, so something else fills the device
             self._report(fault)
@@ -207,6 +208,7 @@ def _stand_by(topology: Topology) -> list[str]:
         from launcher.distributed import devices
 
         devices.limit_visible(topology)
+        needless.import_transformers()
         import_module("launcher.stages.worker")
     return standby.await_arguments()
 
