@@ -68,7 +68,9 @@ def working_device(rank: int, topology: Topology) -> torch.device:
 
 def release(device: torch.device) -> None:
     """Give the memory of a model that is no longer used back to the driver."""
-    gc.collect()  # Hooks tie a model into cycles.
+    # Hooks tie a model into cycles, and collecting its engine may set free further ones.
+    gc.collect()
+    gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()
 

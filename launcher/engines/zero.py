@@ -4,6 +4,7 @@ DeepSpeed is told of no half precision. The frozen base has its dtype already, t
 float32 as under the other engines, and the loss scale is the loop's.
 """
 
+import weakref
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -68,6 +69,8 @@ class Zero:
                 config=settings,
                 dist_init_required=False,
             )
+        # Until it is destroyed, DeepSpeed's globals and hooks keep the model and its buffers.
+        weakref.finalize(self, self.engine.destroy).atexit = False
         if not self.partitioned:
             # DeepSpeed links the moments once, when only the first parameter group has any.
             internals.reset_adam(self.optimizer, self.partitioned, MOMENTS, step=0)

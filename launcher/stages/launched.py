@@ -82,8 +82,6 @@ def _announced(attempt: int | None) -> int | None:
 def _train(run: RunFolder, attempt: int, world: "World") -> None:
     import torch.distributed as dist
 
-    from launcher.distributed import devices
-
     rank = Rank(run, attempt, world.rank)
     rank.heartbeat.phase = "connected"
     on_stop_signals(rank.request_stop)
@@ -93,7 +91,16 @@ def _train(run: RunFolder, attempt: int, world: "World") -> None:
     with log, contextlib.redirect_stdout(log), rank.reporting():
         rank.train(world)
         dist.barrier()
-    devices.release(world.device)  # The later stages start processes on rank 0's GPU.
+    _let_go_of_the_model(world)
+
+
+def _let_go_of_the_model(world: "World") -> None:
+    """The later stages start processes on rank 0's GPU."""
+    from launcher.distributed import devices
+    from launcher.models.kernels import compiler
+
+    compiler.turn(False)  # Its observer knows the model's modules.
+    devices.release(world.device)
 
 
 def _await_cancel(run: RunFolder, rank: Rank) -> None:

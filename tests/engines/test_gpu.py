@@ -107,7 +107,7 @@ def _memory_after_training(world, run, attempt):
 @pytest.mark.simulated  # A real GPU keeps cuBLAS's workspaces, which outweigh this model.
 @pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2", "zero3"])
 def test_under_torchrun_the_later_stages_find_the_gpu_free(engine, llama, tmp_path):
-    runs.use(run := runs.new_run(tmp_path, llama, train={"steps": 1}), engine)
+    runs.use(run := runs.new_run(tmp_path, llama, train={"steps": 2}), engine)
     (run.path / "logs").mkdir(exist_ok=True)
     topology = Topology(nodes=1, ranks_per_node=2, gpus=True)
     attempt = begin_attempt(run, topology, ["localhost"], None).number
