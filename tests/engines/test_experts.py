@@ -87,7 +87,8 @@ def one_step(world, engine_name, kind, build=Mixture):
 @pytest.mark.parametrize(
     ("engine", "kind"),
     slow_except(
-        [("fsdp", "adapted"), ("zero3", "adapted"), ("zero3", "frozen"), ("zero3", "unknown")],
+        [(engine, "adapted") for engine in ("ddp", "fsdp", "zero3")]
+        + [("zero3", "frozen"), ("zero3", "unknown")],
         [(engine, kind) for engine in ("ddp", "fsdp", "zero2", "zero3") for kind in TARGETS],
     ),
 )

@@ -16,6 +16,7 @@ from launcher.stages.train import begin_attempt
 from tests.engines.counting import built, passes_of_a_step
 from tests.ranks import gpu_ranks, on_ranks
 from tests.simulated.waits import host_waits
+from tests.tasks import cases
 from tests.training import runs
 
 pytestmark = [pytest.mark.gpu, pytest.mark.ranks]
@@ -47,6 +48,21 @@ def test_qlora_learns(kind, llama, tmp_path):
     assert after < before - 0.3
 
 
+@pytest.mark.parametrize(
+    ("kind", "engine"),
+    [("embedding", "ddp"), ("classifier", "zero2-offload"), ("reranker", "zero3"), ("dpo", "fsdp")],
+)
+def test_the_other_tasks_follow_a_cpu(kind, engine, tmp_path):
+    on_cpu, on_gpus = (
+        cases.new_run(tmp_path / dtype, kind, train={"steps": 2}, model={"dtype": dtype})
+        for dtype in ("float32", "float16")
+    )
+    assert runs.train(on_cpu) and runs.train(on_gpus, engine, gpu_ranks(), gpus=True)
+    # A temperature of 0.02 makes a cosine's rounding 50 times as large.
+    expected = pytest.approx(runs.column(on_cpu, "loss"), abs=50 * torch.finfo(torch.float16).eps)
+    assert runs.column(on_gpus, "loss") == expected
+
+
 def _step_that_may_not_wait(world, run):
     loop = built(world, run)
     passes_of_a_step(loop)
@@ -59,6 +75,18 @@ def _step_that_may_not_wait(world, run):
 def test_the_optimizations_hold_and_the_host_never_waits_between_micro_batches(llama, tmp_path):
     run = runs.new_run(tmp_path, llama, model={"dtype": "auto"})
     assert on_ranks(1, _step_that_may_not_wait, run, gpus=True) == [("packed", True, True, {})]
+
+
+@pytest.mark.slow
+def test_rounding_in_a_real_model_of_30_layers_turns_no_optimization_off(tmp_path):
+    """The probe compares flash attention with the model's own, in bfloat16."""
+    run = runs.new_run(tmp_path, "HuggingFaceTB/SmolLM2-135M-Instruct", model={"dtype": "bfloat16"})
+    assert on_ranks(1, _batching, run, gpus=True) == [("packed", True)]
+
+
+def _batching(world, run):
+    task = built(world, run).task
+    return task.batching.mode, task.shares
 
 
 def _waits_by_step(world, run):

@@ -52,3 +52,11 @@ def test_long_prompts_are_answered_alike(architecture, settings, tmp_path, monke
     assert found == expected[:, WIDTH:].tolist()
     torch.testing.assert_close(logits[-4:], logits[:4])
     assert largest.values < HEADS * WIDTH**2  # One prompt's scores.
+
+
+@pytest.mark.gpu
+def test_a_gpu_gives_the_answers_of_a_cpu(llama, monkeypatch):
+    model, prompts = AutoModelForCausalLM.from_pretrained(llama), [[*range(3, 99)], [5, 6, 7]]
+    expected = answers._generate(model, prompts, 4, torch.device("cpu"))
+    monkeypatch.setattr(answers, "_SCORES_AT_ONCE", 2 * HEADS * 32 * 96)
+    assert answers._generate(model.cuda(), prompts, 4, torch.device("cuda")) == expected
