@@ -10,12 +10,11 @@ from peft.tuners import lora
 from torch import nn
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
-from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
-from transformers.models.t5.modeling_t5 import T5LayerNorm
 
 from launcher.config.schema import TrainConfig
 from launcher.engines.engine import blocks
 from launcher.models import dropout
+from launcher.models.kernels.lora import _Lora
 from launcher.models.kernels.mlp import _GatedLora, is_fused_mlp
 from launcher.models.kernels.table import fuse
 from launcher.models.precision import autocast
@@ -113,6 +112,31 @@ def test_an_mlp_keeps_two_wide_tensors_and_not_four(p, tmp_path):
 
     plain = adapted(tmp_path, lora_dropout=p)
     assert (wide_tensors(fused(plain)), wide_tensors(plain)) == (2, 4)
+
+
+@pytest.mark.parametrize(
+    ("options", "together"),
+    [
+        ({}, [3, 1, 2]),
+        ({"lora_dropout": 0.1}, [3, 1, 2]),
+        ({"target_modules": ["q_proj", "v_proj"]}, [2]),
+        ({"alpha_pattern": {"k_proj": 1, "up_proj": 1}}, [1] * 6),
+    ],
+)
+def test_linears_with_one_input_and_one_scale_are_computed_together(options, together, tmp_path):
+    model = fused(adapted(tmp_path, **options))
+    with patch.object(_Lora, "apply", wraps=_Lora.apply) as apply:
+        model(IDS)
+    assert [len(call.args[0].ranks) for call in apply.call_args_list] == together * 2
+
+
+def test_a_projection_that_is_given_another_input_does_not_take_the_shared_output(tmp_path):
+    plain = adapted(tmp_path)
+    models = fused(plain), plain
+    for model in models:
+        blocks(model)[0].self_attn.k_proj.register_forward_pre_hook(lambda _, args: 2 * args[0])
+    found, expected = (loss_and_gradients(model)[1] for model in models)
+    assert (found - expected).norm() <= 1e-5 * expected.norm()
 
 
 def with_more_adapters(folder):
@@ -319,24 +343,6 @@ def test_a_lora_is_not_fused_once_pefts_forward_has_changed(monkeypatch):
     monkeypatch.setattr(lora.Linear, "forward", lambda self, x: 2 * forward(self, x))
     assert not is_fused(mlp().down_proj)
     assert not is_fused_mlp(mlp())
-
-
-class EpsilonOutside(LlamaRMSNorm):
-    def forward(self, x):
-        size = x.float().square().mean(-1, keepdim=True).sqrt() + self.variance_epsilon
-        return self.weight * (x / size).to(x.dtype)
-
-
-@pytest.mark.parametrize("kind", [LlamaRMSNorm, EpsilonOutside, Olmo2RMSNorm, T5LayerNorm])
-@pytest.mark.parametrize("width", [8, 4096])
-def test_only_a_norm_that_computes_and_rounds_as_llamas_is_fused(kind, width):
-    assert is_fused(kind(width).requires_grad_(False)) == (kind is LlamaRMSNorm)
-
-
-def test_a_norm_is_not_fused_once_its_forward_has_changed(monkeypatch):
-    forward = LlamaRMSNorm.forward
-    monkeypatch.setattr(LlamaRMSNorm, "forward", lambda self, x: forward(self, x - x.mean()))
-    assert not is_fused(LlamaRMSNorm(32).requires_grad_(False))
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu_pytorch_tanh", "relu2", "prelu"])

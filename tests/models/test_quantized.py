@@ -2,6 +2,8 @@
 
 import gc
 import math
+from itertools import product
+from unittest import mock
 
 import peft
 import pytest
@@ -11,12 +13,18 @@ from torch.distributed.tensor import DTensor
 from transformers import BitsAndBytesConfig
 from transformers.quantizers.base import get_keys_to_not_convert
 
+from launcher.compat.bitsandbytes import import_offline
 from launcher.distributed.control import Control
+from launcher.engines.engine import blocks
+from launcher.models import dropout
+from launcher.models.kernels import lora as lora_kernel
+from launcher.models.kernels.table import fuse
 from launcher.stages import worker
 from tests import reference, tiny
+from tests.engines.counting import built
 from tests.families import catalog, quantized
 from tests.matrix import slow_except
-from tests.ranks import on_ranks
+from tests.ranks import gpu_ranks, on_ranks
 from tests.training import runs
 
 WIDE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16, "num_key_value_heads": 4}
@@ -62,6 +70,66 @@ def test_passes_without_gradients_leave_qlora_its_gradients_on_any_cpu(bias, tmp
     assert runs.column(run, "grad_norm") == pytest.approx(norms, rel=1e-4)
     loss = reference.loss(model, tiny.tokenizer(), runs.HELD_OUT)
     assert runs.column(run, "eval_loss")[-1] == pytest.approx(loss, abs=1e-4)
+
+
+def _gradient_and_kept_sizes(model):
+    sizes, ids = [], torch.arange(3, 24)[None]
+
+    def keep(tensor):
+        sizes.append(tensor.numel() * tensor.is_floating_point())
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        loss = model(input_ids=ids, labels=ids).loss
+    grads = torch.autograd.grad(loss, [one for one in model.parameters() if one.requires_grad])
+    return torch.cat([one.flatten() for one in grads]), sizes
+
+
+@pytest.mark.parametrize(("kind", "p"), [("nf4", 0.2), ("fp4", 0.0)])
+def test_fused_qlora_gives_pefts_gradients_and_keeps_no_unpacked_weight(kind, p, tmp_path):
+    import_offline()
+    settings = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type=kind)
+    base = reference.base(_base(tmp_path, True), quantization_config=settings, device_map="cpu")
+    lora = peft.LoraConfig(lora_dropout=p, target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(base, lora).train()
+    dropout.install(model)
+    expected, of_peft = _gradient_and_kept_sizes(model)
+    for layer in blocks(model):
+        fuse(layer)
+    found, sizes = _gradient_and_kept_sizes(model)
+    assert (found - expected).norm() <= 1e-5 * expected.norm()
+    wide, weight = 21 * 128, 64 * 128
+    assert (sizes.count(wide), of_peft.count(wide), sizes.count(weight)) == (2 * 2, 2 * 4, 0)
+
+
+def _linears_fused_at_once(world, run):
+    """In the steps, since admission takes its own backward passes before."""
+    loop = built(world, run)
+    loop.start(run.path / "start", None)
+    with mock.patch.object(lora_kernel, "Backward", wraps=lora_kernel.Backward) as backward:
+        loop.run(loop.checkpoints.resume(False, False))
+    return {len(call.args[0].ranks) for call in backward.call_args_list}
+
+
+@pytest.mark.gpu
+@pytest.mark.ranks
+@pytest.mark.parametrize(
+    ("engine", "dtype"),
+    slow_except([("fsdp", "bfloat16")], product(["ddp", "fsdp"], ["bfloat16", "float16"])),
+)
+def test_on_a_gpu_fused_qlora_with_dropout_follows_peft_on_a_cpu(engine, dtype, tmp_path, capfd):
+    base, sections = _base(tmp_path / "base", bias=True), {"adapter": {"lora_dropout": 0.3}}
+    sections |= {"train": {"steps": 3}, "model": {"quantize": "nf4", "dtype": dtype}}
+    plain = runs.new_run(tmp_path / "plain", base, engine={"kernels": "none"}, **sections)
+    assert runs.train(plain)
+    runs.use(run := runs.new_run(tmp_path / "fused", base, **sections), engine)
+    for at_once in on_ranks(gpu_ranks(), _linears_fused_at_once, run, gpus=True):
+        assert at_once == {1, 2, 3}
+    assert "turned off" not in "".join(capfd.readouterr())
+    step = torch.finfo(getattr(torch, dtype)).eps
+    assert runs.column(run, "loss") == pytest.approx(runs.column(plain, "loss"), rel=step)
+    norms = runs.column(plain, "grad_norm")
+    assert runs.column(run, "grad_norm") == pytest.approx(norms, rel=4 * step)
 
 
 @pytest.mark.parametrize("kind", ["nf4", "int8"])
