@@ -15,6 +15,7 @@ from torch import nn
 from launcher import manifest
 from launcher.artifacts import kinds
 from launcher.artifacts.pinned import PinnedModel
+from launcher.compat.boft import do_without_extension
 from launcher.config import hints
 from launcher.config.schema import AdapterConfig, Config
 from launcher.errors import InputError
@@ -60,8 +61,13 @@ _TARGETING = (
 
 def peft_config(config: Config, init_from: PinnedModel | None) -> peft.PeftConfig:
     """A fresh object on each call, because PEFT writes into it."""
-    if init_from:
-        return _from_initial(config, init_from)
+    adapter = _from_initial(config, init_from) if init_from else _from_options(config)
+    if isinstance(adapter, peft.BOFTConfig):
+        do_without_extension()
+    return adapter
+
+
+def _from_options(config: Config) -> peft.PeftConfig:
     kind = config.adapter.type
     options = _checked(kind, config.adapter.peft_options)
     defaults: dict[str, Any] = {"task_type": "CAUSAL_LM"}
@@ -122,7 +128,7 @@ def _refusal(key: str, value: Any) -> str | None:
             return _ALTERS_BASE
         return 'the choices are true, false, "gaussian" and "orthogonal"'
     if key == "boft_n_butterfly_factor" and value != 1:
-        return "PEFT takes it for 1 wherever its CUDA extension is missing, as in the merge job"
+        return "it needs PEFT's CUDA extension, which a merge on a CPU cannot use"
     return _REFUSED.get(key) if value else None
 
 

@@ -127,6 +127,11 @@ class Sft(Task):
         # A recurrent layer's state would have to be carried from the prefix to each example.
         if self.batching.mode == "packed" and not self.batcher.recurrent:
             self.shares = self._try_sharing(probe)
+            if not self.shares:
+                warnings.append(
+                    "this model gave another result when examples shared their common beginning, "
+                    "so each example computes its own, which is slower"
+                )
         return warnings + batching_warnings(self.batching)
 
     def _try_head(self, probe: Probe) -> bool:
