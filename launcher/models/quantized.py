@@ -49,7 +49,7 @@ def quantize(
         options = vars(layer.weight) | {"bnb_quantized": True, "requires_grad": False}
         layer.weight = type(layer.weight)(torch.zeros((), dtype=dtype).expand(shape), **options)
         layer.bias = plain.bias
-        layer.train().train = partial(_as_in_training, layer)
+        vars(layer.train())["train"] = partial(_as_in_training, layer)
         weights.fusions[layer.weight] = partial(make, layer, stored or values, device)
     base.hf_quantizer = quantizer
     quantizer.postprocess_model(base)

@@ -150,7 +150,7 @@ def test_any_batch_gives_what_peft_gives_with_these_masks(
     for layer in blocks(model) if kernels != "none" else ():
         fuse(layer, ["lora", "mlp"])
     request.addfinalizer(lambda: compiler.turn(False))
-    compiler.turn(kernels == "compiled")
+    compiler.turn(kernels == "compiled", compiler.Observer(failed=pytest.fail))
     loss = CausalLoss(model, torch.float32)
     loss.batcher.use(mode)
     dropout.begin(11)

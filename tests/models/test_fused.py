@@ -14,6 +14,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 from launcher.config.schema import TrainConfig
 from launcher.engines.engine import blocks
 from launcher.models import dropout
+from launcher.models.kernels import compiler
 from launcher.models.kernels.lora import _Lora
 from launcher.models.kernels.mlp import _GatedLora, is_fused_mlp
 from launcher.models.kernels.table import fuse
@@ -80,6 +81,20 @@ def test_loss_and_gradients_are_the_libraries(architecture, settings, options, f
     found = loss_and_gradients(fused(plain))
     for ours, exact in zip(found, loss_and_gradients(plain.double()), strict=True):
         assert (ours - exact).norm() <= 1e-5 * exact.norm()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("architecture", "targets"), [("phi3", ["down_proj"]), ("gemma2", ["q_proj"])]
+)
+def test_compiled_gates_give_the_libraries_gradients(architecture, targets, tmp_path, request):
+    plain = adapted(tmp_path, architecture, target_modules=targets)
+    model = copy.deepcopy(plain)
+    assert [len(fuse(layer, ["mlp"])) for layer in blocks(model)] == [1, 1]
+    request.addfinalizer(lambda: compiler.turn(False))
+    compiler.turn(True, compiler.Observer(failed=pytest.fail))
+    found, expected = (loss_and_gradients(one)[1] for one in (model, plain))
+    assert (found - expected).norm() <= 1e-5 * expected.norm()
 
 
 @pytest.mark.parametrize("kept_in_float32", [(), ("down_proj", "q_proj", "norm")])

@@ -122,7 +122,8 @@ def test_on_a_gpu_fused_qlora_with_dropout_follows_peft_on_a_cpu(engine, dtype, 
     sections |= {"train": {"steps": 3}, "model": {"quantize": "nf4", "dtype": dtype}}
     plain = runs.new_run(tmp_path / "plain", base, engine={"kernels": "none"}, **sections)
     assert runs.train(plain)
-    runs.use(run := runs.new_run(tmp_path / "fused", base, **sections), engine)
+    run = runs.new_run(tmp_path / "fused", base, **sections)
+    runs.use(run, engine, checkpointing=engine == "fsdp")
     for at_once in on_ranks(gpu_ranks(), _linears_fused_at_once, run, gpus=True):
         assert at_once == {1, 2, 3}
     assert "turned off" not in "".join(capfd.readouterr())

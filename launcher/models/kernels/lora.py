@@ -34,7 +34,7 @@ def small_lora(inputs: int, outputs: int) -> nn.Module:
 def is_fused_lora(module: nn.Module) -> bool:
     return (
         runs_its_class(module)
-        and _known_operands(module) is not None
+        and known_operands(module) is not None
         and _lora_agrees(lora.Linear.forward)
     )
 
@@ -46,14 +46,15 @@ def _lora_agrees(forward: object) -> bool:
     return agree(_lora, small_lora(WIDTH, INNER), (WIDTH,), torch.float32)
 
 
-def _known_operands(module: nn.Module) -> Operands | None:
+def known_operands(module: nn.Module) -> Operands | None:
+    """Its weights need not have been placed."""
     operands = plain_operands(module)
     return operands if operands and type(operands.dropout) in (nn.Identity, TokenDropout) else None
 
 
 def operands_of(module: nn.Module) -> Operands | None:
     """For a call that is made now."""
-    if (operands := _known_operands(module)) is None:
+    if (operands := known_operands(module)) is None:
         return None
     if operands.quant_state is None and operands.weight.dtype != operands.dtype:
         return None
@@ -246,7 +247,8 @@ class _Lora(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (rows, *saved), products = ctx.saved_tensors, ctx.products
         backward = Backward(products, saved, grads)
-        wanted, total = ctx.needs_input_grad[1], None
+        wanted = ctx.needs_input_grad[1]
+        total: Tensor | None = None
         dropped: Sequence[Tensor] = ()
         if products.masks:
             total, *dropped = _drop_both_ways(

@@ -80,7 +80,7 @@ def _mlp_agrees(module: nn.Module, activation: Callable[[Tensor], Tensor]) -> bo
     names = _projections(module)
     parts: dict[str, Any] = {name: small_lora(WIDTH, 2 * INNER // len(names)) for name in names}
     parts |= {"down_proj": small_lora(INNER, WIDTH), _activation_name(module): activation}
-    with compiler.run_by(lambda function, arguments: function(*arguments)):
+    with compiler.as_written():
         return agree(_gated_mlp, stand_in(module, **parts), (WIDTH,), torch.float32)
 
 

@@ -12,8 +12,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from launcher.compat.peft import Operands
 from launcher.models.kernels.kernel import Kernel
-from launcher.models.kernels.lora import go_together, is_fused_lora, operands_of, project
+from launcher.models.kernels.lora import (
+    go_together,
+    is_fused_lora,
+    known_operands,
+    operands_of,
+    project,
+)
 
 _CALL = re.compile(r"self\.([qkv]_proj|query|key|value)\((\w+)\)")
 
@@ -71,16 +78,16 @@ def _output(
 
 
 def _takes(module: nn.Module) -> bool:
-    return isinstance(module, Qkv) and _operands(module) is not None
+    return isinstance(module, Qkv) and _operands(module, known_operands) is not None
 
 
-def _operands(module: Qkv) -> list[Any] | None:
-    linears = [operands for linear in module.linears if (operands := operands_of(linear))]
+def _operands(module: Qkv, read: Callable[[nn.Module], Operands | None]) -> list[Operands] | None:
+    linears = [operands for linear in module.linears if (operands := read(linear))]
     return linears if len(linears) == len(module.linears) and go_together(linears) else None
 
 
 def _qkv(module: Qkv, inputs: Tensor) -> tuple[Tensor, ...] | None:
-    linears = _operands(module)
+    linears = _operands(module, operands_of)
     return None if linears is None else tuple(project(linears, inputs))
 
 
