@@ -8,23 +8,29 @@ import os
 import sys
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks import turns
 from benchmarks.turns import MIB, spread
+from launcher.config.kernels import KERNEL_NAMES
 
-# Python that each rank runs first, and variables that it gets.
-_BUILT = "import launcher.training.assembly as assembly; "
-CHANGES: dict[str, tuple[str, dict[str, str]]] = {
-    "nothing": ("", {}),
-    "no-sharing": ("from launcher.tasks.sft import Sft; Sft._try_sharing = lambda *_: False", {}),
-    "no-fused-modules": (_BUILT + "assembly.fuse = lambda *_: None", {}),
-    "plain-malloc": ("", {"GLIBC_TUNABLES": ""}),
-    "no-spinning": ("", {"OMP_WAIT_POLICY": "PASSIVE"}),
-    "compiled": (
-        _BUILT + "assembly.fuse = lambda layer: [part.compile(dynamic=True) for part in "
-        "(layer.mlp, layer.input_layernorm, layer.post_attention_layernorm)]",
-        {},
+
+class Change(NamedTuple):
+    overrides: tuple[str, ...] = ()
+    code: str = ""
+    """Python that each rank runs first."""
+    variables: dict[str, str] | None = None
+
+
+CHANGES = {
+    "nothing": Change(),
+    "no-sharing": Change(
+        code="from launcher.tasks.sft import Sft; Sft._try_sharing = lambda *_: False"
     ),
+    "no-kernels": Change(("engine.kernels=none",)),
+    "compiled": Change((f"engine.kernels=[{','.join(KERNEL_NAMES)}]",)),
+    "plain-malloc": Change(variables={"GLIBC_TUNABLES": ""}),
+    "no-spinning": Change(variables={"OMP_WAIT_POLICY": "PASSIVE"}),
 }
 _IN_RANKS = """import os
 if "RANK" in os.environ:
@@ -53,12 +59,15 @@ def main() -> None:
             steps=1 + options.steps,
         )
         for change in dict.fromkeys(["nothing", *options.changes]):
-            code, variables = CHANGES[change]
+            overrides, code, variables = CHANGES[change]
             (folder / change).mkdir()
             (folder / change / "sitecustomize.py").write_text(_IN_RANKS.format(code))
-            trainers[change] = turns.launcher(config, folder / change / "run")
+            trainers[change] = turns.launcher(config, folder / change / "run", overrides)
             path = os.pathsep.join([str(folder / change), *sys.path])
-            trainers[change].environment = variables | {"PYTHONPATH": path}
+            trainers[change].environment = (variables or {}) | {
+                "PYTHONPATH": path,
+                "TORCHINDUCTOR_CACHE_DIR": str(folder / change / "compiled"),  # It starts empty.
+            }
         peaks = turns.alternate(trainers, range(1, options.steps + 2))
         gap = turns.largest_gap(trainers.values())
     rows = []

@@ -16,6 +16,7 @@ from launcher.models.kernels import compiler, table
 from launcher.models.kernels.admission import Admission, Verdicts
 from launcher.models.kernels.comparison import Differs, compare
 from launcher.models.kernels.kernel import Kernel, install, installed
+from launcher.models.kernels.mlp import MLP
 from launcher.models.kernels.norm import RMS_NORMS
 from launcher.models.kernels.rope import ROPES, Rope
 from launcher.models.precision import autocast
@@ -186,6 +187,18 @@ def test_a_subtly_wrong_kernel_is_seen_in_half_precision(fault):
     assert compare(RMS_NORMS[0], norm, given, {})
     with pytest.raises(Differs):
         compare(replace(RMS_NORMS[0], forward=WRONG_NORMS[fault]), norm, given, {})
+
+
+def test_an_mlp_that_is_off_by_a_percent_is_seen_in_half_precision_alone(tmp_path):
+    def wrong(module, inputs):
+        return MLP.forward(module, inputs) * (1.01 if inputs.dtype == HALF else 1)
+
+    mlp = blocks(in_dtype(adapted(tmp_path), HALF))[0].mlp
+    given = (torch.empty(1, 24, mlp.hidden_size, dtype=HALF),)
+    with autocast(IDS.device, HALF):
+        assert compare(MLP, mlp, given, {})
+        with pytest.raises(Differs):
+            compare(replace(MLP, forward=wrong), mlp, given, {})
 
 
 def test_a_kernel_that_forgets_a_new_adapter_is_seen(tmp_path):

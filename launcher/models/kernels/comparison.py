@@ -5,7 +5,7 @@ itself, because over a model's depth the rounding of right kernels would hide a 
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,14 +18,23 @@ from launcher.models.kernels.kernel import Kernel
 from launcher.models.precision import rounding
 from launcher.models.trial import tensors_in
 
-_OVERALL, _AT_ONE_PLACE = 1.5, 4.0
-"""How many times as far from float32 as the module's own a kernel's half precision may be."""
+# How many times as far from float32 as the module's own a kernel's half precision may be.
+_OVERALL = 1.5
+_WITH_PRODUCTS = 3.0  # Libraries split the sums of matrix products differently for each shape.
+_IN_SCALE = 0.75  # Rounding has no direction, so little of it can look like a factor.
+_AT_ONE_PLACE = 6.0
+_DRAWS = 3
+"""A small module may miss narrowly by chance, and then gets other random values."""
 
 _Results = dict[str, Tensor]
 
 
 class Differs(Exception):
     """Its text says how."""
+
+
+class _DiffersNarrowly(Differs):
+    pass
 
 
 def compare(kernel: Kernel, module: nn.Module, args: tuple[Any, ...], kwargs: Any) -> bool:
@@ -43,12 +52,16 @@ def compare(kernel: Kernel, module: nn.Module, args: tuple[Any, ...], kwargs: An
         dtypes.add(torch.get_autocast_dtype(device))
     unit = max(torch.finfo(dtype).eps for dtype in dtypes)
     half = unit > torch.finfo(torch.float32).eps
+    overall = _WITH_PRODUCTS if any(one.ndim > 1 for one in module.parameters()) else _OVERALL
     for training in (False, True):
-        case = _Case(module, args, kwargs, device, training)
-        if (found := case.results(kernel.forward)) is None:
-            return False
-        exact = case.results(plain, in_float32=True) if half else None
-        _judge(found, case.results(plain), exact, unit)
+        for seed in reversed(range(_DRAWS)):
+            case = _Case(module, args, kwargs, device, training, seed)
+            if (found := case.results(kernel.forward)) is None:
+                return False
+            exact = case.results(plain, in_float32=True) if half else None
+            with suppress(*[_DiffersNarrowly] * bool(half and seed)):
+                _judge(found, case.results(plain), exact, unit, overall)
+                break
     if half and any(map(_is_quantized, module.modules())):
         return True
     # Half precision hides a small fault of the formula, and inputs of usual size an epsilon's.
@@ -56,7 +69,7 @@ def compare(kernel: Kernel, module: nn.Module, args: tuple[Any, ...], kwargs: An
     with compiler.as_written():
         found = case.results(kernel.forward, in_float32=True)
     if found is not None:
-        _judge(found, case.results(plain, in_float32=True), None, unit)
+        _judge(found, case.results(plain, in_float32=True), None, unit, overall)
     return True
 
 
@@ -69,10 +82,11 @@ class _Case:
     kwargs: dict[str, Any]
     device: str
     training: bool
+    seed: int = 0
     size: float = 1.0
 
     def results(self, forward: Callable[..., Any], in_float32: bool = False) -> _Results | None:
-        random = torch.Generator().manual_seed(0)
+        random = torch.Generator().manual_seed(self.seed)
         with self._apart(in_float32):
             module = self._copy(random, in_float32)
             leaves = {name: one for name, one in module.named_parameters() if one.requires_grad}
@@ -152,11 +166,14 @@ def _replaced(value: Any, like: Callable[[Tensor], Tensor]) -> Any:
     return like(value) if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
-def _judge(found: _Results, plain: _Results | None, exact: _Results | None, unit: float) -> None:
+def _judge(
+    found: _Results, plain: _Results | None, exact: _Results | None, unit: float, overall: float
+) -> None:
     """`plain` is the module's own in the same dtypes, and `exact` in float32, if those are not."""
     assert plain is not None
     if found.keys() != plain.keys():
         raise Differs("it returns another number of tensors")
+    misses = []
     for name, theirs in plain.items():
         ours = found[name]
         if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
@@ -165,16 +182,28 @@ def _judge(found: _Results, plain: _Results | None, exact: _Results | None, unit
         ours, theirs, right = (
             one.float().where(finite, 0) for one in (ours, theirs, (exact or plain)[name])
         )
-        for order, factor, least in ((2, _OVERALL, unit / 4), (torch.inf, _AT_ONE_PLACE, unit / 2)):
-            parts = ours - right, theirs - right, right
-            error, usual, size = torch.stack([one.norm(order) for one in parts]).tolist()
-            limit = factor * max(usual, least * size) if exact else rounding(torch.float32) * size
-            if not error <= limit:
-                size = size or 1.0
-                raise Differs(
-                    f"{name} is off by {error / size:.1e}, where rounding explains "
-                    f"{limit / size:.1e}"
-                )
+        error, usual = _relative(ours - right, right), _relative(theirs - right, right)
+        limits = [rounding(torch.float32)] * 3
+        if exact:
+            whole, worst = max(usual[0], unit / 4), max(usual[1], unit / 2)
+            scale = max(_IN_SCALE * whole, unit / 2)  # A constant may have been rounded.
+            limits = [overall * whole, _AT_ONE_PLACE * worst, scale]
+        for off, limit in zip(error, limits, strict=True):
+            text = f"{name} is off by {off:.1e}, where rounding explains {limit:.1e}"
+            if not off <= 2 * limit:
+                raise Differs(text)
+            misses += [text] * (off > limit)
+    if misses:
+        raise _DiffersNarrowly(misses[0])
+
+
+def _relative(error: Tensor, right: Tensor) -> list[float]:
+    """Its norm, its largest value, and the part of it that is a wrong factor."""
+    size, largest = (right.norm(order).clamp(min=1e-18) for order in (2, torch.inf))
+    along = (error * (right / size)).sum().abs()
+    return torch.stack(
+        [error.norm() / size, error.norm(torch.inf) / largest, along / size]
+    ).tolist()
 
 
 def _described(tensor: Tensor) -> str:

@@ -5,14 +5,17 @@ for that function, and has its name in the file while its attention module runs.
 """
 
 import inspect
+import sys
 from collections.abc import Callable
 from functools import cache, partial
 from itertools import product
+from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from launcher.compat.patching import replaced
 from launcher.models.kernels.compiler import compiled
 from launcher.models.kernels.kernel import Kernel
 from launcher.models.trial import isolated, tensors_in
@@ -32,8 +35,8 @@ class Rope(nn.Module):
 
 def rope_of(module: nn.Module) -> Rope | None:
     """What this module calls to rotate, if it is an attention module that does."""
-    names = _names_seen_by(type(module).forward)
-    return None if names is None or "forward" in vars(module) else Rope(names[_FUNCTION])
+    file = _file_with_rotation(type(module).forward)
+    return None if file is None or "forward" in vars(module) else Rope(getattr(file, _FUNCTION))
 
 
 def route(attention: nn.Module, rope: Rope) -> None:
@@ -41,21 +44,18 @@ def route(attention: nn.Module, rope: Rope) -> None:
 
 
 @cache
-def _names_seen_by(forward: Callable[..., Any]) -> dict[str, Any] | None:
+def _file_with_rotation(forward: Callable[..., Any]) -> ModuleType | None:
     inner = inspect.unwrap(forward)
-    if inspect.isfunction(inner) and _FUNCTION in inner.__code__.co_names:
-        return inner.__globals__ if _FUNCTION in inner.__globals__ else None
-    return None
+    if not (inspect.isfunction(inner) and _FUNCTION in inner.__code__.co_names):
+        return None
+    file = sys.modules.get(inner.__globals__["__name__"])
+    return file if hasattr(file, _FUNCTION) else None
 
 
 def _attend_with(rope: Rope, attention: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    names = _names_seen_by(type(attention).forward)
-    assert names is not None
-    before, names[_FUNCTION] = names[_FUNCTION], rope.forward
-    try:
-        return type(attention).forward(attention, *args, **kwargs)
-    finally:
-        names[_FUNCTION] = before
+    forward = type(attention).forward
+    with replaced(_file_with_rotation(forward), _FUNCTION, rope.forward):
+        return forward(attention, *args, **kwargs)
 
 
 class _RopeForm(NamedTuple):
