@@ -210,7 +210,7 @@ class Benchmark:
             print(f"\nlauncher's ratio to TRL's best here (`{best}`): {ratios}")
         if self.gpu and RIVAL not in trl:
             print(f"`{RIVAL}`, TRL's best on a GPU, did not run. It needs flash-attn and Liger.")
-        print(f"\nlauncher, seconds to step 1 after its checks: {spread(self.in_job, 1)}")
+        print(f"\nlauncher, seconds from the end of its checks to step 1: {spread(self.in_job, 1)}")
         print(f"matrix multiplication, GFLOP/s: {spread(r / 1e9 for r in self.multiply_rates)}")
         print(f"launcher's share of that, %: {spread(100 * share for share in self.shares)}")
 

@@ -15,6 +15,7 @@ from launcher.cluster import gpus, prefix
 from launcher.cluster.admission import check_request
 from launcher.cluster.bfloat16 import bfloat16_warnings
 from launcher.cluster.topology import planned
+from launcher.compat import needless
 from launcher.config import series_rules
 from launcher.config.engine_file import engine_request
 from launcher.config.engine_request import EngineRequest
@@ -178,6 +179,7 @@ def _check_inputs(
         problems.stop_if_any()
 
     with imports.quickly():
+        needless.import_transformers()
         from launcher.checks import dry_run, end_token, lineage, skeleton, tokenized, zero
         from launcher.checks.size import counted
         from launcher.models.flops import model_flops
