@@ -127,8 +127,8 @@ class Probe:
     def _try_attention(self) -> str | None:
         """Each way is held against the definition, and then a fused one against the model."""
         attention = self.batcher.attention
-        if not attention.admit(self.everywhere):
-            return "attention over a packed row gives wrong results on this device"
+        if reason := attention.admit(self.everywhere):
+            return reason
         if not attention.is_plain:
             (_, found), _ = self.outputs([self.neighbours[0], self.example])
             if not self.everywhere(self.alike(found, self.expected)):

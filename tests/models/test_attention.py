@@ -220,10 +220,24 @@ def test_a_wrong_way_gives_the_next_with_a_note(attend, said):
     right = replace(BLOCKWISE, name="The right one")
     choice = Choice(fused=[Way("The wrong one", attend, lambda _: True), right])
     assert choice.way_for(kind) is BLOCKWISE
-    assert choice.admit()
+    assert choice.admit() is None
     (note,) = choice.notes
     assert choice.way_for(kind) is right
     assert note.startswith("The wrong one is off") and said in note and "The right one" in note
+
+
+def test_running_out_of_memory_is_no_verdict_on_a_way():
+    def attend(*_):
+        raise torch.OutOfMemoryError
+
+    with pytest.raises(torch.OutOfMemoryError):
+        objection(replace(SDPA, attend=attend), KIND)
+
+
+def test_if_every_way_fails_the_reason_is_given():
+    choice, votes = Choice(), iter([True, False] * 2)
+    choice.way_for(KIND)
+    assert "failed its trial on another rank" in choice.admit(lambda _: next(votes))
 
 
 def test_a_way_that_fails_on_another_rank_is_left_here_too():
@@ -232,7 +246,7 @@ def test_a_way_that_fails_on_another_rank_is_left_here_too():
         iter([True, False, True, True]),
     )
     choice.way_for(KIND)
-    assert choice.admit(lambda own: own and next(votes))
+    assert choice.admit(lambda own: own and next(votes)) is None
     assert choice.way_for(KIND) is SDPA and "another rank" in choice.notes[0]
 
 
@@ -310,7 +324,7 @@ def test_a_gpu_takes_the_best_way_for_each_kind(compiles):
         choice.way_for(kind)
     compiler.turn(compiles)
     try:
-        assert choice.admit()
+        assert choice.admit() is None
     finally:
         compiler.turn(before)
     assert [choice.way_for(kind).name for kind in expected] == [w.name for w in expected.values()]

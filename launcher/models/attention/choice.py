@@ -50,12 +50,14 @@ class Choice:
     def is_plain(self) -> bool:
         return all(way in PLAIN for way in self._taken.values())
 
-    def admit(self, everywhere: Callable[[bool], bool] = bool) -> bool:
+    def admit(self, everywhere: Callable[[bool], bool] = bool) -> str | None:
         """Give each kind that has been asked for the best way that is right on all ranks.
 
-        It is false if some kind has none.
+        If some kind has none, it returns the reason.
         """
-        return all(self._admit(kind, everywhere) for kind in list(self._taken))
+        return next(
+            filter(None, (self._admit(kind, everywhere) for kind in list(self._taken))), None
+        )
 
     def refuse(self, reason: str) -> None:
         """Go back to the plain ways."""
@@ -64,7 +66,7 @@ class Choice:
                 self._taken[kind] = next(one for one in PLAIN if one.takes(kind))
                 self._note(way.name, reason, self._taken[kind])
 
-    def _admit(self, kind: Kind, everywhere: Callable[[bool], bool]) -> bool:
+    def _admit(self, kind: Kind, everywhere: Callable[[bool], bool]) -> str | None:
         refused: dict[str, str] = {}
         for way in (*self.fused, *PLAIN):
             if not (way.takes(kind) and everywhere(way.runs_on(kind.device))):
@@ -74,9 +76,9 @@ class Choice:
                 self._taken[kind] = way
                 for name in [name for name in refused if name != way.name]:
                     self._note(name, refused[name], way)
-                return True
+                return None
             refused.setdefault(way.name, reason or "it failed its trial on another rank")
-        return False
+        return f"{BLOCKWISE.name} is off on this device ({refused[BLOCKWISE.name]})"
 
     def _note(self, name: str, reason: str, instead: Way) -> None:
         note = f"{name} is off, because {reason}. Training uses {instead.name}, which is slower."

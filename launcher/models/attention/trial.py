@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import replace
+from math import ceil
 
 import numpy as np
 import torch
@@ -33,6 +34,8 @@ def objection(way: Way, kind: Kind) -> str | None:
             for row in _ROWS:
                 if wrong := _wrong_part(way, _sharpened(kind), row):
                     return f"its {wrong} differ from those of plain attention"
+    except torch.OutOfMemoryError:  # That says nothing of the way.
+        raise
     except Exception as error:  # A kernel or its compiler may raise anything.
         said = str(error).strip().partition("\n")[0][:200].rstrip(".")
         return f"it failed with {type(error).__name__}: {said}"
@@ -41,9 +44,8 @@ def objection(way: Way, kind: Kind) -> str | None:
 
 def _sharpened(kind: Kind) -> Kind:
     """So that a window, a cap and tiles matter in short examples. None of them is compiled in."""
-    kind = replace(
-        kind, window=kind.window and min(kind.window, 37), softcap=kind.softcap and 2.0, tile=128
-    )
+    window = kind.window and min(kind.window, 37)
+    kind = replace(kind, window=window, softcap=kind.softcap and 2.0, tile=128 // _shorter(kind))
     if kind.gpu:
         return kind
     key_heads = min(kind.key_heads, 2)
@@ -52,7 +54,13 @@ def _sharpened(kind: Kind) -> Kind:
     )
 
 
+def _shorter(kind: Kind) -> int:
+    """A CPU takes only the plain ways, whose tiles shrink with the examples."""
+    return 1 if kind.gpu else 4
+
+
 def _wrong_part(way: Way, kind: Kind, row: list[tuple[int, int]]) -> str | None:
+    row = [(ceil(length / _shorter(kind)), ceil(shared / _shorter(kind))) for length, shared in row]
     examples = [
         np.where(np.arange(length) < shared * kind.causal, 0, number)
         for number, (length, shared) in enumerate(row)
