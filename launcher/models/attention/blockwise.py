@@ -170,11 +170,12 @@ def _backward(
         for keys in seen:
             tile_key, tile_value = (one[keys].transpose(0, 1).to(dtype) for one in (key, value))
             scores = tiling.scores(rows, tile_key)
-            slope = (scores / tiling.softcap).square_().neg_().add_(1) if tiling.softcap else None
+            cap = tiling.softcap
+            derivative = (scores / cap).square_().neg_().add_(1) if cap else None
             weights = tiling.hide(scores, queries, own - keys.start).sub_(shift).exp_()
             of_value[keys].add_((weights.to(dtype).mT @ incoming).transpose(0, 1))
             of_scores = weights.mul_((incoming @ tile_value.mT).float().sub_(mean))
-            of_scores = (of_scores if slope is None else of_scores.mul_(slope)).to(dtype)
+            of_scores = (of_scores if derivative is None else of_scores.mul_(derivative)).to(dtype)
             of_rows += of_scores @ tile_key
             of_key[keys].add_((of_scores.mT @ rows).transpose(0, 1))
         _put(of_query[queries], of_rows.mul_(tiling.scale))
