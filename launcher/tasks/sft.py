@@ -129,7 +129,7 @@ class Sft(Task):
             self.shares = self._try_sharing(probe)
             if not self.shares:
                 warnings.append(
-                    "this model gave another result when examples shared their common beginning, "
+                    "this model gave another result with a shared prefix computed once, "
                     "so each example computes its own, which is slower"
                 )
         return warnings + batching_warnings(self.batching)

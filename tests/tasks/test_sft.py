@@ -84,7 +84,7 @@ def test_prefixes_are_not_shared_where_neighbouring_tokens_mix(llama, tmp_path):
 
     task, warnings, _ = task_on(llama, tmp_path, convolve)
     assert task.batching.mode == "packed" and not task.shares
-    assert ["common beginning" in one for one in warnings] == [True]
+    assert ["shared prefix" in one for one in warnings] == [True]
 
 
 def test_a_window_that_reaches_attention_only_as_a_mask_is_found(tmp_path):
