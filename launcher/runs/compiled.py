@@ -4,6 +4,7 @@ Loading it runs code. So it is read only by the user who wrote it, and only if n
 """
 
 import hashlib
+import io
 import os
 import stat
 from contextlib import suppress
@@ -14,27 +15,36 @@ from launcher.privacy import Readers
 from launcher.runs.folder import RunFolder
 
 _DIGEST = hashlib.sha256().digest_size
+_LENGTH = 8
 
 
 def _file(run: RunFolder) -> Path:
     return run.state / "compiled.bin"
 
 
-def write(run: RunFolder, maker: str, artifacts: bytes) -> None:
+def write(run: RunFolder, maker: str, parts: list[bytes]) -> None:
     """`maker` names the compiler. A failure costs the next job only time."""
+    artifacts = b"".join(len(part).to_bytes(_LENGTH) + part for part in parts)
     with suppress(OSError):
         content = _digest(maker, artifacts) + artifacts
         atomic.write_bytes(_file(run), content, Readers(everyone=False))
 
 
-def read(run: RunFolder, maker: str) -> bytes | None:
-    """None if it is missing, damaged, another compiler's, or not to be trusted."""
+def read(run: RunFolder, maker: str) -> list[bytes]:
+    """Nothing if it is missing, damaged, another compiler's, or not to be trusted."""
     with suppress(OSError), _file(run).open("rb") as file:
         found = os.fstat(file.fileno())
         if found.st_uid == os.getuid() and not found.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
             digest, artifacts = file.read(_DIGEST), file.read()
-            return artifacts if digest == _digest(maker, artifacts) else None
-    return None
+            return _parts(artifacts) if digest == _digest(maker, artifacts) else []
+    return []
+
+
+def _parts(artifacts: bytes) -> list[bytes]:
+    stream, parts = io.BytesIO(artifacts), []
+    while length := stream.read(_LENGTH):
+        parts.append(stream.read(int.from_bytes(length)))
+    return parts
 
 
 def _digest(maker: str, artifacts: bytes) -> bytes:

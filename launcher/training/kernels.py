@@ -47,10 +47,11 @@ class RunKernels:
         self._maker = f"torch {torch.__version__} on {world.device.type}"
         self._failure: str | None = None
         self._admitted = False
+        self._saved: list[bytes] = []
         if compile_ and world.device.type == "cuda" and not find_spec("triton"):
             compile_, self._failure = False, "Triton is not installed"
         compiler.turn(compile_, compiler.Observer(control.heartbeat, self._keep, self._failed))
-        if compile_ and (artifacts := compiled.read(run, self._maker)):
+        for artifacts in compiled.read(run, self._maker) if compile_ else []:
             try:
                 torch.compiler.load_cache_artifacts(artifacts)
             except OSError as error:  # The node's own cache has no room, which compiling needs too.
@@ -76,6 +77,7 @@ class RunKernels:
                 f"code: {why}. The result is the same without it, but training is slower.",
             )
         self._admitted, self._failure = True, next(filter(None, failures), None)
+        self._keep()
         if self._failure and names:
             warn(self._world, _not_compiled(self._failure))
         return names
@@ -93,8 +95,11 @@ class RunKernels:
         samples.run(engine.forward, [[0]], 0)
 
     def _keep(self) -> None:
-        if self._world.main and (saved := torch.compiler.save_cache_artifacts()):
-            compiled.write(self._run, self._maker, saved[0])
+        """Of what torch saves, only the part that is new since its last save can be loaded."""
+        due = self._admitted and self._world.main and compiler.is_on()
+        if due and (saved := torch.compiler.save_cache_artifacts()):
+            self._saved.append(saved[0])
+            compiled.write(self._run, self._maker, self._saved)
 
     def _failed(self, cause: str) -> None:
         if self._admitted and not self._failure:

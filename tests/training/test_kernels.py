@@ -176,8 +176,8 @@ def test_a_run_resumes_with_other_kernels(own):
 @pytest.mark.parametrize("change", ["writable", "owner", "damaged", "torch"])
 def test_compiled_code_is_loaded_only_if_it_is_the_users_own(change, tmp_path, monkeypatch):
     run, maker = RunFolder(tmp_path), "torch 2.9"
-    compiled.write(run, maker, b"code")
-    assert compiled.read(run, maker) == b"code"
+    compiled.write(run, maker, [b"some", b"code"])
+    assert compiled.read(run, maker) == [b"some", b"code"]
     (file,) = run.state.iterdir()
     if change == "writable":
         file.chmod(0o660)
@@ -187,7 +187,7 @@ def test_compiled_code_is_loaded_only_if_it_is_the_users_own(change, tmp_path, m
         file.write_bytes(file.read_bytes()[:-1])
     else:
         maker = "torch 2.13"
-    assert compiled.read(run, maker) is None
+    assert compiled.read(run, maker) == []
 
 
 @pytest.mark.ranks
