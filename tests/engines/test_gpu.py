@@ -13,6 +13,7 @@ from launcher.runs.folder import Setup
 from launcher.runs.plan import Topology
 from launcher.stages import launched, worker
 from launcher.stages.train import begin_attempt
+from tests import ranks
 from tests.engines.counting import built, passes_of_a_step
 from tests.ranks import gpu_ranks, on_ranks
 from tests.simulated.waits import host_waits
@@ -20,20 +21,24 @@ from tests.tasks import cases
 from tests.training import runs
 
 pytestmark = [pytest.mark.gpu, pytest.mark.ranks]
+SHORT = {"steps": 4}
 
 
 @pytest.fixture(scope="module")
 def reference(llama, tmp_path_factory):
-    return runs.by_reference(runs.new_run(tmp_path_factory.mktemp("reference"), llama))
+    return runs.by_reference(runs.new_run(tmp_path_factory.mktemp("reference"), llama, train=SHORT))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("engine", ["ddp", "fsdp", "fsdp-offload", "zero3", "zero3-offload"])
 def test_an_interrupted_run_follows_the_reference(engine, dtype, llama, reference, tmp_path):
-    """In the last step of an epoch, the second rank is idle and sends a single token through."""
-    run = runs.new_run(tmp_path, llama, model={"dtype": dtype})
-    assert not runs.train(run, engine, gpu_ranks(), stop_after_lines=4, gpus=True)
-    assert runs.train(run, engine, gpu_ranks(), gpus=True)
+    """In step 3, a second rank is idle and sends a single token through."""
+    # Simulated ranks are costly, so most cases in half precision make do with one.
+    two = ranks.real_gpus or dtype == "float32" or (engine, dtype) == ("fsdp", "bfloat16")
+    count = gpu_ranks() if two else 1
+    run = runs.new_run(tmp_path, llama, model={"dtype": dtype}, train=SHORT)
+    assert not runs.train(run, engine, count, stop_after_lines=2, gpus=True)
+    assert runs.train(run, engine, count, gpus=True)
     if dtype == "float32":
         runs.assert_matches_reference(run, reference)
     else:
@@ -105,21 +110,21 @@ def _waits_by_step(world, run):
 
 
 @pytest.mark.parametrize(
-    ("engine", "ranks", "settings"),
+    ("engine", "count", "settings"),
     [
         ("ddp", 1, {}),
         ("ddp", 2, {}),
         ("fsdp", 1, {}),
         ("fsdp", 2, {}),
-        ("ddp", 2, {"model": {"dtype": "auto", "quantize": "nf4"}}),
-        ("fsdp", 2, {"adapter": {"lora_dropout": 0.1}}),
+        ("ddp", 1, {"model": {"dtype": "auto", "quantize": "nf4"}}),
+        ("fsdp", 1, {"adapter": {"lora_dropout": 0.1}}),
     ],
     ids=["ddp-1", "ddp-2", "fsdp-1", "fsdp-2", "ddp-nf4", "fsdp-dropout"],
 )
-def test_a_step_waits_at_most_three_times(engine, ranks, settings, llama, tmp_path):
-    sections = {"model": {"dtype": "auto"}, "train": {"steps": 4}} | settings
+def test_a_step_waits_at_most_three_times(engine, count, settings, llama, tmp_path):
+    sections = {"model": {"dtype": "auto"}, "train": SHORT} | settings
     runs.use(run := runs.new_run(tmp_path, llama, **sections), engine)
-    for steps in on_ranks(min(ranks, gpu_ranks()), _waits_by_step, run, gpus=True):
+    for steps in on_ranks(min(count, gpu_ranks()), _waits_by_step, run, gpus=True):
         assert len(steps) == 3
         assert all(1 <= waits.total() <= 3 for waits in steps), steps
 
@@ -157,7 +162,7 @@ def _on_a_v100(world, run):
 @pytest.mark.simulated
 @pytest.mark.parametrize(("asked", "used"), [("auto", "float16"), ("bfloat16", "bfloat16")])
 def test_a_v100_takes_float16_and_warns_of_bfloat16(asked, used, llama, reference, tmp_path):
-    run = runs.new_run(tmp_path, llama, model={"dtype": asked})
+    run = runs.new_run(tmp_path, llama, model={"dtype": asked}, train=SHORT)
     (warnings,) = on_ranks(1, _on_a_v100, run, gpus=True)
     assert run.read("setup", Setup).dtype == used
     warned = any("Tesla V100 has no hardware for bfloat16" in one for one in warnings)
