@@ -63,7 +63,8 @@ OTHERS: dict[str, tuple[Any, dict[str, Any]]] = {
 def config_for(topology: Topology, sections: dict[str, Any]) -> Config:
     settings = {"output": "run", "model": {"name": "a/b"}, "data": {"train": "rows"}}
     train = {"batch_size": ROWS_PER_GPU * topology.ranks}
-    return Config.model_validate(settings | {"train": train} | sections)
+    slurm = {"gpus_per_node": topology.ranks_per_node}  # It asks for the host memory that it needs.
+    return Config.model_validate(settings | {"train": train, "slurm": slurm} | sections)
 
 
 def counted(architecture: Any, sections: dict[str, Any], longest: int = ROW_TOKENS) -> Plan:
@@ -98,7 +99,8 @@ def parts(architecture: Any, sections: dict[str, Any]) -> list[str]:
 
 def chosen(choice: Strategy, plan: Plan) -> list[str]:
     layers = (choice.recomputed_layers or plan.size.layers) * choice.activation_checkpointing
-    return [strategy.engine_name(choice.engine), f"{choice.token_budget:,}", str(layers)]
+    offloaded = f", {choice.offloaded_layers} offloaded" * (choice.offloaded_layers > 0)
+    return [strategy.engine_name(choice.engine), f"{choice.token_budget:,}", f"{layers}{offloaded}"]
 
 
 def cells(plan: Plan, topology: Topology, gpu: int) -> list[str]:
@@ -121,9 +123,8 @@ def cells(plan: Plan, topology: Topology, gpu: int) -> list[str]:
 
 
 def long_rows(tokens: int) -> Iterator[list[str]]:
-    """An 8B model on one GPU, in a job that asks for the host memory that it needs."""
     plan, one = counted(LLAMAS["8B"], {}, tokens), Topology(nodes=1, ranks_per_node=1, gpus=True)
-    config = config_for(one, {"slurm": {"gpus_per_node": 1}})
+    config = config_for(one, {})
     for gib in (80, 48):
         choice = strategy.choose(config, plan, one, gib * GIB, tokens)
         plain = choice.model_copy(update={"tiled_mlp": False, "offloaded_layers": 0})
@@ -132,7 +133,7 @@ def long_rows(tokens: int) -> Iterator[list[str]]:
         )
         yield [
             *(f"{tokens:,}", str(gib), chosen(choice, plan)[2]),
-            *("yes" if choice.tiled_mlp else "no", str(choice.offloaded_layers)),
+            "yes" if choice.tiled_mlp else "no",
             f"{needed / GIB:.0f}" + " (warned)" * (needed > strategy.USABLE * gib * GIB),
             f"{without / GIB:.0f}",
             f"{memory.offloaded(config, plan.size, one, choice, tokens) / GIB:.0f}",
@@ -162,7 +163,7 @@ def main() -> None:
         ["Model", *header[2:5], *gib], ([name, *parts(*case)] for name, case in OTHERS.items())
     )
     print("\n## Long rows through an 8B model on one GPU\n")
-    measures = [header[4], "MLPs tiled", "Layers offloaded", header[5]]
+    measures = [header[4], "MLPs tiled", header[5]]
     print_table(
         ["Tokens in a row", "GPU, GiB", *measures, "GiB with neither", "GiB offloaded"],
         (line for tokens in LONG_ROWS for line in long_rows(tokens)),

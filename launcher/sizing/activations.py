@@ -29,8 +29,8 @@ def peak(
     costs = size.activations or _by_formula(config, size, value)
     layers = _layers(costs, tokens, length, savings)
     held = costs.outside.kept.at(tokens, length)
-    if savings.offloaded:  # One input is in use, and one is on its way back.
-        held += min(savings.offloaded, 2) * layers[0].output
+    if savings.offloaded:  # The input of the layer at work, or of the first that keeps its own.
+        held += layers[0].output
     # The backward pass comes to a layer when it has freed all that the later ones kept.
     most = held
     for layer in layers:
@@ -69,7 +69,8 @@ def _layers(costs: Activations, tokens: int, length: int, savings: Savings) -> l
     for number, kind in enumerate(costs.layers):
         kept, transient, output = kinds[kind]
         stays = kept if number >= savings.checkpointed else output * (number >= savings.offloaded)
-        layers.append(_Layer(stays, kept + transient, output))
+        arriving = output * (number < savings.offloaded)
+        layers.append(_Layer(stays, kept + transient + arriving, output))
     return layers
 
 

@@ -93,7 +93,7 @@ def planted(seed):
         kept=error * draw.uniform(0.8, 1.25),
         transient=error * draw.uniform(0.8, 1.25),
     )
-    config = config_of()
+    config = config_of(slurm={"gpus_per_node": topology.ranks_per_node})
     plan = SimpleNamespace(size=size, engine=engine_request(config)[0])
 
     def run(choice, filled=1.0):

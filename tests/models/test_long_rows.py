@@ -121,11 +121,11 @@ def test_offloaded_inputs_leave_the_device_and_their_pages_are_used_again(llama,
         layers[1].register_forward_pre_hook(
             lambda _, args: inputs.append(weakref.ref(args[0].untyped_storage()))
         )
-        losses_and_gradients(task)
-        losses = task(MicroBatch.of(ROWS, 0, CPU))
-        assert losses.requires_grad
+        # As in training, the earlier losses still have their graph.
+        both = losses_and_gradients(task)[0], task(MicroBatch.of(ROWS, 0, CPU))
+        assert all(losses.grad_fn for losses in both)
         return inputs[-1]() is not None
 
     assert stays()
-    assert not stays(offloaded_layers=2)
+    assert not stays(offloaded_layers=2, tiled_mlp=True)
     assert len(pages) == 2 * -(-63 * 32 * 4 // 1000)
