@@ -102,22 +102,23 @@ def kernel(
         assert cap is not None
         return torch.tanh(score * (1 / cap)) * cap
 
-    lengths = query.shape[0], key.shape[0]
-    found: Any = flex_attention(
+    layout: list[Any] = [(query.shape[0], key.shape[0]), *blocks, (BLOCK, BLOCK), sees]
+    found: Any = flex_attention(  # type: ignore[call-overload]
         query.transpose(0, 1)[None],
         key.transpose(0, 1)[None],
         value.transpose(0, 1)[None],
         score_mod=None if cap is None else capped,
-        block_mask=BlockMask(lengths, *blocks, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=sees),  # type: ignore[misc]
+        block_mask=BlockMask(*layout),
         scale=scale,
         enable_gqa=True,
-        kernel_options=dict(options),  # type: ignore[arg-type]
+        kernel_options=dict(options),
         return_aux=None if sinks is None else AuxRequest(lse=True),
     )
     if sinks is not None:
         attended, others = found
         found = (attended * torch.sigmoid(others.lse - sinks[:, None])[..., None]).to(query.dtype)
-    return found.squeeze(0).transpose(0, 1)  # type: ignore[no-any-return]
+    by_token: Tensor = found.squeeze(0).transpose(0, 1)
+    return by_token
 
 
 def seen_keys(packing: Packing, window: int | None) -> tuple[np.ndarray, np.ndarray]:

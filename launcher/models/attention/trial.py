@@ -93,7 +93,7 @@ def _wrong_part(way: Way, kind: Kind, row: list[tuple[int, int]]) -> str | None:
     ours = found, evaluated, *torch.autograd.grad(found, inputs, gradient)
     theirs = expected, expected, *torch.autograd.grad(expected, wide, gradient.to(exact))
     pairs = zip(_PARTS, ours, theirs, strict=False)
-    return next((part for part, *pair in pairs if not _alike(*pair, kind, len(kept))), None)
+    return next((part for part, own, due in pairs if not _alike(own, due, kind, len(kept))), None)
 
 
 def by_definition(
