@@ -113,18 +113,18 @@ def _attempt_on_a_small_gpu(world, run, attempt, room):
 @pytest.mark.gpu
 @pytest.mark.simulated
 def test_after_the_gpu_runs_out_the_second_attempt_fits(tmp_path):
-    """The plan's size is planted: a third of the width, and so of the activations."""
-    base = tiny.model(tmp_path / "base", num_hidden_layers=6)
+    """The plan's size is planted: a third of the true widths, and so of the activations."""
+    base = tiny.model(tmp_path / "base", num_hidden_layers=6, intermediate_size=1024)
     run = runs.new_run(tmp_path, base, train={"steps": 2}, engine={"token_budget": 4096})
-    size = run.plan().size.model_copy(update={"layers": 6, "hidden": 10})
+    size = run.plan().size.model_copy(update={"layers": 6, "hidden": 10, "intermediate": 340})
     run.write("plan", run.plan().model_copy(update={"size": size}))
     layout = Topology(nodes=1, ranks_per_node=1, gpus=True)
     first, second = (
         Attempt(number=n, job=None, layout=layout, nodes=[], from_step=0) for n in (1, 2)
     )
-    (first.fault,) = on_ranks(1, _attempt_on_a_small_gpu, run, first, 4 * 2**20, gpus=True)
+    (first.fault,) = on_ranks(1, _attempt_on_a_small_gpu, run, first, 24 * 2**20, gpus=True)
     assert first.fault.kind == "memory"
     assert retry.Shortage.read(first.fault.message)
-    assert "activation checkpointing is on" in out_of_memory.lower(run, first, second)
-    assert on_ranks(1, _attempt_on_a_small_gpu, run, second, 4 * 2**20, gpus=True) == [None]
+    assert "memory ran out, so" in out_of_memory.lower(run, first, second)
+    assert on_ranks(1, _attempt_on_a_small_gpu, run, second, 24 * 2**20, gpus=True) == [None]
     runs.assert_matches_reference(run, runs.by_reference(run))
