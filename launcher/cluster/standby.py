@@ -6,8 +6,10 @@ malloc's settings, which glibc reads only at the start, and could not use thread
 
 import json
 import os
+import select
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -40,18 +42,21 @@ class Standby:
     def __exit__(self, *_: object) -> None:
         self._dismiss()
 
-    def await_imports(self) -> None:
+    def await_imports(self, seconds: float) -> None:
         """Before the attempt begins, because until then they give no heartbeat."""
+        deadline = time.monotonic() + seconds
         for process in self._waiting:
-            said = b""
-            for line in cast(IO[bytes], process.stdout):
-                said += line
-                if said.endswith(_READY):
-                    self._said.append(said.removesuffix(_READY))
-                    break
+            said, pipe, poll = b"", cast(IO[bytes], process.stdout).fileno(), select.poll()
+            poll.register(pipe, select.POLLIN)
+            while _READY not in said:
+                left = deadline - time.monotonic()
+                if not (left > 0 and poll.poll(1000 * left) and (more := os.read(pipe, 2**16))):
+                    return
+                said += more
+            self._said.append(said.replace(_READY, b""))
 
     def start(self, arguments: Sequence[str], topology: Topology, log: LogPath) -> LocalRanks:
-        """Like `LocalRanks`. If one has died, all start anew, so that its fault reaches a log."""
+        """Like `LocalRanks`. If one died or hangs, all start anew, where its fault is reported."""
         fit = topology == self._topology and list(arguments[:3]) == self._python
         alive = [process for process in self._waiting if process.poll() is None]
         if not (fit and len(alive) == len(self._said) == topology.ranks):

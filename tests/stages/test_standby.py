@@ -15,12 +15,14 @@ from tests.testbed import wait_until
 
 TWO = Topology(nodes=1, ranks_per_node=2, gpus=False)
 TOY = """
-import os, sys
+import os, sys, time
 from launcher.cluster import standby
 if ahead := sys.argv[1] == standby.OPTION:
     os.write(2, b"imported;")
     if os.environ["RANK"] == os.environ.get("DIES"):
         sys.exit(1)
+    if os.environ["RANK"] == os.environ.get("HANGS"):
+        time.sleep(3600)
     sys.argv[1:] = standby.await_arguments()
 print(ahead, os.environ["RANK"], os.environ["GLIBC_TUNABLES"], *sys.argv[1:], file=sys.stderr)
 """
@@ -52,15 +54,16 @@ def logs(ahead, name):
 
 def test_the_first_attempt_takes_the_waiting_ranks_with_all_that_they_said(attempt):
     with Standby("toy_rank", TWO) as standby:
-        standby.await_imports()
+        standby.await_imports(180)
         assert attempt(standby, "first") == logs(True, "first")
         assert attempt(standby, "second") == logs(False, "second")
 
 
-def test_all_start_anew_if_one_died_ahead(attempt, monkeypatch):
-    monkeypatch.setenv("DIES", "1")
+@pytest.mark.parametrize(("fate", "seconds"), [("DIES", 180), ("HANGS", 1)])
+def test_all_start_anew_if_one_fails_ahead(attempt, monkeypatch, fate, seconds):
+    monkeypatch.setenv(fate, "1")
     with Standby("toy_rank", TWO) as standby:
-        standby.await_imports()
+        standby.await_imports(seconds)
         assert attempt(standby, "first") == logs(False, "first")
 
 

@@ -92,7 +92,7 @@ def _run_here(
     loaded: Loaded, report: "CheckReport", restart: bool, reporter: Reporter, standby: Standby
 ) -> bool:
     run, ranks = RunFolder(loaded.config.output), topology.planned(loaded.config)
-    standby.await_imports()
+    standby.await_imports(loaded.config.engine.connect_timeout)
     with submission.taken_on(loaded, report, restart, None, []) as left:
         if left:
             with progress.watching(run, reporter):
