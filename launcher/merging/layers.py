@@ -1,4 +1,4 @@
-"""Merges one of PEFT's layers by PEFT's own arithmetic, and probes the result.
+"""Merges one of PEFT's layers, mostly by PEFT's own arithmetic, and probes the result.
 
 The probe gives random inputs to the layer with its adapter unmerged, and then to the merged
 weights. It runs in float32, since rounding would hide an error as large as a small update.
@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from peft.tuners import lora
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
@@ -19,7 +20,7 @@ from transformers.pytorch_utils import Conv1D
 
 from launcher.errors import InputError, RunError
 from launcher.merging.inputs import DIVERGED
-from launcher.merging.tensors import Buffers, Stored
+from launcher.merging.tensors import Buffers, Stored, blocks
 
 PROBES = 2
 TOLERANCE = 2e-5
@@ -95,6 +96,9 @@ class Layer:
         """For a layer that `works_by_rows`: from some rows of the weight to the merged ones."""
         layer, weight = self.layer, self.base.weight
         self.base.bias = None
+        plain = type(self.base).forward is nn.Linear.forward
+        if type(layer) is lora.Linear and plain and self.device == "cpu":
+            return self._linear_by_rows(buffers)
         if isinstance(layer, TrainableTokensLayer):
             tokens, part = layer.token_indices[_NAME], layer.trainable_tokens_delta[_NAME]
         elif isinstance(layer, lora.Embedding):
@@ -106,11 +110,6 @@ class Layer:
         def merge() -> None:
             if isinstance(layer, TrainableTokensLayer):
                 weight.data = layer.get_merged_weights([_NAME])
-            elif isinstance(layer, lora.Linear) and weight.is_cpu:
-                # The operations of `get_delta_weight`, which has no `out`.
-                update = buffers.get("merged", weight.shape)
-                torch.mm(part, layer.lora_A[_NAME].weight, out=update)
-                weight.data = update.mul_(layer.scaling[_NAME]).add_(weight)
             else:
                 weight.data = layer.get_delta_weight(_NAME).add_(weight)
 
@@ -129,6 +128,25 @@ class Layer:
 
         return merge_rows
 
+    def _linear_by_rows(self, buffers: Buffers) -> Callable[[slice, torch.Tensor], torch.Tensor]:
+        """Most of a merge. PEFT's layer is asked once for what it adds to the base's answer."""
+        layer, base = self.layer, self.base
+        down, up = layer.lora_A[_NAME].weight, layer.lora_B[_NAME].weight
+        first_block = blocks((len(up), base.in_features))[0].stop
+        inputs = self._random(self._probe_count(first_block, base.in_features), base.in_features)
+        base.forward = lambda x: x.new_zeros(len(x), len(up))
+        added = layer(inputs)
+
+        def merge_rows(rows: slice, values: torch.Tensor) -> torch.Tensor:
+            merged = buffers.get("merged", values.shape)
+            torch.addmm(values, up[rows], down, alpha=layer.scaling[_NAME], out=merged)
+            started = time.perf_counter()
+            self._compare(F.linear(inputs, merged), F.linear(inputs, values).add_(added[:, rows]))
+            self.probe_seconds.append(time.perf_counter() - started)
+            return merged
+
+        return merge_rows
+
     def _probed(self, merge: Callable[[], None]) -> None:
         started = time.perf_counter()
         if self.inputs is None or isinstance(self.base, nn.Embedding):
@@ -138,8 +156,11 @@ class Layer:
         paused = time.perf_counter()
         merge()
         started += time.perf_counter() - paused
-        size = float(torch.linalg.vector_norm(expected))
-        error = float(torch.dist(self._answer(self.base, inputs), expected))
+        self._compare(self._answer(self.base, inputs), expected)
+        self.probe_seconds.append(time.perf_counter() - started)
+
+    def _compare(self, found: torch.Tensor, expected: torch.Tensor) -> None:
+        size, error = float(torch.linalg.vector_norm(expected)), float(torch.dist(found, expected))
         if not math.isfinite(size):
             raise InputError(f"{self.name} gives NaN or infinity with the adapter. {DIVERGED}")
         if not error <= TOLERANCE * size:
@@ -148,7 +169,6 @@ class Layer:
                 f"The merged {self.name} differs from base plus adapter by {share:.1e} of "
                 "its output, so PEFT does not merge this layer rightly. Nothing was written."
             )
-        self.probe_seconds.append(time.perf_counter() - started)
 
     def _inputs(self) -> torch.Tensor:
         base = self.base
@@ -166,13 +186,20 @@ class Layer:
         elif isinstance(base, nn.Embedding):
             return torch.arange(len(base.weight), device=self.device)
         elif isinstance(base, nn.Linear | Conv1D):
-            # A head with one output needs more inputs, or its answers may all be near zero.
-            count = PROBES if min(base.weight.shape) > 8 else 8 * PROBES
+            count = self._probe_count(*base.weight.shape)
             shape = (count, base.nx if isinstance(base, Conv1D) else base.in_features)
         else:
             spans = (k * d for k, d in zip(base.kernel_size, base.dilation, strict=True))
             shape = (PROBES, base.in_channels, *spans)
+        return self._random(*shape)
+
+    def _random(self, *shape: int) -> torch.Tensor:
         return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(self.device)
+
+    @staticmethod
+    def _probe_count(*sides: int) -> int:
+        """A head with one output needs more inputs, or its answers may all be near zero."""
+        return PROBES if min(sides) > 8 else 8 * PROBES
 
     @staticmethod
     def _answer(module: nn.Module, inputs: torch.Tensor) -> torch.Tensor:

@@ -23,6 +23,23 @@ def test_the_probe_finds_an_update_that_is_one_percent_off(lora, tmp_path, monke
     assert not list(tmp_path.glob("*/"))
 
 
+def test_the_probe_finds_a_linear_layer_that_is_no_plain_product(lora, tmp_path, monkeypatch):
+    right = torch.nn.Linear.__init__
+
+    class Scaled(torch.nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    def scaled(self, *arguments, **options):
+        right(self, *arguments, **options)
+        if self.bias is not None:  # Those of attention.
+            self.__class__ = Scaled
+
+    monkeypatch.setattr(torch.nn.Linear, "__init__", scaled)
+    with pytest.raises(RunError, match="differs from base plus adapter"):
+        cases.merge(lora, tmp_path / "merged")
+
+
 def test_reading_back_finds_one_flipped_bit(lora, tmp_path, monkeypatch):
     right = writing.read_back
 
