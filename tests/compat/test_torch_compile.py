@@ -13,10 +13,10 @@ def test_marked_rows_may_change_and_other_sizes_may_not():
         assert len(graphs) == count
 
 
-def test_inductor_uses_no_pool_of_workers(monkeypatch):
+def test_inductor_uses_no_pool_of_workers():
     from torch._inductor import async_compile, config
 
-    monkeypatch.setattr(config, "compile_threads", 32)
-    with without_compile_workers():
-        assert async_compile.get_compile_threads() == 1
-    assert async_compile.get_compile_threads() == 32
+    with config.patch(compile_threads=32):
+        with without_compile_workers():
+            assert async_compile.get_compile_threads() == 1
+        assert async_compile.get_compile_threads() == 32

@@ -111,12 +111,12 @@ def test_what_is_compiled_wrongly_for_many_rows_is_not_used(failures, monkeypatc
 def test_compiling_is_progress_and_starts_no_workers(failures, monkeypatch):
     beat, seen = threading.Event(), []
     compiler.turn(True, compiler.Observer(heartbeat=beat.set))
-    monkeypatch.setattr(torch._inductor.config, "compile_threads", 32)
 
     def slow(graph, inputs):
         seen.extend([beat.wait(30), torch._inductor.config.compile_threads])
         return graph
 
     use_backend(monkeypatch, slow)
-    doubled(torch.ones(3, 4))
+    with torch._inductor.config.patch(compile_threads=32):
+        doubled(torch.ones(3, 4))
     assert seen == [True, 1]

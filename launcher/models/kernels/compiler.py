@@ -199,5 +199,6 @@ def _alike(found: list[Tensor], expected: list[Tensor]) -> bool:
 
 def _cause(error: BaseException) -> str:
     """A compiler's own line, if it has said one."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [repr(error)]
+    said = map(str.strip, str(error).splitlines())
+    lines = [line for line in said if line and not line.endswith("raised:")] or [repr(error)]
     return next((line for line in lines if "fatal error" in line), lines[0])[-200:].rstrip(".")
