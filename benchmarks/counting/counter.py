@@ -25,6 +25,13 @@ _OVERWRITES = {"copy_", "fill_", "zero_", "bernoulli_", "uniform_", "random_"}
 _NO_KERNEL = ("empty", "new_empty", "lift_fresh", "_local_scalar_dense", "set_", "resize_")
 _ATTENTION = {"flash": (2, 5), "flex": (2, 7)}
 """Matrix products, forward and backward. The backward pass makes the scores again."""
+_ANY_LAYOUT: set[Callable[..., Any]] = set()
+
+
+def always_compiled(function: Callable[..., Any]) -> Any:
+    """For a rival's kernel, which does not have the launcher's limits on its tensors' layouts."""
+    _ANY_LAYOUT.add(function)
+    return compiler.compiled(function)
 
 
 class KernelCount(HollowRun):
@@ -51,7 +58,8 @@ class KernelCount(HollowRun):
 
     def _compiled(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         # Within another, it is a part of that graph. Some layouts are never compiled.
-        if not (self._listing and all(map(compiler._is_regular, arguments))):
+        fuses = function in _ANY_LAYOUT or all(map(compiler._is_regular, arguments))
+        if not (self._listing and fuses):
             return function(*arguments)
         self._listing = False
         try:

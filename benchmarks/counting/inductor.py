@@ -23,7 +23,7 @@ from torch._inductor.dependencies import MemoryDep, WeakDep
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 from torch._subclasses import FakeTensor
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils import _python_dispatch
 from torch.utils._pytree import tree_map
 
 from benchmarks.counting.launches import Launch, product
@@ -51,7 +51,9 @@ def launches(function: Callable[..., Any], arguments: tuple[Any, ...]) -> list[L
     """With a number of rows that may change, as `kernels.compiler` compiles it."""
     key = function, tuple(_layout(one) for one in arguments)
     if key not in _known:
-        with _disable_current_modes():
+        # torch 2.9 goes by this flag, and would skip the function for a mode that is disabled.
+        flag = "_is_in_any_mode_without_ignore_compile_internals"
+        with _python_dispatch._disable_current_modes(), replaced(_python_dispatch, flag, False):
             _known[key] = _compile(function, arguments)
     return _known[key]
 
@@ -77,7 +79,7 @@ def _compile(function: Any, arguments: tuple[Any, ...]) -> list[Launch]:
     except _Scheduled as done:
         found: list[Launch] = done.args[0]
         return found
-    return []
+    raise RuntimeError(f"torch.compile made no graph of {name}, so its kernels are not known")
 
 
 def _schedule(name: str, graph: fx.GraphModule, inputs: list[Any], **_: Any) -> None:

@@ -16,13 +16,13 @@ from torch.nn import functional
 from transformers import AttentionInterface
 
 from benchmarks.counting.cases import DTYPE
+from benchmarks.counting.counter import always_compiled
 from launcher.compat.patching import replaced
 from launcher.engines.engine import blocks
 from launcher.models import dropout
 from launcher.models.attention import flex
 from launcher.models.attention.flash import FLASH
 from launcher.models.head import Head
-from launcher.models.kernels.compiler import compiled
 from launcher.models.kernels.table import fuse
 from launcher.tasks.causal import CausalLoss, MicroBatch
 
@@ -134,12 +134,12 @@ class _Fused(torch.autograd.Function):
         ctx.formula, ctx.varied = formula, varied
         # A rotation's gradient does not depend on what is rotated.
         ctx.save_for_backward(*inputs[formula is _rotated :])
-        return compiled(formula)(*inputs)
+        return always_compiled(formula)(*inputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
         inputs = (grads if ctx.formula is _rotated else ()) + ctx.saved_tensors
-        found = compiled(_gradient_of(ctx.formula, ctx.varied))(grads[0], *inputs)
+        found = always_compiled(_gradient_of(ctx.formula, ctx.varied))(grads[0], *inputs)
         return None, None, *found, *[None] * (len(inputs) - ctx.varied)
 
 
