@@ -1,6 +1,7 @@
 """The command line, forked with its libraries imported, for tests that give many commands."""
 
 import contextlib
+import io
 import multiprocessing
 import os
 import runpy
@@ -96,15 +97,25 @@ def _run(command, **options):
     return process
 
 
+def _pipe():
+    return tuple(map(os.fdopen, os.pipe(), ("rb", "wb")))
+
+
 class _Forked:
     """A process as `subprocess.Popen` would have started it, but for the imports."""
 
-    def __init__(self, command, stdout, env, **_):
+    def __init__(self, command, stdout, env, stdin=None, **_):
         self.returncode = None
+        if piped := stdout == subprocess.PIPE:
+            (stdin, self.stdin), (self.stdout, stdout) = _pipe(), _pipe()
         self.pid = os.fork()
+        for end in ([stdin, stdout] if self.pid else [self.stdin, self.stdout]) if piped else []:
+            end.close()
         if self.pid:
             return
         try:
+            if piped:
+                sys.stdin = io.TextIOWrapper(stdin)
             for number in (1, 2):
                 os.dup2(stdout.fileno(), number)
             sys.stdout = sys.__stdout__
@@ -114,6 +125,17 @@ class _Forked:
         except BaseException:
             traceback.print_exc()
         os._exit(1)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stdin.close()
+        self.stdout.close()
+        self.wait()
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
 
     def poll(self, flags=os.WNOHANG):
         if self.returncode is None and (ended := os.waitpid(self.pid, flags))[0]:
