@@ -116,7 +116,13 @@ def planted(seed):
         return None
     second = retry.with_less_memory(config, plan, topology, first, longest, fault, None)
     assert second, seed
-    return not run(second), second.offloaded_layers == size.layers
+    again = run(second)
+    if again and not fault.reached and error > 4:
+        # A failure while loading says nothing of activations, which are then taken for four times
+        # their estimate. The next failure does.
+        second = retry.with_less_memory(config, plan, topology, second, longest, again, None)
+        again = run(second)
+    return not again, second.offloaded_layers == size.layers
 
 
 @pytest.mark.parametrize("seeds", [100, pytest.param(1500, marks=pytest.mark.slow)])
