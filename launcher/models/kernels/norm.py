@@ -73,7 +73,8 @@ def _normalized(
 def _norm_gradients(
     grad: Tensor, rows: Tensor, weight: Tensor, factor: Tensor, plus_one: bool, trained: bool
 ) -> tuple[Tensor, Tensor | None]:
-    of_weight = (rows * factor).mul_(grad).sum(0).to(weight.dtype) if trained else None
+    """The weight's is given for each row. A sum over rows would be compiled anew for many."""
+    of_weight = (rows * factor).mul_(grad) if trained else None
     scaled = grad * (weight.float() + 1 if plus_one else weight.float())
     along = (scaled * rows).mean(-1, keepdim=True).mul_(factor.square())
     return scaled.addcmul_(rows, -along).mul_(factor).to(rows.dtype), of_weight
@@ -91,7 +92,8 @@ class _RmsNorm(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         rows, weight, factor = ctx.saved_tensors
         grad, trained = grads[0].contiguous(), ctx.needs_input_grad[1]
-        return *_norm_gradients(grad, rows, weight, factor, ctx.plus_one, trained), None, None
+        of_rows, by_row = _norm_gradients(grad, rows, weight, factor, ctx.plus_one, trained)
+        return of_rows, None if by_row is None else by_row.sum(0).to(weight.dtype), None, None
 
 
 RMS_NORMS = tuple(
