@@ -87,6 +87,19 @@ def test_a_layout_whose_strides_follow_the_rows_runs_as_written(failures, monkey
     assert failures == []
 
 
+@compiler.compiled
+def by_size(rows):
+    return rows * 2 if len(rows) < 2000 else rows + rows
+
+
+def test_rows_beyond_what_the_first_graph_holds_for_take_one_more_graph(failures, monkeypatch):
+    """Inductor makes such a choice on a GPU, between indices of 32 and of 64 bits."""
+    graphs = []
+    use_backend(monkeypatch, lambda graph, _: graphs.append(graph) or graph)
+    assert all(by_size(torch.ones(rows, 4)).eq(2).all() for rows in (3, *range(2000, 2012), 5))
+    assert (len(graphs), failures) == (2, [])
+
+
 def test_without_a_compiler_it_fails_once_and_runs_as_written(failures):
     with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",), "fx_graph_cache": False}):
         assert all(doubled(torch.ones(3, width)).eq(2).all() for width in (4, 5))

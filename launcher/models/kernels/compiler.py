@@ -6,7 +6,7 @@ Where compiling is off or has failed, a function runs as it is written.
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import wraps
@@ -115,13 +115,24 @@ def compiled(function: Function) -> Function:
             key = function, *map(_signature, given)
             if key not in _state.variants:
                 _state.variants[key] = _variant(function, given)
-            return (_state.variants[key] or function)(*given)
+            variant = _state.variants[key]
+            return variant(*_with_any_rows(given)) if variant else function(*given)
 
     return cast(Function, call)
 
 
 def _has_rows(value: Any) -> bool:
     return isinstance(value, Tensor) and value.ndim > 1
+
+
+def _with_any_rows(arguments: Sequence[Any]) -> Sequence[Any]:
+    """For every call, since a graph may hold only up to a size, as with a GPU's 32-bit indices.
+
+    Beyond it, torch would otherwise compile for each number of rows, and raise at the eighth.
+    """
+    for one in filter(_has_rows, arguments):
+        mark_rows_dynamic(one)
+    return arguments
 
 
 def _is_regular(value: Any) -> bool:
@@ -160,10 +171,8 @@ def _variant(function: Callable[..., Any], given: tuple[Any, ...]) -> Callable[.
     expected = function(*theirs)
     try:
         with compiling():
-            for one in filter(_has_rows, ours):
-                mark_rows_dynamic(one)
             variant: Callable[..., Any] = torch.compile(own, fullgraph=True, dynamic=False)
-            found = variant(*ours)
+            found = variant(*_with_any_rows(ours))
     except (torch.OutOfMemoryError, MemoryError):
         raise
     except Exception as error:  # Each missing tool fails in a way of its own.
