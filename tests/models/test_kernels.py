@@ -235,6 +235,16 @@ def test_a_kernel_is_on_only_if_it_has_passed_on_every_rank(other):
     assert installed(norm) is None
 
 
+def test_a_call_without_tokens_decides_nothing(tmp_path):
+    """Some mixtures call each of their experts, also one to which no token was routed."""
+    mlp = blocks(adapted(tmp_path))[0].mlp
+    admission = Admission(table.fuse(mlp))
+    mlp(torch.ones(0, mlp.hidden_size))
+    assert admission.verdicts == Verdicts()
+    mlp(torch.ones(3, mlp.hidden_size))
+    assert admission.conclude([admission.verdicts]) == (["mlp"], {})
+
+
 @pytest.mark.parametrize("dtype", [HALF, torch.float32])
 def test_experts_are_admitted_on_the_device_only_with_a_right_product(dtype, tmp_path, monkeypatch):
     options = {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}

@@ -43,6 +43,8 @@ def compare(kernel: Kernel, module: nn.Module, args: tuple[Any, ...], kwargs: An
     Call it where the module is called, with its weights gathered and under the run's autocast.
     """
     given = [one for one in tensors_in([args, kwargs]) if one.is_floating_point()]
+    if not all(one.numel() for one in given):  # An expert to which no token was routed.
+        return False
     held = [*given, *module.parameters()]
     if kernel.compare:
         return kernel.compare(module, held[0].device)
