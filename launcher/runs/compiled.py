@@ -1,6 +1,7 @@
 """What torch's compiler made for a run, kept for the next job, which may be on another node.
 
 Loading it runs code. So it is read only by the user who wrote it, and only if no one else could.
+A copy of someone else's run belongs to whoever copied it, so it must also be where it was written.
 """
 
 import hashlib
@@ -26,7 +27,7 @@ def write(run: RunFolder, maker: str, parts: list[bytes]) -> None:
     """`maker` names the compiler. A failure costs the next job only time."""
     artifacts = b"".join(len(part).to_bytes(_LENGTH) + part for part in parts)
     with suppress(OSError):
-        content = _digest(maker, artifacts) + artifacts
+        content = _digest(run, maker, artifacts) + artifacts
         atomic.write_bytes(_file(run), content, Readers(everyone=False))
 
 
@@ -36,7 +37,7 @@ def read(run: RunFolder, maker: str) -> list[bytes]:
         found = os.fstat(file.fileno())
         if found.st_uid == os.getuid() and not found.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
             digest, artifacts = file.read(_DIGEST), file.read()
-            return _parts(artifacts) if digest == _digest(maker, artifacts) else []
+            return _parts(artifacts) if digest == _digest(run, maker, artifacts) else []
     return []
 
 
@@ -47,5 +48,6 @@ def _parts(artifacts: bytes) -> list[bytes]:
     return parts
 
 
-def _digest(maker: str, artifacts: bytes) -> bytes:
-    return hashlib.sha256(maker.encode() + artifacts).digest()
+def _digest(run: RunFolder, maker: str, artifacts: bytes) -> bytes:
+    """A folder keeps its inode when it is renamed, and has the same on every node."""
+    return hashlib.sha256(f"{run.state.stat().st_ino} {maker}".encode() + artifacts).digest()

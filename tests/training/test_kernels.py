@@ -1,6 +1,7 @@
 """`engine.kernels` in whole runs, under each engine."""
 
 import os
+import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -173,16 +174,20 @@ def test_a_run_resumes_with_other_kernels(own):
     assert identity.changed_settings(config("none"), config([f"{own}:right"])) == []
 
 
-@pytest.mark.parametrize("change", ["writable", "owner", "damaged", "torch"])
+@pytest.mark.parametrize("change", ["writable", "owner", "copied", "damaged", "torch"])
 def test_compiled_code_is_loaded_only_if_it_is_the_users_own(change, tmp_path, monkeypatch):
-    run, maker = RunFolder(tmp_path), "torch 2.9"
+    run, maker = RunFolder(tmp_path / "first"), "torch 2.9"
+    run.state.mkdir(parents=True)
     compiled.write(run, maker, [b"some", b"code"])
+    run = RunFolder(run.path.rename(tmp_path / "renamed"))
     assert compiled.read(run, maker) == [b"some", b"code"]
     (file,) = run.state.iterdir()
     if change == "writable":
         file.chmod(0o660)
     elif change == "owner":
         monkeypatch.setattr(os, "getuid", lambda: file.stat().st_uid + 1)
+    elif change == "copied":
+        run = RunFolder(shutil.copytree(run.path, tmp_path / "copy"))
     elif change == "damaged":
         file.write_bytes(file.read_bytes()[:-1])
     else:
