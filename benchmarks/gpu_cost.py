@@ -21,7 +21,7 @@ from transformers.utils import logging
 from benchmarks.counting import inductor, launches
 from benchmarks.counting.cases import CASES, RANK, Case, hollow_model
 from benchmarks.counting.counter import KernelCount
-from benchmarks.counting.trainers import TRAINERS
+from benchmarks.counting.trainers import TRAINERS, adapter_dtype
 
 ROWS, LENGTH = 8, 1024
 _MIB = 2**20
@@ -38,7 +38,7 @@ class Counted:
 
 def count(case: Case, trainer: str, layers: int, rows: int = ROWS, length: int = LENGTH) -> Counted:
     run = KernelCount(pairs=rows * length**2 / 2)
-    model = hollow_model(case, layers, run)
+    model = hollow_model(case, layers, run, adapter_dtype(trainer, case))
     weights = {one.untyped_storage()._cdata for one in model.parameters()}
     forward = TRAINERS[trainer](model, rows, length)
     saved = []

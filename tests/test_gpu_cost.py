@@ -97,6 +97,15 @@ def test_the_launcher_is_counted_well_ahead_of_plain_peft(name):
     assert theirs / ours >= 1.55
 
 
+@pytest.mark.slow
+def test_like_trl_the_fused_rival_does_not_widen_the_inputs_of_a_quantized_base():
+    def cast(name):
+        launches = gpu_cost.count(CASES[name], "fused_peft", 2).launches
+        return sum(one.moved for one in launches if one.name == "_to_copy")
+
+    assert cast("llama-8b-nf4") < cast("llama-8b") / 2
+
+
 def test_scores_are_found_where_they_are_kept():
     case = replace(CASES["gemma-2-9b"], period=1)
 

@@ -52,8 +52,8 @@ CASES = {
 }
 
 
-def hollow_model(case: Case, layers: int, run: HollowRun) -> Any:
-    """The adapter is float32, as PEFT makes it by default and as the launcher keeps it."""
+def hollow_model(case: Case, layers: int, run: HollowRun, trained: torch.dtype) -> Any:
+    """`trained` is the adapter's dtype."""
     import_offline()
     config = AutoConfig.for_model(case.model_type, num_hidden_layers=layers, **case.settings)
     adapter = peft.LoraConfig(
@@ -69,7 +69,7 @@ def hollow_model(case: Case, layers: int, run: HollowRun) -> Any:
             setattr(module, name, run.hollow(one.shape, one.dtype))
         for name, one in list(module.named_parameters(recurse=False)):
             if type(one) is nn.Parameter:
-                values = run.hollow(one.shape, torch.float32 if one.requires_grad else one.dtype)
+                values = run.hollow(one.shape, trained if one.requires_grad else one.dtype)
                 setattr(module, name, nn.Parameter(values, one.requires_grad))
             else:
                 _fill_with_nf4(module, run)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AttentionInterface
 
-from benchmarks.counting.cases import DTYPE
+from benchmarks.counting.cases import DTYPE, Case
 from benchmarks.counting.counter import always_compiled
 from launcher.compat.patching import replaced
 from launcher.engines.engine import blocks
@@ -90,6 +90,11 @@ def fused_peft(model: Any, rows: int, length: int) -> Pass:
 
 
 TRAINERS = {"launcher": launcher, "plain_peft": plain_peft, "fused_peft": fused_peft}
+
+
+def adapter_dtype(trainer: str, case: Case) -> torch.dtype:
+    """PEFT and the launcher keep float32. On a quantized base, TRL casts it to bfloat16."""
+    return DTYPE if case.nf4 and trainer == "fused_peft" else torch.float32
 
 
 def _attention_kernel(name: str) -> Any:
