@@ -46,7 +46,7 @@ class Stream:
     def plan(self, dtype_of: DtypeOf) -> Merged:
         base = self.base
         untied = any(self._parts(names) for name, names in base.ties.items() if name == names[0])
-        merged = Merged({}, [], [], self.exact, untied, probe_seconds=self.probe_seconds)
+        merged = Merged({}, {}, [], self.exact, untied, probe_seconds=self.probe_seconds)
         done: set[str] = set()
         for name, shape in base.shapes.items():
             if fusion := base.fusions.get(name):
@@ -62,10 +62,10 @@ class Stream:
             key = self._output_key(name)
             merged.layout[key] = Spec(dtype_of(name, source.dtype if source else None), shape)
             if source and base.holds(name) and not self._touched(name):
-                merged.light.append(partial(_copy, key, source))
+                merged.light[key] = partial(_copy, key, source)
             else:
                 if self._by_rows(name):
-                    merged.light.append(partial(self.pieces, name, key, True))
+                    merged.light[key] = partial(self.pieces, name, key, True)
                 else:
                     merged.heavy.append(partial(self.pieces, name, key))
                 merged.changing.append(partial(self._apart, Stream.pieces, name, key))
@@ -75,7 +75,7 @@ class Stream:
         for key, source in base.stored.items():
             if key not in done and not self.placement.new_head:
                 merged.layout[key] = Spec(dtype_of(key, source.dtype), source.shape)
-                merged.light.append(partial(_copy, key, source))
+                merged.light[key] = partial(_copy, key, source)
         return merged
 
     def _plan_fusion(self, merged: Merged, fusion: Fusion, dtype_of: DtypeOf) -> None:
@@ -85,7 +85,7 @@ class Stream:
             merged.heavy.append(partial(self._fused_pieces, fusion))
             merged.changing.append(partial(self._apart, Stream._fused_pieces, fusion))
         else:
-            merged.light += [partial(_copy, key, source) for key, source in sources.items()]
+            merged.light |= {key: partial(_copy, key, source) for key, source in sources.items()}
 
     def _apart(self, work: Callable[..., Iterator[Piece]], *arguments: object) -> Iterator[Piece]:
         """Out of turn, which here would leave the layer's other tensors waiting in memory."""

@@ -70,7 +70,7 @@ def plan(model: PeftModel, placement: Placement, dtype_of: DtypeOf, folder: Path
         dtype = source.dtype if source else None if values.is_floating_point() else values.dtype
         layout[key] = Spec(dtype_of(key, dtype), tuple(values.shape))
     changing: list[Task] = [partial(pieces, [key]) for key in after if key in before]
-    return Merged(layout, [], [partial(pieces, after)], state.get, untied, changing, changes)
+    return Merged(layout, {}, [partial(pieces, after)], state.get, untied, changing, changes)
 
 
 def _as_saved(

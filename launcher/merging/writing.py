@@ -18,7 +18,7 @@ import xxhash
 from launcher.artifacts.files import weight_files
 from launcher.errors import RunError
 from launcher.merging.rounding import Sums, require_range, survival
-from launcher.merging.tensors import Buffers, Spec, Stored, blocks, cut, open_weights, raw
+from launcher.merging.tensors import ANEW, Buffers, Spec, Stored, blocks, cut, open_weights, raw
 
 SAMPLED_TENSORS = 24
 Item = TypeVar("Item")
@@ -48,8 +48,8 @@ class Merged:
     """A merged model, still to be computed."""
 
     layout: dict[str, Spec]
-    light: list[Callable[[Buffers], Iterator[Piece]]]
-    """These hold a block of rows at a time, so several run at once."""
+    light: dict[str, Callable[[Buffers], Iterator[Piece]]]
+    """By output key. These hold a block of rows at a time, so several run at once."""
     heavy: list[Task]
     exact: Callable[[str], torch.Tensor | None]
     """A parameter before rounding, by the model's name for it."""
@@ -102,15 +102,21 @@ def sample(merged: Merged) -> list[Sums]:
 
 
 def _measured(merged: Merged, tasks: list[Task]) -> list[Sums]:
-    found, buffers = [], Buffers()
-    for task in tasks:
-        key, _, values, before = next(task())
+    found: dict[int, Sums] = {}
+
+    def measure(number: int, buffers: Buffers) -> None:
+        key, _, values, before = next(tasks[number]())
         if before is not None:
-            rows, sums = blocks(tuple(values.shape))[0], Sums(key)
+            rows, found[number] = blocks(tuple(values.shape))[0], Sums(key)
             exact = cut(values, rows)
-            sums.add(cut(before, rows), exact, exact.to(merged.layout[key].dtype), buffers)
-            found.append(sums)
-    return [sums for sums in found if sums.uu]
+            found[number].add(cut(before, rows), exact, exact.to(merged.layout[key].dtype), buffers)
+
+    if merged.heavy:
+        for number in range(len(tasks)):
+            measure(number, ANEW)
+    else:
+        in_parallel(measure, list(range(len(tasks))))
+    return [sums for _, sums in sorted(found.items()) if sums.uu]
 
 
 def write(
@@ -133,11 +139,19 @@ def write(
                     require_range(key, exact, rounded)
                 advance(rounded.nbytes)
 
-    in_parallel(lambda task, buffers: run(task(buffers), buffers), merged.light)
+    light = [key for key in across_files(targets) if key in merged.light]
+    in_parallel(lambda key, buffers: run(merged.light[key](buffers), buffers), light)
     buffers = Buffers()
     for task in merged.heavy:
         run(task(), buffers)
     return written
+
+
+def across_files(targets: dict[str, Stored]) -> list[str]:
+    """An order in which all files fill at the same pace. A file takes one write at a time."""
+    places = {key: one.place for key, one in targets.items() if isinstance(one.place, tuple)}
+    sizes = {path: path.stat().st_size for path, _ in places.values()}
+    return sorted(places, key=lambda key: places[key][1] / sizes[places[key][0]])
 
 
 def read_back(folder: Path, merged: Merged, written: dict[str, Written]) -> None:

@@ -23,9 +23,7 @@ def test_the_operands_of_a_plain_layer_give_its_output():
     torch.testing.assert_close(layer(inputs), inputs @ (weight + scale * b @ a).T + bias)
 
 
-@pytest.mark.parametrize(
-    "options", [{"use_dora": True}, {"lora_bias": True}, {"bias": "all"}]
-)
+@pytest.mark.parametrize("options", [{"use_dora": True}, {"lora_bias": True}, {"bias": "all"}])
 def test_a_layer_that_does_more_has_no_operands(options):
     adapted = peft.get_peft_model(model(), peft.LoraConfig(target_modules=["first"], **options))
     assert compat.plain_operands(adapted.first) is None

@@ -11,10 +11,12 @@ import sys
 import time
 
 import pytest
+import torch
 
+from launcher.config.merge import MergeConfig
 from launcher.errors import InputError, RunError
 from launcher.merging import output as outputs
-from launcher.merging import stage
+from launcher.merging import stage, tensors, writing
 from launcher.merging.report import REPORT_FILE, read_complete
 from tests.merging import cases
 from tests.test_locks import DVS, WORKS, flock_with
@@ -195,3 +197,10 @@ def test_without_an_atomic_swap_the_earlier_output_is_put_back(lora, tmp_path, m
     assert content(output) == earlier
     assert stage.merge(job)[0].dtype == "float32"
     assert list(tmp_path.glob("*/")) == [output]
+
+
+def test_neighbours_in_the_order_of_writing_lie_in_different_shards(tmp_path):
+    layout = {name: tensors.Spec(torch.float32, (1024,)) for name in "abcdef"}
+    options = MergeConfig.model_construct(max_shard_size=3 * 4096)
+    order = writing.across_files(tensors.create_weights(tmp_path, layout, options))
+    assert [set(order[start : start + 2]) for start in (0, 2, 4)] == [*map(set, ("ad", "be", "cf"))]
