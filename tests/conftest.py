@@ -18,6 +18,8 @@ SHARED_FIXTURES = ("story", "past")
 def pytest_configure(config):
     # The models are tiny, and the ranks that tests start need the other cores.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    # On some CPUs, importing bitsandbytes would fetch this kernel from the hub.
+    os.environ["LOCAL_KERNELS"] = f"kernels-community/quantization-bitsandbytes={os.devnull}"
     # All other tests expect float32 on CPUs, and more ranks than a machine has GPUs.
     if config.option.markexpr != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -270,3 +270,9 @@ def test_on_a_gpu_the_kernels_are_admitted_there(architecture, tmp_path):
         compiler.turn(False)
     assert (failed, failures) == ({}, [])
     assert {"lora", "rms_norm", "rope"} <= set(names)
+
+
+def test_a_users_kernel_is_not_offered_the_layer_that_is_checkpointed(tmp_path):
+    layer, offered = blocks(adapted(tmp_path))[0], []
+    table.fuse(layer, ["mine"], {"mine": offered.append})
+    assert layer.mlp in offered and layer not in offered

@@ -16,6 +16,7 @@ from launcher.compat.torch_modules import bare_copy
 from launcher.models.kernels import compiler
 from launcher.models.kernels.kernel import Kernel
 from launcher.models.precision import rounding
+from launcher.models.tensors import trainable
 from launcher.models.trial import tensors_in
 
 # How many times as far from float32 as the module's own a kernel's half precision may be.
@@ -91,7 +92,7 @@ class _Case:
         random = torch.Generator().manual_seed(self.seed)
         with self._apart(in_float32):
             module = self._copy(random, in_float32)
-            leaves = {name: one for name, one in module.named_parameters() if one.requires_grad}
+            leaves: dict[str, Tensor] = dict(trainable(module))
             inputs: list[Tensor] = []
 
             def like(real: Tensor) -> Tensor:

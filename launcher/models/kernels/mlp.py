@@ -137,13 +137,18 @@ def _through(activation: Activation, grad: Tensor, gate: Tensor) -> Tensor:
     return of_gate
 
 
+def _kept(mask: tuple[Any, ...], dtype: torch.dtype) -> Tensor:
+    rows, columns, p = mask
+    return kept(rows, columns, p, dtype)
+
+
 def _forward(
     gate: Tensor, up: Tensor | None, activation: Activation, dtype: torch.dtype, *mask: Any
 ) -> tuple[Tensor, ...]:
     """The down projection's input, and with a mask also its adapter's."""
     gate, up = _halves(gate, up)
     inner = _active(activation, gate).mul_(up).to(dtype)
-    return (inner, kept(*mask, dtype).mul_(inner)) if mask else (inner,)
+    return (inner, _kept(mask, dtype).mul_(inner)) if mask else (inner,)
 
 
 def _backward(
@@ -159,7 +164,7 @@ def _backward(
     joined, inner = up is None, None
     gate, up = _halves(gate, up)
     if of_dropped is not None:
-        inner = kept(*mask, grad.dtype)
+        inner = _kept(mask, grad.dtype)
         grad = torch.addcmul(grad, inner, of_dropped)
     of_gate = _through(activation, (grad * up).to(gate.dtype), gate)
     active = _active(activation, gate)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 from torch import nn
+from transformers import GradientCheckpointingLayer
 
 from launcher.compat.bitsandbytes import forget_inputs
 from launcher.config.kernels import KERNEL_NAMES
@@ -53,7 +54,8 @@ def _install_all(layer: nn.Module, offer: Offer) -> Iterator[Slot]:
             yield install(kernel, qkv)
         if "forward" in vars(module):  # An earlier kernel's, or someone else's.
             continue
-        if kernel := offer(module):
+        # Activation checkpointing lies in such a layer's own `forward`.
+        if not isinstance(module, GradientCheckpointingLayer) and (kernel := offer(module)):
             yield install(kernel, module)
         elif (rope := rope_of(module)) and (kernel := offer(rope)):
             route(module, rope)
