@@ -47,6 +47,8 @@ class Step(Event):
     """The most bytes that any rank has held since it started."""
     mfu: float | None = None
     """The FLOPs that the step needed, as a share of its GPUs' peak. None if that is not known."""
+    epoch: float | None = None
+    """How many passes over the data are done, such as 1.25."""
 
     @property
     def tokens_per_second(self) -> float:
@@ -55,8 +57,9 @@ class Step(Event):
     @property
     def metrics(self) -> dict[str, float]:
         """The figures, by their names in metrics.jsonl."""
-        names = ("loss", "grad_norm", "learning_rate", "tokens", "seconds", "peak_memory")
-        figures = {name: getattr(self, name) for name in (*names, "tokens_per_second", "mfu")}
+        names = ["loss", "grad_norm", "learning_rate", "tokens", "seconds", "peak_memory"]
+        names += ["tokens_per_second", "mfu", "epoch"]
+        figures = {name: getattr(self, name) for name in names}
         return {name: value for name, value in figures.items() if value is not None}
 
 

@@ -22,7 +22,7 @@ COLUMNS = {
 """The parts of a row, each with the names under which it is found without configuration."""
 _OF_OTHER_TASKS = ("chosen", "rejected", "query", "pos", "neg", "pos_scores", "neg_scores")
 
-LongRows = Literal["truncate", "drop", "refuse"]
+LongRows = Literal["truncate", "drop", "refuse", "split"]
 
 
 def _by_part(columns: dict[str, str]) -> dict[str, str]:
@@ -73,6 +73,8 @@ class DataConfig(Section):
     eval_size: int | float | None = None
     """The fraction (0.05) or number (200) of training rows to hold out for evaluation. Give this or
     `eval`."""
+    max_rows: PositiveInt | None = None
+    """The most rows to take from each source."""
     split_by: Literal["prompt", "row"] = "prompt"
     """Which rows are kept in the same split: all rows with the same prompt (`prompt`), or only
     exact copies (`row`)."""
@@ -88,9 +90,11 @@ class DataConfig(Section):
     ignore_columns: list[str] = Field(default_factory=list)
     """Columns, and fields of chat turns, to leave out whatever they mean, such as `[label,
     messages.loss]`."""
-    template: Literal["alpaca"] | PathOrName | None = None
-    """A Jinja chat template file, or `alpaca`. The default is the model's own template, or `alpaca`
-    if it has none."""
+    system_prompt: str | None = None
+    """The system prompt of the rows that have none."""
+    template: Literal["alpaca", "chatml"] | PathOrName | None = None
+    """A Jinja chat template file, or a template's name. The default is the model's own template, or
+    `alpaca` if it has none."""
     template_options: dict[str, JsonValue] = Field(default_factory=dict)
     """Variables for the chat template, such as `{enable_thinking: false}`. A row's own variables
     take precedence."""

@@ -11,17 +11,18 @@ from launcher.config.schema import Config
 from launcher.config.slurm import Resources, SlurmConfig, split_srun
 
 _NO_GPUS = "is given, but no GPUs are asked for. Set gpus_per_node."
+_EITHER = {
+    "epochs": "steps",
+    "warmup_ratio": "warmup_steps",
+    "evals_per_epoch": "eval_steps",
+    "checkpoints_per_epoch": "checkpoint_steps",
+}
+"""Keys of `train` that say the same in another unit."""
 
 
 def conflicts(config: Config) -> Iterator[Conflict]:
-    train, engine, slurm = config.train, config.engine, config.slurm
-    if train.steps and train.epochs:
-        yield ("train.epochs", "train.steps"), "cannot be given with train.steps. Keep one."
-    if train.keep_best and not (config.data.eval or config.data.eval_size):
-        yield (
-            ("train.keep_best", "data.eval", "data.eval_size"),
-            "needs rows to evaluate on. Give data.eval or data.eval_size.",
-        )
+    engine, slurm = config.engine, config.slurm
+    yield from _train_conflicts(config)
     if engine.offload and engine.type == "ddp":
         yield ("engine.offload", "engine.type"), "needs a sharding engine: zero3 or fsdp."
     if config.model.revision and config.model.name.startswith("/"):
@@ -66,6 +67,43 @@ def conflicts(config: Config) -> Iterator[Conflict]:
         )
 
 
+def _train_conflicts(config: Config) -> Iterator[Conflict]:
+    train = config.train
+    for key, other in _EITHER.items():
+        if getattr(train, key) and getattr(train, other):
+            yield (
+                (f"train.{key}", f"train.{other}"),
+                f"cannot be given with train.{other}. Keep one.",
+            )
+    for key in ("keep_best", "early_stopping"):
+        if getattr(train, key) and not (config.data.eval or config.data.eval_size):
+            yield (
+                (f"train.{key}", "data.eval", "data.eval_size"),
+                "needs rows to evaluate on. Give data.eval or data.eval_size.",
+            )
+    if train.early_stopping and not (train.eval_steps or train.evals_per_epoch):
+        yield (
+            ("train.early_stopping", "train.eval_steps", "train.evals_per_epoch"),
+            "needs evaluations during training. Give train.evals_per_epoch or train.eval_steps.",
+        )
+    if train.min_learning_rate and train.schedule == "constant":
+        yield (
+            ("train.min_learning_rate", "train.schedule"),
+            "is where a decay ends, but train.schedule is constant. Use cosine or linear.",
+        )
+    elif train.min_learning_rate > train.learning_rate:
+        yield (
+            ("train.min_learning_rate", "train.learning_rate"),
+            f"{train.min_learning_rate:g} is above the peak, train.learning_rate: "
+            f"{train.learning_rate:g}. It is a rate, not a fraction of the peak.",
+        )
+    if train.loraplus_ratio and config.adapter.type != "lora":
+        yield (
+            ("train.loraplus_ratio", "adapter.type"),
+            f"is for LoRA's B matrices, but adapter.type is {config.adapter.type}. Leave it out.",
+        )
+
+
 def _federated_conflicts(config: Config) -> Iterator[Conflict]:
     if not (federated := config.federated):
         return
@@ -82,6 +120,12 @@ def _federated_conflicts(config: Config) -> Iterator[Conflict]:
             ("train.keep_best", "federated"),
             "a federation's result is its last round, and all rounds are kept. For a client's "
             "best adapter, set federated.local_eval_size.",
+        )
+    if train.early_stopping:
+        yield (
+            ("train.early_stopping", "federated"),
+            "a federation trains all of its rounds, and keeps each. For a client's best adapter, "
+            "set federated.local_eval_size.",
         )
     if federated.client_ranks and federated.aggregation != "svd":
         yield (

@@ -1,6 +1,6 @@
 """A run's config. Each field is declared once; the reference page is made from this."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     ConfigDict,
@@ -84,8 +84,20 @@ class TrainConfig(Section):
     task](training.md#the-learning-rate)."""
     schedule: Literal["constant", "linear", "cosine"] = "cosine"
     """How the learning rate decays after the warm-up."""
+    min_learning_rate: NonNegativeFloat = 0.0
+    """The rate that `cosine` and `linear` decay towards."""
     warmup_steps: NonNegativeInt = 0
     """The number of steps over which the learning rate rises from zero."""
+    warmup_ratio: float = Field(default=0.0, ge=0, lt=1)
+    """The warm-up as a fraction of all steps, rounded up. Give this or `warmup_steps`."""
+    loraplus_ratio: PositiveFloat | None = None
+    """LoRA+: the B matrices learn at this multiple of the learning rate."""
+    adam_betas: list[Annotated[float, Field(ge=0, lt=1)]] = Field(
+        default=[0.9, 0.999], min_length=2, max_length=2
+    )
+    """AdamW's two decay rates, of the gradient's mean and of its square's."""
+    adam_epsilon: PositiveFloat = 1e-8
+    """The term that AdamW adds to its denominator."""
     weight_decay: NonNegativeFloat = 0.0
     """AdamW's weight decay."""
     max_grad_norm: NonNegativeFloat = 1.0
@@ -95,8 +107,15 @@ class TrainConfig(Section):
     eval_steps: PositiveInt | None = None
     """The number of steps between evaluations. The run also evaluates before training and at the
     end."""
+    evals_per_epoch: PositiveInt | None = None
+    """The number of evaluations in each epoch, the last at its end. Give this or `eval_steps`."""
+    early_stopping: PositiveInt | None = None
+    """End the training after this many evaluations in a row without a lower evaluation loss."""
     checkpoint_steps: PositiveInt | None = None
     """The number of steps between checkpoints, used in place of `checkpoint_interval`."""
+    checkpoints_per_epoch: PositiveInt | None = None
+    """The number of checkpoints in each epoch, the last at its end. They are saved besides those
+    of `checkpoint_interval`. Give this or `checkpoint_steps`."""
     checkpoint_interval: Duration = 600
     """The time between checkpoints. The run also saves one whenever it is asked to stop."""
     keep_checkpoints: PositiveInt = 3

@@ -18,6 +18,8 @@ class TrackersConfig(Section):
     project: str | None = None
     """The name of the W&B project and the MLflow experiment. The default comes from their
     environment variables, or else is `launcher`."""
+    name: str | None = Field(default=None, min_length=1)
+    """The name of the run in W&B and MLflow. The default is the name of the run folder."""
 
     @property
     def names(self) -> list[Tracker]:

@@ -25,6 +25,33 @@ def total_steps(train: TrainConfig, examples: int) -> int:
     return train.steps or max(by_epochs, 1)
 
 
+def warmup_steps(train: TrainConfig, steps: int) -> int:
+    """Of a run of so many steps. A ratio is rounded as by transformers: 0.07 of 100 gives 8."""
+    return train.warmup_steps or math.ceil(steps * train.warmup_ratio)
+
+
+def evaluation_due(train: TrainConfig, examples: int, step: int) -> bool:
+    """Whether the config asks for an evaluation after this step. Step 0 and the last have one."""
+    if step in (0, total_steps(train, examples)):
+        return True
+    return _falls_on(step, train.eval_steps, train.evals_per_epoch, train, examples)
+
+
+def checkpoint_due(train: TrainConfig, examples: int, step: int, late: bool) -> bool:
+    """Whether the config asks for a checkpoint after this step. It is `late` once
+    `checkpoint_interval` has passed."""
+    by_step = _falls_on(step, train.checkpoint_steps, train.checkpoints_per_epoch, train, examples)
+    return by_step or (late and not train.checkpoint_steps)
+
+
+def _falls_on(
+    step: int, every: int | None, per_epoch: int | None, train: TrainConfig, examples: int
+) -> bool:
+    if per_epoch:  # The step completes one of an epoch's equal parts, so there is no drift.
+        return step * per_epoch % steps_per_epoch(train, examples) < per_epoch
+    return every is not None and step % every == 0
+
+
 @lru_cache(maxsize=1)
 def _order(examples: int, seed: int, epoch: int) -> np.ndarray:
     # RandomState's stream, unlike Generator's, is the same in every release of numpy.
