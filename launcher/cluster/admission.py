@@ -4,6 +4,7 @@ import math
 import re
 import shutil
 import sys
+from bisect import bisect_left
 from dataclasses import replace
 
 from launcher import shell
@@ -34,7 +35,7 @@ _BLAMED = {
 }
 """The key to change, by the words of a refusal."""
 _OURS = {
-    "array": "submit one run for each setting",
+    "array": "a sweep section makes an array",
     "clusters": "set slurm.cluster",
     "cpus-per-task": "set cpus_per_task",
     "error": "logs go to the run folder",
@@ -98,6 +99,26 @@ def check_request(config: Config, every: bool = False) -> None:
 
 def is_one_job_too_many(error: Exception) -> bool:
     return bool(_TOO_MANY_JOBS.search(str(error)))
+
+
+def takes(request: JobRequest) -> bool:
+    return (refusal := _refusal(request)) is None or _may_wait(request, refusal)
+
+
+def room(request: JobRequest, wanted: int) -> int:
+    """How many of `wanted` more jobs this user may queue, for a request that the cluster takes.
+
+    Each task of an array counts as a job, also for `--test-only`. So this needs no look into the
+    accounting database, which many sites close. Beyond the largest array, it can only hope.
+    """
+
+    def too_many(count: int) -> bool:
+        return bool(_TOO_MANY_JOBS.search(_refusal(replace(request, array=count)) or ""))
+
+    most = min(wanted, slurm.settings(environment.cluster_for(request.resources)).largest_array)
+    if most < 2 or not too_many(most):
+        return wanted
+    return bisect_left(range(2, most), True, key=too_many) + 1
 
 
 def _admitted(request: JobRequest, name: str) -> tuple[JobRequest, list[str]]:

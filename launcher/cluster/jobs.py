@@ -5,6 +5,7 @@ import runpy
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from launcher.runs.logs import last_lines
 
 
 def queue(request: JobRequest, function: Callable[..., None], *arguments: Any) -> str:
-    """Queue a job that calls the function, and return the job's id."""
+    """Queue a job that calls the function, and return the job's id, or the array's."""
     import submitit
     from submitit.core.utils import FailedJobError, FailedSubmissionError
 
@@ -28,7 +29,10 @@ def queue(request: JobRequest, function: Callable[..., None], *arguments: Any) -
     executor.update_parameters(**scripts.parameters(request))
     try:
         with environment.replaced(environment.for_sbatch(request.resources)):
-            return executor.submit(function, *arguments).job_id
+            if request.array == 1:
+                return executor.submit(function, *arguments).job_id
+            tasks = executor.submit_array([partial(function, *arguments)] * request.array)
+            return tasks[0].job_id.partition("_")[0]
     except (FailedJobError, FailedSubmissionError) as error:
         raise RunError(f"Slurm did not take the job {request.name}: {error}") from None
 

@@ -172,7 +172,7 @@ class SrunRanks:
         # srun passes neither signal on.
         with suppress(slurm.SlurmError):
             for number in (DUMP_STACKS, signal.SIGCONT):
-                slurm.command("scancel", f"--signal={number:d}", os.environ["SLURM_JOB_ID"])
+                slurm.command("scancel", f"--signal={number:d}", slurm.own_id())
 
     def kill(self) -> None:
         self._srun.terminate()  # srun then sends SIGKILL to its tasks

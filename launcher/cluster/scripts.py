@@ -28,6 +28,10 @@ class JobRequest:
     requeue: bool = True
     supervises: bool = False
     """The job's function runs as the batch script, and starts its steps itself."""
+    array: int = 1
+    """With more than one, it is an array of so many tasks."""
+    throttle: int | None = None
+    """How many of those may run at the same time."""
 
 
 def script(request: JobRequest) -> str:
@@ -79,6 +83,9 @@ def parameters(request: JobRequest) -> dict[str, Any]:
             key: ",".join(str(p) for p in parts if p) for key, parts in joined.items() if any(parts)
         },
     }
+    if request.array > 1:
+        limit = f"%{request.throttle}" if request.throttle else ""
+        options["array"] = f"0-{request.array - 1}{limit}"
     if request.after:
         options["kill-on-invalid-dep"] = "yes"
     return {

@@ -90,6 +90,8 @@ class ClusterSettings:
     controller: str
     private: bool
     """Whether users see only their own jobs."""
+    largest_array: int = 1001
+    """How many tasks an array may have. 0 where arrays are turned off."""
 
 
 _settings: dict[tuple[str | None, str | None], ClusterSettings] = {}
@@ -106,8 +108,24 @@ def settings(cluster: str | None = None) -> ClusterSettings:
             found.get("ClusterName", ""),
             found.get("SlurmctldHost[0]", ""),
             "jobs" in found.get("PrivateData", ""),
+            _largest_array(found),
         )
     return _settings[key]
+
+
+def _largest_array(found: dict[str, str]) -> int:
+    limits = re.findall(r"max_array_tasks=(\d+)", found.get("SchedulerParameters", ""))
+    return min(map(int, [found.get("MaxArraySize", "1001"), *limits]))
+
+
+def own_id() -> str:
+    """What names this process's job alone. In an array, that is ARRAY_TASK."""
+    array, task = (os.environ.get(f"SLURM_ARRAY_{name}_ID") for name in ("JOB", "TASK"))
+    return f"{array}_{task}" if array and task else os.environ["SLURM_JOB_ID"]
+
+
+def is_own(job_id: str) -> bool:
+    return "SLURM_JOB_ID" in os.environ and job_id in (os.environ["SLURM_JOB_ID"], own_id())
 
 
 def own_cluster() -> str | None:
@@ -229,7 +247,10 @@ _FIELD, _ROW = "\x1f", "\x1e"
 def listed(
     job_ids: Iterable[str], cluster: str | None = None, mine: bool = False
 ) -> dict[str, ListedJob]:
-    """Those of the jobs that the controller shows. With `mine`, it sends only this user's."""
+    """Those of the jobs that the controller shows. With `mine`, it sends only this user's.
+
+    An id may be ARRAY_TASK. A task has no number of its own until it is about to start.
+    """
     ids = sorted(job_ids)
     # A job says which cluster it is on, so this host's own need not be asked for its name first.
     if cluster and (os.environ.get("SLURM_CONF"), None) not in _settings:
@@ -241,7 +262,10 @@ def listed(
 
 def _squeue(ids: list[str], cluster: str | None, mine: bool) -> dict[str, ListedJob]:
     columns = ",".join(f"{name}:0{_FIELD}" for name in _COLUMNS.split()) + _ROW
-    options = ["--noheader", "--states=all", f"--jobs={','.join(ids)}", f"--Format={columns}"]
+    whole = ",".join(dict.fromkeys(job_id.partition("_")[0] for job_id in ids))
+    options = ["--noheader", "--states=all", f"--jobs={whole}", f"--Format={columns}"]
+    # Without it, the tasks that wait share one line.
+    options += ["--array"] * any("_" in job_id for job_id in ids)
     try:
         text = _on(cluster, "squeue", *options, *["--me"] * mine)
     except SlurmError as error:
@@ -255,9 +279,10 @@ def _squeue(ids: list[str], cluster: str | None, mine: bool) -> dict[str, Listed
             uid, submitted, restarts = map(int, counts)
         except ValueError:
             raise SlurmError(f"squeue's answer cannot be read: {row!r}") from None
-        jobs[job_id] = ListedJob(
-            job_id, handle, where, state, reason, name, log, directory, uid, submitted, restarts
-        )
+        for key in (job_id, handle):
+            jobs[key] = ListedJob(
+                key, handle, where, state, reason, name, log, directory, uid, submitted, restarts
+            )
     if text.strip() and not jobs:  # Some sites put a script of their own in its place.
         raise SlurmError(f"squeue's answer cannot be read: {text[:200]!r}")
     return {job_id: jobs[job_id] for job_id in ids if job_id in jobs}
@@ -275,7 +300,8 @@ class Account:
 
 def accounted(job_id: str, cluster: str | None = None) -> Account | None:
     """The last job that had this id, if it has ended and the cluster keeps accounts."""
-    options = ["--noheader", "--parsable2", "--format=JobIDRaw,State,UID,JobName"]
+    column = "JobID" if "_" in job_id else "JobIDRaw"
+    options = ["--noheader", "--parsable2", f"--format={column},State,UID,JobName"]
     try:
         text = _on(cluster, "sacct", f"--jobs={job_id}", *options)
     except SlurmError as error:
@@ -306,11 +332,8 @@ def requeue(job_id: str) -> None:
 
 
 def _handle(job_id: str) -> str:
-    task = os.environ.get("SLURM_ARRAY_TASK_ID")
-    is_whole_array = (
-        job_id == os.environ.get("SLURM_ARRAY_JOB_ID") == os.environ.get("SLURM_JOB_ID")
-    )
-    return f"{job_id}_{task}" if task and is_whole_array else job_id
+    """One task of an array has the array's own id, which would name all of them."""
+    return own_id() if is_own(job_id) else job_id
 
 
 def node_names() -> list[str]:

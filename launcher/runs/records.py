@@ -110,6 +110,8 @@ class JobOrigin(BaseModel):
     controller: str | None = None
     jobs: dict[str, JobMarks] = Field(default_factory=dict)
     """By id."""
+    sweep: Path | None = None
+    """The sweep that queued the jobs, if one did. They write to its logs."""
     time: float = Field(default_factory=time.time)
 
 
@@ -122,6 +124,8 @@ class Submission(BaseModel):
     """Stages without a Slurm job run in the process that holds the folder's lock."""
     borrowed: str | None = None
     """The job that is the user's own allocation, if any."""
+    shared: bool = False
+    """Whether other trials of a sweep have the same job, which is then not this run's to cancel."""
     origin: JobOrigin | None = None
     known_stages: list[Stage] = Field(default_factory=lambda: list(released.STAGES))
     """The whole table. Earlier submissions may have left logs and records of any of these."""

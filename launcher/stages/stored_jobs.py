@@ -147,6 +147,8 @@ class StoredJobs:
 
     def cancel(self, job_ids: Iterable[str]) -> None:
         """Cancel those that are alive and provably this run's, and leave the rest alone."""
+        if self.submission.shared:
+            return
         ids, found = sorted(job_ids), []
         self.survey.include(self.submission, *ids)
         for job_id in ids:
@@ -157,7 +159,7 @@ class StoredJobs:
 
     def is_this_job(self, job_id: str | None) -> bool:
         """Whether this process is inside that job of the run. Slurm is not asked."""
-        if job_id is None or job_id != os.environ.get("SLURM_JOB_ID") or not self.in_place:
+        if job_id is None or not slurm.is_own(job_id) or not self.in_place:
             return False
         noted = {"SLURM_CLUSTER_NAME": self.origin.cluster}
         if marks := self.origin.jobs.get(job_id):
@@ -165,6 +167,11 @@ class StoredJobs:
             # A job that we queued was told its folder. The user's own has only its name.
             noted["SLURM_JOB_NAME"] = marks.name if job_id == self.submission.borrowed else None
         return all(os.environ.get(name, value) == value for name, value in noted.items() if value)
+
+    def sweep_log(self, job_id: str) -> Path | None:
+        """Where a job that a sweep has queued writes, until it has taken up this run."""
+        sweep = self.origin.sweep
+        return sweep and RunFolder(sweep).logs / f"job-{job_id}.log"
 
     def silence(self) -> float | None:
         """Seconds since the last heartbeat of an attempt that has not ended, if there is one."""
@@ -220,11 +227,11 @@ class StoredJobs:
             raise self._cannot_tell(job_id, why, "Give the command on the cluster that runs it")
 
     def _logs_here(self, job: slurm.ListedJob) -> bool:
-        folder = Path(job.log).parent
+        folder, sweep = Path(job.log).parent, self.origin.sweep
         with suppress(OSError):
-            if folder.samefile(self.run.logs):
+            if folder.samefile(RunFolder(sweep).logs if sweep else self.run.logs):
                 return True
-        return folder == RunFolder(self.origin.folder).logs
+        return folder == RunFolder(sweep or self.origin.folder).logs
 
     def _is_older(self, job: slurm.ListedJob) -> bool:
         return job.submitted <= self.origin.time + _CLOCKS_DIFFER
