@@ -1,0 +1,36 @@
+"""What a trial's folder says of it at one step."""
+
+from typing import Literal
+
+from launcher.runs import metrics
+from launcher.runs.folder import RunFolder
+from launcher.runs.records import Fault
+from launcher.runs.sweep import Trial
+
+Score = float | Literal["due", "failed", "unscored"]
+"""`due` has still to get there, and `unscored` got there without being measured."""
+
+_NOT_ITS_FAULT = ("stop", "lost", "node")
+
+
+def at(run: RunFolder, trial: Trial, step: int | None, metric: str | None) -> Score:
+    """Without a `step`, that of its result."""
+    lines = [line for line in metrics.read(run.metrics) if f"eval_{metric}" in line]
+    found = {line["step"]: line[f"eval_{metric}"] for line in lines}
+    if step in found:
+        return float(found[step])
+    if run.record("train").state == "completed":
+        return float(found[max(found)]) if found else "unscored"
+    fault = failure(run)
+    return "failed" if fault and fault.time != trial.retried else "due"
+
+
+def failure(run: RunFolder) -> Fault | None:
+    """Why its training has failed, unless that says nothing against its settings."""
+    record = run.record("train")
+    fault = record.fault if record.state == "failed" else None
+    return fault if fault and fault.kind not in _NOT_ITS_FAULT else None
+
+
+def has_diverged(fault: Fault) -> bool:
+    return " is not finite" in fault.message
