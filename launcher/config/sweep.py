@@ -1,6 +1,6 @@
 """The `sweep:` section."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 
@@ -47,9 +47,10 @@ class SweepConfig(Section):
     """The held-out metric that ranks the trials, or `none` to pick no winner. The default is
     `loss`, as long as the trials' losses can be compared."""
     max_parallel: PositiveInt | None = None
-    """On Slurm, the most jobs of the sweep that run at once."""
-    trials_per_job: Literal["auto"] | PositiveInt = "auto"
-    """On Slurm, how many trials run side by side in one job, each on its own GPUs."""
+    """The most trials that train at the same time on Slurm. By default the cluster decides."""
+    trials_per_job: PositiveInt | None = None
+    """How many trials train side by side in one Slurm job, each on its own GPUs. By default one, or
+    as many as fill a node where the partition gives whole nodes or you may queue too few jobs."""
 
     @field_validator("halving", mode="before")
     @classmethod

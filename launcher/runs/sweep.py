@@ -45,8 +45,6 @@ class SweepRecord(BaseModel):
     """Why no winner is picked, where the user has not asked for that."""
     examples: dict[str, int] = Field(default_factory=dict)
     """By token cache, the count that the rungs' steps rest on. It may have been an estimate."""
-    max_parallel: int | None = None
-    trials_per_job: int | Literal["auto"] = "auto"
     warnings: list[str] = Field(default_factory=list)
 
     def trial(self, name: str) -> Trial:

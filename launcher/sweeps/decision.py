@@ -66,7 +66,7 @@ def decide(sweep: SweepFolder) -> Decision:
     @cache
     def score(name: str, rung: int) -> Score:
         trial = record.trial(name)
-        return scores.at(sweep.trial(name), trial, _step(trial, rung), record.metric)
+        return scores.at(sweep, trial, _step(trial, rung), record.metric)
 
     return replay(record, score)
 

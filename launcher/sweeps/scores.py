@@ -5,7 +5,7 @@ from typing import Literal
 from launcher.runs import metrics
 from launcher.runs.folder import RunFolder
 from launcher.runs.records import Fault
-from launcher.runs.sweep import Trial
+from launcher.runs.sweep import SweepFolder, Trial
 
 Score = float | Literal["due", "failed", "unscored"]
 """`due` has still to get there, and `unscored` got there without being measured."""
@@ -13,14 +13,17 @@ Score = float | Literal["due", "failed", "unscored"]
 _NOT_ITS_FAULT = ("stop", "lost", "node")
 
 
-def at(run: RunFolder, trial: Trial, step: int | None, metric: str | None) -> Score:
+def at(sweep: SweepFolder, trial: Trial, step: int | None, metric: str | None) -> Score:
     """Without a `step`, that of its result."""
+    run = sweep.trial(trial.name)
     lines = [line for line in metrics.read(run.metrics) if f"eval_{metric}" in line]
     found = {line["step"]: line[f"eval_{metric}"] for line in lines}
     if step in found:
         return float(found[step])
     if run.record("train").state == "completed":
         return float(found[max(found)]) if found else "unscored"
+    if run.is_cancelled() and not sweep.is_cancelled():
+        return "failed"  # The user has taken it out.
     fault = failure(run)
     return "failed" if fault and fault.time != trial.retried else "due"
 
@@ -34,3 +37,12 @@ def failure(run: RunFolder) -> Fault | None:
 
 def has_diverged(fault: Fault) -> bool:
     return " is not finite" in fault.message
+
+
+def why_all_failed(sweep: SweepFolder) -> str:
+    runs = sweep.runs()
+    run = next(filter(failure, runs), None)
+    if not run:
+        return "Every trial was cancelled. Give the same command again to continue."
+    what = "Every trial has failed" if all(map(failure, runs)) else "Every setting has failed"
+    return f"{what}, such as {run.path.name}: {failure(run)}"

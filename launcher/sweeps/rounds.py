@@ -1,0 +1,61 @@
+"""Acting on the decision: a round is the trials that train to one rung, or to their end."""
+
+import math
+
+from launcher.errors import RunError
+from launcher.runs import locks
+from launcher.runs.folder import RunFolder
+from launcher.runs.records import Stage, Submission
+from launcher.runs.sweep import SweepFolder, SweepRecord
+from launcher.stages import claim, requests, table
+from launcher.sweeps import scores
+from launcher.sweeps.decision import decide
+
+_TRAINING = ("prepare", "train")
+
+
+def next_round(sweep: SweepFolder) -> list[RunFolder]:
+    """The trials that must train now, each told where to pause. If none must, `best` is linked."""
+    decision = decide(sweep)
+    sweep.link_best(decision.winner)
+    if decision.failed:
+        raise RunError(scores.why_all_failed(sweep))
+    return [sweep.trial(due.name) for due in decision.due]
+
+
+def sizes(record: SweepRecord) -> list[int]:
+    """How many trials train in each round of a fresh sweep, unless a whole round fails."""
+    settings = len({trial.setting for trial in record.trials})
+    seeds, found = math.ceil(len(record.trials) / settings), [len(record.trials)]
+    for _ in record.rungs:
+        settings = math.ceil(settings / record.factor)
+        found.append(settings * seeds)
+    return found
+
+
+def rounds_left(sweep: SweepFolder) -> list[int]:
+    """The same for the rounds that this sweep has left."""
+    decision = decide(sweep)
+    later = sizes(sweep.record())[decision.rung + 1 :]
+    return [len(decision.due), *later] if decision.due else []
+
+
+def stages_left(run: RunFolder, won: bool) -> list[Stage]:
+    """Only the winner has stages after training."""
+    config = run.config()
+    wanted = (stage for stage in requests.stages(config, run.plan()) if won or stage in _TRAINING)
+    return [stage for stage in wanted if not table.spec(stage).is_done(run, config)]
+
+
+def ready(run: RunFolder, left: list[Stage]) -> Submission:
+    """Make these stages pending. The caller adds their jobs to the submission, and writes it."""
+    with locks.submitting(run):
+        for stage in left:
+            record, log = run.record(stage), run.stage_log(stage)
+            record.state, record.fault = "pending", None
+            record.earlier_attempts = len(record.attempts)
+            record.log_offset = log.stat().st_size if log.exists() else 0
+            run.write(stage, record)
+    later = set(left) - set(_TRAINING)
+    stages = [s for s in requests.stages(run.config(), run.plan()) if later or s in _TRAINING]
+    return claim.submission_of(stages, left)
