@@ -2,15 +2,46 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from pydantic import BaseModel
 
 from launcher.checks import speed
 from launcher.config.fields import format_duration, format_size
 from launcher.config.schema import Config
+from launcher.data.batches import warmup_steps
 from launcher.data.prepare import Summary
 from launcher.runs.plan import Plan, Strategy, Topology
 from launcher.sizing import memory, strategy
+
+
+class Lora(BaseModel):
+    r: int
+    lora_alpha: float
+    scale: float
+    """What the product of A and B is multiplied by."""
+    use_rslora: bool
+    patterns: bool
+    """Whether some modules have a rank or an alpha of their own."""
+
+    @classmethod
+    def of(cls, model: Any) -> "Lora | None":
+        """From the adapted model, since a starting adapter brings its own settings."""
+        adapter = getattr(model, "active_peft_config", None)
+        if not adapter or adapter.peft_type != "LORA":
+            return None
+        return cls(
+            r=adapter.r,
+            lora_alpha=adapter.lora_alpha,
+            scale=adapter.lora_alpha / (math.sqrt(adapter.r) if adapter.use_rslora else adapter.r),
+            use_rslora=adapter.use_rslora,
+            patterns=bool(adapter.rank_pattern or adapter.alpha_pattern),
+        )
+
+    def __str__(self) -> str:
+        text = f"rank {self.r}, alpha {self.lora_alpha:g}, so a scale of {self.scale:.3g}"
+        text += " (rsLoRA)" * self.use_rslora
+        return text + ", except where rank_pattern or alpha_pattern applies" * self.patterns
 
 
 class CheckReport(BaseModel):
@@ -30,14 +61,31 @@ class CheckReport(BaseModel):
     warnings: list[str]
     run_time: speed.RunTime | None = None
     """It is added once the steps are known."""
+    lora: Lora | None = None
+    schedule: str = ""
+    """What becomes of `learning_rate`, in words."""
+
+
+def schedule_in_words(config: Config, steps: int) -> str:
+    train = config.train
+    parts = [f"{train.schedule} decay to {train.min_learning_rate:g}"]
+    if train.schedule == "constant":
+        parts = ["constant"]
+    if config.federated:  # Clients differ in their number of steps.
+        parts[0] += " in each round"
+    elif warmup := warmup_steps(train, steps):
+        parts[0] += f" after {warmup:,} step{'s' * (warmup > 1)} of warm-up"
+    if train.loraplus_ratio:
+        parts.append(f"LoRA+ gives the B matrices {train.learning_rate * train.loraplus_ratio:g}")
+    return "; ".join(parts)
 
 
 def plan_warnings(config: Config, report: CheckReport) -> Iterator[str]:
     """What is allowed, but seldom meant."""
     train, topology = config.train, report.topology
-    if train.warmup_steps >= report.steps:
+    if (warmup := warmup_steps(train, report.steps)) >= report.steps:
         yield (
-            f"train.warmup_steps: the warm-up of {train.warmup_steps} steps lasts for all of the "
+            f"{train.warmup_key}: the warm-up of {warmup} steps lasts for all of the "
             f"run's {report.steps}."
         )
     if config.merge and not config.merges:

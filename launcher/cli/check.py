@@ -51,6 +51,8 @@ def _lines(report: "CheckReport", brief: bool) -> Iterator[tuple[str, str]]:
         "Trains",
         f"{size.trainable:,} trainable parameters ({size.trainable / size.parameters:.2%})",
     )
+    if report.lora:
+        yield "LoRA", str(report.lora)
     if report.plan.targets:
         yield from targets.lines(report.plan.targets, size.parameters, bool(report.plan.init_from))
     yield "Examples", f"{about}{data.examples:,} to train on, {data.eval_examples:,} held out"
@@ -67,7 +69,7 @@ def _lines(report: "CheckReport", brief: bool) -> Iterator[tuple[str, str]]:
     yield "Batch", f"global batch size {report.global_batch_size:,}, over all ranks"
     if report.plan.batching:
         yield "Batching", str(report.plan.batching)
-    yield "Rate", f"{report.learning_rate:g}"
+    yield "Rate", ", ".join(filter(None, [f"{report.learning_rate:g}", report.schedule]))
     devices = "GPUs" if topology.gpus else "CPUs"
     yield (
         "Ranks",

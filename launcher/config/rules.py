@@ -11,7 +11,7 @@ from launcher.config.schema import Config
 from launcher.config.slurm import Resources, SlurmConfig, split_srun
 
 _NO_GPUS = "is given, but no GPUs are asked for. Set gpus_per_node."
-_EITHER = {
+EITHER = {
     "epochs": "steps",
     "warmup_ratio": "warmup_steps",
     "evals_per_epoch": "eval_steps",
@@ -69,7 +69,7 @@ def conflicts(config: Config) -> Iterator[Conflict]:
 
 def _train_conflicts(config: Config) -> Iterator[Conflict]:
     train = config.train
-    for key, other in _EITHER.items():
+    for key, other in EITHER.items():
         if getattr(train, key) and getattr(train, other):
             yield (
                 (f"train.{key}", f"train.{other}"),

@@ -128,6 +128,10 @@ class TrainConfig(Section):
     hang_timeout: Duration = 1800
     """A rank that makes no progress for this long counts as hung."""
 
+    @property
+    def warmup_key(self) -> str:
+        return "train.warmup_ratio" if self.warmup_ratio else "train.warmup_steps"
+
 
 class EngineConfig(Section):
     """How training is distributed over devices. Nothing here changes the result."""

@@ -17,6 +17,7 @@ Part = Literal["weight", "exp_avg", "exp_avg_sq"]
 MOMENTS: tuple[Part, Part] = ("exp_avg", "exp_avg_sq")
 Source = Callable[[str, Part], Tensor]
 """Gives a whole tensor for the name of a trainable parameter."""
+_LORAPLUS_EMBEDDING_RATE = 1e-6
 
 
 class ProximalTerm(NamedTuple):
@@ -66,13 +67,35 @@ class Engine(Protocol):
 
 def adamw(module: nn.Module, train: TrainConfig) -> torch.optim.AdamW:
     """A model's own norms and biases do not decay, as in transformers' Trainer."""
-    by_decay: dict[float, list[nn.Parameter]] = {}
+    alike: dict[tuple[float, float], list[nn.Parameter]] = {}
     full = is_full(module)
-    for parameter in trainable(module).values():
-        spared = full and len(whole_shape(parameter)) < 2
-        by_decay.setdefault(0.0 if spared else train.weight_decay, []).append(parameter)
-    groups = [{"params": members, "weight_decay": decay} for decay, members in by_decay.items()]
-    return torch.optim.AdamW(groups, lr=train.learning_rate, fused=True)
+    for name, parameter in trainable(module).items():
+        dimensions = len(whole_shape(parameter))
+        decay = 0.0 if full and dimensions < 2 else train.weight_decay
+        alike.setdefault((decay, _rate_factor(name, dimensions, train)), []).append(parameter)
+    groups = [
+        {"params": members, "weight_decay": decay, "rate_factor": factor}
+        for (decay, factor), members in alike.items()
+    ]
+    first, second = train.adam_betas
+    return torch.optim.AdamW(
+        groups, lr=train.learning_rate, betas=(first, second), eps=train.adam_epsilon, fused=True
+    )
+
+
+def _rate_factor(name: str, dimensions: int, train: TrainConfig) -> float:
+    """LoRA+, with the groups of PEFT's `create_loraplus_optimizer`."""
+    if not train.loraplus_ratio:
+        return 1.0
+    if "lora_embedding_" in name:
+        return _LORAPLUS_EMBEDDING_RATE / train.learning_rate
+    return train.loraplus_ratio if "lora_B" in name or dimensions == 1 else 1.0
+
+
+def set_rate(groups: list[dict[str, Any]], learning_rate: float) -> None:
+    """ZeRO replaces the parameters of `adamw`'s groups with flat ones, and keeps the other keys."""
+    for group in groups:
+        group["lr"] = learning_rate * group["rate_factor"]
 
 
 def blocks(module: nn.Module) -> list[nn.Module]:

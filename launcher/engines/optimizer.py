@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from launcher.compat.torch import multiply_all
 from launcher.config.schema import TrainConfig
 from launcher.distributed.world import World
-from launcher.engines.engine import MOMENTS, Part, adamw
+from launcher.engines.engine import MOMENTS, Part, adamw, set_rate
 from launcher.models.tensors import trainable
 
 
@@ -46,8 +46,7 @@ class Optimizer:
         norm = math.sqrt(squared.item() / self.replicas) / scale
         if math.isfinite(norm):
             multiply_all(gradients, min(1, self.max_norm / (norm + 1e-6)) / scale)
-            for group in self.adamw.param_groups:
-                group["lr"] = learning_rate
+            set_rate(self.adamw.param_groups, learning_rate)
             self.adamw.step()
         self.adamw.zero_grad()
         return norm

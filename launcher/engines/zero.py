@@ -29,6 +29,7 @@ from launcher.engines.engine import (
     blocks,
     language_model,
     move_buffers,
+    set_rate,
     share,
 )
 from launcher.engines.zero_settings import deepspeed_config
@@ -107,8 +108,7 @@ class Zero:
             gradient.add_(distance.to(gradient), alpha=proximal.strength * scale)
 
     def step(self, learning_rate: float, scale: float) -> float:
-        for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate
+        set_rate(self.optimizer.param_groups, learning_rate)
         self.engine.step()
         return float(self.engine.get_global_grad_norm())
 

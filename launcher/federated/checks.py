@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from launcher.config.schema import Config
-from launcher.data.batches import total_steps
+from launcher.data.batches import total_steps, warmup_steps
 from launcher.data.cache import Prepared
 from launcher.data.client_files import names
 from launcher.errors import InputError, did_you_mean
@@ -89,9 +89,9 @@ def plan_warnings(
         )
     smallest = min(everyone, key=lambda client: len(client.train))
     steps = total_steps(local_training(config, smallest, 1), len(smallest.train))
-    if config.train.warmup_steps >= steps:
+    if warmup_steps(config.train, steps) >= steps:
         yield (
-            f"train.warmup_steps: each client warms up anew in each round, and client "
+            f"{config.train.warmup_key}: each client warms up anew in each round, and client "
             f"{smallest.name} takes only {steps} steps."
         )
     first: dict[str, str] = {}

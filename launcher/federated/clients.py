@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from launcher.config.federated import FederatedConfig
 from launcher.config.schema import Config, TrainConfig
-from launcher.data.batches import steps_per_epoch, total_steps
+from launcher.data.batches import total_steps
 from launcher.data.cache import Examples, row_ends
 from launcher.data.client_files import names
 from launcher.data.mixing import up_to
@@ -100,7 +100,7 @@ def local_training(config: Config, client: Client, number: int) -> TrainConfig:
             "epochs": settings(config).local_epochs,
             # The first round orders the rows as an ordinary run does, and each later one anew.
             "seed": (train.seed + (number - 1) * 2**40) % 2**63,
-            "eval_steps": train.eval_steps or steps_per_epoch(train, len(client.train)),
+            "evals_per_epoch": None if train.eval_steps else train.evals_per_epoch or 1,
             "keep_best": bool(len(client.held_out)),
         }
     )

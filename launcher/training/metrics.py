@@ -1,6 +1,7 @@
 """One line for each step and one for each evaluation, in metrics.jsonl and in the log."""
 
 import json
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,13 +30,16 @@ class MetricsPrinter:
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Step):
-            figures = [f"loss {event.loss:.4f}", f"{event.tokens_per_second:.0f} tokens/s"]
+            figures = [] if event.epoch is None else [f"epoch {event.epoch:.2f}"]
+            figures += [f"loss {event.loss:.4f}", f"rate {event.learning_rate:.3g}"]
+            figures += [f"grad norm {event.grad_norm:.3g}"]
+            figures += [f"{event.tokens_per_second:.0f} tokens/s"]
             figures += [] if event.mfu is None else [f"MFU {event.mfu:.0%}"]
         elif isinstance(event, Evaluated):
             figures = [f"{name} {value:.4f}" for name, value in event.metrics.items()]
         else:
             return
-        parts = [f"step {event.step}/{self.steps}", *figures, self.label]
+        parts = [time.strftime("%F %T"), f"step {event.step}/{self.steps}", *figures, self.label]
         print("  ".join(filter(None, parts)), flush=True)
 
 

@@ -88,7 +88,7 @@ class WandB:
             project=run.config().trackers.project or os.environ.get("WANDB_PROJECT", "launcher"),
             id=self.cursor.id,
             resume="allow",
-            name=os.environ.get("WANDB_NAME", run.path.name),
+            name=run.config().trackers.name or os.environ.get("WANDB_NAME", run.path.name),
             dir=os.environ.get("WANDB_DIR", run.logs),
             config=_settings(run),
             settings=wandb.Settings(symlink=False),  # Its links replace whatever has their names.
@@ -139,7 +139,7 @@ class MLflow:
             else:
                 default = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "launcher"
                 mlflow.set_experiment(project or default)
-            tracked = mlflow.start_run(run_name=run.path.name)
+            tracked = mlflow.start_run(run_name=run.config().trackers.name or run.path.name)
         self.id = tracked.info.run_id
         run.write("mlflow", Cursor(id=self.id))
         self.reached = {metric.key: metric.step for metric in tracked.to_proto().data.metrics}
