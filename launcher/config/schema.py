@@ -21,6 +21,7 @@ from launcher.config.kernels import KERNEL_NAMES, KEY, KernelChoice
 from launcher.config.merge import MergeConfig
 from launcher.config.series import EvaluateOrSwitch, RetrainConfig
 from launcher.config.slurm import SlurmConfig
+from launcher.config.sweep import SweepConfig
 from launcher.config.task_types import AnyTask
 from launcher.config.trackers import TrackersConfig
 from launcher.plugins import Plugin, pin
@@ -191,6 +192,8 @@ class Config(Section):
     evaluate: EvaluateOrSwitch = None
     """`true`, or a mapping of options, compares the result with its base. `retrain` always does."""
     retrain: RetrainConfig = RetrainConfig()
+    sweep: SweepConfig | None = None
+    """Makes `submit` run [many trials](sweeps.md), and pick the best."""
     trackers: TrackersConfig = TrackersConfig()
     callbacks: list[Reference] = Field(default_factory=list)
     """Your functions, each as `file.py:name`. Each is called with every training event."""
