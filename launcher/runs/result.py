@@ -8,7 +8,7 @@ from launcher.artifacts.damage import first_damage
 from launcher.errors import InputError
 from launcher.manifest import Survey
 from launcher.migrations import results as earlier
-from launcher.runs import checksums, metrics
+from launcher.runs import checksums, delivery
 from launcher.runs.folder import RunFolder
 
 
@@ -54,11 +54,9 @@ def _is_from_no_checkpoint(run: RunFolder) -> bool:
         config = run.config()
         if config.federated:
             return checksums.agree(run.rounds.adapter(config.federated.rounds), weights) is False
-        lines = metrics.read(run.metrics)
-        step = max(line["step"] for line in lines)
-        losses = [(one["eval_loss"], one["step"]) for one in lines if "eval_loss" in one]
-        if config.train.keep_best:
-            step = min((one for one in losses if one[1]), default=(0, step))[1]
+        if not (made := run.read(delivery.RECORD, delivery.Delivery) or delivery.from_metrics(run)):
+            return False
+        step = made.step
         # Had that checkpoint been damaged, another would have taken its place.
         steps = [step, *(other for other in run.checkpoint_steps() if other != step)]
         verdicts = (checksums.agree(run.checkpoints / f"step-{one}", weights) for one in steps)

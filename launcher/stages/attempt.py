@@ -8,7 +8,7 @@ from collections.abc import Callable
 from launcher.cluster.ranks import Death, Ranks
 from launcher.cluster.watch import HangWatch, TimeLimit
 from launcher.config.schema import Config
-from launcher.runs import faults, logs, metrics
+from launcher.runs import faults, length, logs, metrics
 from launcher.runs.attempts import Mailbox
 from launcher.runs.folder import RunFolder
 from launcher.runs.records import Attempt, Fault
@@ -49,7 +49,7 @@ def supervise(
         death = ranks.first_death()
     finally:
         ranks.kill()
-    if run.exists() and run.holds(run.result):
+    if run.exists() and length.is_trained(run):
         return None
     fault = hang or _cause(run, attempt, mailbox, death, stop or reason_to_stop())
     log = run.rank_log(attempt.number, fault.rank or 0)

@@ -14,7 +14,7 @@ from launcher import forked
 from launcher.config.loading import Loaded
 from launcher.config.schema import Config
 from launcher.errors import InputError
-from launcher.runs import identity, locks, warnings
+from launcher.runs import identity, length, locks, pausing, warnings
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Plan, Topology
 from launcher.runs.records import Stage, Submission
@@ -84,6 +84,7 @@ def claimed(
         left = [stage for stage in stages if not table.spec(stage).is_done(run, loaded.config)]
         if left:
             run.cancel_marker.unlink(missing_ok=True)
+            pausing.lift(run)
             if "train" in left and not (run.saved_step() or run.result.exists()):
                 _begin_again(run, loaded.config, plan)
             run.store(loaded.config, plan)
@@ -108,6 +109,8 @@ def submission_of(stages: list[Stage], left: list[Stage]) -> Submission:
 
 def _begin_again(run: RunFolder, config: Config, plan: Plan) -> None:
     repairs.forget_metrics(run)
+    pausing.forget(run)
+    length.withdraw_finish(run)
     with contextlib.suppress(InputError):  # There is no earlier run to compare with.
         changes = identity.changed_settings(run.config(), config)
         if changes or identity.changed_content(run.plan(), plan):

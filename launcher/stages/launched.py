@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from launcher.cluster import environment
 from launcher.cluster.topology import launched
 from launcher.config.loading import Loaded
+from launcher.runs import length
 from launcher.runs.attempts import Mailbox
 from launcher.runs.folder import RunFolder
 from launcher.runs.records import Attempt, Fault
@@ -110,7 +111,7 @@ def _await_cancel(run: RunFolder, rank: Rank) -> None:
 
 
 def _fault(run: RunFolder, attempt: Attempt) -> Fault | None:
-    if run.result.exists():
+    if length.is_trained(run):
         return None
     return next(
         iter(Mailbox.of(run, attempt.number).faults()), Fault(kind="stop", message="stopped")

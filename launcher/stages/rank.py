@@ -27,7 +27,7 @@ from launcher.compat import needless
 from launcher.distributed import network
 from launcher.distributed.control import Control
 from launcher.errors import InputError, RunError
-from launcher.runs import faults, reserve
+from launcher.runs import faults, pausing, reserve
 from launcher.runs.attempts import Mailbox
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Topology
@@ -77,8 +77,12 @@ class Rank:
             needless.import_transformers()
             from launcher.stages.worker import train
 
-        if not train(self.run, world, self.control) and self.control.stop_signal:
+        if train(self.run, world, self.control):
+            return
+        if self.control.stop_signal:
             self._report_stop()
+        elif world.main and (paused := pausing.reached(self.run)):
+            self._report(paused)
 
     @contextlib.contextmanager
     def reporting(self) -> Iterator[None]:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from launcher import atomic
 from launcher.errors import InputError
 from launcher.privacy import Readers
-from launcher.runs import metrics, result, stored
+from launcher.runs import delivery, length, metrics, result, stored
 from launcher.runs.folder import RunFolder, Settings, Setup
 from launcher.runs.records import StageRecord
 
@@ -14,6 +14,8 @@ from launcher.runs.records import StageRecord
 def result_to_replace(run: RunFolder) -> str | None:
     """Why the run's result has to be published again. Raises where that cannot be done."""
     folder, record = run.result, run.read("train", StageRecord)
+    if length.is_extending(run):
+        return None
     if not os.path.lexists(folder):
         if not (record and record.state == "completed"):
             return None
@@ -49,7 +51,10 @@ def _may_have_published(run: RunFolder, record: StageRecord) -> bool:
     if record.state == "completed":
         return True
     setup, ended_early = run.read("setup", Setup), record.attempts and record.attempts[-1].fault
-    return bool(setup and (setup.stopped_by or run.saved_step() >= setup.steps) and not ended_early)
+    at_the_end = run.read(delivery.RECORD, delivery.Delivery) or (
+        setup and run.saved_step() >= setup.steps
+    )
+    return bool(at_the_end and not ended_early)
 
 
 def mend(run: RunFolder) -> None:
@@ -70,7 +75,7 @@ def mend(run: RunFolder) -> None:
         if os.path.lexists(run.config_file):
             run.set_aside(run.config_file)
         atomic.write_text(run.config_file, run.settings().text)
-    if not run.result.exists():
+    if not length.is_trained(run):
         return
     if result_to_replace(run):
         run.set_aside(run.result)
@@ -81,7 +86,8 @@ def mend(run: RunFolder) -> None:
 
 def forget_metrics(run: RunFolder) -> None:
     """Those of attempts that saved nothing. The settings may have changed since."""
-    stored.remove(run.record_file("setup"))
+    for name in ("setup", delivery.RECORD):
+        stored.remove(run.record_file(name))
     if run.metrics.exists():
         if len(metrics.read(run.metrics)) == len(run.metrics.read_bytes().splitlines()):
             run.metrics.unlink()

@@ -17,7 +17,7 @@ from launcher.config.schema import Config
 from launcher.config.side_jobs import SideJob
 from launcher.errors import InputError
 from launcher.merging import report as merge_report
-from launcher.runs import result
+from launcher.runs import length, result
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Plan
 from launcher.runs.records import Stage
@@ -91,7 +91,7 @@ def _train_request(job: JobRequest, config: Config, report: "CheckReport") -> Jo
 
 
 def _is_trained(run: RunFolder, config: Config) -> bool:
-    return completed(run, "train") and run.result.exists()
+    return completed(run, "train") and length.is_trained(run)
 
 
 def _check_data(run: RunFolder) -> None:
@@ -146,6 +146,8 @@ def _evaluate_request(job: JobRequest, config: Config, report: "CheckReport") ->
 
 def _has_scored(stage: Stage, run: RunFolder, config: Config) -> bool:
     """A result that is published again is the one that was scored."""
+    if length.is_extending(run):
+        return False
     return completed(run, "train", stage) and run.config().evaluate == config.evaluate
 
 

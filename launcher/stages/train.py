@@ -16,7 +16,7 @@ from launcher.cluster import slurm
 from launcher.cluster.ranks import LocalRanks, LogPath, Ranks, SrunRanks
 from launcher.cluster.watch import TimeLimit
 from launcher.config.slurm import Resources, SlurmConfig
-from launcher.runs import metrics, reserve
+from launcher.runs import length, metrics, pausing, reserve
 from launcher.runs.attempts import Mailbox
 from launcher.runs.folder import RunFolder, Setup
 from launcher.runs.plan import Topology
@@ -53,7 +53,9 @@ def train(
     with noting_stop_signals() as received, contextlib.ExitStack() as stack:
         if job:
             stack.enter_context(own_job.requeued_at_once(run, job, received))
-        while not run.result.exists():
+        while not length.is_trained(run):
+            if paused := pausing.reached(run):
+                return StageOutcome("stopped", paused)
             if stuck := _no_progress(run, config.train.retries):
                 return StageOutcome("failed", stuck)
             attempt = begin_attempt(run, topology, nodes, job)
@@ -100,6 +102,8 @@ def end_attempt(run: RunFolder, fault: Fault | None, received: Received) -> Stag
     taken = job is not None and (job.state != "RUNNING" or job.preempted)
     if job and fault and taken and fault.kind not in ("input", "error", "memory"):
         fault = Fault(kind="stop", message=_TAKEN[job.preempted])
+    paused = fault and pausing.reached(run)
+    fault = paused or fault
     attempt.ended, attempt.fault = time.time(), fault
     run.write("train", record)
     _say_peak_memory(run)
@@ -112,6 +116,8 @@ def end_attempt(run: RunFolder, fault: Fault | None, received: Received) -> Stag
         return StageOutcome("failed", late[0].model_copy(update={"advice": advice}))
     _say(f"attempt {attempt.number} ended at step {run.saved_step()}: {fault}")
 
+    if paused:
+        return StageOutcome("stopped", paused)
     if run.is_cancelled():
         return StageOutcome("stopped", Fault(kind="stop", message="cancelled", advice=RESUME))
     no_way_out = fault.kind == "memory" and not out_of_memory.next_strategy(run, attempt)

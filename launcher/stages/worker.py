@@ -13,7 +13,8 @@ from launcher.distributed.main_rank import on_main, warn
 from launcher.distributed.world import World
 from launcher.errors import InputError, RunError
 from launcher.federated.stage import federate
-from launcher.runs import warnings
+from launcher.runs import delivery, length, warnings
+from launcher.runs.delivery import Delivery
 from launcher.runs.folder import RunFolder, Setup
 from launcher.runs.plan import Plan
 from launcher.training.adapter import WEIGHTS
@@ -23,11 +24,12 @@ from launcher.training.checkpoint_files import CheckpointRecord
 from launcher.training.checkpoints import Checkpoints, TrainState
 from launcher.training.failures import no_gradient
 from launcher.training.model import ModelFormat
+from launcher.training.stopping import StopRules
 
 
 def train(run: RunFolder, world: World, control: Control) -> bool:
-    """True once the result is there; False if a signal stopped the run, after it was saved."""
-    if on_main(world, lambda: run.result.exists()):
+    """True once the result is there; False if a signal or a pause stopped the run, once saved."""
+    if on_main(world, lambda: length.is_trained(run)):
         return True
     config = run.config()
     callbacks = Callbacks() if config.callbacks else None
@@ -51,7 +53,10 @@ def _train(
     if config.federated:
         return federate(run, data, loop, world)
     loop.callbacks = callbacks
+    loop.rules = on_main(world, lambda: StopRules.read(run, config.train.early_stopping))
     progress = loop.checkpoints.resume(config.train.keep_best, bool(callbacks))
+    if progress.step <= loop.rules.extended_at:
+        progress.stopped_by = None
     if progress.step > loop.steps:
         raise InputError(
             f"train: this run has done {progress.step} steps, more than the {loop.steps} asked for."
@@ -64,8 +69,13 @@ def _train(
 
     def finish() -> None:
         record = _result(loop.checkpoints, progress, config.train, world)
+        made = Delivery(step=record.step, last_step=progress.step, ended_by=loop.ended_by(progress))
+        if made.early_end:
+            print(made.early_end, flush=True)
         if progress.stopped_by:
             _note_stop(run, progress)
+        # Before the result appears, which would otherwise not be believed with steps left to do.
+        run.write(delivery.RECORD, made)
         contents, checkpoint = loop.checkpoints.contents, loop.checkpoints.folder(record.step)
         companions = data.tokenizer_folder, plan.model.path, data.stop_token_ids
         if isinstance(contents, ModelFormat):
@@ -84,7 +94,6 @@ def _note_stop(run: RunFolder, progress: TrainState) -> None:
     setup = run.read("setup", Setup)
     assert setup
     run.write("setup", setup.model_copy(update={"stopped_by": progress.stopped_by}))
-    print(f"the callback {progress.stopped_by} ended training at step {progress.step}", flush=True)
 
 
 def _start_file(run: RunFolder, config: Config, plan: Plan) -> Path:

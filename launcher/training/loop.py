@@ -11,7 +11,14 @@ import torch
 from torch import Tensor
 
 from launcher.config.schema import TrainConfig
-from launcher.data.batches import step_examples, steps_per_epoch, total_steps
+from launcher.data.batches import (
+    checkpoint_due,
+    evaluation_due,
+    step_examples,
+    steps_per_epoch,
+    total_steps,
+    warmup_steps,
+)
 from launcher.data.cache import Examples
 from launcher.distributed.control import Control
 from launcher.distributed.main_rank import on_main
@@ -19,6 +26,7 @@ from launcher.distributed.world import World
 from launcher.engines.engine import Engine, ProximalTerm
 from launcher.errors import InputError
 from launcher.events import Evaluated, Listener, Saved, Step, emit
+from launcher.runs import pausing
 from launcher.tasks.task import Task
 from launcher.training.callbacks import Callbacks
 from launcher.training.checkpoints import Checkpoints, TrainState
@@ -26,6 +34,7 @@ from launcher.training.failures import not_finite
 from launcher.training.passes import Passes, Stopped
 from launcher.training.peak_memory import peak_memory
 from launcher.training.schedule import learning_rate
+from launcher.training.stopping import StopRules
 from launcher.training.utilization import FlopMeter
 
 LOSS_SCALE_STEPS = 500
@@ -49,6 +58,7 @@ class Loop:
     meter: FlopMeter | None = None
     proximal: ProximalTerm | None = None
     callbacks: Callbacks | None = None
+    rules: StopRules | None = None
     stopping: bool = False
     """Whether the ranks have agreed to stop."""
     save_due: bool = False
@@ -56,6 +66,8 @@ class Loop:
     save_requested: bool = False
     """Whether a callback does."""
     saved_at: float = 0.0
+    finish_seen: bool = False
+    """Whether rank 0 has told the others of `finish`. It takes effect after a step."""
     peak_memory: int = 0
     """Of the fullest rank, when the ranks last agreed."""
     seconds_at_peak: float = math.nan
@@ -86,20 +98,36 @@ class Loop:
         self.task.start(self.passes.outputs, needed, file, self.world)
 
     def run(self, progress: TrainState) -> bool:
-        """Train from `progress` on. False if a signal stopped that, after saving."""
+        """Train from `progress` on. False if a signal or a pause stopped that, after saving."""
         self.saved_at = time.monotonic()
         while True:
             self.call_back(progress)
+            figures = None
             if self._evaluation_due(progress) and not self.stopping:
-                self.evaluate(progress)
+                figures = self.evaluate(progress)
                 self.call_back(progress)
+            self._evaluate_for_pause(progress.step, figures)
             last = self._is_last(progress)
-            if last or self.stopping or self._checkpoint_due(progress):
+            paused = bool(self.rules and self.rules.pauses(progress.step))
+            if last or paused or self.stopping or self._checkpoint_due(progress):
                 self._save(progress)
             if last or self.stopping:
                 return last and not self._evaluation_due(progress)
-            if not progress.stopped_by:  # A callback may stop when it hears of the checkpoint.
-                self._step(progress)
+            if progress.stopped_by:  # A callback may stop when it hears of the checkpoint.
+                continue
+            if paused:
+                return False
+            self._step(progress)
+
+    def ended_by(self, progress: TrainState) -> str | None:
+        """What makes this step the last, though the run's length has more."""
+        if progress.stopped_by:
+            return f"the callback {progress.stopped_by}"
+        if not self.rules or progress.step == self.steps or not self._has_trained(progress):
+            return None
+        if self.rules.is_out_of_patience(progress):
+            return "early stopping"
+        return "`finish`" if self.rules.finishing else None
 
     def call_back(self, progress: TrainState) -> None:
         """Give the callbacks the events since the last call. All ranks learn what they ask for."""
@@ -109,8 +137,7 @@ class Loop:
         requests = on_main(self.world, deliver)
         self.save_requested |= "save" in requests
         if "stop" in requests and not self._is_last(progress):
-            # With a warm-up, the rate of step 1 is zero.
-            if progress.step <= bool(self.train.warmup_steps):
+            if not self._has_trained(progress):
                 raise InputError(
                     f"callbacks: {requests['stop']} stopped training at step {progress.step}, "
                     "before any weight had changed, so there is no result."
@@ -152,10 +179,13 @@ class Loop:
         if self.scales_loss and step % LOSS_SCALE_STEPS == 0:
             progress.loss_scale *= 2
         progress.step, progress.had_gradient = step, progress.had_gradient or norm > 0
+        if self.rules and self.finish_seen:
+            self.rules.finishing = True
         tokens = sum(map(sum, work.samples.lengths))
         seconds = time.perf_counter() - started
         event = Step(
             step=step,
+            epoch=step / steps_per_epoch(self.train, len(self.examples)),
             loss=loss,
             grad_norm=norm,
             learning_rate=rate,
@@ -166,16 +196,30 @@ class Loop:
         )
         emit(event, *self.listeners)
 
-    def evaluate(self, progress: TrainState) -> None:
+    def evaluate(self, progress: TrainState) -> dict[str, float] | None:
         """If it is interrupted, it leaves no trace, and is done again on resume."""
-        try:
-            parts, weights = self.score(progress.step)
-        except Stopped:
+        if figures := self._figures(progress.step):
+            progress.eval_losses[progress.step] = figures["eval_loss"]
+            emit(Evaluated(step=progress.step, metrics=figures), *self.listeners)
+        return figures
+
+    def _evaluate_for_pause(self, step: int, known: dict[str, float] | None) -> None:
+        if not (self.rules and self.rules.lacks_evaluation(step)):
             return
+        figures = {} if self.held_out is None else known
+        if figures is None and not self.stopping:
+            figures = self._figures(step)
+        if figures is not None:
+            on_main(self.world, partial(pausing.note, self.rules.run, step, figures))
+            self.rules.noted.add(step)
+
+    def _figures(self, step: int) -> dict[str, float] | None:
+        try:
+            parts, weights = self.score(step)
+        except Stopped:
+            return None
         figures = {name: math.fsum(values) / sum(weights) for name, values in parts.items()}
-        progress.eval_losses[progress.step] = figures["loss"]
-        named = {f"eval_{name}": figures[name] for name in ("loss", *figures)}
-        emit(Evaluated(step=progress.step, metrics=named), *self.listeners)
+        return {f"eval_{name}": figures[name] for name in ("loss", *figures)}
 
     @torch.no_grad()
     def score(self, step: int) -> tuple[dict[str, list[float]], list[int]]:
@@ -201,26 +245,32 @@ class Loop:
         peaks = [0.0] * self.world.size  # A place for each rank, so that a sum tells the largest.
         peaks[self.world.rank] = peak_memory(self.world.device)
         usage = self.meter.take() if self.meter else [0, math.nan]
-        riders = [self.control.stop_signal, late, *usage, *peaks]
+        finish = bool(self.world.main and self.rules and self.rules.sees_finish())
+        riders = [self.control.stop_signal, late, finish, *usage, *peaks]
         message = torch.cat([losses, losses.new_tensor(riders)])
         self.world.all_reduce(message)
         values = message.tolist()
-        stop, save_due, flops, peak_flops, *peaks = values[len(losses) :]
+        stop, save_due, finishes, flops, peak_flops, *peaks = values[len(losses) :]
+        self.finish_seen |= finishes > 0
         self.seconds_at_peak = flops / peak_flops
         self.stopping, self.save_due, self.peak_memory = stop > 0, save_due > 0, int(max(peaks))
         return values[: len(losses)]
 
     def _is_last(self, progress: TrainState) -> bool:
-        return progress.step == self.steps or progress.stopped_by is not None
+        return progress.step == self.steps or self.ended_by(progress) is not None
+
+    def _has_trained(self, progress: TrainState) -> bool:
+        """With a warm-up, the rate of step 1 is zero."""
+        return progress.step > bool(warmup_steps(self.train, self.steps))
 
     def _evaluation_due(self, progress: TrainState) -> bool:
-        step, every = progress.step, self.train.eval_steps or self.steps
-        wanted = self.held_out is not None and (step % every == 0 or self._is_last(progress))
+        step = progress.step
+        regular = evaluation_due(self.train, len(self.examples), step)
+        wanted = self.held_out is not None and (regular or self._is_last(progress))
         return wanted and step not in progress.eval_losses
 
     def _checkpoint_due(self, progress: TrainState) -> bool:
-        every = self.train.checkpoint_steps
-        regular = progress.step % every == 0 if every else self.save_due
+        regular = checkpoint_due(self.train, len(self.examples), progress.step, self.save_due)
         return regular or self.save_requested or [progress.step] == progress.best_first[:1]
 
     def _total(

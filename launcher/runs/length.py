@@ -1,0 +1,54 @@
+"""What has changed a run's length since it began: `finish`, and `submit --extend`."""
+
+from contextlib import suppress
+from typing import Literal
+
+from pydantic import BaseModel
+
+from launcher.runs import stored
+from launcher.runs.folder import RunFolder
+
+
+class FinishRequest(BaseModel):
+    """It stays until the run is extended, so every later attempt ends where the first did."""
+
+    format: Literal[1] = 1
+
+
+class Extension(BaseModel):
+    """The latest."""
+
+    format: Literal[1] = 1
+    from_step: int
+    delivered: bool = False
+    """Until then, a result in the run folder is the earlier one."""
+
+
+def request_finish(run: RunFolder) -> None:
+    run.write("finish", FinishRequest())
+
+
+def withdraw_finish(run: RunFolder) -> None:
+    stored.remove(run.record_file("finish"))
+
+
+def is_finishing(run: RunFolder) -> bool:
+    run.is_cancelled()  # This makes NFS look at the records again.
+    return run.read("finish", FinishRequest) is not None
+
+
+def extension(run: RunFolder) -> Extension | None:
+    run.is_cancelled()
+    return run.read("extension", Extension)
+
+
+def is_extending(run: RunFolder) -> bool:
+    latest = extension(run)
+    return bool(latest and not latest.delivered)
+
+
+def is_trained(run: RunFolder) -> bool:
+    """Whether the result is there, and is not one that an extension is still to replace."""
+    with suppress(FileNotFoundError, NotADirectoryError):  # There is no run yet, or it was moved.
+        return run.holds(run.result) and run.result.exists() and not is_extending(run)
+    return False
