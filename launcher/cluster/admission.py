@@ -102,7 +102,7 @@ def is_one_job_too_many(error: Exception) -> bool:
 
 
 def takes(request: JobRequest) -> bool:
-    return (refusal := _refusal(request)) is None or _may_wait(request, refusal)
+    return _refusal(request) is None
 
 
 def room(request: JobRequest, wanted: int) -> int:

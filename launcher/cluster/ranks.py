@@ -16,7 +16,7 @@ from typing import Protocol
 
 from launcher.cluster import environment, prefix, slurm
 from launcher.cluster.scripts import srun_options
-from launcher.cluster.topology import allocated_cpus
+from launcher.cluster.shares import WHOLE, Share
 from launcher.config.slurm import Resources
 from launcher.runs.plan import Topology
 
@@ -104,10 +104,14 @@ class LocalRanks:
 
 
 def srun_command(
-    arguments: Sequence[str], topology: Topology, resources: Resources, output: Path
+    arguments: Sequence[str],
+    topology: Topology,
+    resources: Resources,
+    output: Path,
+    share: Share = WHOLE,
 ) -> list[str]:
     """Starts the config's Python with these arguments, once for each rank of this job."""
-    cpus = allocated_cpus() // topology.ranks_per_node
+    cpus = share.cpus // topology.ranks_per_node
     return [
         "srun",
         f"--nodes={topology.nodes}",
@@ -120,6 +124,7 @@ def srun_command(
         # An interactive shell is itself a step, which holds the job's CPUs.
         *(["--overlap"] if "SLURM_STEP_ID" in os.environ else []),
         f"--output={output}",
+        *share.srun_options(resources),
         *srun_options(resources),
         *prefix.python(resources),
         *arguments,
@@ -128,14 +133,19 @@ def srun_command(
 
 class SrunRanks:
     def __init__(
-        self, arguments: Sequence[str], topology: Topology, log: LogPath, resources: Resources
+        self,
+        arguments: Sequence[str],
+        topology: Topology,
+        log: LogPath,
+        resources: Resources,
+        share: Share = WHOLE,
     ) -> None:
         self._log, self._first_rank_log = log("all"), log(0)
         self._wrapped, self._signal_at = not prefix.is_own(resources), math.inf
         self._srun = start(
-            srun_command(arguments, topology, resources, log("%t")),
+            srun_command(arguments, topology, resources, log("%t"), share),
             self._log,
-            environment.for_ranks(on_cpus=not topology.gpus),
+            environment.for_ranks(on_cpus=not topology.gpus) | share.variables(resources),
             signal.SIGTERM,
             stdin=subprocess.PIPE if self._wrapped else subprocess.DEVNULL,
         )

@@ -125,7 +125,7 @@ class Submission(BaseModel):
     borrowed: str | None = None
     """The job that is the user's own allocation, if any."""
     shared: bool = False
-    """Whether other trials of a sweep have the same job, which is then not this run's to cancel."""
+    """Whether its job has more to do for a sweep, and so is not this run's to cancel."""
     origin: JobOrigin | None = None
     known_stages: list[Stage] = Field(default_factory=lambda: list(released.STAGES))
     """The whole table. Earlier submissions may have left logs and records of any of these."""

@@ -28,13 +28,15 @@ def cancel(run: RunFolder, patience: float = 120, force: bool = False) -> Status
             # The marker reaches a supervisor on any host, and keeps it from requeueing.
             atomic.write_text(run.cancel_marker, "")
             _cancel_at_once(StoredJobs.of(run, survey), now)
+    if now.state == "pending" and run.submission().shared:  # Its job stays, for the sweep.
+        give_up(run, now.stage)
     if now.active:
         now = _await_end(run, time.monotonic() + patience, unconfirmed)
     if now.active and run.is_cancelled():
         jobs = StoredJobs.of(run)
         jobs.cancel(set(jobs.submission.jobs.values()) - {jobs.submission.borrowed or ""})
         if unconfirmed and not jobs.shows_life():
-            _give_up(run, now.stage)
+            give_up(run, now.stage)
             now = status(run)
     settle(run)
     return now
@@ -64,7 +66,7 @@ def _await_end(run: RunFolder, deadline: float, unconfirmed: bool) -> Status:
     return now
 
 
-def _give_up(run: RunFolder, stage: Stage) -> None:
+def give_up(run: RunFolder, stage: Stage) -> None:
     """Should the job start after all, it finds the marker, or that another has taken its place."""
     with locks.submitting(run):
         record = run.record(stage)

@@ -44,7 +44,7 @@ class _Place:
 def job(folder: str, stage: Stage, inline: bool = False) -> None:
     """What a queued job's batch script calls, for that stage and the others that have its id."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    run, own = RunFolder(Path(folder)), os.environ["SLURM_JOB_ID"]
+    run, own = RunFolder(Path(folder)), slurm.own_id()
     _wait_until_responsible(run, stage, own)
     # These would make submitit requeue or give up.
     for number in (signal.SIGTERM, signal.SIGCONT, signal.SIGUSR2):
@@ -95,7 +95,7 @@ def _is_due(run: RunFolder, stage: Stage, own: str) -> bool:
     _log(message)
     settle(run)  # Slurm may still know what became of that job.
     if status(run).active and _is_responsible(run, stage, own):
-        _note(
+        note(
             run,
             stage,
             StageOutcome("failed", Fault(kind="error", message=message, advice=faults.AGAIN)),
@@ -143,7 +143,7 @@ def _recorded(run: RunFolder, stage: Stage, place: _Place) -> State:
     if outcome.fault and outcome.state == "failed":
         outcome.fault.log = outcome.fault.log or str(run.stage_log(stage))
         _log(f"error: {outcome.fault}")
-    _note(run, stage, outcome)
+    note(run, stage, outcome)
     if outcome.state in ("failed", "stopped"):
         withdraw_waiting_jobs(run, after=stage)
     return outcome.state
@@ -156,7 +156,7 @@ def _outcome(run: RunFolder, stage: Stage, place: _Place) -> StageOutcome:
         if outdated := faults.of_another_version(run.plan().launcher_version):
             return StageOutcome("failed", outdated)
         with reserve.held(run):
-            _note(run, stage, StageOutcome("running"))
+            note(run, stage, StageOutcome("running"))
             _check_unchanged(run)
             return _done(run, stage, place)
     except KeyboardInterrupt:
@@ -204,7 +204,7 @@ def _staying_in_place(run: RunFolder, stage: Stage) -> Iterator[None]:
     message = f"the run was moved from {run.path} while it was under way"
     advice = f"Submit it with {shlex.quote(f'output={moved.path}')} to resume."
     reserve.release(moved)
-    _note(moved, stage, StageOutcome("stopped", Fault(kind="stop", message=message, advice=advice)))
+    note(moved, stage, StageOutcome("stopped", Fault(kind="stop", message=message, advice=advice)))
     withdraw_waiting_jobs(moved, after=stage)
     raise RunError(f"{message}, so it has stopped. {advice}")
 
@@ -223,7 +223,7 @@ def _check_unchanged(run: RunFolder) -> None:
             run.write("plan", plan)
 
 
-def _note(run: RunFolder, stage: Stage, outcome: StageOutcome) -> None:
+def note(run: RunFolder, stage: Stage, outcome: StageOutcome) -> None:
     record = run.record(stage)
     record.state, record.fault = outcome.state, outcome.fault
     run.write(stage, record)

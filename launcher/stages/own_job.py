@@ -18,6 +18,8 @@ from launcher.stages.signals import Received
 from launcher.stages.stored_jobs import StoredJobs
 from launcher.threads import alongside
 
+_parent_requeues = False
+
 
 def ask(job_id: str) -> slurm.SlurmJob | None:
     return slurm.patiently(lambda: slurm.own_job(job_id))
@@ -25,12 +27,28 @@ def ask(job_id: str) -> slurm.SlurmJob | None:
 
 def requeue(job_id: str) -> str | None:
     """Slurm's refusal, if any."""
+    if _parent_requeues:
+        job = ask(job_id)
+        return "the job may not be requeued" if job and job.fields["Requeue"] == "0" else None
     try:
         slurm.patiently(lambda: slurm.requeue(job_id))
     except slurm.SlurmError as error:
         return str(error)
     print(f"job {job_id} is requeued", flush=True)
     return None
+
+
+def leave_requeue_to_parent() -> None:
+    """For one of several supervisors in a job. A requeue would kill the others as they save."""
+    global _parent_requeues
+    _parent_requeues = True
+
+
+def stay_out_of_the_queue(job_id: str) -> None:
+    """For a job that is done. Slurm 24 and 25 would requeue it, if it was ever preempted."""
+    if was_restarted():
+        with contextlib.suppress(slurm.SlurmError):
+            slurm.command("scontrol", "update", f"JobId={job_id}", "Requeue=0")
 
 
 def is_preempted(job: slurm.SlurmJob) -> bool:

@@ -18,6 +18,10 @@ def stages(config: Config, plan: Plan) -> list[Stage]:
     return [stage.name for stage in table.STAGES if stage.wanted(config, plan)]
 
 
+def place(stage: Stage) -> int:
+    return table.names().index(stage)
+
+
 def request(stage: Stage, config: Config, report: "CheckReport") -> JobRequest:
     run, spec = RunFolder(config.output), table.spec(stage)
     small = JobRequest(

@@ -14,6 +14,7 @@ from functools import partial
 from launcher import events
 from launcher.cluster import slurm
 from launcher.cluster.ranks import LocalRanks, LogPath, Ranks, SrunRanks
+from launcher.cluster.shares import WHOLE, Share
 from launcher.cluster.watch import TimeLimit
 from launcher.config.slurm import Resources, SlurmConfig
 from launcher.runs import length, metrics, pausing, reserve
@@ -43,7 +44,11 @@ _StartHere = Callable[[Sequence[str], Topology, LogPath], Ranks]
 
 
 def train(
-    run: RunFolder, topology: Topology, job: str | None, start_here: _StartHere = LocalRanks
+    run: RunFolder,
+    topology: Topology,
+    job: str | None,
+    start_here: _StartHere = LocalRanks,
+    share: Share = WHOLE,
 ) -> StageOutcome:
     """Train in the Slurm job `job`, or without one on this machine."""
     config = run.config()
@@ -59,7 +64,7 @@ def train(
             if stuck := _no_progress(run, config.train.retries):
                 return StageOutcome("failed", stuck)
             attempt = begin_attempt(run, topology, nodes, job)
-            ranks = _start(run, attempt, resources, start_here)
+            ranks = _start(run, attempt, resources, start_here, share)
             fault = supervise(run, config, attempt, ranks, received, limit)
             if outcome := end_attempt(run, fault, received):
                 return outcome
@@ -152,11 +157,13 @@ def _is_free(run: RunFolder, attempt: int) -> bool:
     return not (Mailbox.of(run, attempt).path.exists() or any(logs))
 
 
-def _start(run: RunFolder, attempt: Attempt, resources: Resources, start_here: _StartHere) -> Ranks:
+def _start(
+    run: RunFolder, attempt: Attempt, resources: Resources, start_here: _StartHere, share: Share
+) -> Ranks:
     arguments = ["-u", "-m", "launcher.stages.rank", str(run.path), str(attempt.number)]
     log = partial(run.rank_log, attempt.number)
     if attempt.job:
-        return SrunRanks(arguments, attempt.layout, log, resources)
+        return SrunRanks(arguments, attempt.layout, log, resources, share)
     return start_here(arguments, attempt.layout, log)
 
 
