@@ -4,7 +4,8 @@ import hashlib
 import os
 from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -18,6 +19,7 @@ NAME = ".manifest"
 """Hidden and without a suffix, so that no reader of the folder takes it for data or settings."""
 ALWAYS_HASHED = 16 * 2**20
 """A larger file is read again only if the file system says that it was touched."""
+_TRUSTS_TIMES: ContextVar[bool] = ContextVar("trusts_times", default=False)
 
 
 class FileEntry(BaseModel):
@@ -108,21 +110,38 @@ def missing(folder: Path, manifest: Manifest) -> list[str]:
     return [name for name in manifest.files if not os.path.lexists(folder / name)]
 
 
+@contextmanager
+def trusting_times() -> Iterator[None]:
+    """In this block, a file that has its size and is no newer than its manifest is not read.
+
+    That is for a look at many folders, and never for deciding what to use or to delete.
+    """
+    token = _TRUSTS_TIMES.set(True)
+    try:
+        yield
+    finally:
+        _TRUSTS_TIMES.reset(token)
+
+
 def changed(folder: Path, manifest: Manifest) -> list[str]:
     """The listed files that hold something else now, be it by an edit or by damage."""
-    found, touched = [], False
+    found, touched, trusted_until = [], False, 0
+    if _TRUSTS_TIMES.get():
+        with suppress(OSError):
+            trusted_until = (folder / NAME).stat().st_mtime_ns
     for name, entry in manifest.files.items():
         path = folder / name
         if not os.path.lexists(path):
             continue
         if not path.is_file() or path.stat().st_size != entry.size:
             found.append(name)
-        elif (stamp := _stamp(path)) != entry.stamp:
+        elif (stamp := _stamp(path)) != entry.stamp and stamp[0] > trusted_until:
             if digest(path) != entry.xxh128:
                 found.append(name)
             elif entry.size > ALWAYS_HASHED:
                 entry.stamp, touched = stamp, True
-    if touched and (folder / NAME).is_file():
+    # A new manifest would be newer than a changed file, which would then be trusted.
+    if touched and not (found or trusted_until) and (folder / NAME).is_file():
         # After a copy or a chmod, only the first check is slow. The folder may be read-only.
         with suppress(OSError):
             store(folder, manifest)

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -60,15 +60,24 @@ def beside_estimate(peak: int, estimated: int | None) -> str:
     return f"{format_size(peak)} per rank{estimate}"
 
 
-def eval_loss(metrics: Path) -> float | None:
-    """The newest, however far back it lies."""
-    return next((line["eval_loss"] for line in _newest_first(metrics, "eval_loss")), None)
+def evaluations(metrics: Path) -> Iterator[Line]:
+    """The newest first. The file is read from its end, and only as far as they are taken."""
+    return _newest_first(metrics, "eval_loss")
 
 
-def eval_losses(metrics: Path) -> list[float]:
-    """From the one before training on, or none if that is lost."""
-    lines = list(_newest_first(metrics, "eval_loss"))[::-1]
-    return [line["eval_loss"] for line in lines] if lines and lines[0]["step"] == 0 else []
+def evaluation_at(metrics: Path, step: int) -> Line | None:
+    if step:
+        return next((line for line in evaluations(metrics) if line["step"] == step), None)
+    with suppress(FileNotFoundError, IsADirectoryError), metrics.open("rb") as file:
+        first = takewhile(lambda line: line["step"] == 0, _intact(file))
+        return next((line for line in first if "eval_loss" in line), None)
+    return None
+
+
+def held_out(line: Line) -> dict[str, float]:
+    """The figures of an evaluation's line, such as `eval_loss`."""
+    named = {key: value for key, value in line.items() if key.startswith("eval_")}
+    return {key: value for key, value in named.items() if isinstance(value, int | float)}
 
 
 def _newest_first(metrics: Path, key: str) -> Iterator[Line]:
@@ -76,10 +85,19 @@ def _newest_first(metrics: Path, key: str) -> Iterator[Line]:
     with suppress(FileNotFoundError, IsADirectoryError), metrics.open("rb") as file:
         for end in range(file.seek(0, os.SEEK_END), 0, -_BLOCK):
             start = file.seek(max(0, end - _BLOCK))
-            lines = (file.read(end - start) + cut).split(b"\n")
-            cut = lines.pop(0) if start else b""
-            found = _intact(text for text in reversed(lines) if word in text)
+            block = file.read(end - start) + cut
+            cut = block.partition(b"\n")[0] if start else b""
+            found = _intact(_lines_with(word, block, len(cut)))
             yield from (line for line in found if key in line)
+
+
+def _lines_with(word: bytes, block: bytes, start: int) -> Iterator[bytes]:
+    """Last to first. Searching is many times faster than splitting where such lines are rare."""
+    end = len(block)
+    while (place := block.rfind(word, start, end)) >= 0:
+        after = block.find(b"\n", place)
+        end = block.rfind(b"\n", 0, place) + 1
+        yield block[end : after if after >= 0 else None]
 
 
 def _intact(lines: Iterable[bytes]) -> Iterator[Line]:

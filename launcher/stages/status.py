@@ -14,6 +14,7 @@ from launcher.runs import faults, locks, logs, metrics, stored, warnings
 from launcher.runs.attempts import Mailbox
 from launcher.runs.folder import RunFolder, Setup
 from launcher.runs.records import Attempt, Fault, Stage, StageRecord, State
+from launcher.series import usage
 from launcher.stages import endings, table
 from launcher.stages.stored_jobs import CannotTell, JobSurvey, StoredJobs
 
@@ -46,6 +47,14 @@ class Status(BaseModel):
     steps: int | None
     loss: float | None
     eval_loss: float | None
+    """The result's once training has completed, and until then the newest."""
+    eval_step: int | None = None
+    """The step at which that was measured."""
+    eval_metrics: dict[str, float] = {}
+    """All figures of that evaluation."""
+    result_step: int | None = None
+    """Whose weights the result holds. With `keep_best`, that need not be the last step."""
+    gpu_hours: float = 0
     round: int | None = None
     """Of a federated run, the last that is finished."""
     planned_rounds: int | None = None
@@ -82,15 +91,15 @@ class Status(BaseModel):
     @cached_property
     def worse_than_start(self) -> str | None:
         """If the result's held-out loss is above that before training, a sentence that says so."""
-        if not (self.adapter or self.model or self.merged):
+        if self.result_step is None or self.eval_loss is None:
             return None
-        run = RunFolder(Path(self.run))
-        losses = [one.eval_loss for one in self.rounds if one.eval_loss is not None]
-        start, *later = losses or metrics.eval_losses(run.metrics) or [0]
-        with suppress(InputError):
-            later = [min(later)] if later and run.config().train.keep_best else later
-        if later and later[-1] > start:
-            return f"the held-out loss rose from {start:.4f} at the start to {later[-1]:.4f}"
+        if self.rounds:
+            start = self.rounds[0].eval_loss
+        else:
+            before = metrics.evaluation_at(RunFolder(Path(self.run)).metrics, 0)
+            start = before["eval_loss"] if before else None
+        if start is not None and self.eval_loss > start:
+            return f"the held-out loss rose from {start:.4f} at the start to {self.eval_loss:.4f}"
         return None
 
     @property
@@ -139,6 +148,16 @@ def status(run: RunFolder, strict: bool = False, survey: JobSurvey | None = None
     for stage in stages:
         if (stage.name, stage.state) == ("train", "completed") and setup and setup.stopped_by:
             stage.reason = f"the callback {setup.stopped_by} ended it at step {progress.step}"
+    finished = run.rounds.finished()
+    trained = any((stage.name, stage.state) == ("train", "completed") for stage in stages)
+    result_step = _result_step(run, progress.step) if trained else None
+    if finished:
+        evaluation: metrics.Line | None = {"step": finished[-1].step, **finished[-1].evaluation}
+    elif result_step is None:
+        evaluation = next(metrics.evaluations(run.metrics), None)
+    else:
+        evaluation = metrics.evaluation_at(run.metrics, result_step)
+    figures = metrics.held_out(evaluation or {})
     rounds = [
         RoundStatus(
             round=record.round,
@@ -147,7 +166,7 @@ def status(run: RunFolder, strict: bool = False, survey: JobSurvey | None = None
             clients=list(record.weights),
             left_out=list(record.left_out),
         )
-        for record in run.rounds.finished()
+        for record in finished
     ]
     training = (current.name, current.state) == ("train", "running")
     if current.state == "completed":
@@ -162,7 +181,11 @@ def status(run: RunFolder, strict: bool = False, survey: JobSurvey | None = None
         round=rounds[-1].round if rounds else None,
         planned_rounds=setup.rounds if setup else None,
         rounds=rounds,
-        eval_loss=rounds[-1].eval_loss if rounds else metrics.eval_loss(run.metrics),
+        eval_loss=figures.get("eval_loss"),
+        eval_step=evaluation["step"] if evaluation and figures else None,
+        eval_metrics=figures,
+        result_step=result_step,
+        gpu_hours=usage.gpu_hours(run),
         seconds_left=progress.seconds_left(setup) if setup and training else None,
         estimated_memory=setup.estimated_memory if setup else None,
         kernels=setup.kernels if setup else None,
@@ -178,6 +201,14 @@ def status(run: RunFolder, strict: bool = False, survey: JobSurvey | None = None
         state_warnings=state_warnings,
         **progress.model_dump(exclude={"seconds_per_step"}),
     )
+
+
+def _result_step(run: RunFolder, last: int) -> int:
+    with suppress(InputError, KeyError, TypeError):
+        if run.settings().root["train"]["keep_best"]:
+            losses = [(one["eval_loss"], one["step"]) for one in metrics.evaluations(run.metrics)]
+            return int(min((one for one in losses if one[1]), default=(0, last))[1])
+    return last
 
 
 def _damage(run: RunFolder) -> Iterator[str]:

@@ -1,0 +1,1 @@
+"""Many runs side by side: finding them, summarizing each, and ranking them."""

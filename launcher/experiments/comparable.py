@@ -1,0 +1,104 @@
+"""Which runs' held-out figures mean the same, so that they can be ranked together."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+from launcher import manifest
+from launcher.config.schema import Config
+from launcher.errors import RunError
+from launcher.experiments.settings import digest
+from launcher.experiments.summary import RunSummary
+from launcher.runs.plan import Plan
+
+_VOCABULARY = re.compile(r"tokenizer\.(json|model)|vocab\.(json|txt)|merges\.txt|.*\.model")
+_NOT_THE_TEXT = {"train", "eval", "columns", "template", "transform", "shuffle", "cache"}
+_THE_SPLIT = {"eval_size", "split_by", "train_on_eval", "max_rows"}
+_TASK = "task or loss"
+
+
+@dataclass
+class Group:
+    """Runs that were scored alike."""
+
+    basis: dict[str, str]
+    """A hash of each thing that their figures depend on, by its name."""
+    members: list[RunSummary] = field(default_factory=list)
+
+    def differences(self, other: "Group") -> list[str]:
+        return [name for name, value in self.basis.items() if other.basis[name] != value]
+
+
+def groups(runs: Sequence[RunSummary]) -> list[Group]:
+    """Of the runs that hold out rows. Those with the most finished runs come first."""
+    known = [(run, run.config, run.plan) for run in runs if run.config and run.plan]
+    known = [one for one in known if one[0].metrics or one[1].data.eval or one[1].data.eval_size]
+    vocabulary = cache(_vocabulary)
+    models = {(plan.model.fingerprint, plan.data.tokenizer) for _, _, plan in known}
+    found: dict[str, Group] = {}
+    for run, config, plan in known:
+        folder = plan.data.tokenizer or plan.model.path
+        tokenizer = (vocabulary(folder) or plan.model.fingerprint) if len(models) > 1 else ""
+        basis = _basis(config, plan, tokenizer)
+        found.setdefault(digest(basis), Group(basis)).members.append(run)
+    joined = _joined(list(found.values())) if len(found) > 1 else found.values()
+    return sorted(joined, key=lambda group: -sum(r.outcome == "finished" for r in group.members))
+
+
+def _basis(config: Config, plan: Plan, tokenizer: str) -> dict[str, str]:
+    task, data = config.task, config.data
+    options = task.model_dump(mode="json", exclude={"type", *task.model_options})
+    models = [model and model.fingerprint for model in (plan.model, plan.init_from)]
+    code = {key: plugin.digest for key, plugin in config.plugins.items()}
+    losses = {key: value for key, value in code.items() if key.startswith("task.")}
+    files = [
+        [file.fingerprint, file.rows, file.columns, file.weight if data.eval else None]
+        for file in plan.data.files
+        if file.side == ("eval" if data.eval else "train")
+    ]
+    split = data.model_dump(include={"max_rows"} if data.eval else _THE_SPLIT)
+    text = data.model_dump(mode="json", exclude=_NOT_THE_TEXT | _THE_SPLIT)
+    parts = {
+        _TASK: [task.name, options, losses, models if task.has_reference_model else None],
+        "held-out rows": [files, split, code.get("data.transform")],
+        "tokenizer": [tokenizer, config.model.new_tokens],
+        "template, loss mask or length limit": [text, plan.data.template or data.template],
+    }
+    return {name: digest(value) for name, value in parts.items()}
+
+
+def _vocabulary(folder: Path) -> str | None:
+    with suppress(OSError):
+        files = [path for path in sorted(folder.iterdir()) if _VOCABULARY.fullmatch(path.name)]
+        return digest(list(map(manifest.digest, files))) if files else None
+    return None
+
+
+def _joined(found: list[Group]) -> list[Group]:
+    """Other settings may give the same tokens, as a `max_length` does that no row reaches."""
+    joined: dict[object, Group] = {}
+    for number, group in enumerate(found):
+        tokens = next(filter(None, map(_scored_tokens, group.members)), None)
+        first = joined.setdefault((group.basis[_TASK], tokens or number), group)
+        if first is not group:
+            first.members += group.members
+    return list(joined.values())
+
+
+def _scored_tokens(run: RunSummary) -> str | None:
+    """A hash of the held-out tokens that the loss is taken on, while the cache has them."""
+    from launcher.data.cache import Examples  # It needs numpy.
+
+    assert run.config and run.plan
+    with suppress(OSError, ValueError, IndexError, RunError):
+        examples = Examples(run.plan.data.cache, "eval", [])
+        rows = (examples[number] for number in range(len(examples)))
+        if run.config.task.generates_answers:
+            scored = [hash(ids[mask].tobytes()) for ids, mask in rows]
+        else:
+            scored = [hash((ids.tobytes(), mask.tobytes())) for ids, mask in rows]
+        return digest(sorted(scored)) if scored else None
+    return None

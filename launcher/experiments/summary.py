@@ -1,0 +1,95 @@
+"""What a run has delivered, at what cost, and how it ended."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+from launcher import manifest
+from launcher.config.schema import Config
+from launcher.errors import InputError, explained
+from launcher.runs import metrics
+from launcher.runs.folder import RunFolder
+from launcher.runs.plan import Plan
+from launcher.stages.status import Status, status
+from launcher.stages.stored_jobs import JobSurvey
+
+Outcome = Literal[
+    "finished", "running", "pending", "paused", "stopped", "diverged", "failed", "damaged"
+]
+"""Of training. A `paused` run stands at a rung of its sweep."""
+
+_NOT_FINITE = re.compile(r"The (loss|gradient) of .* is not finite")
+
+
+@dataclass
+class RunSummary:
+    run: RunFolder
+    outcome: Outcome
+    note: str | None = None
+    """Why it waits or ended early, or what is wrong with it, in one line."""
+    status: Status | None = None
+    """None if the run's records cannot be read."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    """The held-out figures, such as `eval_loss`: the result's, and without one the newest."""
+    eval_step: int | None = None
+    """The step at which they were measured."""
+    gpu_hours: float = 0
+
+    @cached_property
+    def config(self) -> Config | None:
+        try:
+            return self.run.config()
+        except (InputError, OSError):
+            return None
+
+    @cached_property
+    def plan(self) -> Plan | None:
+        try:
+            return self.run.stored_plan()
+        except (InputError, OSError):
+            return None
+
+    def metrics_at(self, step: int) -> dict[str, float]:
+        """Those of an evaluation on the way, as at a rung. Empty if there was none."""
+        return metrics.held_out(metrics.evaluation_at(self.run.metrics, step) or {})
+
+
+def summarize(run: RunFolder, survey: JobSurvey | None = None) -> RunSummary:
+    """A run that cannot be read is `damaged`, so that it keeps no other from being shown."""
+    try:
+        now = status(run, survey=survey)
+    except (InputError, OSError) as error:
+        why = error.problems[0] if isinstance(error, InputError) else explained(error)
+        return RunSummary(run, "damaged", why)
+    note = (now.error or now.reason or now.worse_than_start or "").partition("\n")[0]
+    # The cause has to fit on a line. The run's own status says on which rank it arose.
+    note = re.sub(r"^rank \d+ on \S+: ", "", note)
+    outcome = _outcome(run, now)
+    return RunSummary(
+        run, outcome, note or None, now, now.eval_metrics, now.eval_step, now.gpu_hours
+    )
+
+
+def summarize_all(runs: Iterable[RunFolder], survey: JobSurvey | None = None) -> list[RunSummary]:
+    """With one question to Slurm, and without reading weights that nobody has written to.
+
+    A `survey` must have been made of these runs.
+    """
+    runs = list(runs)
+    survey = survey or JobSurvey(runs)
+    with manifest.trusting_times():
+        return [summarize(run, survey) for run in runs]
+
+
+def _outcome(run: RunFolder, now: Status) -> Outcome:
+    if now.result_step is not None:
+        return "finished"
+    if now.state == "failed" and run.record(now.stage).state == "completed":
+        return "damaged"
+    if now.state == "failed" and _NOT_FINITE.search(now.error or ""):
+        return "diverged"
+    if now.state == "stopped" and (now.reason or "").startswith("paused at step"):
+        return "paused"
+    return "finished" if now.state == "completed" else now.state
