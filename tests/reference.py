@@ -5,10 +5,12 @@ It shares no code with the launcher, and takes rows in file order.
 
 import itertools
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import peft
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
+from peft.optimizers import create_loraplus_optimizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainingArguments, get_scheduler
 
 
 @dataclass
@@ -51,6 +53,32 @@ def loss(model, tokenizer, rows):
     return model(**padded(tokenizer, rows)).loss.item()
 
 
+def optimizer_and_schedule(model, settings, steps):
+    options = {"lr": settings.learning_rate, "weight_decay": settings.weight_decay}
+    options |= {"betas": tuple(settings.adam_betas), "eps": settings.adam_epsilon}
+    if settings.loraplus_ratio:
+        optimizer = create_loraplus_optimizer(
+            model,
+            torch.optim.AdamW,
+            loraplus_lr_ratio=settings.loraplus_ratio,
+            loraplus_weight_decay=settings.weight_decay,
+            **options,
+        )
+    else:
+        parameters = [one for one in model.parameters() if one.requires_grad]
+        optimizer = torch.optim.AdamW(parameters, **options)
+    # transformers takes a ratio under the name of the steps.
+    arguments = SimpleNamespace(warmup_steps=settings.warmup_steps or settings.warmup_ratio)
+    warmup = TrainingArguments.get_warmup_steps(arguments, steps)
+    name, more = settings.schedule.replace("constant", "constant_with_warmup"), {}
+    if floor := settings.min_learning_rate:
+        name, more = {
+            "cosine": ("cosine_with_min_lr", {"min_lr": floor}),
+            "linear": ("polynomial", {"lr_end": floor, "power": 1.0}),
+        }[name]
+    return optimizer, get_scheduler(name, optimizer, warmup, steps, more)
+
+
 def train(folder, rows, held_out, adapter, settings, objective=None, **options):
     """`adapter` is a PEFT config, and `settings` a config's `train:` section with `steps`.
 
@@ -62,11 +90,7 @@ def train(folder, rows, held_out, adapter, settings, objective=None, **options):
     # In eval mode, bitsandbytes may repack its weights for a kernel that has no gradient.
     model = peft.get_peft_model(model, adapter).train("quantization_config" in options)
     parameters = [one for one in model.parameters() if one.requires_grad]
-    optimizer = torch.optim.AdamW(
-        parameters, lr=settings.learning_rate, weight_decay=settings.weight_decay
-    )
-    name = settings.schedule.replace("constant", "constant_with_warmup")
-    schedule = get_scheduler(name, optimizer, settings.warmup_steps, settings.steps)
+    optimizer, schedule = optimizer_and_schedule(model, settings, settings.steps)
     size = settings.batch_size
     batches = itertools.cycle(rows[start : start + size] for start in range(0, len(rows), size))
     objective = objective or (lambda model, tokenizer, rows: model(**padded(tokenizer, rows)).loss)

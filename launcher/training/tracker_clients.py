@@ -22,6 +22,7 @@ from launcher.errors import InputError
 from launcher.runs import stored
 from launcher.runs.folder import RunFolder
 from launcher.runs.metrics import Line
+from launcher.runs.sweep import SweepFolder
 
 
 class Cursor(BaseModel):
@@ -88,7 +89,7 @@ class WandB:
             project=run.config().trackers.project or os.environ.get("WANDB_PROJECT", "launcher"),
             id=self.cursor.id,
             resume="allow",
-            name=run.config().trackers.name or os.environ.get("WANDB_NAME", run.path.name),
+            name=_name(run, os.environ.get("WANDB_NAME")),
             dir=os.environ.get("WANDB_DIR", run.logs),
             config=_settings(run),
             settings=wandb.Settings(symlink=False),  # Its links replace whatever has their names.
@@ -139,7 +140,7 @@ class MLflow:
             else:
                 default = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "launcher"
                 mlflow.set_experiment(project or default)
-            tracked = mlflow.start_run(run_name=run.config().trackers.name or run.path.name)
+            tracked = mlflow.start_run(run_name=_name(run))
         self.id = tracked.info.run_id
         run.write("mlflow", Cursor(id=self.id))
         self.reached = {metric.key: metric.step for metric in tracked.to_proto().data.metrics}
@@ -202,6 +203,14 @@ def forget(run: RunFolder) -> None:
     """Make the trackers begin new runs, for a training that begins again with other settings."""
     for name in CLIENTS:
         stored.remove(run.record_file(name))
+
+
+def _name(run: RunFolder, default: str | None = None) -> str:
+    """Trials share their config and environment, and must still be told apart."""
+    given = run.config().trackers.name or default
+    if given and SweepFolder.of(run):
+        return f"{given}/{run.path.name}"
+    return given or run.path.name
 
 
 def _has_bytes(file: Path, size: int) -> bool:

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 import peft
 import torch
-from transformers import AutoTokenizer, get_scheduler
+from transformers import AutoTokenizer
 
-from tests.reference import base, loss, padded
+from tests.reference import base, loss, optimizer_and_schedule, padded
 
 
 @dataclass
@@ -79,8 +79,7 @@ def _train(model, tokenizer, rows, train, settings):
     size = train.batch_size
     batches = [rows[at : at + size] for at in range(0, len(rows), size)]
     batches *= int(settings.local_epochs or 1)
-    optimizer = torch.optim.AdamW(list(start), train.learning_rate, weight_decay=train.weight_decay)
-    schedule = get_scheduler(train.schedule, optimizer, train.warmup_steps, len(batches))
+    optimizer, schedule = optimizer_and_schedule(model, train, len(batches))
     losses = []
     for batch in batches:
         mean = model(**padded(tokenizer, batch)).loss

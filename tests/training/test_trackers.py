@@ -33,10 +33,11 @@ def tracked(tmp_path, monkeypatch):
     for name, value in variables.items():
         monkeypatch.setenv(name, str(value))
 
-    def run_with(*names):
+    def run_with(*names, **options):
         run = RunFolder(tmp_path / "run")
         run.logs.mkdir(parents=True)
-        config = {"model": {"name": "m"}, "data": {"train": "t"}, "trackers": {"use": list(names)}}
+        config = {"model": {"name": "m"}, "data": {"train": "t"}}
+        config["trackers"] = {"use": list(names), **options}
         run.config_file.write_text(yaml.safe_dump(config))
         return run
 
@@ -74,20 +75,26 @@ def in_mlflow(run):
     return [(one.step, one.value) for one in mlflow_run()[1]]
 
 
-def in_wandb(run):
+def wandb_records(run):
     from wandb.proto.wandb_internal_pb2 import Record
 
     files = sorted(run.logs.glob("wandb/offline-run-*/*.wandb"))
     assert len({file.name for file in files}) == 1  # the run's id
-    found = []
     for file in files:
         # A header, then records that each follow a checksum, their length and their kind.
         rest = file.read_bytes()[7:]
         while rest:
             end = 7 + int.from_bytes(rest[4:6], "little")
-            items, rest = Record.FromString(rest[7:end]).history.item, rest[end:]
-            row = {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
-            found += [(row["step"], row["train/loss"])] if "train/loss" in row else []
+            yield Record.FromString(rest[7:end])
+            rest = rest[end:]
+
+
+def in_wandb(run):
+    found = []
+    for record in wandb_records(run):
+        items = record.history.item
+        row = {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
+        found += [(row["step"], row["train/loss"])] if "train/loss" in row else []
     return found
 
 
@@ -187,6 +194,16 @@ def test_wandb_goes_on_when_slurms_warning_ends_its_helper(tracked, capsys):
         write(run, 7)
     assert capsys.readouterr().out == "", (run.logs / "wandb.log").read_text()
     assert in_wandb(run) == each_once(7)
+
+
+@pytest.mark.slow
+def test_the_configs_name_is_that_of_the_tracked_run(tracked, monkeypatch):
+    monkeypatch.setenv("WANDB_NAME", "of-the-environment")
+    run = tracked("mlflow", "wandb", name="second try")
+    train(run, 1)
+    assert mlflow_run()[0].info.run_name == "second try"
+    names = {record.run.display_name for record in wandb_records(run) if record.HasField("run")}
+    assert names == {"second try"}
 
 
 @pytest.mark.slow
