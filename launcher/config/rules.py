@@ -75,12 +75,12 @@ def _train_conflicts(config: Config) -> Iterator[Conflict]:
                 (f"train.{key}", f"train.{other}"),
                 f"cannot be given with train.{other}. Keep one.",
             )
-    for key in ("keep_best", "early_stopping"):
-        if getattr(train, key) and not (config.data.eval or config.data.eval_size):
-            yield (
-                (f"train.{key}", "data.eval", "data.eval_size"),
-                "needs rows to evaluate on. Give data.eval or data.eval_size.",
-            )
+    key = "early_stopping" if train.early_stopping else "keep_best"
+    if getattr(train, key) and not (config.data.eval or config.data.eval_size):
+        yield (
+            (f"train.{key}", "data.eval", "data.eval_size"),
+            "needs rows to evaluate on. Give data.eval or data.eval_size.",
+        )
     if train.early_stopping and not (train.eval_steps or train.evals_per_epoch):
         yield (
             ("train.early_stopping", "train.eval_steps", "train.evals_per_epoch"),
@@ -115,7 +115,7 @@ def _federated_conflicts(config: Config) -> Iterator[Conflict]:
             ("federated.local_epochs", "train.steps"),
             "cannot be given with train.steps, which are a client's steps in a round. Keep one.",
         )
-    if train.keep_best:
+    if train.keep_best and not train.early_stopping:
         yield (
             ("train.keep_best", "federated"),
             "a federation's result is its last round, and all rounds are kept. For a client's "

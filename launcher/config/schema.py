@@ -12,6 +12,7 @@ from pydantic import (
     PrivateAttr,
     ValidationInfo,
     field_validator,
+    model_validator,
 )
 
 from launcher.config.data import DataConfig, LongRows
@@ -111,7 +112,8 @@ class TrainConfig(Section):
     evals_per_epoch: PositiveInt | None = None
     """The number of evaluations in each epoch, the last at its end. Give this or `eval_steps`."""
     early_stopping: PositiveInt | None = None
-    """End the training after this many evaluations in a row without a lower evaluation loss."""
+    """End the training after this many evaluations in a row without a lower evaluation loss. The
+    result is then the best step, unless `keep_best` is false."""
     checkpoint_steps: PositiveInt | None = None
     """The number of steps between checkpoints, used in place of `checkpoint_interval`."""
     checkpoints_per_epoch: PositiveInt | None = None
@@ -123,11 +125,20 @@ class TrainConfig(Section):
     """How many of the newest checkpoints are kept, besides the one with the lowest evaluation
     loss."""
     keep_best: bool = False
-    """Make the checkpoint with the lowest evaluation loss the result, not the last step."""
+    """Make the checkpoint with the lowest evaluation loss the result, not the last step. It is on
+    by default with `early_stopping`. Without `eval_steps` or `evals_per_epoch`, the run is then
+    evaluated ten times."""
     retries: NonNegativeInt = 3
     """How many times in a row a failed run is restarted without having saved a new step."""
     hang_timeout: Duration = 1800
     """A rank that makes no progress for this long counts as hung."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _early_stopping_keeps_the_best(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("early_stopping") and "keep_best" not in given:
+            return given | {"keep_best": True}
+        return given
 
     @property
     def warmup_key(self) -> str:
