@@ -1,6 +1,6 @@
 """The `data:` section."""
 
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from pydantic import Field, JsonValue, PositiveFloat, PositiveInt, field_validator, model_validator
 
@@ -23,6 +23,20 @@ COLUMNS = {
 _OF_OTHER_TASKS = ("chosen", "rejected", "query", "pos", "neg", "pos_scores", "neg_scores")
 
 LongRows = Literal["truncate", "drop", "refuse", "split"]
+TemplateName = Literal[
+    "alpaca",
+    "chatml",
+    "gemma",
+    "llama2",
+    "llama3",
+    "mistral",
+    "mistral_v1",
+    "phi3",
+    "phi4",
+    "vicuna",
+    "zephyr",
+]
+TEMPLATES: tuple[str, ...] = get_args(TemplateName)
 
 
 def _by_part(columns: dict[str, str]) -> dict[str, str]:
@@ -74,7 +88,8 @@ class DataConfig(Section):
     """The fraction (0.05) or number (200) of training rows to hold out for evaluation. Give this or
     `eval`."""
     max_rows: PositiveInt | None = None
-    """The most rows to take from each source."""
+    """Use only this many rows from the start of each source, also of `eval`, and in a federated run
+    of each client. They are counted before `transform` and `eval_size` apply."""
     split_by: Literal["prompt", "row"] = "prompt"
     """Which rows are kept in the same split: all rows with the same prompt (`prompt`), or only
     exact copies (`row`)."""
@@ -91,8 +106,9 @@ class DataConfig(Section):
     """Columns, and fields of chat turns, to leave out whatever they mean, such as `[label,
     messages.loss]`."""
     system_prompt: str | None = None
-    """The system prompt of the rows that have none."""
-    template: Literal["alpaca", "chatml"] | PathOrName | None = None
+    """The system prompt of the conversations that have none. It becomes the default of the template
+    that is saved with the result."""
+    template: TemplateName | PathOrName | None = None
     """A Jinja chat template file, or a template's name. The default is the model's own template, or
     `alpaca` if it has none."""
     template_options: dict[str, JsonValue] = Field(default_factory=dict)
@@ -105,7 +121,8 @@ class DataConfig(Section):
     """The maximum number of tokens in one example. By default rows are trained whole."""
     long_rows: LongRows | None = None
     """What to do with a row that is too long. The default is `truncate` for a row longer than
-    `max_length`, and `refuse` for one longer than the model's context."""
+    `max_length`, and `refuse` for one longer than the model's context. `split` trains all of a
+    plain text, in several examples."""
     shuffle: bool = True
     """Whether to shuffle the rows. If false, they are trained in file order."""
     cache: LocalPath | None = None
@@ -128,6 +145,13 @@ class DataConfig(Section):
         if value in ("", []) or (isinstance(value, list) and "" in value):
             raise ValueError("must name a file, glob, folder or hub dataset")
         return value
+
+    @field_validator("system_prompt")
+    @classmethod
+    def _says_something(cls, text: str | None) -> str | None:
+        if text is not None and not text.strip():
+            raise ValueError("is empty. Give the text, or leave the key out.")
+        return text
 
     @field_validator("eval_size", mode="before")
     @classmethod

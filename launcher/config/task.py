@@ -52,6 +52,8 @@ class TaskSpec(Section):
     """It is a user's, whose options and metrics are not known until its code is imported."""
     trains_on_prompts: ClassVar[bool] = False
     """Whether it heeds `data.train_on_prompt`."""
+    splits_documents: ClassVar[bool] = False
+    """Whether it takes rows of plain text, which `data.long_rows: split` cuts into pieces."""
     generates_answers: ClassVar[bool] = False
     """Whether `evaluate` has the model answer held-out rows, for `exact_match`."""
     has_reference_model: ClassVar[bool] = False

@@ -105,6 +105,12 @@ def conflicts(config: "Config") -> Iterator[Conflict]:
             ("data.train_on_prompt", "task.type"),
             f"is for {owners}, not {task.name}. Leave it out.",
         )
+    if config.data.long_rows == "split" and not task.splits_documents:
+        yield (
+            ("data.long_rows", "task.type"),
+            f"split is for rows of plain text, but a row of {task.name} means nothing in pieces. "
+            "Use truncate or drop.",
+        )
     for key, advice in task.refused_data_keys.items():
         if getattr(config.data, key):
             yield (f"data.{key}", "task.type"), f"is not used by {task.name}. {advice}"

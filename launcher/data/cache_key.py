@@ -10,6 +10,7 @@ import xxhash
 from launcher import manifest
 from launcher.artifacts.files import SETTINGS, config_name, file_names, matching
 from launcher.artifacts.pinned import PinnedModel
+from launcher.config.data import TEMPLATES
 from launcher.config.schema import Config
 from launcher.data import formats, sources, tokenizer
 from launcher.data.cache import FORMAT
@@ -18,7 +19,7 @@ from launcher.runs.plan import PinnedData
 _TOKENIZER_FILES = re.compile(
     r"token|vocab|merges|chat_template|^config\.json$|\.(model|py|jinja)$"
 )
-_IN_THE_FILES = {"train", "eval", "columns", "template", "transform"}
+_IN_THE_FILES = {"train", "eval", "columns", "template", "transform", "max_rows"}
 """The settings that count by what they were resolved to."""
 
 
@@ -59,6 +60,10 @@ def _key(config: Config, model: PinnedModel, data: PinnedData) -> str:
     ]
     settings = config.data.model_dump(mode="json", exclude={*_IN_THE_FILES, "shuffle", "cache"})
     settings["long_rows"] = config.long_rows
+    if not config.data.system_prompt:
+        del settings["system_prompt"]
+    if data.template and config.data.template in TEMPLATES:  # It is fitted, unlike a file.
+        settings["template"] = config.data.template
     parts = [FORMAT, files, config.model.new_tokens, data.template or config.data.template]
     if config.data.transform:
         settings["transform"] = config.plugins["data.transform"].digest

@@ -19,6 +19,10 @@ from launcher.errors import InputError, did_you_mean
 from launcher.runs.plan import PinnedData, PinnedFile
 
 MAX_PROBLEMS = 20
+UNSPLITTABLE = (
+    "data.long_rows: split is for plain text, since a later piece of a conversation would train "
+    "an answer without its prompt. Use truncate or drop, or a larger data.max_length."
+)
 _CHECKED = 8 * 2**20
 _FILES_SAMPLED = 8
 
@@ -112,6 +116,7 @@ def check_rows(config: Config, data: PinnedData) -> list[str]:
     ignored: set[str] = set()
     unasked: list[str] = []
     undecided: list[str] = []
+    has_text = False
     for number, limit in limits.items():
         file, empty = data.files[number], True
         reader = Reader(config, file)
@@ -122,6 +127,7 @@ def check_rows(config: Config, data: PinnedData) -> list[str]:
             except BadRow as error:
                 problems.add(file, record.line, error)
                 continue
+            has_text = has_text or isinstance(row, str)
             seen |= dict.fromkeys(record.value)
             if getattr(row, "has_empty_prompt", False):
                 unasked.append(f"{file.path}:{record.line}")
@@ -137,6 +143,8 @@ def check_rows(config: Config, data: PinnedData) -> list[str]:
     problems.report()
     if seen:
         _check_columns_exist(data, list(seen))
+        if config.long_rows == "split" and not has_text:
+            raise InputError(f"{UNSPLITTABLE} These rows are all conversations.")
     warnings, prefix = [*data.warnings, *unused], "In a sample: " if large else ""
     warnings += [
         f'{prefix}data.ignore_columns: no row has "{name}".{did_you_mean(name, seen)}'

@@ -43,6 +43,7 @@ class Selector:
     """The files that are known to be clients, and so are not held out."""
     ours: Collection[Path] = ()
     """The folders that the launcher writes."""
+    max_rows: int | None = None
 
     @property
     def where(self) -> str:
@@ -84,9 +85,8 @@ class Selector:
             splits.require_no_test_file(clients)
         choice.warnings += splits.glob_warnings(names, self.used_for, federated=self.federated)
         selection = self._take(found, choice)
-        return (
-            replace(selection, notes=[]) if path.is_file() and not self.source.split else selection
-        )
+        is_whole = path.is_file() and not (self.source.split or selection.files[0].rows)
+        return replace(selection, notes=[]) if is_whole else selection
 
     def _from_listing(self, found: Listing) -> Selection:
         source = self.source
@@ -99,10 +99,10 @@ class Selector:
         return self._take(found, splits.choose(found, source, self.used_for, self.memo))
 
     def _take(self, found: Listing, choice: SplitChoice) -> Selection:
-        if self.federated and self.used_for == "train":
+        if are_clients := self.federated and self.used_for == "train":
             for split, names in choice.splits.items():
                 choice.splits[split] = client_files.of_clients(self.source.path, names)
-        taken = slices.take(choice, found.fetch, self.pin, self.memo)
+        taken = slices.take(choice, found.fetch, self.pin, self.memo, self.max_rows, are_clients)
         used = [
             name + (f" (rows {file.rows[0] + 1:,} to {file.rows[1]:,})" if file.rows else "")
             for name, file in taken
@@ -110,7 +110,10 @@ class Selector:
         unused = set(found.names) - {name for name, _ in taken}
         others = [name for name in found.names if name in unused and not is_description(name)]
         others.sort(key=lambda name: not is_data(name))
-        reasons = dict.fromkeys(choice.strays, " (named for no split)")
+        limited = self.max_rows and "[" not in choice.instruction
+        chosen = [name for names in choice.splits.values() for name in names] if limited else []
+        reasons = dict.fromkeys(chosen, " (beyond data.max_rows)")
+        reasons |= dict.fromkeys(choice.strays, " (named for no split)")
         reasons |= dict.fromkeys(choice.other_format, " (only one format is read)")
         subset = f"subset {choice.subset}, " if choice.subset else ""
         split = f"{subset}split {choice.instruction}"

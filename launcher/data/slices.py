@@ -1,6 +1,6 @@
 """Turns `train[:50]` or `train[10%:20%]+test` into files, each with a range of its rows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -19,8 +19,11 @@ def take(
     fetch: Callable[[list[str]], list[Path]],
     pin: Callable[[Path], PinnedFile],
     memo: Memo,
+    max_rows: int | None = None,
+    of_each_file: bool = False,
 ) -> list[tuple[str, PinnedFile]]:
-    """Each with its name. Files are fetched and counted only as far as the slice reaches."""
+    """Each with its name. Files are fetched and counted only as far as their rows are used."""
+    total = None if of_each_file else max_rows
 
     @cache
     def pinned(name: str) -> PinnedFile:
@@ -42,24 +45,41 @@ def take(
                 yield name, pinned(name).model_copy(update=part if last - first < count else {})
             start, stop = start - count, stop - count
 
-    files: list[tuple[str, PinnedFile]] = []
-    for part in choice.instruction.split("+"):
-        if part in choice.splits:
-            names = choice.splits[part]
-            files += zip(names, map(pin, fetch(names)), strict=True)
-            continue
-        split, start, stop = _bounds(part, choice, _ENDLESS, memo)
-        names = choice.splits[split]
-        # A share, or a count from the end, shows by its dependence on the length.
-        if (start, stop) != _bounds(part, choice, 2 * _ENDLESS, memo)[1:]:
-            fetch(names)
-            total = sum(length(pinned(name))[0] for name in names)
-            _, start, stop = _bounds(part, choice, total, memo)
-        if not (own := list(between(names, start, stop))):
-            total = sum(length(pinned(name))[0] for name in names)
-            raise ValueError(f"the slice {part} has none of its {total:,} rows.")
-        files += own
-    return files
+    def chosen() -> Iterator[tuple[str, PinnedFile]]:
+        for part in choice.instruction.split("+"):
+            if part in choice.splits:
+                names = choice.splits[part]
+                files = map(pinned, names) if total else map(pin, fetch(names))
+                yield from zip(names, files, strict=True)
+                continue
+            split, start, stop = _bounds(part, choice, _ENDLESS, memo)
+            names = choice.splits[split]
+            # A share, or a count from the end, shows by its dependence on the length.
+            if (start, stop) != _bounds(part, choice, 2 * _ENDLESS, memo)[1:]:
+                fetch(names)
+                count = sum(length(pinned(name))[0] for name in names)
+                _, start, stop = _bounds(part, choice, count, memo)
+            if not (own := list(between(names, start, min(stop, start + (total or stop))))):
+                count = sum(length(pinned(name))[0] for name in names)
+                raise ValueError(f"the slice {part} has none of its {count:,} rows.")
+            yield from own
+
+    def first(files: Iterable[tuple[str, PinnedFile]], most: int) -> list[tuple[str, PinnedFile]]:
+        kept = []
+        for name, file in files:
+            start, stop = file.rows or (0, length(file, most + 1)[0])
+            if (count := stop - start) > most:
+                about = count / file.share if file.rows else length(file, most + 1)[1]
+                part = {"rows": (start, start + most), "share": most / about}
+                file = file.model_copy(update=part)
+            kept.append((name, file))
+            if (most := most - count) <= 0:
+                break
+        return kept
+
+    if max_rows and of_each_file:
+        return [first([one], max_rows)[0] for one in chosen()]
+    return first(chosen(), total) if total else list(chosen())
 
 
 def _bounds(part: str, choice: SplitChoice, length: int, memo: Memo) -> tuple[str, int, int]:

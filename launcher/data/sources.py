@@ -9,15 +9,16 @@ from typing import Literal
 import xxhash
 
 from launcher import manifest
-from launcher.config.data import Source
+from launcher.config.data import TEMPLATES, Source
 from launcher.config.locations import default_cache
 from launcher.config.schema import Config
 from launcher.config.task_types import DEFAULT
 from launcher.data import client_files, formats
 from launcher.data.listing import data_files, some
 from launcher.data.memo import Memo
+from launcher.data.named_templates import shipped
 from launcher.data.selection import Selection, Selector, is_hub_name
-from launcher.errors import InputError
+from launcher.errors import InputError, did_you_mean
 from launcher.migrations import sources as released
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import PinnedData, PinnedFile
@@ -68,7 +69,8 @@ def locate(config: Config, earlier: PinnedData | None = None, *, often: bool = F
                 )
                 data.rules, found = 1, Selection(list(map(pin, paths)), notes=[note])
             else:
-                selector = Selector(source, split, pin, memo, bool(config.federated), clients, ours)
+                federated, most = bool(config.federated), config.data.max_rows
+                selector = Selector(source, split, pin, memo, federated, clients, ours, most)
                 found = selector.select(data.commits.get(asked))
         except InputError as error:
             problems += error.problems
@@ -180,14 +182,17 @@ def is_large(data: PinnedData) -> bool:
 
 
 def _template(name: str | None) -> str | None:
-    if name in (None, "alpaca"):
+    if name is None or name == "alpaca":
         return None
+    if name in TEMPLATES:
+        return shipped(f"named/{name}")
     try:
         text = Path(name).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise InputError(
             f"data.template: {name}: {getattr(error, 'strerror', 'is not UTF-8 text')}. "
-            'Give a Jinja chat template file, or "alpaca".'
+            f"Give a Jinja chat template file, or one of {', '.join(TEMPLATES)}. To use the "
+            f"model's own template, leave the key out.{did_you_mean(name, TEMPLATES)}"
         ) from None
     if not text.strip():
         raise InputError(f"data.template: {name} is empty.")

@@ -12,7 +12,7 @@ from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 from launcher.data import calls, probes
-from launcher.data.cells import BadRow
+from launcher.data.cells import BadRow, UnknownColumns
 from launcher.data.markers import BREAK, Marked, Quotes, Rendering, any_of, unescaped
 from launcher.data.probes import QUESTION
 from launcher.data.reasoning import KEYS, quotes_closing_tag, think_block
@@ -33,6 +33,8 @@ NOTES = {
     "no reasoning": "The template's prompt opens the model's reasoning, so answers that have none "
     "teach the model to close it at once.",
     "rendered": "Prompts that are already in the template's format are used as they are.",
+    "default system": "Conversations without a system prompt get data.system_prompt. The saved "
+    "template gives it too, so it need not be passed in use.",
 }
 
 
@@ -55,6 +57,11 @@ class Renderer:
     ) -> list[RenderedText]:
         """`cells` are the values of the row's columns. The two sets get what the plan says."""
         if pair := self.rendered.pair(row, cells):
+            if self.template.system_prompt:
+                raise UnknownColumns(
+                    "the prompt is already in the template's format, so data.system_prompt cannot "
+                    "be put into it. Give the prompt as plain text, or leave that key out."
+                )
             kinds.add("rendered")
             return [RenderedText("".join(pair), [(len(pair[0]), sum(map(len, pair)))])]
         stops = tuple(self.template.stops)
@@ -65,6 +72,10 @@ class Renderer:
                     f"turn {i + 1} ends with {stop}, which {self.template.name} writes itself. "
                     "Remove it from the text."
                 )
+        written = len(row.messages)
+        if self.template.system_prompt and (prompted := self._with_system(row)):
+            kinds.add("default system")
+            row = prompted
         if row.uses_tools and self.template.wraps_results:
             row = row._replace(messages=list(map(calls.unwrapped, row.messages)))
         escaped = self._quotes.escape(row)
@@ -81,15 +92,29 @@ class Renderer:
             for message in row.messages
             if "name" in message and message["role"] not in self.template.named
         }
-        samples = _Row(self, escaped._replace(options=options), kinds).samples()
+        added = len(row.messages) - written
+        samples = _Row(self, escaped._replace(options=options), kinds, added).samples()
         for stop in stops[1:]:
             if any(text.endswith(stop, 0, end) for text, spans in samples for _, end in spans):
                 kinds.add(f"stop {stop}")
         return samples
 
+    def _with_system(self, row: Conversation) -> Conversation | None:
+        """The row with `data.system_prompt`, unless it has a system prompt of its own."""
+        first = row.messages[0]
+        if first["role"] == "system" and first["content"]:
+            return None
+        added = int(first["role"] != "system")
+        system = {"role": "system", "content": self.template.system_prompt}
+        return row._replace(
+            messages=[system, *row.messages[1 - added :]], trained=[i + added for i in row.trained]
+        )
+
 
 class _Row:
-    def __init__(self, renderer: Renderer, row: Conversation, kinds: set[str]) -> None:
+    def __init__(self, renderer: Renderer, row: Conversation, kinds: set[str], added: int) -> None:
+        """`added` turns at its start are not in the user's file."""
+        self._added = added
         self._renderer, self._template, self._kinds = renderer, renderer.template, kinds
         self._tools, template = row.tools, renderer.template
         self._options = row.options or {}
@@ -356,7 +381,9 @@ class _Row:
         return f"leaves out {what}. {advice}, or set data.template to one that has room for it."
 
     def _refuse(self, turn: int, why: str) -> BadRow:
-        return BadRow(f"turn {self._places[turn] + 1}: {self._template.name} {why}")
+        number = self._places[turn] + 1 - self._added
+        place = f"turn {number}" if number else "data.system_prompt"
+        return BadRow(f"{place}: {self._template.name} {why}")
 
 
 def _holds(written: str, words: str) -> bool:

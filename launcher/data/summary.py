@@ -91,7 +91,11 @@ def describe(
         vocabulary=len(encoder.tokenizer),
         example=_shown(encoder.tokenizer, example),
         unused_columns=sorted(report.unused),
-        notes=encoder.notes(report.kinds) + ledger.note(sorted(report.unused)),
+        notes=[
+            *encoder.notes(report.kinds),
+            *_split_note(encoder, report),
+            *ledger.note(sorted(report.unused)),
+        ],
         warnings=encoder.warnings + _losses(encoder, data, report),
     )
 
@@ -182,6 +186,11 @@ def _pieces(
         result.append((text[shown:], bool(is_trained)))
         shown = len(text)
     return result
+
+
+def _split_note(encoder: AnyEncoder, report: RowStats) -> list[str]:
+    count = report.in_pieces.count
+    return [f"Texts split into pieces that fit {encoder.limit}): {count:,}."] if count else []
 
 
 def _losses(encoder: AnyEncoder, data: PinnedData, report: RowStats) -> list[str]:

@@ -6,13 +6,13 @@ alone gives the prompts that training had.
 """
 
 from functools import cached_property, lru_cache, partial
-from importlib import resources
 from typing import Any
 
-from launcher.config.data import DataConfig
+from launcher.config.data import TEMPLATES, DataConfig
 from launcher.data import calls, reasoning
 from launcher.data.cells import BadRow
 from launcher.data.markers import any_of
+from launcher.data.named_templates import fitted, shipped
 from launcher.data.probes import (
     ANSWER,
     LAST,
@@ -45,8 +45,15 @@ _ADDITIONS = {
 _ALTERNATE = "{%- set roles_alternate = true -%}\n"
 
 
-def _shipped(name: str) -> str:
-    return (resources.files(__package__) / "jinja" / f"{name}.jinja").read_text(encoding="utf-8")
+def _default_system(text: str) -> str:
+    """Jinja that gives this system prompt to a conversation that has none, or an empty one."""
+    return (
+        "{%- if messages[0]['role'] == 'system' and not messages[0]['content'] -%}"
+        "{%- set messages = messages[1:] -%}{%- endif -%}\n"
+        "{%- if messages[0]['role'] not in ['system', 'developer'] -%}"
+        f"{{%- set messages = [{{'role': 'system', 'content': {text!r}}}] + messages -%}}"
+        "{%- endif -%}\n"
+    )
 
 
 def _ending(token: str) -> str:
@@ -59,15 +66,19 @@ class Template:
     def __init__(self, tokenizer: Any, settings: DataConfig, data: PinnedData, bos: str) -> None:
         """`bos` is what the tokenizer puts before a text."""
         self._tokenizer, text = tokenizer, data.template
+        self.system_prompt, changes = settings.system_prompt, list[str]()
         if settings.template == "alpaca" or not (text or tokenizer.chat_template):
             self.name = "the Alpaca prompt"
-            self._source = ("{{- bos_token -}}" if bos else "") + _shipped("alpaca")
+            self._source = ("{{- bos_token -}}" if bos else "") + shipped("alpaca")
+        elif text and settings.template and settings.template in TEMPLATES:
+            self.name = f"the {settings.template} template"
+            self._source, changes = fitted(settings.template, text, tokenizer, bos)
         else:
             self.name = settings.template or template_name(data)
             self._source = text or _one_template(tokenizer.chat_template)
         # The adapter of `init_from` brings the template that was saved with it.
-        self.alpaca = _shipped("alpaca").strip() in self._source
-        self.notes = [f"Conversations are rendered with {self.name}."]
+        self.alpaca = shipped("alpaca").strip() in self._source
+        self.notes = [f"Conversations are rendered with {self.name}.", *changes]
         self.warnings: list[str] = []
         self.has_offsets: bool = tokenizer.is_fast
         self.knows_think = "</think>" in self._source or "<think>" in self._source
@@ -144,12 +155,14 @@ class Template:
         tools = ["tools_as_text"] * ("tools" in kinds and not self.call_form)
         tools += ["definitions_as_text"] * ("definitions" in kinds and self._lacks_definitions)
         late = "late system" in kinds and self._lacks_late_system
-        first = ("system" in kinds or bool(tools)) and self._lacks_system
+        first = bool("system" in kinds or tools or self.system_prompt) and self._lacks_system
         return tools + ["late_system_as_user"] * late + ["system_as_user"] * first
 
     def _build(self, *additions: str) -> str:
         joins = "tools_as_text" in additions and self.joins_calls
-        return _ALTERNATE * joins + "".join(map(_shipped, additions)) + self._source
+        source = _ALTERNATE * joins + "".join(map(shipped, additions)) + self._source
+        default = _default_system(self.system_prompt) if self.system_prompt else ""
+        return default + source.removeprefix(default)
 
     def _append(self, jinja: str) -> None:
         # Jinja drops a template's last line break.
@@ -160,7 +173,7 @@ class Template:
 
         own, problem = self._source, ""
         # Templates made for tools alone loop over them without asking whether there are any.
-        for addition in ("", _shipped("content_as_parts"), "{% set tools = tools or [] %}\n"):
+        for addition in ("", shipped("content_as_parts"), "{% set tools = tools or [] %}\n"):
             try:
                 self._source = addition + self.options.defaults(options) + own
                 exchange = self._render([QUESTION, ANSWER], None, {}, self._source)

@@ -16,6 +16,7 @@ from launcher.data.cache import ID, PART, ROW, Part
 from launcher.data.cells import BadRow, as_text
 from launcher.data.formats import Record
 from launcher.data.reader import Reader
+from launcher.data.rows import UNSPLITTABLE
 from launcher.data.spans import NOTES, RenderedText, Renderer
 from launcher.data.templates import Template
 from launcher.data.tokenizer import load_tokenizer, new_token_ids
@@ -39,6 +40,8 @@ class RowStats:
     """What happened to some rows, apart from their tokens."""
 
     truncated: Tally = field(default_factory=Tally)
+    in_pieces: Tally = field(default_factory=Tally)
+    """Texts that `data.long_rows: split` made several examples of."""
     dropped: Tally = field(default_factory=Tally)
     filtered: Tally = field(default_factory=Tally)
     """Dropped by `data.transform`."""
@@ -123,7 +126,7 @@ def limit_in_words(config: Config, limit: int) -> str:
     return f"{name} ({limit:,}"
 
 
-def too_long(config: Config, length: int, limit: int) -> BadRow:
+def too_long(config: Config, length: int, limit: int, is_text: bool = False) -> BadRow:
     bound = (
         f"data.max_length is {limit:,}. Raise that"
         if config.data.max_length
@@ -131,6 +134,7 @@ def too_long(config: Config, length: int, limit: int) -> BadRow:
     )
     return BadRow(
         f"the row has {length:,} tokens, and {bound}, or set data.long_rows to truncate or drop."
+        + " To train on all of it in pieces, set that to split." * is_text
     )
 
 
@@ -147,8 +151,9 @@ class Encoder:
         self.warnings = self.template.warnings
         self.max_length = max_length(config, model)
         self.limit = limit_in_words(config, self.max_length)
+        own = config.data
         self._template_given = bool(
-            data.template or config.data.template or config.data.template_options
+            data.template or own.template or own.template_options or own.system_prompt
         )
 
     def notes(self, kinds: set[str]) -> list[str]:
@@ -159,7 +164,8 @@ class Encoder:
                 f"Rows set the template's {', '.join(options)}. The saved template "
                 "has only data.template_options as defaults, so pass the same in use."
             )
-        text = ["Rows of plain text are trained whole, with no template."]
+        without = " and no system prompt" * bool(self._settings.system_prompt)
+        text = [f"Rows of plain text are trained whole, with no template{without}."]
         return chat * ("chat" in kinds) + text * ("text" in kinds)
 
     def save(self, folder: Path, kinds: set[str]) -> None:
@@ -251,8 +257,17 @@ class Encoder:
             whole[-1][1][1:] = True
         kept = [(ids[:limit], trained[:limit]) for ids, trained in whole if trained[:limit].any()]
         report.longest = max(report.longest, length)
+        is_text = not any(sample.spans for sample in samples)
         if length > limit and policy == "refuse":
-            raise too_long(self._config, length, limit)
+            raise too_long(self._config, length, limit, is_text)
+        if length > limit > 1 and policy == "split":
+            if not is_text:
+                raise BadRow(
+                    f"the conversation has {length:,} tokens, more than {self.limit}). "
+                    + UNSPLITTABLE
+                )
+            report.in_pieces.add(place)
+            return self._pieces(whole[0][0])
         if length > limit and policy == "drop":
             report.dropped.add(place)
             return []
@@ -262,3 +277,16 @@ class Encoder:
         if length > limit:
             report.truncated.add(place)
         return kept
+
+    def _pieces(self, ids: list[int]) -> list[masks.Masked]:
+        """Each token but the first is trained in one piece.
+
+        Nothing predicts a piece's own first token, so that is BOS, which a model that has one needs
+        at every start, or else the last token of the piece before.
+        """
+        step = self.max_length - 1
+        pieces = (
+            [ids[0 if self._bos else start - 1], *ids[start : start + step]]
+            for start in range(1, len(ids), step)
+        )
+        return [(piece, np.arange(len(piece)) > 0) for piece in pieces]

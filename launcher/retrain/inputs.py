@@ -72,12 +72,15 @@ def changed_setup(run: RunFolder, before: Inputs, config: Config, found: Found) 
         stored = run.config()
         if not stored.task.is_comparable_with(config.task) and run.result.exists():
             raise InputError("task.type: models of two tasks cannot be compared. Use a new output.")
-        tokens = [(one.data.template, one.model.new_tokens) for one in (stored, config)]
+        tokens = [
+            (one.data.template, one.data.system_prompt, one.model.new_tokens)
+            for one in (stored, config)
+        ]
         if config.task.has_reference_model and tokens[0] != tokens[1] and run.result.exists():
             raise InputError(
                 f"data.template: {config.task.name.upper()} models compare only on the same "
-                "tokens, so neither this nor model.new_tokens can change within a series. Use a "
-                "new output."
+                "tokens, so neither this nor model.new_tokens can change within a series, and nor "
+                "can data.system_prompt. Use a new output."
             )
         # A stored eval_size is the share that a number of rows stood for.
         data = stored.data.model_copy(update={"eval_size": config.data.eval_size})

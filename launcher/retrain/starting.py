@@ -132,5 +132,6 @@ class Starter:
 
 def _withdrawn(before: Config, now: Config) -> bool:
     """Whether a setting is gone that the adapter would bring back with it."""
-    old, new = ({**c.task.model_dump(), "template": c.data.template} for c in (before, now))
+    saved = {"template", "system_prompt"}
+    old, new = (c.task.model_dump() | c.data.model_dump(include=saved) for c in (before, now))
     return any(new.get(key) is None and value is not None for key, value in old.items())

@@ -20,6 +20,7 @@ class CustomSpec(TaskSpec):
     refused_data_keys: ClassVar[Mapping[str, str]] = {
         "columns": "Its `encode` gets the rows with their own names.",
         "template": "Its `encode` decides how a row is written.",
+        "system_prompt": "Its `encode` decides how a row is written.",
         "template_options": "Its `encode` decides how a row is written.",
     }
     is_custom = True

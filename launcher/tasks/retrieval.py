@@ -30,9 +30,9 @@ class RetrievalSpec(TaskSpec):
 
     row_format = "launcher.data.retrieval"
     model_options = frozenset({"query_instruction", "passage_instruction"})
-    refused_data_keys: ClassVar[Mapping[str, str]] = {
-        "template": "Set task.query_instruction for text before a query."
-    }
+    refused_data_keys: ClassVar[Mapping[str, str]] = dict.fromkeys(
+        ("template", "system_prompt"), "Set task.query_instruction for text before a query."
+    )
     takes_encoder_models = truncates = True
     in_batch_negatives: ClassVar[bool]
     """Whether the passages of a step's other rows are a query's negatives too."""

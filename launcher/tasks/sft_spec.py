@@ -17,7 +17,7 @@ class SftSpec(TaskSpec):
     row_format = "launcher.data.shapes"
     encoder = "launcher.data.tokens:Encoder"
     implementation = "launcher.tasks.sft:build"
-    is_default = trains_on_prompts = generates_answers = True
+    is_default = trains_on_prompts = splits_documents = generates_answers = True
 
     @property
     def references(self) -> dict[str, str]:
