@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +81,21 @@ class Run:
         It raises RunError if it cannot tell whether the run's job is alive, unless `force` is set.
         """
         return cancelling.cancel(self._folder, force=force)
+
+    @as_run_errors()
+    def finish(
+        self, overrides: Mapping[str, Any] | None = None, *, wait: bool = False, quiet: bool = False
+    ) -> Status:
+        """End training now, and deliver the result and the later stages.
+
+        On Slurm it returns at once, unless `wait` is true. `overrides` apply to the job that a
+        stopped run needs for that, as in `{"slurm.time": "10m"}`.
+        """
+        from launcher.api import finishing
+
+        now = finishing.call(self._folder, overrides, wait, quiet)
+        require_no_failure(now)
+        return now
 
     def _if_written(self, output: Path) -> Path | None:
         return output if self.path.is_dir() and self._folder.holds(output) else None

@@ -147,7 +147,7 @@ def _direction(summaries: Sequence[RunSummary], metric: str) -> tuple[str, bool]
     known = {f"eval_{key}": higher for task in tasks for key, higher in task.metrics.items()}
     known[LOSS] = False
     names = sorted({*known, *(key for one in summaries for key in one.metrics)})
-    if name not in names:
+    if name not in names and any(one.metrics for one in summaries):
         raise InputError(
             f"--metric: no run has {name}.{did_you_mean(name, names)} They have {', '.join(names)}."
         )

@@ -10,6 +10,7 @@ from pathlib import Path
 from launcher import events, manifest
 from launcher.errors import InputError
 from launcher.runs.folder import RunFolder
+from launcher.runs.sweep import SweepFolder
 
 _MARKERS = {manifest.NAME, "pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}
 """A folder with one of these is an output, an environment or a cache."""
@@ -20,9 +21,11 @@ _PARTS_OF_A_RUN = {
     *("adapter", "merged", "model", "checkpoints", "rounds", "fedit"),
     *("logs", "tensorboard", "state", "earlier"),
 }
+_PARTS_OF_A_SWEEP = {"best", "logs", "state", "earlier"}
+"""In a copy that followed links, `best` is a folder."""
 
 
-def find_runs(paths: Iterable[Path]) -> list[RunFolder]:
+def require_runs(paths: Iterable[Path]) -> list[RunFolder]:
     """Each run once, in the order of `paths`. A run stands for itself, and any other folder for
     the runs below it."""
     found: dict[Path, RunFolder] = {}
@@ -31,7 +34,12 @@ def find_runs(paths: Iterable[Path]) -> list[RunFolder]:
         if not folder.is_dir():
             problem = "is not a folder" if folder.exists() else "does not exist"
             raise InputError(f"{path} {problem}. Give a run's `output`, or a folder with runs.")
-        for run in [RunFolder(folder)] if is_run(folder) else runs_below(folder):
+        if not (runs := [RunFolder(folder)] if is_run(folder) else runs_below(folder)):
+            raise InputError(
+                f"{path} is not a run folder, and there is none below it. Give the `output` of a "
+                "submitted config."
+            )
+        for run in runs:
             found.setdefault(run.path.resolve(), run)
     return list(found.values())
 
@@ -75,8 +83,11 @@ def _walk(folder: Path, seen: set[tuple[int, int]], links: deque[Path]) -> Itera
         return
     if is_one := "state" in entries and is_run(folder):
         yield folder
+    own = _PARTS_OF_A_RUN if is_one else set()
+    if "trials" in entries and SweepFolder(folder).exists():
+        own = _PARTS_OF_A_SWEEP
     for name, entry in entries.items():
-        if not _is_folder(entry) or (is_one and name in _PARTS_OF_A_RUN):
+        if name in own or not _is_folder(entry):
             continue
         if _TOOLS.fullmatch(name) and not is_run(folder / name):
             continue

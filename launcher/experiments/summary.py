@@ -9,7 +9,7 @@ from typing import Literal
 from launcher import manifest
 from launcher.config.schema import Config
 from launcher.errors import InputError, explained
-from launcher.runs import metrics
+from launcher.runs import pausing
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Plan
 from launcher.stages.status import Status, status
@@ -51,10 +51,6 @@ class RunSummary:
         except (InputError, OSError):
             return None
 
-    def metrics_at(self, step: int) -> dict[str, float]:
-        """Those of an evaluation on the way, as at a rung. Empty if there was none."""
-        return metrics.held_out(metrics.evaluation_at(self.run.metrics, step) or {})
-
 
 def summarize(run: RunFolder, survey: JobSurvey | None = None) -> RunSummary:
     """A run that cannot be read is `damaged`, so that it keeps no other from being shown."""
@@ -90,6 +86,6 @@ def _outcome(run: RunFolder, now: Status) -> Outcome:
         return "damaged"
     if now.state == "failed" and _NOT_FINITE.search(now.error or ""):
         return "diverged"
-    if now.state == "stopped" and (now.reason or "").startswith("paused at step"):
+    if now.state == "stopped" and pausing.reached(run):
         return "paused"
     return "finished" if now.state == "completed" else now.state

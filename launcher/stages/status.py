@@ -4,13 +4,13 @@ import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 from pydantic import BaseModel, Field, computed_field
 
 from launcher.cluster import slurm
-from launcher.errors import InputError
-from launcher.runs import faults, locks, logs, metrics, stored, warnings
+from launcher.runs import delivery, faults, locks, logs, metrics, pausing, stored, warnings
 from launcher.runs.attempts import Mailbox
 from launcher.runs.folder import RunFolder, Setup
 from launcher.runs.records import Attempt, Fault, Stage, StageRecord, State
@@ -145,18 +145,16 @@ def status(run: RunFolder, strict: bool = False, survey: JobSurvey | None = None
     current = _current(stages) or stages[-1]
     progress = metrics.progress(run.metrics)
     setup = run.read("setup", Setup)
+    finished, result_step = run.rounds.finished(), None
     for stage in stages:
-        if (stage.name, stage.state) == ("train", "completed") and setup and setup.stopped_by:
-            stage.reason = f"the callback {setup.stopped_by} ended it at step {progress.step}"
-    finished = run.rounds.finished()
-    trained = any((stage.name, stage.state) == ("train", "completed") for stage in stages)
-    result_step = _result_step(run, progress.step) if trained else None
+        if (stage.name, stage.state) == ("train", "completed"):
+            made = None if finished else delivery.read(run)
+            stage.reason = made.early_end if made else None
+            result_step = made.step if made else finished[-1].step if finished else progress.step
     if finished:
         evaluation: metrics.Line | None = {"step": finished[-1].step, **finished[-1].evaluation}
-    elif result_step is None:
-        evaluation = next(metrics.evaluations(run.metrics), None)
     else:
-        evaluation = metrics.evaluation_at(run.metrics, result_step)
+        evaluation = _evaluation(run, result_step)
     figures = metrics.held_out(evaluation or {})
     rounds = [
         RoundStatus(
@@ -203,12 +201,13 @@ def status(run: RunFolder, strict: bool = False, survey: JobSurvey | None = None
     )
 
 
-def _result_step(run: RunFolder, last: int) -> int:
-    with suppress(InputError, KeyError, TypeError):
-        if run.settings().root["train"]["keep_best"]:
-            losses = [(one["eval_loss"], one["step"]) for one in metrics.evaluations(run.metrics)]
-            return int(min((one for one in losses if one[1]), default=(0, last))[1])
-    return last
+def _evaluation(run: RunFolder, result_step: int | None) -> metrics.Line | None:
+    """The result's, and without one the newest, which may be that at a sweep's rung."""
+    if result_step is not None:
+        return metrics.evaluation_at(run.metrics, result_step)
+    lines = [{"step": step, **figures} for step, figures in pausing.evaluations(run).items()]
+    lines += islice(metrics.evaluations(run.metrics), 1)
+    return max(lines, key=lambda line: line["step"], default=None)
 
 
 def _damage(run: RunFolder) -> Iterator[str]:
@@ -278,6 +277,8 @@ def _ended_without_a_word(
         return "failed", Fault(kind="lost", message=message, advice=faults.AGAIN)
     log = run.stage_log(stage)
     said = logs.last_lines(log, record.log_offset)
+    if not said and job_id and (shared := jobs.sweep_log(job_id)) and shared.is_file():
+        log, said = shared, logs.last_lines(shared)
     if record.state == "pending" and not said and not state:
         return "stopped", Fault(kind="stop", message="it never started", advice=faults.AGAIN)
     if len(record.attempts) > record.earlier_attempts and not record.attempts[-1].ended:

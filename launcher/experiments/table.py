@@ -1,0 +1,120 @@
+"""A comparison as rows of text, for the terminal and for the report."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from launcher.experiments.comparison import ComparedRun, Comparison, SeedGroup
+from launcher.experiments.settings import SEED
+
+
+@dataclass(frozen=True)
+class Table:
+    header: list[str]
+    rows: list[list[str]]
+
+    def without_empty_columns(self) -> "Table":
+        used = [n for n in range(len(self.header)) if any(row[n] for row in self.rows)]
+        return Table([self.header[n] for n in used], [[row[n] for n in used] for row in self.rows])
+
+
+def of_runs(comparison: Comparison) -> Table:
+    """A row for each of its runs, in their order."""
+    runs, keys, metrics = comparison.runs, comparison.keys, _metrics(comparison)
+    grouped = any((run.group or 1) > 1 for run in runs)
+    columns = [_values([run.settings.get(key) for run in runs]) for key in keys]
+    rows = [
+        [
+            str(run.group or "") * grouped,
+            str(run.rank or "-"),
+            name,
+            *(own if run.settings else [""] * len(keys)),
+            *(figure(run.metrics.get(metric)) for metric in metrics),
+            _steps(run),
+            hours(run.gpu_hours),
+            run.outcome,
+            run.note or "",
+        ]
+        for run, name, *own in zip(runs, names([run.path for run in runs]), *columns, strict=True)
+    ]
+    header = ["group", "#", "run", *_short(keys), *metrics, "steps", "GPU-h", "state", "note"]
+    return Table(header, rows).without_empty_columns()
+
+
+def of_seeds(comparison: Comparison) -> Table:
+    """A row for each setting, with the mean and the standard deviation over its seeds."""
+    seeds, metrics = comparison.seeds, _metrics(comparison)
+    keys = [key for key in comparison.keys if key != SEED]
+    grouped = any(one.group > 1 for one in seeds)
+    columns = [_values([one.settings.get(key) for one in seeds]) for key in keys]
+    rows = [
+        [
+            str(one.group) * grouped,
+            *own,
+            *(_spread(one, metric) for metric in metrics),
+            f"{len(one.paths)}" + f" of {len(one.paths) + one.unfinished}" * bool(one.unfinished),
+        ]
+        for one, *own in zip(seeds, *columns, strict=True)
+    ]
+    header = ["group", *_short(keys), *(f"{metric} (mean ± std)" for metric in metrics), "seeds"]
+    return Table(header, rows).without_empty_columns()
+
+
+def names(paths: Sequence[str]) -> list[str]:
+    """Without the folders that all of them share."""
+    shared = os.path.commonpath([Path(path).parent for path in paths]) if paths else ""
+    return [str(Path(path).relative_to(shared)) for path in paths]
+
+
+def figure(value: float | None) -> str:
+    return "" if value is None else f"{value:.4f}"
+
+
+def hours(value: float) -> str:
+    return "0" if not value else "<0.01" if value < 0.005 else f"{value:,.2f}"
+
+
+def _metrics(comparison: Comparison) -> list[str]:
+    found = (name for run in comparison.runs for name in run.metrics)
+    return list(dict.fromkeys([comparison.metric, *found]))
+
+
+def _short(keys: list[str]) -> list[str]:
+    """`learning_rate` for `train.learning_rate`, where the last word says enough."""
+    words = [key.rpartition(".")[2] for key in keys]
+    counts = Counter([*words, "name", "type", "steps", "train", "eval"])
+    return [word if counts[word] == 1 else key for key, word in zip(keys, words, strict=True)]
+
+
+def _values(column: list[Any]) -> list[str]:
+    texts = list(map(_value, column))
+    paths = sorted({text for text in texts if text.startswith("/")})
+    short = dict(zip(paths, names(paths), strict=True)) if "/" not in paths else {}
+    return [short.get(text, text) for text in texts]
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.10g}"
+    if isinstance(value, str):
+        return value
+    return "default" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def _steps(run: ComparedRun) -> str:
+    """With the step of the figures, where that is not the last."""
+    if not run.state:
+        return ""
+    done = f"{run.step}/{run.steps}" if run.steps not in (None, run.step) else str(run.step)
+    if run.result_step not in (None, run.step):
+        return f"{done} (kept {run.result_step})"
+    return done if run.eval_step in (None, run.step) else f"{done} (scored at {run.eval_step})"
+
+
+def _spread(seeds: SeedGroup, metric: str) -> str:
+    parts = seeds.mean.get(metric), seeds.std.get(metric)
+    return " ± ".join(figure(part) for part in parts if part is not None)
