@@ -1,6 +1,7 @@
 """Asking after a sweep's jobs, waiting for them, and ending them."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -36,7 +37,7 @@ def is_under_way(folder: Path, survey: JobSurvey | None = None) -> bool:
     return status(winner, strict=True, survey=survey).active
 
 
-def wait(folder: Path) -> None:
+def wait(folder: Path, meanwhile: Callable[[], object] = lambda: None) -> None:
     """Slurm is asked when the folder has news, and otherwise ever less often."""
     sweep, seen, due, pauses = SweepFolder(folder), None, 0.0, slurm.pauses(60)
     while True:
@@ -44,9 +45,10 @@ def wait(folder: Path) -> None:
             seen, due, pauses = news, 0.0, slurm.pauses(60)
         if time.monotonic() >= due:
             with suppress(CannotTell):
-                if not is_under_way(folder):
+                if not (sweep.is_worked_on() or is_under_way(folder)):
                     break
             due = time.monotonic() + next(pauses)
+        meanwhile()
         time.sleep(1)
     with suppress(PermissionError):  # someone else's sweep
         for run in _open(sweep):
@@ -56,7 +58,7 @@ def wait(folder: Path) -> None:
 def _news(sweep: SweepFolder) -> object:
     chain, winner = Chain.of(sweep), sweep.winner()
     stages = winner and [winner.record(stage).state for stage in winner.submission().stages]
-    return chain and chain.over, stages, sweep.is_cancelled()
+    return chain and chain.over, stages, sweep.is_cancelled(), sweep.is_worked_on()
 
 
 def _open(sweep: SweepFolder) -> list[RunFolder]:
