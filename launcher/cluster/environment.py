@@ -10,6 +10,7 @@ from pathlib import Path
 
 from launcher.cluster.allocator import CPU_ALLOCATOR, expand_gpu_segments
 from launcher.cluster.gpus import asked_by_node
+from launcher.cluster.shares import hide_others_gpus
 from launcher.config.slurm import Resources, option_name
 from launcher.errors import InputError
 
@@ -113,6 +114,7 @@ def settle_in(ranks_on_node: int, offline: bool = True) -> None:
     if offline:
         os.environ["HF_HUB_OFFLINE"] = "1"
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    hide_others_gpus()
     _place_compile_caches()
     expand_gpu_segments()
     # Idle threads that sleep at once are slow to wake for the next operation. Those that spin

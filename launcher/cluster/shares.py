@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from launcher.cluster.topology import allocated_cpus
 from launcher.config.slurm import Resources
 
+_OWN_GPUS = "LAUNCHER_OWN_GPUS"
 _VISIBLE_GPUS = ("ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 
 
@@ -36,10 +37,17 @@ class Share:
         """Where Slurm does not count the GPUs, it does not deal them out either."""
         if self.of == 1 or resources.gpu_request != "none" or not (each := resources.gpus_per_node):
             return {}
-        name = next(filter(os.environ.get, _VISIBLE_GPUS), "CUDA_VISIBLE_DEVICES")
-        listed = os.environ.get(name)
-        gpus = listed.split(",") if listed else list(map(str, range(each * self.of)))
-        return {name: ",".join(gpus[self.number * each :][:each])}
+        return {_OWN_GPUS: ",".join(str(self.number * each + n) for n in range(each))}
 
 
 WHOLE = Share()
+
+
+def hide_others_gpus() -> None:
+    """In a rank, since Slurm and a site's task prolog set these variables anew for each step."""
+    if own := os.environ.pop(_OWN_GPUS, None):
+        name = next(filter(os.environ.get, _VISIBLE_GPUS), "CUDA_VISIBLE_DEVICES")
+        if listed := os.environ.get(name):
+            gpus = enumerate(listed.split(","))
+            own = ",".join(gpu for place, gpu in gpus if str(place) in own.split(","))
+        os.environ[name] = own

@@ -9,7 +9,7 @@ import subprocess
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from launcher.errors import RunError
@@ -298,27 +298,31 @@ class Account:
     cancelled_by: int | None
 
 
-def accounted(job_id: str, cluster: str | None = None) -> Account | None:
-    """The last job that had this id, if it has ended and the cluster keeps accounts."""
-    column = "JobID" if "_" in job_id else "JobIDRaw"
-    options = ["--noheader", "--parsable2", f"--format={column},State,UID,JobName"]
+def accounted(job_ids: Iterable[str], cluster: str | None = None) -> dict[str, Account]:
+    """The last job that had each id, if it has ended and the cluster keeps accounts."""
+    ids = sorted(job_ids)
+    options = ["--noheader", "--parsable2", "--format=JobIDRaw,JobID,State,UID,JobName"]
     try:
-        text = _on(cluster, "sacct", f"--jobs={job_id}", *options)
+        text = _on(cluster, "sacct", f"--jobs={','.join(ids)}", *options)
     except SlurmError as error:
         if re.search("is disabled|not on the PATH", str(error)):
-            return None
+            return {}
         raise
-    rows = [line.split("|", 3) for line in text.splitlines() if line.count("|") >= 3]
-    steps = [state for step, state, _, _ in rows if step.startswith(f"{job_id}.")]
-    for step, words, uid, name in reversed(rows):
+    found: dict[str, Account] = {}
+    last_step: dict[str, str] = {}
+    for line in (line for line in text.splitlines() if line.count("|") >= 4):
+        raw, shown, words, uid, name = line.split("|", 4)
         state, _, by = words.partition(" by ")
-        if step == job_id and state in _ENDED:
-            state = (
-                "OUT_OF_MEMORY" if (state, *steps[-1:]) == ("FAILED", "OUT_OF_MEMORY") else state
-            )
-            with suppress(ValueError):
-                return Account(name, int(uid), state, int(by) if by else None)
-    return None
+        for job_id, is_step, _ in (raw.partition("."), shown.partition(".")):
+            if is_step:
+                last_step[job_id] = state
+            elif state in _ENDED:
+                with suppress(ValueError):
+                    found[job_id] = Account(name, int(uid), state, int(by) if by else None)
+    for job_id, account in found.items():
+        if (account.state, last_step.get(job_id)) == ("FAILED", "OUT_OF_MEMORY"):
+            found[job_id] = replace(account, state="OUT_OF_MEMORY")
+    return {job_id: found[job_id] for job_id in ids if job_id in found}
 
 
 def cancel(job_ids: Iterable[str], cluster: str | None = None) -> None:

@@ -95,7 +95,7 @@ def _accounted(jobs: StoredJobs, job_id: str) -> Ending:
     origin = jobs.origin
     ending = Ending(job=job_id, noted=origin.time)
     try:
-        account = slurm.accounted(job_id, origin.cluster)
+        account = jobs.survey.account(jobs.submission, job_id)
     except slurm.SlurmError:  # It may answer next time.
         return ending
     # The database outlives a rebuilt cluster, so the id may be another job's here too.

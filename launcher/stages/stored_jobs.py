@@ -57,6 +57,7 @@ class JobSurvey:
     def __init__(self, runs: Iterable[RunFolder] = ()) -> None:
         self._wanted: dict[str | None, dict[str, set[int | None]]] = {}
         self._answers: dict[str | None, dict[str, slurm.ListedJob] | slurm.SlurmError] = {}
+        self._accounts: dict[str | None, dict[str, slurm.Account | None]] = {}
         for run in runs:
             with suppress(InputError, OSError):  # Its own status says what is wrong.
                 submission = run.submission()
@@ -87,6 +88,17 @@ class JobSurvey:
         if isinstance(answer := self._answers[cluster], slurm.SlurmError):
             raise answer
         return answer.get(job_id)
+
+    def account(self, submission: Submission, job_id: str) -> slurm.Account | None:
+        """Of a job that the controller has forgotten. One sacct answers for all of those."""
+        cluster = submission.origin.cluster if submission.origin else None
+        known = self._accounts.setdefault(cluster, {})
+        if job_id not in known:
+            listed, ids = self._answers.get(cluster), {job_id}
+            if isinstance(listed, dict):
+                ids |= self._wanted[cluster].keys() - listed.keys() - known.keys()
+            known |= dict.fromkeys(ids) | slurm.accounted(ids, cluster)
+        return known[job_id]
 
 
 @dataclass

@@ -134,6 +134,8 @@ ranks = Topology(nodes=1, ranks_per_node=1, gpus=True)
 # Neither ends before the other has begun.
 code = '''
 import glob, os, time
+from launcher.cluster.environment import settle_in
+settle_in(1)
 open(f"began-{os.getpid()}", "w").close()
 while len(glob.glob("began-*")) < 2: time.sleep(0.1)
 print(os.environ["CUDA_VISIBLE_DEVICES"], os.environ["SLURM_CPUS_PER_TASK"])
@@ -151,15 +153,13 @@ sys.exit(max(step.wait(30) for step in steps))
 
 @pytest.mark.parametrize(
     ("how", "asked"),
-    [("gres", "--gres=gpu:2"), ("gpus-per-node", "--gpus-per-node=2"), ("none", "--exclusive")],
+    [("gres", "--gres=gpu:2"), ("gpus-per-node", "--gpus-per-node=2"), ("none", "--gres=none")],
 )
 def test_trials_in_one_job_have_their_own_gpu_and_cpus(tmp_path, cluster, how, asked):
     (tmp_path / "shares.py").write_text(SHARES)
     size = ["--nodes=1", "--ntasks-per-node=2", "--cpus-per-task=2", "--mem=2G", asked]
-    wrapped = f"--wrap=env {'-u CUDA_VISIBLE_DEVICES' * (how == 'none')} {sys.executable} "
-    job = cluster.run(
-        "sbatch", "--parsable", f"--chdir={tmp_path}", *size, f"{wrapped} shares.py {how}"
-    )
+    wrapped = f"--wrap={sys.executable} shares.py {how}"
+    job = cluster.run("sbatch", "--parsable", f"--chdir={tmp_path}", *size, wrapped)
     wait_until(lambda: cluster.job(job)["JobState"] in ("COMPLETED", "FAILED"), "the job")
     assert cluster.job(job)["JobState"] == "COMPLETED", (tmp_path / f"slurm-{job}.out").read_text()
     assert {(tmp_path / f"{n}.out").read_text() for n in range(2)} == {"0 2\n", "1 2\n"}
