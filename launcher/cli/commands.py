@@ -68,9 +68,9 @@ GROUPS = {
             ("runs/support", "adapters/a adapters/b --weight 0.5 --weight 0.5 --output merged"),
         ),
         "report": CommandHelp(
-            "Write one self-contained HTML page on a run or a series.",
+            "Write one self-contained HTML page on a run, a series or a sweep.",
             "",
-            ("runs/support --output support.html",),
+            ("runs/support --output support.html", "runs/rates", "runs/a runs/b"),
         ),
     },
     "Retrain on a schedule": {

@@ -1,16 +1,12 @@
 """Gathering what a run's folder knows into the page."""
 
-import math
 import time
-from pathlib import Path
-from typing import Any
 
-import jinja2
-
-from launcher.config.fields import format_duration, format_size
+from launcher.config.fields import format_duration
 from launcher.evaluation.results import newest
 from launcher.merging.report import read_complete
 from launcher.report import charts
+from launcher.report.templates import template
 from launcher.runs import metrics
 from launcher.runs.folder import RunFolder
 from launcher.runs.metrics import Line
@@ -32,7 +28,8 @@ def render(run: RunFolder) -> str:
         if series
     }
     rounds = [line for line in lines if "round" in line and "eval_loss" in line]
-    return _template().render(
+    kept = None if now.result_step == now.step else now.result_step
+    return template("page.html").render(
         name=f"{series.path.name} / {run.path.name}" if series else run.path.name,
         now=now,
         config=config,
@@ -42,7 +39,8 @@ def render(run: RunFolder) -> str:
         tokens=sum(line.get("tokens", 0) for line in lines if "loss" in line),
         speed=metrics.summary([line for line in reversed(lines) if "loss" in line]),
         gpu_hours=usage.gpu_hours(run),
-        charts=_curves(lines, [attempt.from_step for attempt in now.attempts[1:]]),
+        charts=_curves(lines, [attempt.from_step for attempt in now.attempts[1:]], kept),
+        kept=kept,
         rounds=rounds,
         round_keys=list(dict.fromkeys(key for line in rounds for key in line if key != "step")),
         evaluation=newest(run),
@@ -57,7 +55,7 @@ def render(run: RunFolder) -> str:
     )
 
 
-def _curves(lines: list[Line], breaks: list[int]) -> list[charts.Chart]:
+def _curves(lines: list[Line], breaks: list[int], kept: int | None) -> list[charts.Chart]:
     steps = [
         {**line, "speed": line["tokens"] / line["seconds"]} if line.get("seconds") else line
         for line in lines
@@ -75,14 +73,14 @@ def _curves(lines: list[Line], breaks: list[int]) -> list[charts.Chart]:
     ]
     from_zero = "learning_rate", "speed", "mfu"
     return [
-        charts.curve(title, points, x, breaks * (x == "step"), y in from_zero)
+        charts.curve(title, points, x, breaks * (x == "step"), y in from_zero, kept)
         for title, source, x, y in wanted
-        if (points := [(line[x], line[y]) for line in source if x in line and _finite(line.get(y))])
+        if (
+            points := [
+                (line[x], line[y]) for line in source if x in line and charts.finite(line.get(y))
+            ]
+        )
     ]
-
-
-def _finite(value: Any) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)
 
 
 def _history(entries: list[RunEntry]) -> charts.Chart | None:
@@ -96,17 +94,3 @@ def _history(entries: list[RunEntry]) -> charts.Chart | None:
         if verdict.metric == metric
     ]
     return charts.history(f"The gate's {metric}, on each run's own held-out rows", runs)
-
-
-def _template() -> jinja2.Template:
-    pages = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    pages.filters["date"] = lambda when: time.strftime("%Y-%m-%d %H:%M", time.localtime(when))
-    pages.filters["figure"] = lambda value: f"{value:.4g}" if isinstance(value, float) else value
-    pages.filters["size"] = format_size
-    return pages.get_template("page.html")

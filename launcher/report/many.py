@@ -1,0 +1,184 @@
+"""Gathering several runs, or a sweep's trials, into one page."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from launcher.errors import InputError
+from launcher.experiments import table
+from launcher.experiments.comparison import LOSS, ComparedRun, Comparison, compare
+from launcher.experiments.settings import SEED, digest
+from launcher.experiments.summary import summarize_all
+from launcher.report.charts import Chart, finite
+from launcher.report.effects import Point, effect, in_words
+from launcher.report.overlays import COLOURS, GREY, Curve, overlay
+from launcher.report.templates import template
+from launcher.runs import metrics, pausing
+from launcher.runs.folder import RunFolder
+from launcher.runs.sweep import SweepFolder, SweepRecord, Trial
+from launcher.sweeps.decision import decide
+from launcher.version import __version__
+
+_MOST_KEYS = 8
+"""Unrelated runs may differ in dozens, each of which would get a chart."""
+
+
+@dataclass
+class Row:
+    number: int
+    run: ComparedRun
+    name: str
+    settings: dict[str, Any]
+    trial: Trial | None
+    fate: str
+    colour: str = GREY
+
+    @cached_property
+    def lines(self) -> list[metrics.Line]:
+        """With the evaluations at a sweep's rungs, which metrics.jsonl does not hold."""
+        run = RunFolder(Path(self.run.path))
+        try:
+            lines, at_rungs = metrics.read(run.metrics), pausing.evaluations(run)
+        except (InputError, OSError):  # The table says what is wrong with it.
+            return []
+        known = {line["step"] for line in lines if LOSS in line}
+        lines += [{"step": step, **one} for step, one in at_rungs.items() if step not in known]
+        return sorted(lines, key=lambda line: line["step"])
+
+    @property
+    def setting(self) -> str:
+        """The same for runs that differ only in their seed."""
+        return digest({key: value for key, value in self.settings.items() if key != SEED})
+
+
+def render(runs: Sequence[RunFolder], sweep: SweepFolder | None, metric: str | None) -> str:
+    record = sweep.record() if sweep else None
+    if record and record.metric and not metric:
+        metric = f"{record.metric}:{'max' if record.higher_is_better else 'min'}"
+    comparison = compare(summarize_all(runs), metric or LOSS)
+    home = Path(os.path.commonpath([run.path.parent for run in runs]))
+    rows = _rows(comparison, home, sweep)
+    keys = record.keys if record else comparison.keys
+    winner = sweep.winner() if sweep else None
+    name = comparison.metric.removeprefix("eval_")
+    return template("many.html").render(
+        name=sweep.path.name if sweep else f"{len(runs)} runs in {home.name or home}",
+        comparison=comparison,
+        metric=name,
+        rows=rows,
+        runs=table.of_runs(comparison),
+        seeds=table.of_seeds(comparison),
+        groups=len({row.run.group for row in rows if row.run.group}),
+        best=next((row for row in rows if row.run.rank), None),
+        winner=winner and winner.path.name,
+        warnings=[*filter(None, [record and record.unranked]), *comparison.warnings],
+        legend=_coloured(rows),
+        effects=list(_effects(rows, keys, comparison.metric)),
+        rungs=list(_rungs(rows, record, comparison.metric)) if record else [],
+        curves=list(_curves(rows, "train.batch_size" in comparison.keys)),
+        version=__version__,
+        written=time.time(),
+    )
+
+
+def _rows(comparison: Comparison, home: Path, sweep: SweepFolder | None) -> list[Row]:
+    trials = {trial.name: trial for trial in sweep.record().trials} if sweep else {}
+    standings = decide(sweep).standings if sweep else []
+    beaten = {name for one in standings if one.fate == "stopped" for name in one.trials}
+    rows = []
+    for number, run in enumerate(comparison.runs):
+        name = os.path.relpath(run.path, home)
+        trial = trials.get(name)
+        fate = "stopped" if run.outcome == "paused" and name in beaten else run.outcome
+        # The config has a number where YAML left 1e-4 as text.
+        own = (
+            {k: run.settings.get(k, v) for k, v in trial.values.items()} if trial else run.settings
+        )
+        rows.append(Row(number, run, name, own, trial, fate))
+    return rows
+
+
+def _coloured(rows: list[Row]) -> list[tuple[str, str]]:
+    """Give the best settings their colours, and return the legend."""
+    alike: dict[str, list[Row]] = {}
+    for row in rows:
+        alike.setdefault(row.setting if row.settings else row.name, []).append(row)
+    legend = []
+    for colour, own in zip(COLOURS, alike.values(), strict=False):
+        for row in own:
+            row.colour = colour
+        label = own[0].trial.setting if own[0].trial and len(own) > 1 else own[0].name
+        legend.append((colour, label + f" ({len(own)} runs)" * (len(own) > 1)))
+    if others := sum(row.colour == GREY for row in rows):
+        legend.append((GREY, f"{others} more"))
+    return legend
+
+
+def _effects(rows: list[Row], keys: list[str], metric: str) -> Iterator[Chart]:
+    groups = sorted({row.run.group for row in rows if row.run.rank and row.run.group})
+    for group in groups:
+        points = [
+            Point(
+                row.settings,
+                row.run.metrics[metric] if row.run.rank else None,
+                row.fate,
+                row.colour,
+            )
+            for row in rows
+            if row.run.group == group
+        ]
+        title = f"Held-out {metric[5:]} of the result" + f" in group {group}" * (len(groups) > 1)
+        yield from _by_key(title, keys, points)
+
+
+def _rungs(rows: list[Row], record: SweepRecord, metric: str) -> Iterator[Chart]:
+    """At a rung, the trials that were stopped there can be compared with those that went on."""
+    for rung, share in enumerate(record.rungs):
+        points = []
+        for row in rows:
+            step = row.trial.rungs[rung] if row.trial and rung < len(row.trial.rungs) else None
+            found = (line.get(metric) for line in row.lines if line["step"] == step)
+            points.append(
+                Point(row.settings, next(filter(finite, found), None), row.fate, row.colour)
+            )
+        if any(point.value is not None for point in points):
+            title = f"Held-out {metric[5:]} at rung {rung + 1} ({share:.0%} of the steps)"
+            yield from _by_key(title, record.keys, points)
+
+
+def _by_key(title: str, keys: list[str], points: list[Point]) -> Iterator[Chart]:
+    varied = [
+        key
+        for key in keys
+        if key != SEED and len({in_words(point.settings.get(key)) for point in points}) > 1
+    ]
+    for key in varied[:_MOST_KEYS]:
+        yield effect(f"{title}, by {key.rpartition('.')[2]}", key, points)
+
+
+def _curves(rows: list[Row], by_tokens: bool) -> Iterator[Chart]:
+    """With other batch sizes, a step is not the same amount of training."""
+    names = dict.fromkeys(k for row in rows for line in row.lines for k in line if "eval_" in k)
+    wanted = {name: f"Held-out {name[5:]}" for name in names if name.startswith("eval_")}
+    wanted |= {"loss": "Training loss", "learning_rate": "Learning rate"}
+    places = [_tokens_by_step(row) if by_tokens else None for row in rows]
+    for key, title in wanted.items():
+        curves = []
+        for row, tokens in zip(rows, places, strict=True):
+            points = [(line["step"], line[key]) for line in row.lines if finite(line.get(key))]
+            if tokens:
+                points = [(tokens[step], value) for step, value in points if step in tokens]
+            if points:
+                curves.append(Curve(row.number, row.name, row.colour, row.fate, points))
+        if curves:
+            yield overlay(title, "tokens" if by_tokens else "step", curves, key == "learning_rate")
+
+
+def _tokens_by_step(row: Row) -> dict[int, int]:
+    steps = {0: 0} | {line["step"]: line["tokens"] for line in row.lines if "loss" in line}
+    return dict(zip(steps, accumulate(steps.values()), strict=True))
