@@ -1,8 +1,10 @@
 """Everything that can be found out before the queue: the cheapest checks first, torch last."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from launcher import imports, install
 from launcher.artifacts import hub, kinds, quantization
@@ -11,6 +13,7 @@ from launcher.artifacts.pinned import PinnedModel
 from launcher.checks import base, disk, services, speed
 from launcher.checks.problems import Problems
 from launcher.checks.report import CheckReport, plan_warnings
+from launcher.checks.shared import Shared, inputs, shape, site
 from launcher.cluster import gpus, prefix
 from launcher.cluster.admission import check_request
 from launcher.cluster.bfloat16 import bfloat16_warnings
@@ -29,6 +32,7 @@ from launcher.evaluation.needs import require_something_to_measure
 from launcher.federated import checks as federation
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import PinnedData, Plan, Topology
+from launcher.runs.size import ModelSize
 from launcher.sizing import memory, strategy
 from launcher.training import callbacks
 from launcher.version import __version__
@@ -49,11 +53,27 @@ _WHERE_TORCH_IS = {
 }
 
 
+@dataclass(frozen=True)
+class Request:
+    """A run to check. See `check`."""
+
+    config: Config
+    topology: Topology | None = None
+    earlier: Plan | None = None
+    older: bool = False
+
+
+Place = Callable[[str], str] | None
+Outcome = CheckReport | InputError
+_Seen = tuple[CheckReport, prefix.Sights] | InputError
+Result = TypeVar("Result")
+
+
 def check(
     config: Config,
     *,
     topology: Topology | None = None,
-    place: Callable[[str], str] | None = None,
+    place: Place = None,
     earlier: Plan | None = None,
     older: bool = False,
 ) -> CheckReport:
@@ -61,7 +81,73 @@ def check(
 
     `older` says that the first release began the run or its series, which keeps its defaults.
     """
-    problems, warnings = Problems(place), []
+    [outcome] = check_all([Request(config, topology, earlier, older)], [place])
+    if isinstance(outcome, InputError):
+        raise outcome
+    return outcome
+
+
+def check_all(requests: Sequence[Request], places: Sequence[Place]) -> list[Outcome]:
+    """Runs with one `slurm:` section, such as a sweep's. What they share is looked at once."""
+    shared, first = Shared(), requests[0]
+    problems = [Problems(place) for place in places]
+    begun = [
+        _caught(partial(_check_site, request, own, shared))
+        for request, own in zip(requests, problems, strict=True)
+    ]
+    going = {n: one for n, one in enumerate(begun) if not isinstance(one, InputError)}
+    said: list[str] = []
+
+    def here() -> list[_Seen]:
+        def rest(number: int) -> tuple[CheckReport, prefix.Sights]:
+            return _check_inputs(going[number].request, problems[number], shared), {}
+
+        return [_caught(partial(rest, number)) for number in going]
+
+    found: list[_Seen] = []
+    with problems[0].gathered():
+        paths = {p: key for one in requests for p, key in prefix.paths_of(one.config).items()}
+        if going:
+            found = prefix.call(
+                first.config.slurm,
+                partial(_check_all_inside, list(going.values())),
+                "checking the run",
+                paths,
+                said.append,
+                here=here,
+                in_allocation=not (first.config.slurm and not first.topology),
+            )
+    if going and not found:
+        problems[0].stop_if_any()
+    ended = iter(found)
+    return [
+        one
+        if isinstance(one, InputError)
+        else _caught(partial(_conclude, one, next(ended), own, said))
+        for one, own in zip(begun, problems, strict=True)
+    ]
+
+
+@dataclass(frozen=True)
+class _Begun:
+    request: Request
+    """With its topology, unless that is among its problems."""
+    queued: bool
+    theirs: list[str]
+    """The trackers that are installed only behind `slurm.python`."""
+    warnings: list[str]
+
+
+def _caught(work: Callable[[], Result]) -> Result | InputError:
+    try:
+        return work()
+    except InputError as error:
+        return error
+
+
+def _check_site(request: Request, problems: Problems, shared: Shared) -> _Begun:
+    """All that needs Slurm's commands, and nothing that needs the job's libraries."""
+    config, topology, warnings = request.config, request.topology, []
     queued, is_own = bool(config.slurm and not topology), prefix.is_own(config.slurm)
     # A tracker runs beside the supervisor if its package is there.
     theirs = [] if is_own else install.missing(tuple(config.trackers.names))
@@ -72,8 +158,8 @@ def check(
         warnings += services.check(config, queued, ours)
     with problems.gathered():
         if queued:
-            check_request(config)
-        topology = topology or planned(config)
+            shared.once("request", (site(config), config.full), partial(check_request, config))
+        topology = topology or shared.once("topology", site(config), partial(planned, config))
         merge = config.merge if config.merges else None
         if merge and merge.device != "cpu" and not (config.slurm or topology.gpus):
             problems.add([f"merge.device: is {merge.device}, but there is no GPU here."])
@@ -84,42 +170,37 @@ def check(
             problems.stop_if_any()
     else:
         problems.stop_if_any()  # Nothing of the user's is started on a config with mistakes.
+    return _Begun(replace(request, topology=topology), queued, theirs, warnings)
 
-    rest = partial(_check_inputs, config, topology, earlier, older)
-    try:
-        report, seen = prefix.call(
-            config.slurm,
-            partial(_check_inside, config, queued, theirs, rest),
-            "checking the run",
-            prefix.paths_of(config),
-            warnings.append,
-            here=lambda: (rest(problems), {}),
-            in_allocation=not queued,
-        )
-    except InputError as error:
-        if problems.found:  # They were found in this process, and have their places.
-            raise
-        raise InputError(*map(problems.placed, error.problems)) from None
-    needed = _needed_by_nodes(config, report.plan)
+
+def _conclude(begun: _Begun, found: _Seen, problems: Problems, said: list[str]) -> CheckReport:
+    if isinstance(found, InputError):
+        # Those that were found in this process have their places.
+        raise found if problems.found else InputError(*map(problems.placed, found.problems))
+    report, seen = found
+    needed = _needed_by_nodes(begun.request.config, report.plan)
     names = {path: name for name, paths in needed.items() for path in paths}
     problems.add(prefix.only_inside(names[path], path) for path, _ in prefix.unseen(seen))
     problems.stop_if_any()
-    report.warnings[:0] = warnings
-    if queued or report.topology.nodes > 1:
+    report.warnings[:0] = begun.warnings + said
+    if begun.queued or report.topology.nodes > 1:
         report.warnings += disk.unshared(needed)
     report.warnings = [problems.placed(warning) for warning in dict.fromkeys(report.warnings)]
     return report
 
 
-def _check_inside(
-    config: Config, queued: bool, trackers: list[str], rest: Callable[[Problems], CheckReport]
-) -> tuple[CheckReport, prefix.Sights]:
+def _check_all_inside(runs: list[_Begun]) -> list[_Seen]:
+    shared = Shared()
+    return [_caught(partial(_check_inside, begun, shared)) for begun in runs]
+
+
+def _check_inside(begun: _Begun, shared: Shared) -> tuple[CheckReport, prefix.Sights]:
     """In the Python of `slurm.python`. It also says what the plan's paths are there."""
-    problems, warnings = Problems(None), []
+    config, problems, warnings = begun.request.config, Problems(None), []
     with problems.gathered():
         disk.require_writable(config.output)
     with problems.gathered():
-        warnings += services.check(config, queued, trackers)
+        warnings += services.check(config, begun.queued, begun.theirs)
     build = gpus.torch_build()
     if config.slurm and config.slurm.gpus_per_node:
         problems.add(filter(None, [gpus.lacking_kernels(config.slurm.gpu_type, build)]))
@@ -128,17 +209,22 @@ def _check_inside(
                 f"slurm.python: has torch {build['__version__']}, which is built without support "
                 "for GPUs. Unless a compute node gets another build, the job will fail."
             )
-    report = rest(problems)
+    report = _check_inputs(begun.request, problems, shared)
     report.warnings += warnings
     needed = _needed_by_nodes(config, report.plan).values()
     return report, prefix.sights(path for paths in needed for path in paths)
 
 
-def _check_inputs(
-    config: Config, topology: Topology | None, earlier: Plan | None, older: bool, problems: Problems
-) -> CheckReport:
+def _check_inputs(request: Request, problems: Problems, shared: Shared) -> CheckReport:
     """All that needs the job's libraries, and nothing that needs Slurm's commands."""
-    warnings = list(bfloat16_warnings(config))
+    config, topology = request.config, request.topology
+    earlier, older = request.earlier, request.older
+    pinned = earlier and (earlier.model.revision, earlier.init_from, earlier.data.commits)
+
+    def once(what: str, find: Callable[[], Result], *more: object) -> Result:
+        return shared.once(what, (inputs(config), pinned, more), find)
+
+    warnings = list(once("bfloat16", lambda: list(bfloat16_warnings(config)), site(config)))
     with problems.gathered():
         engine, said = engine_request(config)
         warnings += said
@@ -152,9 +238,10 @@ def _check_inputs(
     if sources.takes_time(config):
         problems.stop_if_any()  # rather than keep them waiting for a download, or for `datasets`
     with problems.gathered():
-        located = sources.locate(config, earlier.data if earlier else None)
+        located = once("files", partial(sources.locate, config, earlier.data if earlier else None))
         begun_on = _tokens_of_a_release(config, earlier, located)
-        warnings += [_OLD_TOKENS] if begun_on else rows.check_rows(config, located)
+        check_rows = partial(rows.check_rows, config, located)
+        warnings += [_OLD_TOKENS] if begun_on else once("rows", check_rows)
         if config.evaluate:
             require_something_to_measure(config)
     if not all(
@@ -162,15 +249,17 @@ def _check_inputs(
     ):
         problems.stop_if_any()  # rather than keep them waiting for the hub
     with problems.gathered():
-        init_from = _pin_adapter(config, earlier)
+        init_from = once("adapter", partial(_pin_adapter, config, earlier))
     with problems.gathered():
         kept = earlier.model if earlier else None
-        model = hub.pin_base(config, earlier=kept)
+        model = once("model", partial(hub.pin_base, config, earlier=kept))
         problems.add(base.model_problems(config, model))
     problems.stop_if_any()
     assert topology
-    data = cache_key.pin(config, model, located, None if begun_on else init_from)
-    data.cache = begun_on or data.cache
+    data = once(
+        "key", lambda: cache_key.pin(config, model, located, None if begun_on else init_from)
+    )
+    data = data.model_copy(update={"cache": begun_on or data.cache})
     if not Prepared.exists(data.cache):
         with problems.gathered():
             disk.require_writable(data.cache.parent, "data.cache")
@@ -182,17 +271,25 @@ def _check_inputs(
         needless.import_transformers()
         from launcher.checks import dry_run, end_token, lineage, skeleton, tokenized, zero
         from launcher.checks.size import counted
+        from launcher.models.adapters import peft_config
         from launcher.models.flops import model_flops
         from launcher.models.kernels.custom import users_kernels
 
     begun = earlier if earlier and _has_begun(config) else None
     new_token_ids: list[int] = []
     with problems.gathered():
-        summary = summarize(config, model, data)
+        summary = once("summary", partial(summarize, config, model, data))
         new_token_ids = summary.new_token_ids
     with problems.gathered():
         targets = begun.targets if begun and not hub.differ(begun.model, model) else None
-        found = dry_run.examine(config, model, init_from, new_token_ids, targets, older)
+        if not config.full:
+            peft_config(config, init_from)  # The dry run may be that of another alpha.
+        form: tuple[object, ...] = shape(config), pinned, new_token_ids
+        examine = partial(dry_run.examine, config, model, init_from, new_token_ids, targets, older)
+        found = shared.once("dry run", form, examine)
+        if targets and targets != found.targets:
+            form = (*form, targets)
+            found = shared.once("dry run", form, examine)
         adapted, size = found.adapted, found.size
     with problems.gathered():
         zero.require_valid_tuning(engine)
@@ -202,7 +299,8 @@ def _check_inputs(
         users_kernels(config)
     problems.stop_if_any()
     with problems.gathered():
-        config.task.try_user_code(config, model, data, max(size.vocabulary, summary.vocabulary))
+        vocabulary = max(size.vocabulary, summary.vocabulary)
+        once("code", partial(config.task.try_user_code, config, model, data, vocabulary))
     problems.stop_if_any()
 
     plan = Plan(
@@ -218,7 +316,12 @@ def _check_inputs(
         longest=_longest(config, model, summary),
         defaults=1 if older else 2,
     )
-    plan.size = counted(config, plan, topology, adapted)
+
+    def count() -> ModelSize:
+        given = form, site(config), plan.longest, plan.end_tokens
+        return shared.once("size", given, partial(counted, config, plan, topology, adapted))
+
+    plan.size = count()
     warnings += summary.warnings + found.warnings
 
     def sized() -> CheckReport:
@@ -229,7 +332,7 @@ def _check_inputs(
         with problems.gathered():
             strategy.require_possible(config, plan, topology, report.choice, report.device_memory)
         with problems.gathered():
-            disk.require_room(config.output, _output_size(config, plan, topology))
+            disk.require_room(config.output, output_size(config, plan, topology))
         problems.stop_if_any()
         if summary.exact and not begun:
             with problems.gathered():
@@ -241,24 +344,27 @@ def _check_inputs(
     report = sized()
     with problems.gathered():
         if model.revision:
-            hub.pin_base(config, weights=True, earlier=model)
-        problems.add(base.stored_problems(config, model))
+            once("weights", partial(hub.pin_base, config, weights=True, earlier=model))
+        problems.add(once("stored", lambda: list(base.stored_problems(config, model))))
     problems.stop_if_any()
     with problems.gathered():
         if init_from and not (begun or config.adapter.allow_other_base):
-            lineage.require_same_base(init_from, model)
+            once("lineage", partial(lineage.require_same_base, init_from, model))
         if begun:
             plan.end_tokens = begun.end_tokens
         elif config.model.train_end_token:
-            plan.end_tokens = end_token.unlearnt(config, model, adapted, summary.stop_token_ids)
+            unlearnt = partial(end_token.unlearnt, config, model, adapted, summary.stop_token_ids)
+            plan.end_tokens = once("end token", unlearnt, form)
         if plan.end_tokens:
             tokens = new_token_ids, plan.end_tokens
-            adapted, plan.size = skeleton.adapted_skeleton(
-                config, model, init_from, *tokens, plan.targets
+            adapted, plan.size = shared.once(
+                "skeleton",
+                (form, tokens),
+                lambda: skeleton.adapted_skeleton(config, model, init_from, *tokens, plan.targets),
             )
     problems.stop_if_any()
     if plan.end_tokens:
-        plan.size = counted(config, plan, topology, adapted)
+        plan.size = count()
         report = sized()
         report.data.notes.append(_END_TOKEN.format(", ".join(map(str, plan.end_tokens))))
 
@@ -342,7 +448,7 @@ def _add_rounds(config: Config, report: CheckReport, adapter: object) -> None:
     report.warnings += federation.plan_warnings(config, report.plan, clients, at_once)
 
 
-def _output_size(config: Config, plan: Plan, topology: Topology) -> int:
+def output_size(config: Config, plan: Plan, topology: Topology) -> int:
     # The kept ones, the best one and the one being written; each holds Adam's two moments too.
     checkpoints = (config.train.keep_checkpoints + 2) * 12 * plan.size.trainable
     checkpoints += federation.stored_size(config, plan) if config.federated else 0

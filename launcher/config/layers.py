@@ -1,8 +1,8 @@
 """Files and overrides, laid over each other into plain values that remember their origin."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import NoneType
 from typing import Any
@@ -16,6 +16,7 @@ from launcher.errors import InputError, did_you_mean
 from launcher.plugins import is_reference
 
 MAX_FILES = 32
+RANGES = ("uniform", "log_uniform")
 
 ConfigSource = Path | Node
 """A file, or what a Python program gave in its place."""
@@ -59,6 +60,11 @@ class Layers:
     uncertain: set[str] = field(default_factory=set)
     """Keys that the user probably meant to give, so that their absence is not reported too."""
     files: int = 0
+    axes: dict[str, dict[str, Node]] = field(default_factory=lambda: {"grid": {}, "random": {}})
+    """Those parts of `sweep:`, by swept key. What a value is, only its trial's key can tell."""
+    together: Node | None = None
+    overridden: set[str] = field(default_factory=set)
+    """The dotted keys of the overrides."""
     _task_options: list[tuple[str, Node, Shape]] = field(default_factory=list)
     """Keys under `task:` of no built-in task. Only the last layer shows if the task is a user's."""
 
@@ -83,7 +89,8 @@ class Layers:
             try:
                 if isinstance(override, str):
                     override = parse_override(override, number, layers.problems)
-                layers._add(override, None)
+                layers._add(override, override.file)
+                layers.overridden.update(key for key, _ in flattened(override, None))
             except InputError as error:
                 layers.problems += error.problems
         layers._settle_task_options()
@@ -165,6 +172,7 @@ class Layers:
             for stale in [known for known in self.origins if within(known, key)]:
                 del self.origins[stale]
         self.origins[key] = Origin(node.place, file)
+        self._note_axes(node, key, file)
 
         if isinstance(node.value, str):
             return _scalar(node, shape)
@@ -193,6 +201,19 @@ class Layers:
             elif item.place == COMMAND_LINE:  # Probably a shell variable that is not set.
                 self.problems.append(f"{item.place}: {dotted}: has no value.")
         return values
+
+    def _note_axes(self, node: Node, key: str, file: Path | None) -> None:
+        is_mapping = isinstance(node.value, dict)
+        for part, axes in self.axes.items():
+            if key in ("sweep", f"sweep.{part}") and not is_mapping:
+                axes.clear()
+            elif key == f"sweep.{part}":
+                for name, axis in flattened(node, file, ranges=part == "random"):
+                    axes[name] = axis
+                    if axis.null and not axis.empty:  # A later layer takes an axis out.
+                        del axes[name]
+        if key == "sweep.together" or (key == "sweep" and not is_mapping):
+            self.together = replace(node, file=file) if isinstance(node.value, list) else None
 
     def _settle_task_options(self) -> None:
         task = self.values.get("task")
@@ -244,8 +265,20 @@ def parse_override(text: str, number: int, problems: list[str]) -> Node:
 def nested(names: Sequence[str], node: Node) -> Node:
     """The layer that gives this value to the key with these parts."""
     for name in reversed(names):
-        node = Node({name: node}, node.place)
+        node = Node({name: node}, node.place, file=node.file)
     return node
+
+
+def flattened(
+    node: Node, file: Path | None, key: str = "", ranges: bool = False
+) -> Iterator[tuple[str, Node]]:
+    """A mapping's values by dotted key. With `ranges`, a range is one value."""
+    inner = node.value if isinstance(node.value, dict) else {}
+    if key and (not inner or (ranges and inner.keys() & RANGES)):
+        yield key, replace(node, file=file)
+        return
+    for name, item in inner.items():
+        yield from flattened(item, file, join(key, name), ranges)
 
 
 def as_argument(override: Override) -> str:

@@ -11,16 +11,18 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
 
 from launcher import plugins
-from launcher.config import hints, rules, variables
+from launcher.config import axes, hints, rules, variables
 from launcher.config.data import DataConfig
 from launcher.config.fields import Conflict, LocalPath, Location, Section
-from launcher.config.layers import ConfigSource, Layers, Override, shown, within
+from launcher.config.layers import ConfigSource, Layers, Override, nested, shown, within
 from launcher.config.locations import locate, map_locations
 from launcher.config.schema import Config
 from launcher.config.series import RetrainConfig
 from launcher.config.shapes import Shape
 from launcher.config.side_jobs import side_job
 from launcher.config.slurm import Resources, SlurmConfig
+from launcher.config.sweep import SweepConfig, advice_for_list
+from launcher.config.tree import Node
 from launcher.errors import InputError
 
 Root = TypeVar("Root", bound=BaseModel)
@@ -59,6 +61,13 @@ def load(
 ) -> Loaded:
     """If the source is a run's copy of its config, `stored` holds the plugins that go with it."""
     layers = Layers.read(source, overrides)
+    if _has_sweep(layers):
+        raise InputError(
+            f"{layers.origin('sweep').place}: sweep: makes many runs, and this command takes one. "
+            "`submit` runs the sweep. Then put the winner's values in place of this section, or "
+            "give sweep=null to do without it."
+        )
+    layers.values.pop("sweep", None)
     variables.trace(layers)
     config = _build(Config, layers.values, layers, rules.conflicts)
     kept = {stored.references[key]: one for key, one in stored.plugins.items()} if stored else {}
@@ -77,6 +86,40 @@ def load(
         raise InputError(*problems)
     config = config.with_plugins(pinned)
     return Loaded(config, lambda key: layers.origin(key).place, frozenset(layers.origins))
+
+
+@dataclass(frozen=True)
+class Swept:
+    """A config's `sweep:` section."""
+
+    settings: SweepConfig
+    points: list[axes.Point]
+    place: Callable[[str], str]
+
+
+class _SweepOnly(Section):
+    model_config = ConfigDict(defer_build=True)
+
+    sweep: SweepConfig
+
+
+def load_sweep(source: ConfigSource, overrides: Sequence[Override] = ()) -> Swept | None:
+    """None if the config is of one run."""
+    layers = Layers.read(source, overrides)
+    if not _has_sweep(layers):
+        return None
+    settings = _build(_SweepOnly, {"sweep": layers.values["sweep"]}, layers, lambda _: ()).sweep
+    return Swept(settings, axes.points(layers, settings), lambda key: layers.origin(key).place)
+
+
+def overrides_of(point: axes.Point) -> list[Override]:
+    """What makes a sweep's config that of this trial, but for its folder."""
+    values = (nested(key.split("."), node) for key, node in point.values.items())
+    return [nested(["sweep"], Node("null", "sweep")), *values]
+
+
+def _has_sweep(layers: Layers) -> bool:
+    return layers.values.get("sweep") not in (None, False)
 
 
 class _Site(Section):
@@ -208,6 +251,8 @@ def _explain(error: ErrorDetails, key: str) -> str:
         problem = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
     if kind == "string_type" and isinstance(given, dict | list):
         problem += ". Quote text that starts with a bracket or holds ': '"
+    if isinstance(given, list) and kind != "list_type" and (advice := advice_for_list(key)):
+        return f"{problem.removesuffix('.')}.{advice}"
     if {"env", "env_from"} & set(key.split(".")) or isinstance(given, dict | list):
         return problem if problem.endswith((".", "?")) else f"{problem}."
     if problem.endswith((".", "?")):

@@ -8,6 +8,7 @@ from launcher.config.fields import Section, switched
 
 SEED = "train.seed"
 """Trials that differ only in this key are one setting."""
+_OF_THE_WHOLE = ("output", "sweep", "retrain", "version", "extends", "site", "asks")
 
 
 class HalvingConfig(Section):
@@ -56,3 +57,16 @@ class SweepConfig(Section):
     @classmethod
     def _switch(cls, value: Any) -> Any:
         return switched(value)
+
+
+def can_be_swept(key: str) -> bool:
+    """The others belong to the sweep as a whole, or to the jobs that its trials share."""
+    names = key.split(".")
+    return names[0] not in _OF_THE_WHOLE and "slurm" not in names
+
+
+def advice_for_list(key: str) -> str:
+    """A sentence to append where this key was given a list, and takes one value."""
+    if "." not in key or not can_be_swept(key) or any(map(str.isdigit, key.split("."))):
+        return ""
+    return f" To try several values, write `sweep: {{grid: {{{key}: [...]}}}}`."

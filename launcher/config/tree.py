@@ -43,6 +43,8 @@ class Node:
     value: "str | list[Node] | dict[str, Node]"
     place: str
     quoted: bool = False
+    file: Path | None = None
+    """Of a swept value, the file that gave it. It is laid over the config long after that file."""
 
     @property
     def _word(self) -> str:

@@ -18,6 +18,7 @@ from launcher.artifacts.pinned import PinnedModel
 from launcher.compat.boft import do_without_extension
 from launcher.config import hints
 from launcher.config.schema import AdapterConfig, Config
+from launcher.config.sweep import advice_for_list
 from launcher.errors import InputError
 from launcher.models.weights import Weights
 
@@ -116,7 +117,9 @@ def _checked(kind: str, options: dict[str, Any]) -> dict[str, Any]:
             try:
                 checked[key] = _value(kind, key, value, types[key])
             except ValueError as error:
-                problems.append(f"adapter.{key}: {value!r} {error}.")
+                several = isinstance(value, list) and "list" not in str(types[key]).lower()
+                advice = advice_for_list(f"adapter.{key}") if several else ""
+                problems.append(f"adapter.{key}: {value!r} {error}.{advice}")
     if problems:
         raise InputError(*problems)
     return checked

@@ -88,7 +88,7 @@ def doctor(
 
 def _load(source: Path | Node, overrides: Sequence[str]) -> Loaded:
     values = Layers.read(source, overrides).values
-    stand_ins = []
+    stand_ins = ["sweep=null"]
     for key, value in _STAND_INS.items():
         section, _, name = key.rpartition(".")
         # A value where the section should be is a mistake, which a stand-in would hide.
