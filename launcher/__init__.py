@@ -16,6 +16,7 @@ __all__ = [
     "PlanSummary",
     "Run",
     "RunError",
+    "Sweep",
     "__version__",
     "check",
     "evaluate",
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from launcher.api.functions import check, evaluate, merge, submit
     from launcher.api.results import MergeResult, PlanSummary
     from launcher.api.run import Run
+    from launcher.api.sweep import Sweep
     from launcher.errors import InputError, RunError
     from launcher.version import __version__
 else:
@@ -40,6 +42,7 @@ else:
         **dict.fromkeys(["MergeResult", "PlanSummary"], "api.results"),
         **dict.fromkeys(["InputError", "RunError"], "errors"),
         "Run": "api.run",
+        "Sweep": "api.sweep",
         "__version__": "version",
     }
 

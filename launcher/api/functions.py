@@ -11,10 +11,13 @@ from launcher.api.arguments import ConfigLike, PathLike, converted
 from launcher.api.reporting import PlainReporter
 from launcher.api.results import MergeResult, PlanSummary
 from launcher.api.run import Run, require_no_failure
+from launcher.api.sweep import Sweep
+from launcher.api.sweep import require_no_failure as require_no_sweep_failure
 from launcher.config.layers import ConfigSource, Override
 from launcher.errors import InputError, as_run_errors
 from launcher.series.folder import run_at
 from launcher.stages.status import Status
+from launcher.sweeps.status import SweepStatus
 
 if TYPE_CHECKING:
     from launcher.evaluation.results import Evaluation
@@ -46,18 +49,24 @@ def submit(
     wait: bool = False,
     restart: bool = False,
     quiet: bool = False,
-) -> Run:
+) -> Run | Sweep:
     """Check a run as `check` does, and start or resume it.
 
     With a `slurm` section it returns once the jobs are queued, or with `wait` once they have
     ended. Without one it trains on this machine, and always returns at the end. Raises RunError
     if the run has failed or was stopped by then. `restart` sets the folder's earlier run aside.
+    For a config with a `sweep` section it returns a Sweep.
     """
     with converted(config, overrides) as layers:
         work = partial(_submit, *layers, restart)
         now, on_slurm = isolated.call(work, "submitting the run", PlainReporter(quiet))
-    require_no_failure(now)
-    run = Run(now.run)
+    run: Run | Sweep
+    if isinstance(now, Status):
+        require_no_failure(now)
+        run = Run(now.run)
+    else:
+        require_no_sweep_failure(now)
+        run = Sweep(now.run)
     if wait or not on_slurm:
         run.wait(quiet=quiet)
     return run
@@ -134,15 +143,28 @@ def merge(
 
 def _check(config: ConfigSource, overrides: Sequence[Override], restart: bool) -> PlanSummary:
     from launcher.api.workflows import check as workflow
+    from launcher.sweeps.loading import load_trials
 
+    if sweep := load_trials(config, overrides):
+        from launcher.api.workflows import sweep as many
+
+        return PlanSummary(**many.public(many.check(sweep, restart)))
     return PlanSummary(**workflow.public(workflow.check(config, overrides, restart)))
 
 
 def _submit(
     config: ConfigSource, overrides: Sequence[Override], restart: bool
-) -> tuple[Status, bool]:
+) -> tuple[Status | SweepStatus, bool]:
     from launcher.api.workflows import submit as workflow
+    from launcher.sweeps.loading import load_trials
 
+    if sweep := load_trials(config, overrides):
+        from launcher.api.workflows import sweep as many
+
+        reporter = PlainReporter()
+        now = many.submit(sweep, reporter, partial(many.warn_of, reporter), restart=restart)
+        assert isinstance(now, SweepStatus)
+        return now, sweep.on_slurm
     submitted = workflow.submit(config, overrides, PlainReporter(), restart=restart)
     assert isinstance(submitted, workflow.Submitted)
     return submitted.status, submitted.on_slurm

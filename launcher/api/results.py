@@ -28,7 +28,10 @@ class PlanSummary(BaseModel):
     dropped: int
     unlabelled: int
     steps: int
+    global_batch_size: int
     learning_rate: float
+    lora: dict[str, Any] | None
+    """A LoRA's `r`, `lora_alpha` and `scale`."""
     nodes: int
     ranks: int
     engine: str

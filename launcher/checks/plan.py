@@ -12,7 +12,7 @@ from launcher.artifacts.files import read_settings
 from launcher.artifacts.pinned import PinnedModel
 from launcher.checks import base, disk, services, speed
 from launcher.checks.problems import Problems
-from launcher.checks.report import CheckReport, plan_warnings
+from launcher.checks.report import CheckReport, Lora, plan_warnings, schedule_in_words
 from launcher.checks.shared import Shared, inputs, shape, site
 from launcher.cluster import gpus, prefix
 from launcher.cluster.admission import check_request
@@ -282,8 +282,8 @@ def _check_inputs(request: Request, problems: Problems, shared: Shared) -> Check
         new_token_ids = summary.new_token_ids
     with problems.gathered():
         targets = begun.targets if begun and not hub.differ(begun.model, model) else None
-        if not config.full:
-            peft_config(config, init_from)  # The dry run may be that of another alpha.
+        # The dry run may be that of another alpha.
+        adapter = None if config.full else peft_config(config, init_from)
         form: tuple[object, ...] = shape(config), pinned, new_token_ids
         examine = partial(dry_run.examine, config, model, init_from, new_token_ids, targets, older)
         found = shared.once("dry run", form, examine)
@@ -329,6 +329,7 @@ def _check_inputs(request: Request, problems: Problems, shared: Shared) -> Check
         if config.federated:
             with problems.gathered():
                 _add_rounds(config, report, adapted.active_peft_config)
+        report.lora, report.schedule = Lora.of(adapter), schedule_in_words(config, report.steps)
         with problems.gathered():
             strategy.require_possible(config, plan, topology, report.choice, report.device_memory)
         with problems.gathered():

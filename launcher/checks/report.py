@@ -25,9 +25,8 @@ class Lora(BaseModel):
     """Whether some modules have a rank or an alpha of their own."""
 
     @classmethod
-    def of(cls, model: Any) -> "Lora | None":
-        """From the adapted model, since a starting adapter brings its own settings."""
-        adapter = getattr(model, "active_peft_config", None)
+    def of(cls, adapter: Any) -> "Lora | None":
+        """From PEFT's config, since a starting adapter brings its own settings."""
         if not adapter or adapter.peft_type != "LORA":
             return None
         return cls(

@@ -10,6 +10,7 @@ from launcher.cli.console import out, print_json, printable, warn
 from launcher.cli.options import ConfigFile, Json, Overrides, Restart
 from launcher.config.fields import format_size
 from launcher.sizing.strategy import engine_name
+from launcher.sweeps.loading import load_trials
 
 if TYPE_CHECKING:
     from launcher.checks.report import CheckReport
@@ -21,6 +22,11 @@ _SHOWN = 1200
 def check(
     config: ConfigFile, overrides: Overrides = None, restart: Restart = False, json: Json = False
 ) -> None:
+    if sweep := load_trials(config, overrides or ()):
+        from launcher.cli.sweep import check_sweep
+
+        check_sweep(sweep, restart, json)
+        return
     report = workflow.check(config, overrides or (), restart)
     if json:
         print_json(workflow.public(report))

@@ -9,6 +9,7 @@ from launcher.cli.console import err, out, print_json
 from launcher.cli.options import ConfigFile, Json, Overrides, Restart
 from launcher.cli.reporter import CommandReporter
 from launcher.cli.status import conclude
+from launcher.sweeps.loading import load_trials
 
 
 def submit(
@@ -23,6 +24,11 @@ def submit(
     restart: Restart = False,
     json: Json = False,
 ) -> None:
+    if sweep := load_trials(config, overrides or ()):
+        from launcher.cli.sweep import submit_sweep
+
+        _print_scripts(submit_sweep(sweep, wait, dry_run, restart, json), json)
+        return
     reporter = CommandReporter(json)
     submitted = workflow.submit(config, overrides or (), reporter, restart=restart, dry_run=dry_run)
     if isinstance(submitted, workflow.DryRun):

@@ -216,7 +216,9 @@ def _word(value: Any) -> str:
 def _plain(node: Node) -> Any:
     """The same for 1 and 1.0, as for 1e-4 and 0.0001."""
     value = node.plain()
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+    if type(value) not in (int, float):
+        return value
+    return int(value) if float(value).is_integer() and abs(value) < 2**63 else float(value)
 
 
 def _identity(values: Values) -> str:

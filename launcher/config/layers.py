@@ -9,6 +9,7 @@ from typing import Any
 
 from launcher.config import hints, sites, tree
 from launcher.config.locations import absolute
+from launcher.config.rules import EITHER
 from launcher.config.schema import Config
 from launcher.config.shapes import Shape
 from launcher.config.tree import COMMAND_LINE, Node
@@ -23,7 +24,10 @@ ConfigSource = Path | Node
 Override = str | Node
 """`key.path=value` from the command line, or a Python program's key and value."""
 
-_RIVALS = [("train.steps", "train.epochs"), ("data.eval", "data.eval_size")]
+_RIVALS = [
+    ("data.eval", "data.eval_size"),
+    *((f"train.{a}", f"train.{b}") for a, b in EITHER.items()),
+]
 """Of each pair, a later layer's key replaces an earlier layer's other key."""
 
 

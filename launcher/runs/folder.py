@@ -70,6 +70,10 @@ class RunFolder:
     def open(cls, path: Path) -> "RunFolder":
         run = cls(path.absolute())
         if not run.exists():
+            if run.record_file("sweep").exists():
+                raise InputError(
+                    f"{path} is a sweep. Give its winner, {path / 'best'}, or a run in its trials/."
+                )
             raise InputError(
                 f"{path} is not a run folder. Give the `output` of a submitted config."
             )

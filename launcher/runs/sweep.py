@@ -28,6 +28,10 @@ class Trial(BaseModel):
     retried: float | None = None
     """The time of a failure that no longer counts, since the sweep was submitted again."""
 
+    def step_at(self, rung: int) -> int | None:
+        """None is its end, which is the rung after the last."""
+        return self.rungs[rung] if rung < len(self.rungs) else None
+
 
 class SweepRecord(BaseModel):
     format: Literal[1] = 1

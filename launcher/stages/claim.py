@@ -18,6 +18,7 @@ from launcher.runs import identity, length, locks, pausing, warnings
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Plan, Topology
 from launcher.runs.records import Stage, Submission
+from launcher.runs.sweep import SweepFolder
 from launcher.series.folder import Series
 from launcher.stages import repairs, table
 from launcher.stages.cancelling import withdraw_waiting_jobs
@@ -127,6 +128,10 @@ def refuse_conflicts(run: RunFolder, loaded: Loaded, plan: Plan | None, restart:
     config, output = loaded.config, f"{loaded.place('output')}: output: {run.path}"
     if Series(run.path).exists():
         raise InputError(f"{output} is a series of runs. Use `retrain`, or choose another folder.")
+    if SweepFolder(run.path).exists():
+        raise InputError(
+            f"{output} holds a sweep, and this config is one run. Choose another folder."
+        )
     if (restart or not run.exists()) and (source := source_around(config)):
         raise InputError(
             f"{output} lies within {source}, so the run's own files would be read as rows. "

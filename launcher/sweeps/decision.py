@@ -59,14 +59,15 @@ Scorer = Callable[[str, int], Score]
 """A trial's score at a rung."""
 
 
-def decide(sweep: SweepFolder) -> Decision:
-    """It writes nothing, and does not ask Slurm."""
-    record = sweep.record()
+def decide(sweep: SweepFolder, record: SweepRecord | None = None) -> Decision:
+    """It writes nothing, and does not ask Slurm. `record` is one that is not stored yet."""
+    record = record or sweep.record()
+    trials = {trial.name: trial for trial in record.trials}
 
     @cache
     def score(name: str, rung: int) -> Score:
-        trial = record.trial(name)
-        return scores.at(sweep, trial, _step(trial, rung), record.metric)
+        trial = trials[name]
+        return scores.at(sweep, trial, trial.step_at(rung), record.metric)
 
     return replay(record, score)
 
@@ -90,7 +91,7 @@ def replay(record: SweepRecord, score: Scorer) -> Decision:
         alive = [one for one in here if one.fate != "failed"]
         if waited_for := [one for one in alive if one.fate == "due"]:
             trials = (trial for one in waited_for for trial in settings[one.setting])
-            due = [Due(t.name, _step(t, rung)) for t in trials if score(t.name, rung) == "due"]
+            due = [Due(t.name, t.step_at(rung)) for t in trials if score(t.name, rung) == "due"]
             return Decision(rung, due, None, sorted(standings.values(), key=order))
         if not alive:  # Those that they had beaten get their turn.
             struck.update(entrants)
@@ -127,7 +128,3 @@ def _standing(trials: list[Trial], rung: int, score: Scorer) -> Standing:
 
 def _as(one: Standing, fate: Literal["stopped", "finished"]) -> Standing:
     return Standing(one.setting, one.trials, fate, one.rung, one.mean, one.spread)
-
-
-def _step(trial: Trial, rung: int) -> int | None:
-    return trial.rungs[rung] if rung < len(trial.rungs) else None

@@ -3,7 +3,7 @@
 import math
 
 from launcher.errors import RunError
-from launcher.runs import locks
+from launcher.runs import locks, pausing
 from launcher.runs.folder import RunFolder
 from launcher.runs.records import Stage, Submission
 from launcher.runs.sweep import SweepFolder, SweepRecord
@@ -20,7 +20,18 @@ def next_round(sweep: SweepFolder) -> list[RunFolder]:
     sweep.link_best(decision.winner)
     if decision.failed:
         raise RunError(scores.why_all_failed(sweep))
+    for due in decision.due:
+        run, reason = sweep.trial(due.name), f"for rung {decision.rung + 1} of its sweep"
+        if pausing.requested(run).step != due.step:
+            pausing.pause_at(run, due.step, reason)
     return [sweep.trial(due.name) for due in decision.due]
+
+
+def is_done(sweep: SweepFolder) -> bool:
+    """Whether it is decided, and its winner has no stage left."""
+    decision = decide(sweep)
+    winner = decision.winner and sweep.trial(decision.winner)
+    return not (decision.due or (winner and stages_left(winner, won=True)))
 
 
 def sizes(record: SweepRecord) -> list[int]:
@@ -33,10 +44,10 @@ def sizes(record: SweepRecord) -> list[int]:
     return found
 
 
-def rounds_left(sweep: SweepFolder) -> list[int]:
+def rounds_left(sweep: SweepFolder, record: SweepRecord) -> list[int]:
     """The same for the rounds that this sweep has left."""
-    decision = decide(sweep)
-    later = sizes(sweep.record())[decision.rung + 1 :]
+    decision = decide(sweep, record)
+    later = sizes(record)[decision.rung + 1 :]
     return [len(decision.due), *later] if decision.due else []
 
 
@@ -45,6 +56,14 @@ def stages_left(run: RunFolder, won: bool) -> list[Stage]:
     config = run.config()
     wanted = (stage for stage in requests.stages(config, run.plan()) if won or stage in _TRAINING)
     return [stage for stage in wanted if not table.spec(stage).is_done(run, config)]
+
+
+def never_given(winner: RunFolder) -> list[Stage]:
+    """Its later stages that no job or process has been made responsible for."""
+    config, plan, listed = winner.config(), winner.plan(), winner.submission().stages
+    later = (one for one in table.STAGES if one.name not in (*_TRAINING, *listed))
+    wanted = (one.name for one in later if one.wanted(config, plan))
+    return [stage for stage in wanted if not table.completed(winner, stage)]
 
 
 def ready(run: RunFolder, left: list[Stage]) -> Submission:

@@ -1,8 +1,10 @@
 """What a trial's folder says of it at one step."""
 
+import math
+from collections.abc import Mapping
 from typing import Literal
 
-from launcher.runs import metrics
+from launcher.runs import delivery, metrics, pausing
 from launcher.runs.folder import RunFolder
 from launcher.runs.records import Fault
 from launcher.runs.sweep import SweepFolder, Trial
@@ -16,16 +18,32 @@ _NOT_ITS_FAULT = ("stop", "lost", "node")
 def at(sweep: SweepFolder, trial: Trial, step: int | None, metric: str | None) -> Score:
     """Without a `step`, that of its result."""
     run = sweep.trial(trial.name)
-    lines = [line for line in metrics.read(run.metrics) if f"eval_{metric}" in line]
-    found = {line["step"]: line[f"eval_{metric}"] for line in lines}
-    if step in found:
-        return float(found[step])
+    if step and (figures := pausing.evaluations(run).get(step)):
+        return _figure(figures, metric)
     if run.record("train").state == "completed":
-        return float(found[max(found)]) if found else "unscored"
+        return _of_result(run, step, metric)
+    if step and run.saved_step() > step:
+        return "unscored"
     if run.is_cancelled() and not sweep.is_cancelled():
         return "failed"  # The user has taken it out.
     fault = failure(run)
     return "failed" if fault and fault.time != trial.retried else "due"
+
+
+def _of_result(run: RunFolder, step: int | None, metric: str | None) -> Score:
+    """A trial that has ended before a rung, as by early stopping, is judged there by its result."""
+    if delivered := delivery.read(run):
+        if step and delivered.last_step > step:
+            return "unscored"
+        return _figure(metrics.evaluation_at(run.metrics, delivered.step) or {}, metric)
+    finished = run.rounds.finished()
+    return _figure(finished[-1].evaluation if finished else {}, metric)
+
+
+def _figure(figures: Mapping[str, float], metric: str | None) -> Score:
+    if (value := figures.get(f"eval_{metric}")) is None:
+        return "unscored"
+    return float(value) if math.isfinite(value) else "failed"
 
 
 def failure(run: RunFolder) -> Fault | None:

@@ -34,6 +34,8 @@ def public(report: "CheckReport") -> dict[str, Any]:
         "files_left_out": pinned.left_out,
         "steps": report.steps,
         "batching": batching and batching.model_dump(),
+        "global_batch_size": report.global_batch_size,
+        "lora": report.lora and report.lora.model_dump(),
         "learning_rate": report.learning_rate,
         "nodes": report.topology.nodes,
         "ranks": report.topology.ranks,
