@@ -29,7 +29,7 @@ def is_under_way(folder: Path, survey: JobSurvey | None = None) -> bool:
         return False
     if not chain.over:
         jobs = chain.jobs(sweep, survey)
-        if any((job := jobs.find(one)) and job.alive for one in chain.ids):
+        if any((job := jobs.find(one)) and job.alive for one in reversed(chain.ids)):
             return True
     winner = sweep.winner()
     if not (winner and set(winner.submission().jobs.values()) & set(chain.ids)):
