@@ -3,7 +3,13 @@
 A name with a dot means that only in its section.
 """
 
+import shlex
+from collections.abc import Collection
+from typing import Literal
+
 from launcher.config.task_types import BUILT_IN
+
+Peer = Literal["axolotl", "LLaMA-Factory", "TRL"]
 
 _SAME = {
     "output": "output_dir",
@@ -16,6 +22,9 @@ _SAME = {
     "data.eval_size": "val_set_size val_size",
     "data.max_length": "cutoff_len max_seq_len max_seq_length sequence_len",
     "data.train_on_prompt": "train_on_inputs",
+    "data.max_rows": "max_samples",
+    "data.system_prompt": "default_system default_system_message",
+    "data.template": "chat_template",
     "adapter": "lora peft_config",
     "adapter.init_from": "adapter_name_or_path lora_model_dir",
     "adapter.r": "r lora_r lora_rank adapter.rank",
@@ -30,6 +39,12 @@ _SAME = {
     "train.steps": "max_steps",
     "train.epochs": "num_epochs num_train_epochs",
     "train.schedule": "lr_scheduler lr_scheduler_type scheduler",
+    "train.min_learning_rate": "min_lr",
+    "train.adam_betas": "adam_beta1 adam_beta2 betas",
+    "train.adam_epsilon": "eps adam_eps",
+    "train.loraplus_ratio": "loraplus_lr_ratio",
+    "train.early_stopping": "early_stopping_patience early_stopping_steps",
+    "train.checkpoints_per_epoch": "saves_per_epoch",
     "train.max_grad_norm": "gradient_clipping",
     "train.checkpoint_steps": "save_steps",
     "train.keep_checkpoints": "save_total_limit",
@@ -42,6 +57,7 @@ _SAME = {
     "slurm.memory": "mem",
     "trackers.use": "report_to",
     "trackers.project": "wandb_project mlflow_experiment_name",
+    "trackers.name": "run_name wandb_name mlflow_run_name",
 }
 SAME = {name: key for key, names in _SAME.items() for name in names.split()}
 """Our key for the same setting."""
@@ -58,18 +74,15 @@ _NOTES = {
     "It takes the path of a file or folder, or a hub dataset's name.": "dataset datasets",
     "It takes PEFT's module names, and is all linear layers by default.": "lora_target",
     "All linear layers are adapted by default.": "lora_target_linear",
-    "Set train.warmup_steps to this share of the steps, whose number `check` shows.": (
-        "warmup_ratio"
+    "Give train.evals_per_epoch or train.eval_steps.": "eval_strategy evaluation_strategy",
+    "Give train.checkpoints_per_epoch or train.checkpoint_steps.": "save_strategy",
+    "train.min_learning_rate is the floor as a rate, not as a fraction of the peak.": (
+        "min_lr_rate cosine_min_lr_ratio lr_scheduler_kwargs"
     ),
-    "train.eval_steps counts steps. `check` shows how many the run has.": (
-        "evals_per_epoch eval_strategy evaluation_strategy"
-    ),
-    "train.checkpoint_steps counts steps. `check` shows how many the run has.": (
-        "saves_per_epoch save_strategy"
-    ),
+    "It takes both, as in [0.9, 0.999].": "train.adam_betas",
     "Every step is logged. Leave it out.": "logging_steps logging_strategy logging_first_step",
-    "The optimizer is always AdamW, with betas 0.9 and 0.999 and eps 1e-8.": (
-        "optim optimizer adam_beta1 adam_beta2 adam_epsilon beta1 beta2 betas"
+    "The optimizer is always AdamW, with train.adam_betas and train.adam_epsilon.": (
+        "optim optimizer beta1 beta2"
     ),
     "Precision is model.dtype: auto, bfloat16, float16 or float32.": (
         "bf16 fp16 bfloat16 float16 mixed_precision"
@@ -92,14 +105,9 @@ _NOTES = {
     "Only the assistant's turns are trained, unless data.train_on_prompt is true.": (
         "assistant_only_loss completion_only_loss"
     ),
-    "The model's own chat template is used by default. data.template takes a Jinja file.": (
-        "chat_template data.template"
-    ),
+    "It takes a name or a Jinja file, and is the model's own by default.": "data.template",
     "Submitting the same config again resumes from the last checkpoint.": (
         "resume_from_checkpoint"
-    ),
-    "A tracked run is named after its output folder. For W&B, WANDB_NAME overrides that.": (
-        "run_name wandb_name trackers.name trackers.run_name trackers.wandb_name"
     ),
     "Name the rows' columns under data.columns. The run folder is `output`, at the top.": (
         "data.output"
@@ -111,3 +119,32 @@ _NOTES = {
 }
 NOTES = {name: note for note, names in _NOTES.items() for name in names.split()}
 """What has no key of the same meaning, or needs a word with it. Our own keys may have one too."""
+
+_OF_LLAMA_FACTORY = {"stage", "finetuning_type", "template", "cutoff_len", "dataset_dir"}
+_OF_ITS_V1 = {"model_class", "train_dataset", "dist_config", "kernel_config", "peft_config"}
+
+
+def written_for(keys: Collection[str]) -> Peer | None:
+    """Whose config has these keys at its top. One of ours with a stray key is nobody's."""
+    if {"data", "train"} & {*keys}:
+        return None
+    if "model" in keys:
+        return "LLaMA-Factory" if "output" not in keys and _OF_ITS_V1 & {*keys} else None
+    if "base_model" in keys or {"datasets", "sequence_len"} <= {*keys}:
+        return "axolotl"
+    if _OF_LLAMA_FACTORY & {*keys} and {"model_name_or_path", "dataset"} & {*keys}:
+        return "LLaMA-Factory"
+    if "model_name_or_path" in keys:
+        return "LLaMA-Factory" if "dataset" in keys else "TRL"
+    return None
+
+
+def redirection(keys: Collection[str], file: str) -> str | None:
+    """The one thing to say of another trainer's config, in place of a problem for each key."""
+    peer = written_for(keys)
+    if peer == "TRL":
+        return (
+            f"{file}: is a config for TRL or transformers. docs/migrating.md translates its keys."
+        )
+    command = f"launcher init --from {shlex.quote(file)}"
+    return peer and f"{file}: is a config for {peer}. Import it with `{command}`."

@@ -46,11 +46,13 @@ class Questions:
             if key not in asked:
                 near = did_you_mean(key, asked)
                 self.problems.append(f"{node.place}: {key}: no extended file asks for it.{near}")
-        if not isinstance(values.get("slurm"), dict):
-            return
         blanks: set[str] = set()
-        values["slurm"] = self._filled(values["slurm"], blanks, in_shell=False)
+        if queued := isinstance(values.get("slurm"), dict):
+            values["slurm"] = self._filled(values["slurm"], blanks, in_shell=False)
         for key, hint in self._hints.items():
+            # A site asks nothing of a run on this machine. An imported config asks for itself.
+            if not (queued or hint.place.rpartition(":")[0] == place):
+                continue
             if key in blanks if key in asked else not _is_given(values, key):
                 site = Path(hint.place.rpartition(":")[0] or hint.place).name
                 self.problems.append(f"{place}: {key}: is required by {site}. Give {hint.value}.")

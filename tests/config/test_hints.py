@@ -30,7 +30,7 @@ def said(tmp_path):
 @pytest.mark.parametrize(
     "override",
     [
-        *("train.logging_steps", "trackers.name", "task.loss_type", "train.warmup_ratio"),
+        *("train.logging_steps", "task.loss_type", "train.min_lr_rate"),
         *("slurm.cpus_per_node", "slurm.gpus_per_task", "slurm.cpu_memory", "slurm.output"),
         *("data.min_length", "model.type", "task.beta1", "evaluate.batch_size", "merge.output"),
         *("evaluate.max_steps", "merge.slurm.nodes", "task.type=ipo", "engine.type=zero2"),
