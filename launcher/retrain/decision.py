@@ -13,6 +13,7 @@ from launcher.retrain import inputs, lost_rows, outcomes, snapshot
 from launcher.retrain.inputs import Found
 from launcher.retrain.starting import Starter
 from launcher.runs.folder import RunFolder
+from launcher.runs.sweep import SweepFolder
 from launcher.series import promotion, recovery
 from launcher.series.folder import Series
 from launcher.series.history import RunEntry
@@ -39,6 +40,11 @@ class RetrainDecision:
 def deciding(loaded: Loaded, force: bool, accept: bool = False) -> Iterator[RetrainDecision]:
     """Without Slurm, a run that was started or resumed is the block's to carry out."""
     series = Series(loaded.config.output)
+    if SweepFolder(series.path).exists():
+        raise InputError(
+            f"{loaded.place('output')}: output: {series.path} holds a sweep, and `retrain` makes a "
+            "series of runs. Choose another folder."
+        )
     lock = ExitStack()
     try:
         lock.enter_context(series.decision_lock())

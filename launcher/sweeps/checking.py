@@ -33,9 +33,9 @@ class SweepReport:
     @property
     def steps(self) -> int:
         """Of a fresh sweep in which the longest trials go on, and none fails."""
-        total = 0
-        for rung, size in enumerate(rounds.sizes(self.record)):
-            marks = ([0, *trial.rungs, trial.steps] for trial in self.record.trials)
+        total, sizes = 0, rounds.sizes(self.record)
+        marks = [[0, *one.rungs[: len(sizes) - 1], one.steps] for one in self.record.trials]
+        for rung, size in enumerate(sizes):
             total += sum(sorted(one[rung + 1] - one[rung] for one in marks)[-size:])
         return total
 

@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING
 from launcher import atomic
 from launcher.config.schema import Config
 from launcher.errors import InputError, RunError
-from launcher.runs import identity, pausing, stored
+from launcher.runs import identity, locks, pausing, stored
 from launcher.runs.folder import RunFolder
-from launcher.runs.plan import Plan
 from launcher.runs.records import Fault
 from launcher.runs.sweep import SweepFolder, SweepRecord, Trial
 from launcher.series.folder import Series
@@ -102,14 +101,36 @@ def store(sweep: LoadedSweep, report: "SweepReport", restart: bool) -> None:
                 f"The trial {trial.run.path} is under way by itself, so nothing was changed. Wait "
                 "for it or cancel it, and give the same command again."
             )
-    for trial, entry, own in zip(sweep.trials, record.trials, report.reports, strict=True):
-        failure = scores.failure(trial.run)
-        if failure and (_has_changed(trial, own) or not scores.has_diverged(failure)):
+    for trial, entry in zip(sweep.trials, record.trials, strict=True):
+        if (failure := scores.failure(trial.run)) and not scores.has_diverged(failure):
             entry.retried = failure.time
     folder.store(record)
     folder.cancel_marker.unlink(missing_ok=True)
     for trial, entry, own in zip(sweep.trials, record.trials, report.reports, strict=True):
         _store_trial(trial, entry, own)
+
+
+def _store_trial(trial: LoadedTrial, entry: Trial, report: "CheckReport") -> None:
+    """It is left as it has ended, until a round takes it."""
+    run, config = trial.run, trial.loaded.config
+    ending, pause = run.record("train"), pausing.requested(run)
+    has_ended = ending.state in ("stopped", "failed") and not _has_changed(trial, report)
+    run.cancel_marker.unlink(missing_ok=True)
+    if has_ended and not run.saved_step():  # A claim would take away the metrics that it has.
+        with locks.submitting(run):
+            _update(run, config, report)
+            pausing.pause_at(run, pause.step, pause.reason, entry.rungs)
+        return
+    with claim.claimed(trial.loaded, report, ["train"], restart=False) as left:
+        if not left:
+            _update(run, config, report)
+            return
+        if not has_ended:
+            ending = run.record("train")
+            ending.state, ending.fault = "stopped", Fault(kind="stop", message=_WAITS)
+        run.write("train", ending)
+        pausing.pause_at(run, pause.step, pause.reason, entry.rungs)
+        run.write("submission", claim.submission_of(["train"], left))
 
 
 def _has_changed(trial: LoadedTrial, report: "CheckReport") -> bool:
@@ -120,31 +141,16 @@ def _has_changed(trial: LoadedTrial, report: "CheckReport") -> bool:
     return True
 
 
-def _store_trial(trial: LoadedTrial, entry: Trial, report: "CheckReport") -> None:
-    """It is left as it has ended, until a round takes it."""
-    run, config = trial.run, trial.loaded.config
-    before, pause = run.record("train"), pausing.requested(run)
-    with claim.claimed(trial.loaded, report, ["train"], restart=False) as left:
-        run.cancel_marker.unlink(missing_ok=True)
-        if left:
-            if before.state not in ("stopped", "failed"):
-                before = run.record("train")
-                before.state, before.fault = "stopped", Fault(kind="stop", message=_WAITS)
-            run.write("train", before)
-            pausing.pause_at(run, pause.step, pause.reason, entry.rungs)
-            run.write("submission", claim.submission_of(["train"], left))
-        elif _for_winning(run.config(), run.plan()) != _for_winning(config, report.plan):
-            if run.config().evaluate != config.evaluate:
-                stored.remove(run.record_file("evaluate"))
-                kept = [stage for stage in run.submission().stages if stage != "evaluate"]
-                run.write("submission", run.submission().model_copy(update={"stages": kept}))
-            run.store(config, report.plan.model_copy(update={"warnings": report.warnings}))
-
-
-def _for_winning(config: Config, plan: Plan) -> object:
-    """What a trained trial's later stages go by."""
-    later = config.model_dump(mode="json", include={"merge", "evaluate", "slurm"})
-    return later, plan.launcher_version
+def _update(run: RunFolder, config: Config, report: "CheckReport") -> None:
+    """Store what may differ without changing the result, such as the winner's `merge`."""
+    before, plan = run.config(), report.plan.model_copy(update={"warnings": report.warnings})
+    if before.evaluate != config.evaluate:
+        stored.remove(run.record_file("evaluate"))
+        kept = [stage for stage in run.submission().stages if stage != "evaluate"]
+        run.write("submission", run.submission().model_copy(update={"stages": kept}))
+    same = before.model_dump(mode="json") == config.model_dump(mode="json")
+    if not (same and run.plan().launcher_version == plan.launcher_version):
+        run.store(config, plan)
 
 
 def _set_aside(folder: SweepFolder) -> None:

@@ -86,6 +86,8 @@ def replay(record: SweepRecord, score: Scorer) -> Decision:
     entrants, rung, end = list(settings), 0, len(record.rungs)
     struck: set[str] = set()
     while entrants:
+        if len(entrants) == 1:  # It need not pause, and is measured at the rungs all the same.
+            rung = end
         here = sorted((_standing(settings[name], rung, score) for name in entrants), key=order)
         standings |= {one.setting: one for one in here}
         alive = [one for one in here if one.fate != "failed"]

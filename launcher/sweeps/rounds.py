@@ -35,12 +35,16 @@ def is_done(sweep: SweepFolder) -> bool:
 
 
 def sizes(record: SweepRecord) -> list[int]:
-    """How many trials train in each round of a fresh sweep, unless a whole round fails."""
+    """How many trials train in each round of a fresh sweep, unless a whole round fails.
+
+    The last round trains to the end. It comes early if only one setting is left.
+    """
     settings = len({trial.setting for trial in record.trials})
     seeds, found = math.ceil(len(record.trials) / settings), [len(record.trials)]
     for _ in record.rungs:
-        settings = math.ceil(settings / record.factor)
-        found.append(settings * seeds)
+        if settings > 1:
+            settings = math.ceil(settings / record.factor)
+            found.append(settings * seeds)
     return found
 
 

@@ -12,7 +12,7 @@ from launcher.runs.sweep import SweepFolder, Trial
 Score = float | Literal["due", "failed", "unscored"]
 """`due` has still to get there, and `unscored` got there without being measured."""
 
-_NOT_ITS_FAULT = ("stop", "lost", "node")
+_NOT_ITS_FAULT = ("stop", "lost", "node", "communication")
 
 
 def at(sweep: SweepFolder, trial: Trial, step: int | None, metric: str | None) -> Score:

@@ -6,10 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from launcher import install
+from launcher.checks.shared import inputs
 from launcher.cluster import prefix
 from launcher.config.layers import ConfigSource, Override
+from launcher.config.loading import Loaded
 from launcher.config.schema import Config
 from launcher.stages.settings import load_run
+from launcher.sweeps.loading import load_trials
 
 if TYPE_CHECKING:
     from launcher.data.prepare import Summary
@@ -18,8 +21,18 @@ if TYPE_CHECKING:
 def prepare(
     config: ConfigSource, overrides: Sequence[Override], say: Callable[[str], None] | None
 ) -> tuple["Summary", Path]:
-    """The exact counts, and the folder of the tokens. Without `say`, progress is a bar."""
-    loaded = load_run(config, overrides)
+    """The exact counts, and the folder of the tokens. Without `say`, progress is a bar.
+
+    Of a sweep it tokenizes what any trial needs, and returns the first trial's.
+    """
+    sweep = load_trials(config, overrides)
+    runs = [trial.loaded for trial in sweep.trials] if sweep else [load_run(config, overrides)]
+    distinct = {repr(inputs(loaded.config)): loaded for loaded in runs}
+    first, *_ = (_prepare(loaded, say) for loaded in distinct.values())
+    return first
+
+
+def _prepare(loaded: Loaded, say: Callable[[str], None] | None) -> tuple["Summary", Path]:
     from launcher.checks.problems import Problems
 
     settings, problems = loaded.config, Problems(loaded.place)
