@@ -30,7 +30,11 @@ GROUPS = {
             "Check a run, then queue it on Slurm or train on this machine.",
             "A config with a `slurm:` section is queued. Give the same command again to resume a "
             "run that stopped.",
-            ("run.yaml", "run.yaml train.learning_rate=1e-4 output=runs/slow --wait"),
+            (
+                "run.yaml",
+                "run.yaml train.learning_rate=1e-4 output=runs/slow --wait",
+                "run.yaml --extend train.epochs=2",
+            ),
         ),
         "run": CommandHelp(
             "Train in your own allocation, or under torchrun or accelerate.",
@@ -50,6 +54,12 @@ GROUPS = {
             "",
             ("runs/support --follow",),
         ),
+        "finish": CommandHelp(
+            "End a run's training now, and deliver its result.",
+            "The run may be running, queued or stopped. With `keep_best` the result is the best "
+            "step so far. The later stages, such as the merge, follow.",
+            ("runs/support", "runs/support slurm.time=20m --wait"),
+        ),
         "cancel": CommandHelp(
             "Stop a run, and take its jobs from the queue.",
             "Training saves a checkpoint first, from which `submit` resumes it.",
@@ -60,7 +70,11 @@ GROUPS = {
         "evaluate": CommandHelp(
             "Score a run's model and its base on the same held-out rows.",
             "In a series, or with --against, the current model is scored too.",
-            ("runs/support", "runs/support data.eval=test.jsonl"),
+            (
+                "runs/support",
+                "runs/support data.eval=test.jsonl",
+                "runs/support/checkpoints/step-50",
+            ),
         ),
         "merge": CommandHelp(
             "Merge adapters into their base model, and check the result.",

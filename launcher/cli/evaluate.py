@@ -12,7 +12,8 @@ from launcher.cli.reporter import CommandReporter
 
 def evaluate(
     path: Annotated[
-        Path, typer.Argument(metavar="RUN", help="A run folder, or a series for its newest model.")
+        Path,
+        typer.Argument(metavar="RUN", help="A run folder, one of its checkpoints, or a series."),
     ],
     overrides: Overrides = None,
     against: Annotated[

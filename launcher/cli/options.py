@@ -14,6 +14,12 @@ RunPath = Annotated[
     Path, typer.Argument(metavar="RUN", help="A run folder, or a series for its newest run.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Wait = Annotated[
+    bool, typer.Option("--wait", help="Follow the jobs to their end, and exit with the result.")
+]
+Extend = Annotated[
+    bool, typer.Option("--extend", help="Let the run's length change, and train it further.")
+]
 Restart = Annotated[
     bool, typer.Option("--restart", help="Set the folder's earlier run aside and start afresh.")
 ]

@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 from launcher.api.workflows import allocation
-from launcher.cli.options import ConfigFile, Json, Overrides, Restart
+from launcher.cli.options import ConfigFile, Extend, Json, Overrides, Restart
 from launcher.cli.reporter import CommandReporter
 from launcher.cli.status import conclude, show
 
@@ -15,9 +15,10 @@ def run(
         bool, typer.Option("--chain", help="Queue the merge as a CPU job that follows this one.")
     ] = False,
     restart: Restart = False,
+    extend: Extend = False,
     json: Json = False,
 ) -> None:
-    ended = allocation.run(config, overrides or (), chain, restart, CommandReporter(json))
+    ended = allocation.run(config, overrides or (), chain, restart, CommandReporter(json), extend)
     if not ended:
         return
     now, unfinished = ended

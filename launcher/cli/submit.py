@@ -1,12 +1,12 @@
 import shlex
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 from launcher.api import progress
 from launcher.api.workflows import submit as workflow
 from launcher.cli.console import err, out, print_json
-from launcher.cli.options import ConfigFile, Json, Overrides, Restart
+from launcher.cli.options import ConfigFile, Extend, Json, Overrides, Restart, Wait
 from launcher.cli.reporter import CommandReporter
 from launcher.cli.status import conclude
 from launcher.sweeps.loading import load_trials
@@ -15,13 +15,12 @@ from launcher.sweeps.loading import load_trials
 def submit(
     config: ConfigFile,
     overrides: Overrides = None,
-    wait: Annotated[
-        bool, typer.Option("--wait", help="Follow the jobs to their end, and exit with the result.")
-    ] = False,
+    wait: Wait = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check, print the batch scripts, and start nothing.")
     ] = False,
     restart: Restart = False,
+    extend: Extend = False,
     json: Json = False,
 ) -> None:
     if sweep := load_trials(config, overrides or ()):
@@ -30,12 +29,20 @@ def submit(
         _print_scripts(submit_sweep(sweep, wait, dry_run, restart, json), json)
         return
     reporter = CommandReporter(json)
-    submitted = workflow.submit(config, overrides or (), reporter, restart=restart, dry_run=dry_run)
+    submitted = workflow.submit(
+        config, overrides or (), reporter, restart=restart, extend=extend, dry_run=dry_run
+    )
     if isinstance(submitted, workflow.DryRun):
         _print_scripts(submitted, json)
         return
+    follow(submitted, (wait or not submitted.on_slurm) and not dry_run, reporter, json)
+
+
+def follow(
+    submitted: workflow.Submitted, wait: bool, reporter: CommandReporter, json: bool
+) -> NoReturn:
     now, path = submitted.status, shlex.quote(submitted.status.run)
-    if now.active and (wait or not submitted.on_slurm) and not dry_run:
+    if now.active and wait:
         try:
             now = progress.wait(submitted.run, reporter)
         except KeyboardInterrupt:

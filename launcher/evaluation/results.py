@@ -18,6 +18,11 @@ OF_COMMAND = "evaluation-on-request"
 """Kept apart, so that a look at other rows never changes what the gate decides on."""
 
 
+def of_command(step: int | None) -> str:
+    """A checkpoint's is kept apart again, since the report shows that of the result."""
+    return OF_COMMAND if step is None else f"evaluation-of-step-{step}"
+
+
 class Answer(BaseModel):
     row: str
     prompt: str

@@ -33,13 +33,20 @@ def evaluate_run(run: RunFolder, current: RunFolder | None) -> None:
 
 
 def evaluate(
-    run: RunFolder, config: Config, current: RunFolder | None, for_gate: bool = False
+    run: RunFolder,
+    config: Config,
+    current: RunFolder | None,
+    for_gate: bool = False,
+    step: int | None = None,
 ) -> tuple[Evaluation, list[Path]]:
-    """With the data's files. The gate needs the rows that `current` was promoted on too."""
+    """With the data's files. The gate needs the rows that `current` was promoted on too.
+
+    With `step`, that checkpoint is the candidate.
+    """
     started, settings = time.monotonic(), config.evaluate or EvaluateConfig()
     needs.require_something_to_measure(config)
     config = needs.on_one_rank(config)
-    models = subjects(run, config, current)
+    models = subjects(run, config, current, step)
     candidate, former = models["candidate"], current if for_gate else None
     with tempfile.TemporaryDirectory(prefix="launcher-evaluate-") as name:
         scratch, scores = Path(name), {role: Scores() for role in models}

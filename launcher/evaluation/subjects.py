@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from launcher import manifest
 from launcher.artifacts import hub
 from launcher.artifacts.pinned import PinnedModel
 from launcher.config.data import DataConfig
@@ -14,12 +15,14 @@ from launcher.errors import InputError
 from launcher.evaluation.needs import frozen, unquantized
 from launcher.evaluation.results import Role
 from launcher.merging import report
+from launcher.merging.inputs import result_fingerprint
 from launcher.plugins import Plugin
-from launcher.runs import result
+from launcher.runs import delivery, length, result
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import PinnedData, Plan
+from launcher.training import checkpoint_files
 
-_HOW_IT_IS_ASKED = {"template", "template_options"}
+_HOW_IT_IS_ASKED = {"template", "template_options", "system_prompt"}
 
 
 class RunRows(BaseModel):
@@ -61,7 +64,9 @@ class Subject:
         return RunRows(settings=settings, data=data.model_copy(update=mine), plugins=code)
 
 
-def subjects(run: RunFolder, config: Config, current: RunFolder | None) -> dict[Role, Subject]:
+def subjects(
+    run: RunFolder, config: Config, current: RunFolder | None, step: int | None = None
+) -> dict[Role, Subject]:
     """All are given the held-out rows of `config`."""
     config, plan = frozen(config, run.plan())
     data = plan.data.model_copy(update={"cache": plan.data.cache.parent})
@@ -74,7 +79,7 @@ def subjects(run: RunFolder, config: Config, current: RunFolder | None) -> dict[
     # A fresh adapter changes nothing, unless it is asked to start from random values.
     fresh = {k: v for k, v in config.adapter.model_dump().items() if not k.startswith("init_")}
     candidate, plain = (
-        _trained(run, config, data, plan.model),
+        _trained(run, config, data, plan.model, step),
         config.model_copy(update={"adapter": AdapterConfig(**fresh)}),
     )
     # Targets that were an initial adapter's say nothing about a fresh one.
@@ -91,9 +96,15 @@ def subjects(run: RunFolder, config: Config, current: RunFolder | None) -> dict[
     return found | {"candidate": candidate}
 
 
-def _trained(run: RunFolder, asked: Config, data: PinnedData, base: PinnedModel) -> Subject:
+def _trained(
+    run: RunFolder, asked: Config, data: PinnedData, base: PinnedModel, step: int | None = None
+) -> Subject:
     """A model keeps the base, tokens and template that it was trained with."""
-    has_adapter, whole = model_files(run)
+    checkpoint = None if step is None else checkpoint_of(run, step)
+    has_adapter, whole = (
+        (True, checkpoint if run.config().full else None) if checkpoint else model_files(run)
+    )
+    name = str(checkpoint or run.path)
     own, plan = frozen(run.config(), run.plan())
     if plan.model.fingerprint == base.fingerprint:
         plan.model = plan.model.at(base.path)
@@ -112,26 +123,47 @@ def _trained(run: RunFolder, asked: Config, data: PinnedData, base: PinnedModel)
     plan.init_from, plan.end_tokens, config = None, [], asked.model_copy(update=settings)
     plan.targets = None
     if not whole:
-        plan.init_from = hub.pin(str(run.adapter), adapter=True, key=str(run.path))
-        return Subject(str(run.path), config, plan, None)
+        plan.init_from = hub.pin(str(checkpoint or run.adapter), adapter=True, key=name)
+        return Subject(name, config, plan, None)
     served = _as_it_lies(whole)
     plan.model = plan.model if has_adapter else hub.pin(str(whole), key=str(run.path))
-    return Subject(str(run.path), unquantized(config), plan, whole, served)
+    return Subject(name, unquantized(config), plan, whole, served)
 
 
 def _as_it_lies(folder: Path) -> PinnedModel:
     return PinnedModel(name=str(folder), revision=None, path=folder, fingerprint="")
 
 
+def checkpoint_of(run: RunFolder, step: int) -> Path:
+    """Its folder. Refuses a damaged one."""
+    folder = checkpoint_files.folder_of(run, step)
+    try:
+        checkpoint_files.check_weights(folder, step)
+    except ValueError as damage:
+        raise InputError(f"{folder} is damaged: {damage}. Name another checkpoint.") from None
+    return folder
+
+
+def require_result(run: RunFolder) -> None:
+    """During an extension, the earlier one will do."""
+    if run.record("train").state == "completed" or (
+        length.is_extending(run) and run.result.exists()
+    ):
+        return
+    step = delivery.best_checkpoint(run)
+    advice = f" End it with `finish`, or name {run.checkpoints}/step-{step}." * bool(step)
+    raise InputError(f"{run.path} has not finished training, so there is nothing to score.{advice}")
+
+
 def model_files(run: RunFolder) -> tuple[bool, Path | None]:
     """Whether it has its adapter and base, and its model as one folder. Refuses damaged ones."""
-    if run.record("train").state != "completed":
-        raise InputError(f"{run.path} has not finished training, so there is nothing to score.")
+    require_result(run)
     if run.result == run.model:
         result.require_whole(run)
         return False, run.model
     # In a run that does not merge, a folder of that name may be anything.
     merged = run.merged.exists() and bool(run.config().merges or report.survey(run.merged).sizes)
+    merged = merged and not _is_merge_of_earlier_result(run)
     if run.adapter.exists() or not merged:
         result.require_whole(run)
     if not merged:
@@ -141,11 +173,18 @@ def model_files(run: RunFolder) -> tuple[bool, Path | None]:
     return run.adapter.exists() and _base_is_intact(run.plan()), run.merged
 
 
+def _is_merge_of_earlier_result(run: RunFolder) -> bool:
+    """As it is after an extension, until the merge stage has replaced it."""
+    written = manifest.read(run.merged)
+    weights = written.about.get("weights") if written else None
+    return weights in length.earlier_weights(run) and result_fingerprint(run) not in (weights, None)
+
+
 def _tokenizer(run: RunFolder) -> Path | None:
     """A run that started from an adapter took its tokens and template, and has saved them."""
-    if not run.plan().data.tokenizer:
+    if not (first := run.plan().data.tokenizer):
         return None
-    return run.adapter if run.adapter.exists() else run.merged
+    return next(filter(Path.exists, (run.adapter, run.merged)), first)
 
 
 def _base_is_intact(plan: Plan) -> bool:

@@ -16,7 +16,7 @@ from launcher.artifacts.pinned import PinnedModel
 from launcher.config.merge import MergeConfig
 from launcher.errors import InputError
 from launcher.merging import copies
-from launcher.runs import result
+from launcher.runs import checksums, delivery, result
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Plan
 
@@ -107,6 +107,12 @@ class MergeJob:
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
 
+def result_fingerprint(run: RunFolder) -> str | None:
+    """The `weights_fingerprint` of a merge of the run's adapter, if it has one."""
+    weights = run.adapter / checksums.WEIGHTS
+    return manifest.digest(weights) if weights.is_file() else None
+
+
 def find_adapter(name: str, weight: float = 1.0) -> AdapterFiles:
     """From a PEFT folder or its weights file, a run folder, a run's checkpoint or a hub name."""
     path = Path(name).expanduser().resolve()
@@ -121,8 +127,8 @@ def find_adapter(name: str, weight: float = 1.0) -> AdapterFiles:
                     f"The run {path} trains all weights, so there is nothing to merge. "
                     f"Its model is {run.model}."
                 )
-            steps = run.checkpoint_steps()
-            advice = f", or name {run.checkpoints}/step-{steps[-1]}" if steps else ""
+            step = delivery.best_checkpoint(run)
+            advice = f", end it with `finish`, or name {run.checkpoints}/step-{step}" * bool(step)
             raise InputError(f"The run {path} has no adapter yet. Let training finish{advice}.")
         path = run.adapter if run else path
         name = str(path)

@@ -11,9 +11,10 @@ from launcher.artifacts.damage import CARD, is_cut_short, is_weights
 from launcher.artifacts.files import weight_files
 from launcher.errors import InputError
 from launcher.manifest import Survey
-from launcher.merging.inputs import MergeJob, some
+from launcher.merging.inputs import MergeJob, result_fingerprint, some
 from launcher.merging.report import REPORT_FILE, MergeReport, read, survey
 from launcher.migrations import merges
+from launcher.runs import length
 from launcher.runs.folder import RunFolder
 
 
@@ -123,6 +124,10 @@ def _is_from(run: RunFolder, found: Survey) -> bool:
     report = read(found.folder)
     folders = [Path(adapter.name) for adapter in report.adapters] if report else []
     if folders and all(folder.is_relative_to(run.path.resolve()) for folder in folders):
+        return True
+    # A copied run knows its merge by the weights. Behind a link, that may be the original's.
+    own = (*length.earlier_weights(run), result_fingerprint(run))
+    if found.about.get("weights", "") in own and not run.merged.is_symlink():
         return True
     # Only a manifest tells a run that was moved from another one.
     moved = [folder.name for folder in folders] == [run.adapter.name]

@@ -36,16 +36,24 @@ def read(run: RunFolder) -> Delivery | None:
 def from_metrics(run: RunFolder) -> Delivery | None:
     """What a run that ends at its last line delivers. A federated run has no such step."""
     with suppress(InputError, ValueError):
-        config, lines = run.config(), metrics.read(run.metrics)
-        last = max(line["step"] for line in lines)
-        losses = [(one["eval_loss"], one["step"]) for one in lines if "eval_loss" in one]
-        best = min((one for one in losses if one[1]), default=(0, last))[1]
+        config, last = run.config(), max(line["step"] for line in metrics.read(run.metrics))
         if not config.federated:
-            return Delivery(step=best if config.train.keep_best else last, last_step=last)
+            best = best_step(run, last) if config.train.keep_best else None
+            return Delivery(step=best or last, last_step=last)
     return None
 
 
+def best_step(run: RunFolder, last: int) -> int | None:
+    """The trained step up to `last` with the lowest held-out loss, and of equal ones the first."""
+    lines = (one for one in metrics.read(run.metrics) if "eval_loss" in one)
+    losses = ((one["eval_loss"], one["step"]) for one in lines if 0 < one["step"] <= last)
+    return min(losses, default=(0, None))[1]
+
+
 def best_checkpoint(run: RunFolder) -> int | None:
-    """Of those on disk, the one that the run would deliver if it ended now."""
-    steps, found = run.checkpoint_steps(), from_metrics(run)
-    return found.step if found and found.step in steps else max(steps, default=None)
+    """Of those on disk: the best under `keep_best`, and otherwise the newest."""
+    steps = run.checkpoint_steps()
+    with suppress(InputError):
+        if steps and run.config().train.keep_best and (best := best_step(run, steps[-1])) in steps:
+            return best
+    return max(steps, default=None)

@@ -254,6 +254,21 @@ class RunFolder:
         return Path(shutil.move(path, place))
 
 
+def checkpoint_at(path: Path) -> tuple[RunFolder, int] | None:
+    """The run and the step, if this is `RUN/checkpoints/step-N`. `checkpoints` may be a link."""
+    for named in (path.absolute(), path.resolve()):
+        run, name = (
+            RunFolder(named.parent.parent.resolve()),
+            re.fullmatch(r"step-(\d+)", named.name),
+        )
+        if name and named.parent.name == run.checkpoints.name and run.exists():
+            if (step := int(name[1])) not in (steps := run.checkpoint_steps()):
+                kept = ", ".join(f"step-{one}" for one in steps) or "none"
+                raise InputError(f"{path} does not exist. The run's checkpoints are: {kept}.")
+            return run, step
+    return None
+
+
 def _lost(path: Path) -> InputError:
     return InputError(
         f"{path} is missing or damaged, so what this run began with is not known. Restore the "

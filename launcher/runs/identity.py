@@ -8,6 +8,7 @@ from launcher.config.schema import Config
 from launcher.runs.plan import PinnedFile, Plan
 
 _DECISIVE = {"model", "task", "data", "adapter", "train", "federated"}
+_EVALUATIONS = {"train.eval_steps", "train.evals_per_epoch"}
 _FREE = {
     # Files count by their content, so they may move.
     "model.name",
@@ -19,8 +20,9 @@ _FREE = {
     "adapter.allow_other_base",
     "model.trust_remote_code",
     "federated.leave_out_non_finite",
-    "train.eval_steps",
+    *_EVALUATIONS,
     "train.checkpoint_steps",
+    "train.checkpoints_per_epoch",
     "train.checkpoint_interval",
     "train.keep_checkpoints",
     "train.retries",
@@ -73,7 +75,7 @@ def changed_content(before: Plan, after: Plan) -> list[str]:
 
 def _settings(config: Config) -> dict[str, Any]:
     picks_best = config.train.keep_best or (config.federated and config.federated.local_eval_size)
-    free = _FREE - ({"train.eval_steps"} if picks_best else set())
+    free = _FREE - (_EVALUATIONS if picks_best or config.train.early_stopping else set())
     dump = config.model_dump(mode="json", include=_DECISIVE)
     dump["data"]["long_rows"] = config.long_rows
     return {key: value for key, value in _flat(dump) if key not in free} | _code(config)

@@ -22,6 +22,8 @@ class Extension(BaseModel):
     from_step: int
     delivered: bool = False
     """Until then, a result in the run folder is the earlier one."""
+    earlier_weights: list[str] = []
+    """The fingerprints of the run's earlier adapters, by which a merge of one is known."""
 
 
 def request_finish(run: RunFolder) -> None:
@@ -40,6 +42,15 @@ def is_finishing(run: RunFolder) -> bool:
 def extension(run: RunFolder) -> Extension | None:
     run.is_cancelled()
     return run.read("extension", Extension)
+
+
+def store_extension(run: RunFolder, latest: Extension) -> None:
+    run.write("extension", latest)
+
+
+def earlier_weights(run: RunFolder) -> list[str]:
+    latest = extension(run)
+    return latest.earlier_weights if latest else []
 
 
 def is_extending(run: RunFolder) -> bool:

@@ -19,7 +19,8 @@ from launcher.series.folder import COPY
 _LOGGERS = "|".join(("STAGE", *get_args(Tracker)))
 _RECORDS = (
     f"{_LOGGERS}|{OF_STAGE}|{OF_COMMAND}|{COPY}"
-    "|config|plan|plugins|submission|setup|federation|stock|warnings|ending"
+    "|config|plan|plugins|submission|setup|federation|stock|warnings|ending|delivery"
+    r"|evaluation-of-step-\d+"
 )
 _LISTED = ("rounds/", "fedit/", "data/tokens/")
 """Where the folders with a manifest of their own lie."""

@@ -20,7 +20,7 @@ from launcher.runs.plan import Plan, Topology
 from launcher.runs.records import Stage, Submission
 from launcher.runs.sweep import SweepFolder
 from launcher.series.folder import Series
-from launcher.stages import repairs, table
+from launcher.stages import extension, repairs, table
 from launcher.stages.cancelling import withdraw_waiting_jobs
 from launcher.stages.ownership import entries, in_the_way, source_around
 from launcher.stages.settings import note_kept
@@ -55,7 +55,9 @@ def checked(loaded: Loaded, restart: bool, topology: Topology | None = None) -> 
     report = checks() if "torch" in sys.modules else forked.call(checks, "checking the run")
     _refuse_unless_free(run, loaded, report.plan, restart)
     note_kept(loaded, report)
-    if run.exists() and not restart and (problem := repairs.result_to_replace(run)):
+    if extension.begins(run, loaded):
+        extension.require_more_steps(run, loaded, report)
+    elif run.exists() and not restart and (problem := repairs.result_to_replace(run)):
         report.warnings.append(f"{problem}, so the result is written anew from the checkpoint.")
     return report
 
@@ -82,6 +84,8 @@ def claimed(
                 _set_aside(run)
             else:
                 repairs.mend(run)
+            if extension.begins(run, loaded):
+                extension.begin(run)
         left = [stage for stage in stages if not table.spec(stage).is_done(run, loaded.config)]
         if left:
             run.cancel_marker.unlink(missing_ok=True)
@@ -154,19 +158,41 @@ def refuse_conflicts(run: RunFolder, loaded: Loaded, plan: Plan | None, restart:
         changes = identity.changed_settings(run.config(), config)
         began_with = run.plan()
         changes += identity.changed_content(began_with, plan) if plan else []
-        if changes:
+        _refuse_changes(run, loaded, changes, now)
+    if now.active:
+        return True
+    if extends := extension.begins(run, loaded):
+        extension.require_checkpoints(run, loaded)
+    _refuse_outputs(run, config, extends or length.is_extending(run))
+    return False
+
+
+def _refuse_changes(run: RunFolder, loaded: Loaded, changes: list[str], now: Status) -> None:
+    others = [one for one in changes if extension.key_of(one) not in extension.MAY_CHANGE]
+    if isinstance(loaded, extension.Extending):
+        if changes and not others and now.active:
             raise InputError(
-                *(f"{loaded.place(change.partition(':')[0])}: {change}" for change in changes),
-                f"That would alter the result of the run in {run.path}. Undo it, choose another "
-                "output, or give --restart, which sets that run aside and deletes nothing.",
+                f"--extend: {run.path} is {now.state}. Wait for its end, or `cancel` it, which "
+                "saves a checkpoint. Then give this command again."
             )
-    if not now.active:
-        _refuse_outputs(run, config)
-    return now.active
+        changes = others
+    if not changes:
+        return
+    advice = [
+        f"That would alter the result of the run in {run.path}. Undo it, choose another "
+        "output, or give --restart, which sets that run aside and deletes nothing."
+    ]
+    is_length = any(extension.key_of(one) in extension.LENGTH for one in changes)
+    if is_length and not (loaded.config.federated or Series.of(run)):
+        advice.append(
+            "To train it further with the new length, give `submit --extend`. To end it where it "
+            "is, use `finish`."
+        )
+    raise InputError(*(f"{loaded.place(extension.key_of(c))}: {c}" for c in changes), *advice)
 
 
-def _refuse_outputs(run: RunFolder, config: Config) -> None:
-    replaced = repairs.result_to_replace(run)
+def _refuse_outputs(run: RunFolder, config: Config, extends: bool) -> None:
+    replaced = extends or repairs.result_to_replace(run)
     if config.merges and os.path.lexists(run.merged):
         from launcher.merging import replacing, stage
 

@@ -16,6 +16,7 @@ from launcher.errors import InputError
 from launcher.migrations import defaults
 from launcher.runs.folder import RunFolder
 from launcher.series.folder import Series
+from launcher.stages import extension
 from launcher.stages.ownership import own_output
 
 if TYPE_CHECKING:
@@ -23,8 +24,16 @@ if TYPE_CHECKING:
 
 
 def load_run(
-    source: ConfigSource, overrides: Sequence[Override] = (), restart: bool = False
+    source: ConfigSource,
+    overrides: Sequence[Override] = (),
+    restart: bool = False,
+    extend: bool = False,
 ) -> Loaded:
+    loaded = _for_its_folder(source, overrides, restart)
+    return extension.asked_for(loaded, restart) if extend else loaded
+
+
+def _for_its_folder(source: ConfigSource, overrides: Sequence[Override], restart: bool) -> Loaded:
     stored = None if restart else _stored_config(source)
     loaded = load(source, overrides, stored)
     if here := own_output(source, loaded):

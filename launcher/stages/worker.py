@@ -1,6 +1,7 @@
 """The train stage of one rank: from a run folder to the result in it."""
 
 import hashlib
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,10 +14,11 @@ from launcher.distributed.main_rank import on_main, warn
 from launcher.distributed.world import World
 from launcher.errors import InputError, RunError
 from launcher.federated.stage import federate
-from launcher.runs import delivery, length, warnings
+from launcher.runs import length, warnings
 from launcher.runs.delivery import Delivery
 from launcher.runs.folder import RunFolder, Setup
 from launcher.runs.plan import Plan
+from launcher.stages.replacement import deliver
 from launcher.training.adapter import WEIGHTS
 from launcher.training.assembly import build
 from launcher.training.callbacks import Callbacks
@@ -25,6 +27,8 @@ from launcher.training.checkpoints import Checkpoints, TrainState
 from launcher.training.failures import no_gradient
 from launcher.training.model import ModelFormat
 from launcher.training.stopping import StopRules
+
+_EVALUATIONS_FOR_THE_BEST = 10
 
 
 def train(run: RunFolder, world: World, control: Control) -> bool:
@@ -52,7 +56,7 @@ def _train(
     replace(loop, world=world).start(_start_file(run, config, plan), every_row)
     if config.federated:
         return federate(run, data, loop, world)
-    loop.callbacks = callbacks
+    loop.callbacks, loop.train = callbacks, _with_evaluations(config.train, plan, loop.steps)
     loop.rules = on_main(world, lambda: StopRules.read(run, config.train.early_stopping))
     progress = loop.checkpoints.resume(config.train.keep_best, bool(callbacks))
     if progress.step <= loop.rules.extended_at:
@@ -74,19 +78,28 @@ def _train(
             print(made.early_end, flush=True)
         if progress.stopped_by:
             _note_stop(run, progress)
-        # Before the result appears, which would otherwise not be believed with steps left to do.
-        run.write(delivery.RECORD, made)
         contents, checkpoint = loop.checkpoints.contents, loop.checkpoints.folder(record.step)
         companions = data.tokenizer_folder, plan.model.path, data.stop_token_ids
-        if isinstance(contents, ModelFormat):
-            contents.publish(checkpoint, run.model, *companions, control.heartbeat)
-        else:
-            contents.publish(checkpoint, record.sha256[WEIGHTS], run.adapter, *companions)
+
+        def publish(target: Path) -> None:
+            if isinstance(contents, ModelFormat):
+                contents.publish(checkpoint, target, *companions, control.heartbeat)
+            else:
+                contents.publish(checkpoint, record.sha256[WEIGHTS], target, *companions)
+
+        deliver(run, made, publish)
         events.emit(events.Finished(step=progress.step, path=run.result))
 
     on_main(world, finish)
     loop.call_back(progress)
     return True
+
+
+def _with_evaluations(train: TrainConfig, plan: Plan, steps: int) -> TrainConfig:
+    """`keep_best` needs steps to choose from. A run of the first release stays as it began."""
+    if not train.keep_best or train.eval_steps or train.evals_per_epoch or plan.defaults == 1:
+        return train
+    return train.model_copy(update={"eval_steps": math.ceil(steps / _EVALUATIONS_FOR_THE_BEST)})
 
 
 def _note_stop(run: RunFolder, progress: TrainState) -> None:

@@ -58,15 +58,31 @@ def checked(
 ) -> CheckpointRecord:
     """Raises ValueError with the damage."""
     record = _read(folder)
+    _check(folder, step, record, {*required, *record.sha256}, heartbeat)
+    return record
+
+
+def check_weights(folder: Path, step: int) -> None:
+    """The same without the optimizer's state, which is twice as large."""
+    record = _read(folder)
+    names = {name for name in record.sha256 if "/" not in name and "optimizer" not in name}
+    _check(folder, step, record, names, lambda: None)
+
+
+def _check(
+    folder: Path,
+    step: int,
+    record: CheckpointRecord,
+    names: set[str],
+    heartbeat: Callable[[], None],
+) -> None:
     if record.step != step:
         raise ValueError(f"it holds step {record.step}")
-    names = {*required, *record.sha256}
     if missing := [name for name in names if not (folder / name).is_file()]:
         raise ValueError(f"{min(missing)} is missing")
     for name, checksum in checksums(folder, names, heartbeat).items():
         if checksum != record.sha256.get(name):
             raise ValueError(f"{name} does not match its checksum")
-    return record
 
 
 def amend(folder: Path, **changes: Any) -> None:

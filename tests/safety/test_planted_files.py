@@ -34,6 +34,8 @@ STORIES = {
             "merge run --replace --dtype float16",
             "merge run --replace --dtype float16 --output whole",
             "run run.yaml",
+            "submit run.yaml --extend train.steps=4",
+            "finish run",
         ],
     ),
     "tracked": (["submit tracked.yaml"], []),

@@ -19,13 +19,22 @@ from launcher.stages.train import train
 
 
 def run(
-    config: Path, overrides: Sequence[str], chain: bool, restart: bool, reporter: Reporter
+    config: Path,
+    overrides: Sequence[str],
+    chain: bool,
+    restart: bool,
+    reporter: Reporter,
+    extend: bool = False,
 ) -> tuple[Status, bool] | None:
     """The run's status, and whether this job is to come back to it. None on all ranks but one."""
     earlier = own_job.earlier_run()
-    loaded = load_run(earlier.submitted_file) if earlier else load_run(config, overrides, restart)
+    loaded = (
+        load_run(earlier.submitted_file)
+        if earlier
+        else load_run(config, overrides, restart, extend)
+    )
     if chain and not loaded.config.merge:
-        loaded = load_run(config, [*overrides, "merge=true"], restart)
+        loaded = load_run(config, [*overrides, "merge=true"], restart, extend)
     folder = RunFolder(loaded.config.output)
     own_job.remember(folder)
     try:

@@ -16,9 +16,9 @@ from launcher.config.schema import Config
 from launcher.data import rows, sources
 from launcher.errors import InputError, RunError
 from launcher.evaluation import needs, results, stage
-from launcher.evaluation.results import OF_COMMAND, Evaluation
-from launcher.evaluation.subjects import model_files
-from launcher.runs.folder import RunFolder
+from launcher.evaluation.results import Evaluation
+from launcher.evaluation.subjects import checkpoint_of, model_files, require_result
+from launcher.runs.folder import RunFolder, checkpoint_at
 from launcher.series.folder import Series
 from launcher.stages.settings import as_begun, with_all_plugins
 
@@ -30,14 +30,16 @@ _MAY_HOLD_SECRETS = re.compile(
 def evaluate(
     path: Path, overrides: Sequence[Override], against: Path | None, reporter: Reporter
 ) -> Evaluation:
-    run = _trained_run(path)
+    run, step = checkpoint_at(path) or (_trained_run(path), None)
+    record = results.of_command(step)
     current = RunFolder.open(against.resolve()) if against else _current_beside(run)
     config = _config(run, overrides)
     for one in filter(None, (run, current)):
         _require_trust(one, config)
     needs.require_something_to_measure(config)
     if config.slurm and ("SLURM_JOB_ID" not in os.environ or _lacks_libraries()):
-        for one in filter(None, (run, current)):
+        candidate = run.path if step is None else checkpoint_of(run, step)
+        for one in filter(None, (run if step is None else None, current)):
             model_files(one)
         if config.data != run.config().data:  # This fetches it too, which the job could not.
             _check_rows(config)
@@ -46,20 +48,20 @@ def evaluate(
         prefix.verify(resources, paths | {run.plan().model.path: "the model"}, reporter.warn)
         # Arguments are stored with the job. The environment, with its secrets, is handed over.
         public = (one for one in map(as_argument, overrides) if not _MAY_HOLD_SECRETS.match(one))
-        arguments = ["evaluate", str(run.path), *public]
+        arguments = ["evaluate", str(candidate), *public]
         arguments += ["--against", str(current.path)] if current else []
         reporter.say("Waiting for a job to do this. Give slurm=null to evaluate on this machine.")
-        earlier = run.read(OF_COMMAND, Evaluation)
+        earlier = run.read(record, Evaluation)
         jobs.queue_command(arguments, resources, memory=memory, logs=run.logs / "asked", wait=True)
-        evaluation = run.read(OF_COMMAND, Evaluation)
+        evaluation = run.read(record, Evaluation)
         if not evaluation or (earlier and evaluation.time == earlier.time):
             raise RunError(f"The job ended without an evaluation. See {run.logs / 'asked'}.")
     else:
         install.require("Evaluating on this machine")
         with contextlib.redirect_stdout(sys.stderr):
-            evaluation, data = stage.evaluate(run, config, current)
+            evaluation, data = stage.evaluate(run, config, current, step=step)
         with contextlib.suppress(PermissionError):  # someone else's run
-            results.write(run, OF_COMMAND, evaluation, data)
+            results.write(run, record, evaluation, data)
     if evaluation.trained_on:
         reporter.warn(
             f"{evaluation.trained_on:,} of the {evaluation.rows:,} held-out rows are in the "
@@ -100,8 +102,7 @@ def _trained_run(path: Path) -> RunFolder:
     runs = Series(path.resolve()).newest_first()
     trained = (run for run in runs if run.record("train").state == "completed")
     run = next(trained, None) or RunFolder.open(path.resolve())
-    if run.record("train").state != "completed":
-        raise InputError(f"{path} has not finished training, so there is nothing to score.")
+    require_result(run)
     return run
 
 

@@ -13,9 +13,10 @@ from launcher.cluster.standby import Standby
 from launcher.config.layers import ConfigSource, Override
 from launcher.config.loading import Loaded
 from launcher.errors import InputError, RunError
+from launcher.runs import delivery, length
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Topology
-from launcher.stages import claim, execute, requests, submission
+from launcher.stages import claim, execute, extension, requests, submission
 from launcher.stages.settings import load_run
 from launcher.stages.status import Status, status
 from launcher.stages.train import train
@@ -45,10 +46,11 @@ def submit(
     reporter: Reporter,
     *,
     restart: bool = False,
+    extend: bool = False,
     dry_run: bool = False,
 ) -> Submitted | DryRun:
     """A run that is under way is left as it is, and is `Submitted` even in a dry run."""
-    loaded = load_run(config, overrides, restart)
+    loaded = load_run(config, overrides, restart, extend)
     with Standby("launcher.stages.rank", None if dry_run else _ahead(loaded, restart)) as standby:
         return _submit(loaded, reporter, standby, restart, dry_run)
 
@@ -56,9 +58,9 @@ def submit(
 def _ahead(loaded: Loaded, restart: bool) -> Topology | None:
     """The ranks that this machine is likely to need once the checks have passed."""
     with suppress(InputError, RunError, OSError):  # The checks report it, with all else.
-        if not loaded.config.slurm and (
-            restart or not RunFolder(loaded.config.output).result.exists()
-        ):
+        run = RunFolder(loaded.config.output)
+        trains = restart or not length.is_trained(run) or extension.begins(run, loaded)
+        if trains and not loaded.config.slurm:
             return topology.planned(loaded.config)
     return None
 
@@ -82,10 +84,20 @@ def _submit(
         else:
             started = _run_here(loaded, report, restart, reporter, standby)
         if not started:
-            reporter.say("This run is already done.")
+            reporter.say(already_done(run))
     except claim.AlreadyUnderWay:
         reporter.say("This run is already under way, so nothing was changed.")
     return Submitted(run, status(run), on_slurm)
+
+
+def already_done(run: RunFolder) -> str:
+    made = delivery.read(run)
+    if not (made and made.early_end):
+        return "This run is already done."
+    return (
+        f"This run is already done: {made.early_end}. To train it further, give `submit --extend` "
+        "with a greater length."
+    )
 
 
 def _run_here(
