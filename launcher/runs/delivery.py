@@ -35,9 +35,9 @@ def read(run: RunFolder) -> Delivery | None:
 
 def from_metrics(run: RunFolder) -> Delivery | None:
     """What a run that ends at its last line delivers. A federated run has no such step."""
-    with suppress(InputError, ValueError):
-        config, last = run.config(), max(line["step"] for line in metrics.read(run.metrics))
-        if not config.federated:
+    with suppress(InputError):
+        config, last = run.config(), metrics.progress(run.metrics).step
+        if last and not config.federated:
             best = best_step(run, last) if config.train.keep_best else None
             return Delivery(step=best or last, last_step=last)
     return None
@@ -45,7 +45,7 @@ def from_metrics(run: RunFolder) -> Delivery | None:
 
 def best_step(run: RunFolder, last: int) -> int | None:
     """The trained step up to `last` with the lowest held-out loss, and of equal ones the first."""
-    lines = (one for one in metrics.read(run.metrics) if "eval_loss" in one)
+    lines = metrics.evaluations(run.metrics)
     losses = ((one["eval_loss"], one["step"]) for one in lines if 0 < one["step"] <= last)
     return min(losses, default=(0, None))[1]
 

@@ -50,8 +50,6 @@ class Setup(BaseModel):
     rounds: int | None = None
     at_once: int = 1
     """How many steps run side by side, on different clients."""
-    stopped_by: str | None = None
-    """The callback that ended training early. It is added just before the result is published."""
 
 
 class Settings(RootModel[dict[str, Any]]):

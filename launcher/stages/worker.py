@@ -16,7 +16,7 @@ from launcher.errors import InputError, RunError
 from launcher.federated.stage import federate
 from launcher.runs import length, warnings
 from launcher.runs.delivery import Delivery
-from launcher.runs.folder import RunFolder, Setup
+from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Plan
 from launcher.stages.replacement import deliver
 from launcher.training.adapter import WEIGHTS
@@ -76,8 +76,6 @@ def _train(
         made = Delivery(step=record.step, last_step=progress.step, ended_by=loop.ended_by(progress))
         if made.early_end:
             print(made.early_end, flush=True)
-        if progress.stopped_by:
-            _note_stop(run, progress)
         contents, checkpoint = loop.checkpoints.contents, loop.checkpoints.folder(record.step)
         companions = data.tokenizer_folder, plan.model.path, data.stop_token_ids
 
@@ -100,13 +98,6 @@ def _with_evaluations(train: TrainConfig, plan: Plan, steps: int) -> TrainConfig
     if not train.keep_best or train.eval_steps or train.evals_per_epoch or plan.defaults == 1:
         return train
     return train.model_copy(update={"eval_steps": math.ceil(steps / _EVALUATIONS_FOR_THE_BEST)})
-
-
-def _note_stop(run: RunFolder, progress: TrainState) -> None:
-    """Before the result appears, which would otherwise not be believed with steps left to do."""
-    setup = run.read("setup", Setup)
-    assert setup
-    run.write("setup", setup.model_copy(update={"stopped_by": progress.stopped_by}))
 
 
 def _start_file(run: RunFolder, config: Config, plan: Plan) -> Path:

@@ -7,7 +7,8 @@ import pytest
 from launcher.config.loading import load
 from launcher.data.cache import Prepared
 from launcher.data.prepare import prepare
-from launcher.runs.folder import RunFolder, Setup
+from launcher.runs import delivery
+from launcher.runs.folder import RunFolder
 from launcher.stages import claim
 from tests.driver import ROOT
 from tests.training import runs
@@ -34,7 +35,7 @@ def test_it_stops_at_the_same_step_under_zero3_when_it_is_preempted(tmp_path, ll
     assert (len(data.train), len(data.eval)) == (8, 3)
 
     assert runs.train(unbroken, "zero3", 2)
-    assert unbroken.read("setup", Setup).stopped_by == "stop_on_plateau"
+    assert delivery.read(unbroken).ended_by == "the callback stop_on_plateau"
     assert 4 <= len(runs.column(unbroken, "loss")) < 200
 
     # In the last step but one, when the callback has waited for one evaluation already.

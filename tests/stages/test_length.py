@@ -2,27 +2,35 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
 import launcher
+from launcher import atomic, manifest
 from launcher.errors import InputError
 from launcher.evaluation import results, subjects
 from launcher.merging.inputs import find_adapter
 from launcher.runs import delivery, length, pausing
 from launcher.runs.folder import RunFolder
-from launcher.stages import claim, execute, submission
+from launcher.stages import claim, execute, extension, repairs, replacement, submission
 from launcher.stages.settings import load_run
 from launcher.stages.status import status
 from launcher.stages.train import train
 from tests.driver import Run
 from tests.release import has_trained, unpacked
 from tests.safety.commands import launch
+from tests.safety.conftest import Desk
 
 pytestmark = pytest.mark.ranks
 
 WEIGHTS = "adapter_model.safetensors"
-EXTEND = "submit run.yaml --extend train.steps=6"
+EXTEND = "submit run.yaml --extend train.steps=20"
+
+
+@pytest.fixture
+def desk(tmp_path, llama):
+    return Desk(tmp_path, llama)
 
 
 def folder(desk, name="run"):
@@ -43,12 +51,12 @@ def test_a_copy_is_extended_and_keeps_its_result_when_killed(finished):
     shutil.copytree(finished.folder / "run", finished.folder / "copy")
     run, command = folder(finished, "copy"), f"{EXTEND} output=copy"
     before = outputs(run)
-    launch(finished.folder, command, kill_when=lambda: 4 in run.checkpoint_steps())
+    launch(finished.folder, command, kill_when=lambda: run.saved_step() > 3)
     assert length.is_extending(run) and outputs(run) == before
     assert subjects.model_files(run) == (True, run.merged)
 
     finished.succeed(command)
-    assert (status(run).state, delivery.read(run).step) == ("completed", 6)
+    assert (status(run).state, delivery.read(run).step) == ("completed", 20)
     assert all(new != old for new, old in zip(outputs(run), before, strict=True))
     assert outputs(folder(finished)) == before
     assert "already done" in finished.give(command).err
@@ -73,6 +81,38 @@ def test_refusals_name_their_cause(finished, command, cause):
 def test_a_run_without_its_last_checkpoint_is_not_extended(finished):
     shutil.rmtree(folder(finished).checkpoints / "step-3")
     assert "step-3 was cleaned or deleted" in refusal(finished, EXTEND)
+
+
+@pytest.mark.parametrize("linked", [False, True])
+def test_a_kill_between_the_renames_loses_neither_result(finished, monkeypatch, linked):
+    run, rename = folder(finished), Path.rename
+    if linked:
+        run.adapter.symlink_to(run.adapter.rename(finished.folder / "scratch"))
+    before, made = outputs(run)[0], delivery.Delivery(step=4, last_step=4)
+
+    def publish(target):
+        with atomic.new_folder(target) as new:
+            (new / WEIGHTS).write_bytes(b"new")
+            manifest.write(new, target.name)
+
+    def killed(path, target):
+        if path.name == "adapter" and path.parent.suffix == ".next":
+            raise KeyboardInterrupt
+        return rename(path, target)
+
+    extension.begin(run)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "rename", killed)
+        replacement.deliver(run, made, publish)
+    assert length.is_extending(run) and repairs.result_to_replace(run) is None
+    replacement.deliver(run, made, publish)
+
+    earlier = finished.folder / (
+        "scratch-replaced-1" if linked else "run/earlier/replaced-1/adapter"
+    )
+    assert (outputs(run)[0], (earlier / WEIGHTS).read_bytes()) == (b"new", before)
+    assert run.adapter.is_symlink() == linked and not list(finished.folder.rglob("*.next"))
+    assert length.is_trained(run) and delivery.read(run) == made
 
 
 def test_a_stopped_run_is_finished_once(stopped):
@@ -156,7 +196,7 @@ def test_a_run_of_the_last_release_is_extended(desk, tmp_path):
     assert launch(desk.folder, "submit run.yaml", source=source).code == 0 and has_trained(source)
     before, scored = outputs(run), results.newest(run).time
     desk.succeed(EXTEND)
-    assert (status(run).state, delivery.read(run).step) == ("completed", 6)
+    assert (status(run).state, delivery.read(run).step) == ("completed", 20)
     assert all(new != old for new, old in zip(outputs(run), before, strict=True))
     assert results.newest(run).time > scored
 

@@ -5,7 +5,6 @@ import torch
 
 from launcher.runs import delivery, length, pausing
 from launcher.stages import extension
-from tests import tiny
 from tests.training import runs
 
 pytestmark = pytest.mark.ranks
@@ -99,9 +98,13 @@ def test_dpo_is_extended_to_pairs_that_the_reference_has_not_seen(tmp_path, llam
 
 
 def overfitting(folder, llama, **train):
-    settings = {"steps": 60, "learning_rate": 3e-2, "schedule": "constant", "eval_steps": 2}
+    """The held-out answers have nothing in common with the trained ones."""
+    rows, held_out = (
+        [{"prompt": f"Say {n}.", "completion": letter * 12} for n in range(4)] for letter in "az"
+    )
+    settings = {"steps": 60, "learning_rate": 5e-3, "schedule": "constant", "eval_steps": 2}
     settings |= {"early_stopping": 3, "keep_best": True}
-    return runs.new_run(folder, llama, tiny.rows(4), train=settings | train)
+    return runs.new_run(folder, llama, rows, held_out, train=settings | train)
 
 
 def test_early_stopping_stops_at_one_step_on_any_ranks_and_across_a_preemption(tmp_path, llama):
