@@ -19,6 +19,8 @@ __all__ = [
     "Sweep",
     "__version__",
     "check",
+    "clean",
+    "compare",
     "evaluate",
     "events",
     "extend",
@@ -30,6 +32,7 @@ TYPE_CHECKING = False  # Importing it from typing would take longer than the res
 if TYPE_CHECKING:
     from launcher import events, extend
     from launcher.api.functions import check, evaluate, merge, submit
+    from launcher.api.many_runs import clean, compare
     from launcher.api.results import MergeResult, PlanSummary
     from launcher.api.run import Run
     from launcher.api.sweep import Sweep
@@ -41,6 +44,7 @@ else:
         **dict.fromkeys(["check", "evaluate", "merge", "submit"], "api.functions"),
         **dict.fromkeys(["MergeResult", "PlanSummary"], "api.results"),
         **dict.fromkeys(["InputError", "RunError"], "errors"),
+        **dict.fromkeys(["clean", "compare"], "api.many_runs"),
         "Run": "api.run",
         "Sweep": "api.sweep",
         "__version__": "version",

@@ -45,8 +45,9 @@ GROUPS = {
     },
     "Follow a run": {
         "status": CommandHelp(
-            "Show the state of a run or a series, or list a folder's runs.",
-            "It exits with 0 whatever the state is.",
+            "Show the state of a run or sweep, or list all runs in a folder.",
+            "Without a path, it lists the runs below the working directory. It exits with 0 "
+            "whatever the state is.",
             ("runs/support", "runs"),
         ),
         "logs": CommandHelp(
@@ -85,6 +86,19 @@ GROUPS = {
             "Write one self-contained HTML page on a run, a series or a sweep.",
             "",
             ("runs/support --output support.html", "runs/rates", "runs/a runs/b"),
+        ),
+    },
+    "Manage many runs": {
+        "compare": CommandHelp(
+            "Rank runs or a sweep's trials in one table, best first.",
+            "It shows the settings that differ, each result's held-out metrics, and GPU-hours.",
+            ("runs", "runs/a runs/b --metric accuracy --json"),
+        ),
+        "clean": CommandHelp(
+            "Free checkpoints, merged copies and unused cache entries.",
+            "It lists what can go, and asks. In a script it deletes only with --yes. A cleaned "
+            "run stays completed.",
+            ("runs", "runs --only checkpoints --yes"),
         ),
     },
     "Retrain on a schedule": {

@@ -1,9 +1,12 @@
 """Results go to stdout; progress, warnings and errors go to stderr."""
 
 import json
+from contextlib import AbstractContextManager
 from typing import Any
 
 from rich.console import Console
+
+from launcher import events
 
 # Users' text may look like markup, and a path that is wrapped cannot be copied.
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -25,3 +28,13 @@ def warn(text: str) -> None:
     if text not in warned:
         warned.add(text)
         err.print(f"warning: {text}", style="yellow")
+
+
+def warnings_to_stderr() -> AbstractContextManager[None]:
+    """Those of `events.warn`, which are otherwise printed among the results."""
+
+    def show(event: events.Event) -> None:
+        if isinstance(event, events.Warned):
+            warn(event.message)
+
+    return events.listening(show, alone=True)

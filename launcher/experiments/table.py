@@ -78,6 +78,10 @@ def hours(value: float) -> str:
     return "0" if not value else "<0.01" if value < 0.005 else f"{value:,.2f}"
 
 
+def total(runs: int, gpu_hours: float) -> str:
+    return f"{runs:,} run{'s' * (runs != 1)}, {hours(gpu_hours)} GPU-hours."
+
+
 def _metrics(comparison: Comparison) -> list[str]:
     found = (name for run in comparison.runs for name in run.metrics)
     return list(dict.fromkeys([comparison.metric, *found]))

@@ -55,6 +55,13 @@ def files(run: RunFolder) -> list[str]:
     return own + sorted(known, key=lambda name: (name.startswith("state/"), "plan" in name))
 
 
+def checkpoint_files(run: RunFolder) -> list[str]:
+    """Those of `files` that are in checkpoints. Each record follows the files that it lists."""
+    folder = run.checkpoints
+    names = [f"{folder.name}/{name}" for name in manifest.names(folder)]
+    return [*_checkpoints(run, names), *filter(re.compile(_NAMES).fullmatch, names)]
+
+
 def links(run: RunFolder) -> list[Path]:
     """submitit leaves one to each batch script."""
     found = run.logs.glob("**/submitit/.submission_file_*.sh") if not run.logs.is_symlink() else []

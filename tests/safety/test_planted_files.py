@@ -15,7 +15,7 @@ from tests.safety.conftest import CONFIGS
 
 pytestmark = pytest.mark.ranks
 
-LOOKING = ["status {}", "logs {}", "report {}", "evaluate {}", "cancel {}"]
+LOOKING = ["status {}", "compare {}", "logs {}", "report {}", "evaluate {}", "cancel {}"]
 TRYING = ["doctor run.yaml"]
 """It has no outputs, and is too slow to be given once for each path."""
 STORIES = {
@@ -56,7 +56,8 @@ STORIES = {
 def every_command(story):
     making, replacing = STORIES[story]
     restart = [] if story == "series" else [f"submit {story}.yaml --restart"]
-    return [*making, *(command.format(story) for command in LOOKING), *replacing, *restart]
+    looking = (command.format(story) for command in LOOKING)
+    return [*making, *looking, *replacing, f"clean {story} --yes --unused-days 0", *restart]
 
 
 def test_the_stories_give_every_command():

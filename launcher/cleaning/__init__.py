@@ -1,0 +1,1 @@
+"""Freeing the disk that finished runs no longer need."""
