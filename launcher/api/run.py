@@ -8,22 +8,32 @@ from typing import Any
 
 from launcher.api import progress
 from launcher.api.reporting import PlainReporter
-from launcher.errors import RunError, as_run_errors
+from launcher.errors import InputError, RunError, as_run_errors
 from launcher.runs import metrics
+from launcher.runs.sweep import SweepFolder
 from launcher.series.folder import run_at
 from launcher.stages import cancelling
 from launcher.stages.status import Status, status
 
 
 class Run:
-    """A run folder, whoever submitted it. The folder of a series stands for its newest run.
+    """A run folder, whoever submitted it. The folder of a series stands for its newest run,
+    and that of a sweep for its winner.
 
     It holds nothing but the path, so each call reads what is true now.
     """
 
     @as_run_errors()
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._folder = run_at(Path(path).expanduser())
+        folder = Path(path).expanduser()
+        if (sweep := SweepFolder(folder.absolute())).exists():
+            if not (winner := sweep.winner()):
+                raise InputError(
+                    f"{path} is a sweep that has no winner yet. Follow it with launcher.Sweep, or "
+                    f"give one of the runs in {sweep.trials}."
+                )
+            folder = winner.path
+        self._folder = run_at(folder)
 
     @property
     def path(self) -> Path:

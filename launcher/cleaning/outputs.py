@@ -8,6 +8,7 @@ from launcher.cleaning.items import Kind, Removable, size
 from launcher.cleaning.needs import Needs
 from launcher.errors import InputError, RunError
 from launcher.merging import inputs, output, report
+from launcher.runs import checksums
 from launcher.runs.folder import RunFolder
 from launcher.series import written
 from launcher.training.leftovers import clear_partials
@@ -78,13 +79,10 @@ def _why_merged_stays(run: RunFolder, needs: Needs) -> str | None:
 def _is_of_the_adapter(run: RunFolder, found: manifest.Survey, made: report.MergeReport) -> bool:
     if [(Path(one.name).name, one.weight) for one in made.adapters] != [(run.adapter.name, 1)]:
         return False
-    if not found.hashed:
-        return made.base == run.plan().model.name
-    with suppress(InputError):
-        adapters = [inputs.find_adapter(str(run.path))]
-        job = inputs.MergeJob(adapters=adapters, base=run.plan().model, output=run.merged)
-        return found.about.get("weights") == job.weights_fingerprint
-    return False
+    if made.base != run.plan().model.name:
+        return False
+    weights = run.adapter / checksums.WEIGHTS
+    return not found.hashed or found.about.get("weights") == manifest.digest(weights)
 
 
 def _has_base(run: RunFolder) -> bool:

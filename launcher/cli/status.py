@@ -1,28 +1,28 @@
-import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
 
-from launcher.cli import history
-from launcher.cli.console import err, out, print_json, warn
+from launcher.cli import history, listing
+from launcher.cli.console import err, out, print_json, warn, warnings_to_stderr
 from launcher.cli.options import Json
 from launcher.config.fields import format_duration
-from launcher.errors import InputError
+from launcher.experiments import finding, table
 from launcher.runs.folder import RunFolder
+from launcher.runs.sweep import SweepFolder
 from launcher.series.folder import Series
 from launcher.stages import status as runs
-from launcher.stages.stored_jobs import JobSurvey
-
-_SHORTEST_NOTE = 30
 
 
 def status(
-    path: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or a folder of them.")],
+    path: Annotated[
+        Path | None,
+        typer.Argument(metavar="[PATH]", help="A run, a sweep, a series, or a folder of them."),
+    ] = None,
     json: Json = False,
 ) -> None:
-    series = Series(path.absolute())
+    folder = (path or Path()).expanduser().absolute()
+    series = Series(folder)
     if newest := next(series.newest_first(), None):
         now = runs.status(newest)
         if json:
@@ -32,39 +32,14 @@ def status(
                 out.print(f"{newest.path.name} is worse: {now.worse_than_start}", style="red")
             history.show(series)
             show(now, json)
-        return
-    listed = [] if RunFolder(path).exists() else list(_listed(path.absolute()))
-    if not listed:
-        show(runs.status(RunFolder.open(path)), json)
-    elif json:
-        print_json([one.model_dump(mode="json") for one in listed])
+    elif SweepFolder(folder).exists():
+        listing.show_sweep(SweepFolder(folder), json)
+    elif RunFolder(folder).exists():
+        show(runs.status(RunFolder(folder)), json)
     else:
-        rows = [("run", "state", "stage", "step", "loss", "note"), *map(_row, listed)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        for *cells, note in rows:
-            start = "  ".join(map(str.ljust, cells, widths))
-            room = max(out.width - len(start) - 2, _SHORTEST_NOTE)
-            note = note if len(note) <= room else note[: room - 3] + "..."
-            out.print(f"{start}  {note}".rstrip())
-
-
-def _listed(folder: Path) -> Iterator[runs.Status]:
-    found = list(map(RunFolder, sorted(folder.glob("*/"))))
-    survey = JobSurvey(found)
-    for run in found:
-        try:
-            if run.exists():
-                yield runs.status(run, survey=survey)
-        except (InputError, OSError) as error:
-            warn(f"{run.path.name} is left out: {error}")
-
-
-def _row(one: runs.Status) -> tuple[str, ...]:
-    loss = "" if one.loss is None else f"{one.loss:.4f}"
-    note = (one.error or one.reason or one.worse_than_start or "").partition("\n")[0]
-    # The cause has to fit on the line. The run's own status says on which rank it arose.
-    note = re.sub(r"^rank \d+ on \S+: ", "", note)
-    return Path(one.run).name, one.state, one.stage, _step(one), loss, note
+        with warnings_to_stderr():
+            found = finding.require_runs([path]) if path else finding.runs_below(folder)
+        listing.show(found, folder, json)
 
 
 def show(now: runs.Status, json: bool) -> None:
@@ -80,7 +55,7 @@ def show(now: runs.Status, json: bool) -> None:
             (stage.name, stage.state + job + (f" ({stage.reason})" if stage.reason else ""))
         )
     if now.step:
-        figures = f"{_step(now)}, loss {now.loss:.4f}, {now.tokens_per_second:,.0f} tokens/s"
+        figures = f"{listing.step(now)}, loss {now.loss:.4f}, {now.tokens_per_second:,.0f} tokens/s"
         left = f", {format_duration(now.seconds_left)} left" if now.seconds_left else ""
         rows.append(("step", figures + left))
     if now.mfu is not None:
@@ -91,8 +66,15 @@ def show(now: runs.Status, json: bool) -> None:
         rows.append(("kernels", now.kernels_in_words))
     for one in now.rounds[:1] + now.rounds[1:][-10:]:
         rows.append((f"round {one.round}", _round(one, now.planned_rounds)))
+    if now.result_step is not None and not now.rounds:
+        kept = ", which keep_best chose" * (now.result_step < now.step)
+        rows.append(("result", f"step {now.result_step}{kept}"))
     if now.eval_loss is not None and not now.rounds:
-        rows.append(("eval loss", f"{now.eval_loss:.4f}"))
+        others = {name[5:]: v for name, v in now.eval_metrics.items() if name != "eval_loss"}
+        more = "".join(f", {name} {value:.4f}" for name, value in others.items())
+        rows.append(("eval loss", f"{now.eval_loss:.4f} at step {now.eval_step}{more}"))
+    if now.gpu_hours:
+        rows.append(("GPU-hours", table.hours(now.gpu_hours)))
     if len(now.attempts) > 1:
         for attempt in now.attempts[-5:]:
             end = f": {attempt.fault}".partition("\n")[0] if attempt.fault else ""
@@ -128,7 +110,3 @@ def _round(one: runs.RoundStatus, planned: int | None) -> str:
     if one.aggregation_error is not None:
         parts.append(f"aggregation error {one.aggregation_error:.2%}")
     return ", ".join(parts)
-
-
-def _step(now: runs.Status) -> str:
-    return f"{now.step}/{now.steps}" if now.steps else str(now.step)

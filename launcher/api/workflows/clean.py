@@ -18,7 +18,7 @@ UNUSED_DAYS = 7.0
 def cleaner(
     paths: Sequence[Path], only: Sequence[str], unfinished: bool, unused_days: float
 ) -> Cleaner:
-    """`unfinished` applies to the runs among `paths`, and to the trials of the sweeps among them."""
+    """`unfinished` applies to the runs among `paths`, and to the trials of sweeps among them."""
     known = get_args(Kind)
     kinds = [word.strip() for words in only for word in words.split(",")]
     for kind in kinds:
