@@ -24,6 +24,7 @@ __all__ = [
     "evaluate",
     "events",
     "extend",
+    "init",
     "merge",
     "submit",
 ]
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from launcher.api.many_runs import clean, compare
     from launcher.api.results import MergeResult, PlanSummary
     from launcher.api.run import Run
+    from launcher.api.starting import init
     from launcher.api.sweep import Sweep
     from launcher.errors import InputError, RunError
     from launcher.version import __version__
@@ -47,6 +49,7 @@ else:
         **dict.fromkeys(["clean", "compare"], "api.many_runs"),
         "Run": "api.run",
         "Sweep": "api.sweep",
+        "init": "api.starting",
         "__version__": "version",
     }
 

@@ -13,6 +13,12 @@ class CommandHelp(NamedTuple):
 
 GROUPS = {
     "Train a model": {
+        "init": CommandHelp(
+            "Write a first config, for your data or from another trainer's.",
+            "It chooses the task, the held-out rows and max_length from the data, or imports an "
+            "axolotl or LLaMA-Factory config. It never overwrites a file.",
+            ("rows.jsonl --model Qwen/Qwen3-0.6B", "--from axolotl.yml --gpus 4 --output a.yaml"),
+        ),
         "doctor": CommandHelp(
             "Try this machine, or a config's cluster, in one short job.",
             "It checks the nodes, their GPUs, the shared folder and the network, and trains a tiny "

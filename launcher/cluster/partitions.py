@@ -1,10 +1,12 @@
 """What Slurm tells about the partitions that a job asks for. A site may keep all of it private."""
 
 import re
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 
 from launcher.cluster import environment, slurm
+from launcher.config.fields import parse_duration
 from launcher.config.slurm import Resources
 
 _IN_SERVICE = re.compile(r"(idle|alloc|mix|comp|plnd)[~#+-]?")
@@ -22,8 +24,42 @@ class _Nodes:
     whole: bool
 
     def gpus(self, kind: str | None) -> int:
-        found = re.findall(r"(?:^|,)gpu(?::([^:,(]+))?:(\d+)", self.gres)
-        return sum(int(count) for name, count in found if kind in (None, name))
+        return sum(count for name, count in _gpus(self.gres).items() if kind in (None, name))
+
+
+@dataclass(frozen=True)
+class Offer:
+    """The nodes of a partition that have the same GPUs."""
+
+    partition: str
+    is_default: bool
+    time: int | None
+    """The limit in seconds, if there is one."""
+    gpu_type: str | None
+    gpus: int
+    """On each node."""
+    nodes: int
+
+
+def offers() -> list[Offer]:
+    """Of the partitions that are up and shown to this user. Nothing where there is no Slurm."""
+    found: Counter[tuple[str, bool, int | None, str | None, int]] = Counter()
+    for line in _ask(Resources(), "sinfo", "--noheader", "--exact", "--format=%P %a %l %D %G"):
+        with suppress(ValueError):
+            name, state, limit, nodes, gres = line.split()
+            time = parse_duration(limit) if limit[0].isdigit() else None
+            for kind, count in (_gpus(gres) or {"": 0}).items() if state == "up" else ():
+                partition = name.removesuffix("*"), name.endswith("*"), time
+                found[*partition, kind or None, count] += int(nodes)
+    return [Offer(*alike, nodes) for alike, nodes in found.items()]
+
+
+def _gpus(gres: str) -> Counter[str]:
+    """By type, which may be empty."""
+    found: Counter[str] = Counter()
+    for name, count in re.findall(r"(?:^|,)gpu(?::([^:,(]+))?:(\d+)", gres):
+        found[name] += int(count)
+    return found
 
 
 def may_fit_later(asked: Resources, nodes: int, tasks_per_node: int) -> bool:

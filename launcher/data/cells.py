@@ -24,6 +24,13 @@ class BadRow(Exception):
 class UnknownColumns(BadRow):
     """Likely to be the same for every row of the file."""
 
+    def __init__(
+        self, text: str, columns: dict[str, str] | None = None, ignore: list[str] | None = None
+    ) -> None:
+        """With the `data.columns` and the `data.ignore_columns` that its text suggests."""
+        super().__init__(text)
+        self.columns, self.ignore = columns, ignore
+
 
 def fold(name: str) -> str:
     return name.strip().lower()

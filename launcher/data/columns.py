@@ -37,7 +37,8 @@ def require(
         wanted = columns.get(part, part)
         raise UnknownColumns(
             f'the row has no "{wanted}": its columns are {shown(record)}.'
-            f"{did_you_mean(wanted, record)} If it has another name, set data.columns.{part}."
+            f"{did_you_mean(wanted, record)} If it has another name, set data.columns.{part}.",
+            columns | {one: "NAME" for one in needed if one not in names},
         )
     return names
 

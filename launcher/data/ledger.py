@@ -69,7 +69,7 @@ class Ledger:
             meaning = meanings.of(field, value, "turn", [text])
             if meaning and (trained or meaning not in ("verdict", "weight", "reasoning")):
                 objection = _OF_TURNS.get(meaning) or _OBJECTIONS[meaning]
-                raise UnknownColumns(f'its "{field}" {objection}{self._to_ignore([name])}')
+                raise self._objection(f'its "{field}" {objection}', [name])
 
     def leave(
         self,
@@ -88,7 +88,7 @@ class Ledger:
             for name, value in left.items()
             if (meaning := meanings.of(parts.get(fold(name), name), value, kind, texts, negatives))
         }
-        said = []
+        said, uses = [], {}
         if options := meanings.options(left, texts) * (kind != "retrieval"):
             said.append(
                 f"the columns {', '.join(options)} hold the question's options, which the model "
@@ -99,17 +99,22 @@ class Ledger:
             if meaning in free and fold(name) not in parts and _fits(meaning, left[name]):
                 setting = {part: own or name for part, own in free[meaning].items()}
                 kept = {} if meaning == "class" else columns
+                uses |= {**kept, **setting}
                 said[-1] += (
                     f" To {'generate the label' if meaning == 'class' else 'use it'}, set under "
                     f"data: in the config{', or in its source' * bool(columns)}\n"
                     f"  {columns_line({**kept, **setting})}"
                 )
         if said:
-            raise UnknownColumns("\nAlso, ".join(said) + self._to_ignore([*options, *found]))
+            raise self._objection("\nAlso, ".join(said), [*options, *found], uses)
 
-    def _to_ignore(self, names: Iterable[str]) -> str:
-        listed = ", ".join(map(spelt, [*self._ignore, *names]))
-        return f"\nTo train without it, set under data: in the config\n  ignore_columns: [{listed}]"
+    def _objection(
+        self, text: str, names: list[str], uses: dict[str, str] | None = None
+    ) -> UnknownColumns:
+        ignore = [*self._ignore, *names]
+        setting = f"ignore_columns: [{', '.join(map(spelt, ignore))}]"
+        advice = f"\nTo train without it, set under data: in the config\n  {setting}"
+        return UnknownColumns(text + advice, uses, ignore)
 
 
 def left_over(

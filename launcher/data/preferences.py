@@ -114,12 +114,12 @@ def _leave(
 def _refuse_second_prompt(record: dict[str, Any], names: dict[str, str]) -> None:
     for name, part in shapes.rivals(record, names).items():
         if part == "prompt":
-            line = find_columns.columns_line(
-                {"prompt": names["prompt"], "input": names.get("input", name)}
-            )
+            guess = {"prompt": names["prompt"], "input": names.get("input", name)}
+            line = find_columns.columns_line(guess)
             raise UnknownColumns(
                 f'the column "{name}" would be left out, in favour of {names["prompt"]}. Say '
-                f"which is which under data: in the config, for example\n  {line}"
+                f"which is which under data: in the config, for example\n  {line}",
+                guess,
             )
 
 

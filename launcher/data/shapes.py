@@ -135,7 +135,7 @@ def find_columns(record: dict[str, Any], columns: dict[str, str]) -> dict[str, s
         if names is None or any(name in filled for name in (with_nulls or {}).values()):
             names = with_nulls
     if names is None:
-        raise UnknownColumns(_unknown_columns(record, columns))
+        raise _unknown_columns(record, columns)
     return names
 
 
@@ -213,7 +213,8 @@ def _refuse_rivals(record: dict[str, Any], names: dict[str, str]) -> None:
         other = ""
     raise UnknownColumns(
         f'the column "{rival}" would be left out, in favour of {", ".join(names.values())}. Say '
-        f"which is which under data: in the config, for example\n  {columns_line(guess)}{other}"
+        f"which is which under data: in the config, for example\n  {columns_line(guess)}{other}",
+        guess,
     )
 
 
@@ -243,12 +244,12 @@ def _match(keys: tuple[str, ...], mapping: tuple[tuple[str, str], ...]) -> dict[
     return None
 
 
-def _unknown_columns(record: dict[str, Any], columns: dict[str, str]) -> str:
+def _unknown_columns(record: dict[str, Any], columns: dict[str, str]) -> UnknownColumns:
     keys = list(record)
     folded = {fold(key): key for key in keys}
     for part, name in columns.items():
         if fold(name) not in folded:
-            return (
+            return UnknownColumns(
                 f'data.columns.{part} names the column "{name}", but the columns here are '
                 f"{shown(keys)}.{did_you_mean(name, keys)}"
             )
@@ -261,7 +262,7 @@ def _unknown_columns(record: dict[str, Any], columns: dict[str, str]) -> str:
     others = [key for key in keys if key not in guess.values() and fold(key) != "id"]
     if guess and not others:
         missing = "completion" if "prompt" in guess else "prompt"
-        return f"the row has no {missing}: its columns are {shown(keys)}."
+        return UnknownColumns(f"the row has no {missing}: its columns are {shown(keys)}.")
     if not guess and (
         turns := [key for key in keys if "assistant" in speakers(listed(record[key]))]
     ):
@@ -276,9 +277,10 @@ def _unknown_columns(record: dict[str, Any], columns: dict[str, str]) -> str:
         # The order of the columns is a hint only where there are no others.
         spare = iter(others * (len(others) + len(guess.keys() & _ALIKE.keys()) <= 2))
         guess = {part: guess.get(part) or next(spare, "NAME") for part in ("prompt", "completion")}
-    return (
+    return UnknownColumns(
         f"the columns {shown(keys)} are of no known shape. Say which is which under data: in the "
-        f"config, for example\n  {columns_line(guess)}"
+        f"config, for example\n  {columns_line(guess)}",
+        guess,
     )
 
 

@@ -26,6 +26,7 @@ STORIES = {
             "report run --output page.html",
             "merge run --output whole",
             "partition rows.jsonl clients --clients 2",
+            "init rows.jsonl --model not/fetched --output first.yaml",
         ],
         [
             "check run.yaml",
@@ -149,7 +150,7 @@ def in_the_way_of_a_new_run(desk, story, path, plant):
     """All that we wrote is gone, so only the user's files are left."""
     garden = Garden(desk)
     plant(garden, path)
-    for output in (story, "whole", "clients", "cache", "page.html"):
+    for output in (story, "whole", "clients", "cache", "page.html", "first.yaml"):
         for file in _files(desk.folder / output):
             if file not in garden.planted:
                 file.unlink()
