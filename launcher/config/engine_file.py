@@ -1,23 +1,20 @@
 """A user's DeepSpeed JSON or accelerate YAML, joined with the `engine:` section.
 
 The file selects engine, stage, offload and tuning. The run's config decides ranks, addresses,
-batch, precision, optimizer and schedule. Only Adam's betas and epsilon are taken from the file,
-into the config, where that gives none.
+batch, precision, optimizer and schedule.
 """
 
 import re
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import hjson
-from pydantic import ValidationError
 
 from launcher.config import tree
 from launcher.config.engine_request import EngineRequest
 from launcher.config.hints import for_spelling
-from launcher.config.schema import Config, TrainConfig
+from launcher.config.schema import Config
 from launcher.errors import InputError
 
 _KINDS = {"auto": "auto", "zero3": "deepspeed", "fsdp": "fsdp", "ddp": "ddp"}
@@ -26,7 +23,7 @@ _DECIDED_BY = {
     "train.batch_size": "train_batch_size train_micro_batch_size_per_gpu "
     "gradient_accumulation_steps managed_gradient_accumulation",
     "train.max_grad_norm": "gradient_clipping",
-    "train.learning_rate with AdamW": "optimizer",
+    "AdamW with train.learning_rate, train.adam_betas and train.adam_epsilon": "optimizer",
     "train.schedule": "scheduler",
     "model.dtype": "mixed_precision amp torch_autocast data_types",
     "slurm.nodes and engine.ranks_per_node": "num_machines num_processes",
@@ -34,9 +31,6 @@ _DECIDED_BY = {
     "engine.activation_checkpointing": "activation_checkpointing",
 }
 _DECIDER = {key: decider for decider, keys in _DECIDED_BY.items() for key in keys.split()}
-
-_OF_ADAM = {"betas": "adam_betas", "eps": "adam_epsilon"}
-"""DeepSpeed's names for keys of `train`."""
 
 _SELECTING = (
     *("zero_stage", "offload_param_device", "offload_optimizer_device", "deepspeed_config"),
@@ -82,12 +76,7 @@ def engine_request(config: Config) -> tuple[EngineRequest, list[str]]:
     request: dict[str, Any] = {"kind": _KINDS[section.type]}
     warnings: list[str] = []
     if section.config:
-        file, adam = _read(_find(section.config), warnings)
-        warnings += [
-            f"{section.config}: its {name} is overridden by train.{key}."
-            for name, key in _OF_ADAM.items()
-            if key in adam and adam[key] != getattr(config.train, key)
-        ]
+        file = _read(_find(section.config), warnings)
         agrees = file["kind"] == request["kind"] and file.get("zero_stage", 3) == 3
         if section.type != "auto" and not agrees:
             selected = f"ZeRO-{file['zero_stage']}" if "zero_stage" in file else file["kind"]
@@ -115,18 +104,6 @@ def engine_request(config: Config) -> tuple[EngineRequest, list[str]]:
     return EngineRequest(**request), warnings
 
 
-def with_adam_of_file(config: Config) -> Config:
-    """They decide the result, so they are stored with the run and outlast a change of engine."""
-    adam: dict[str, Any] = {}
-    if config.engine.config:
-        with suppress(InputError):  # `engine_request` reports that, beside all other problems.
-            _, adam = _read(_find(config.engine.config), [])
-    taken = {key: value for key, value in adam.items() if key not in config.train.model_fields_set}
-    if not taken:
-        return config
-    return config.model_copy(update={"train": config.train.model_copy(update=taken)})
-
-
 def _find(name: str) -> Path:
     if name in presets():
         return presets()[name]
@@ -146,8 +123,6 @@ class _File:
     text: str
     warnings: list[str]
     overridden: dict[str, list[str]] = field(default_factory=dict)
-    adam: dict[str, Any] = field(default_factory=dict)
-    """By the keys of `train`."""
 
     def error(self, key: str, problem: str) -> InputError:
         found = re.search(rf"""^[^#\n]*?\b{re.escape(key)}["']?\s*:""", self.text, re.MULTILINE)
@@ -186,8 +161,7 @@ class _File:
                 self.warnings.append(f"{self.path}: {key} is ignored.{near}")
 
 
-def _read(path: Path, warnings: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The request's fields, and Adam's constants."""
+def _read(path: Path, warnings: list[str]) -> dict[str, Any]:
     file = _File(path, tree.read_text(path), warnings)
     is_json = path.suffix.lower() == ".json" or file.text.lstrip().startswith("{")
     settings = _json(file) if is_json else _yaml(file)
@@ -201,7 +175,7 @@ def _read(path: Path, warnings: list[str]) -> tuple[dict[str, Any], dict[str, An
     if file.overridden:
         pairs = (f"{', '.join(keys)} (by {decider})" for decider, keys in file.overridden.items())
         warnings.append(f"{path}: overridden by the run's config: {'; '.join(pairs)}.")
-    return request, file.adam
+    return request
 
 
 def _yaml(file: _File) -> Any:
@@ -260,7 +234,6 @@ def _deepspeed(file: _File, settings: dict[str, Any]) -> dict[str, Any]:
     for key in ("fp16", "bf16"):
         if any(value != "auto" for value in file.mapping(settings, key).values()):
             file.overridden.setdefault("model.dtype", []).append(key)
-    _take_adam(file, settings)
     tuning = {key: settings.pop(key) for key in _DEEPSPEED_TUNING if key in settings}
     tuning["zero_optimization"] = zero
     file.leave(settings)
@@ -274,31 +247,6 @@ def _deepspeed(file: _File, settings: dict[str, Any]) -> dict[str, Any]:
         "offload_optimizer": offloads["offload_optimizer"],
         "deepspeed": tuning,
     }
-
-
-def _take_adam(file: _File, settings: dict[str, Any]) -> None:
-    """Another optimizer's betas mean something else. What is left counts as overridden."""
-    optimizer = settings.get("optimizer")
-    if not isinstance(optimizer, dict) or str(optimizer.get("type")).lower() not in (
-        "adam",
-        "adamw",
-    ):
-        return
-    options = file.mapping(optimizer, "params")
-    for name, key in _OF_ADAM.items():
-        if (value := options.pop(name, "auto")) != "auto":
-            try:
-                file.adam[key] = getattr(TrainConfig.model_validate({key: value}), key)
-            except ValidationError:
-                wanted = "two numbers from 0 to below 1" if name == "betas" else "a number above 0"
-                raise file.error(name, f'must be {wanted}, or "auto".') from None
-    if file.adam:
-        del settings["optimizer"]
-        for name, key in (("lr", "train.learning_rate"), ("weight_decay", "train.weight_decay")):
-            if options.pop(name, "auto") != "auto":
-                file.overridden.setdefault(key, []).append(name)
-        if options:
-            file.overridden.setdefault("torch's AdamW", []).extend(options)
 
 
 def _accelerate(file: _File, settings: dict[str, Any]) -> dict[str, Any]:
@@ -322,7 +270,7 @@ def _accelerate_deepspeed(file: _File, settings: dict[str, Any]) -> dict[str, An
         paths = [file.path.parent / str(name), Path(str(name))]
         if not (path := next(filter(Path.is_file, paths), None)):
             raise file.error("deepspeed_config_file", f"there is no file {paths[0]}.")
-        inner = _File(path, tree.read_text(path), file.warnings, file.overridden, file.adam)
+        inner = _File(path, tree.read_text(path), file.warnings, file.overridden)
         if not isinstance(content := _json(inner), dict):
             raise InputError(f"{path}: does not hold a JSON object.")
         file.leave(settings)

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
 
 from launcher import plugins
-from launcher.config import axes, engine_file, hints, rules, variables
+from launcher.config import axes, hints, rules, variables
 from launcher.config.data import DataConfig
 from launcher.config.fields import Conflict, LocalPath, Location, Section
 from launcher.config.layers import ConfigSource, Layers, Override, nested, shown, within
@@ -70,7 +70,6 @@ def load(
     layers.values.pop("sweep", None)
     variables.trace(layers)
     config = _build(Config, layers.values, layers, rules.conflicts)
-    config = engine_file.with_adam_of_file(config)
     kept = {stored.references[key]: one for key, one in stored.plugins.items()} if stored else {}
     pinned, problems = {}, []
     for key, reference in config.references.items():

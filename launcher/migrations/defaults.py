@@ -15,9 +15,6 @@ _FIRST = {
     "data.split_by": "row",
     "data.train_on_eval": True,
     "train.learning_rate": 2e-4,
-    # A DeepSpeed file's own were not read.
-    "train.adam_betas": [0.9, 0.999],
-    "train.adam_epsilon": 1e-8,
 }
 _OF_ONE_RUN = {"federated.leave_out_non_finite": True}
 """A series does not hand these on to its next run."""

@@ -57,7 +57,7 @@ def test_a_deepspeed_file_gives_stage_offload_and_tuning_and_warns_of_the_rest(r
     assert "flops_profiler is ignored" in ignored
     assert overridden.endswith(
         "fp16 (by model.dtype); train_batch_size (by train.batch_size); "
-        "optimizer (by train.learning_rate with AdamW)."
+        "optimizer (by AdamW with train.learning_rate, train.adam_betas and train.adam_epsilon)."
     )
 
 

@@ -1,7 +1,6 @@
 """The keys of the optimizer and its schedule, against transformers and PEFT."""
 
 import itertools
-import json
 import re
 
 import peft
@@ -11,12 +10,8 @@ import torch
 from launcher.checks.plan import check
 from launcher.cli.check import show
 from launcher.config import rules
-from launcher.config.engine_file import engine_request
-from launcher.config.loading import load
 from launcher.config.schema import Config, TrainConfig
 from launcher.data.batches import checkpoint_due, evaluation_due
-from launcher.errors import InputError
-from launcher.migrations.defaults import kept_from
 from launcher.training.schedule import learning_rate
 from tests import reference
 from tests.federated import reference as federation
@@ -152,48 +147,6 @@ def test_checkpoints_are_saved_at_the_ends_of_epochs(llama, tmp_path):
 def test_keys_that_cannot_hold_are_refused_with_the_cause(sections, key, cause):
     found = rules.conflicts(Config.model_validate(LEAST | sections))
     assert any(keys[0] == f"train.{key}" and cause in problem for keys, problem in found)
-
-
-@pytest.fixture
-def with_file(tmp_path):
-    def loaded(optimizer, *overrides):
-        file = {"zero_optimization": {"stage": 2}, "optimizer": optimizer}
-        (tmp_path / "ds.json").write_text(json.dumps(file))
-        (tmp_path / "run.yaml").write_text(json.dumps(LEAST | {"engine": {"config": "ds.json"}}))
-        return load(tmp_path / "run.yaml", overrides)
-
-    return loaded
-
-
-ADAM = {"type": "AdamW", "params": {"lr": "auto", "betas": [0.8, 0.95], "eps": 1e-6}}
-
-
-def test_a_deepspeed_file_gives_the_constants_that_the_config_leaves_out(with_file):
-    config = with_file(ADAM).config
-    assert (config.train.adam_betas, config.train.adam_epsilon) == ([0.8, 0.95], 1e-6)
-    assert engine_request(config)[1] == []
-
-    config = with_file(ADAM, "train.adam_epsilon=1e-8").config
-    assert (config.train.adam_betas, config.train.adam_epsilon) == ([0.8, 0.95], 1e-8)
-    (warning,) = engine_request(config)[1]
-    assert warning.endswith("its eps is overridden by train.adam_epsilon.")
-
-
-@pytest.mark.parametrize(
-    "optimizer", [ADAM | {"type": "Lion"}, ADAM | {"params": {"betas": "auto", "eps": "auto"}}]
-)
-def test_auto_and_another_optimizers_constants_are_not_taken(with_file, optimizer):
-    assert with_file(optimizer).config.train == TrainConfig()
-
-
-def test_wrong_constants_in_a_file_are_refused_with_their_place(with_file):
-    with pytest.raises(InputError, match=r"ds.json:1: betas: must be two numbers"):
-        engine_request(with_file(ADAM | {"params": {"betas": 0.9}}).config)
-
-
-def test_a_run_of_the_release_keeps_the_constants_that_it_trained_with(with_file):
-    kept = kept_from(Config.model_validate(LEAST), with_file(ADAM), series=False).config.train
-    assert (kept.adam_betas, kept.adam_epsilon) == ([0.9, 0.999], 1e-8)
 
 
 def test_the_plan_shows_batch_rate_and_scale(llama, tmp_path, capsys):
