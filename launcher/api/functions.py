@@ -48,6 +48,7 @@ def submit(
     *,
     wait: bool = False,
     restart: bool = False,
+    extend: bool = False,
     quiet: bool = False,
 ) -> Run | Sweep:
     """Check a run as `check` does, and start or resume it.
@@ -55,10 +56,11 @@ def submit(
     With a `slurm` section it returns once the jobs are queued, or with `wait` once they have
     ended. Without one it trains on this machine, and always returns at the end. Raises RunError
     if the run has failed or was stopped by then. `restart` sets the folder's earlier run aside.
-    For a config with a `sweep` section it returns a Sweep.
+    `extend` lets its length change, and trains it further. For a config with a `sweep` section it
+    returns a Sweep.
     """
     with converted(config, overrides) as layers:
-        work = partial(_submit, *layers, restart)
+        work = partial(_submit, *layers, restart, extend)
         now, on_slurm = isolated.call(work, "submitting the run", PlainReporter(quiet))
     run: Run | Sweep
     if isinstance(now, Status):
@@ -153,19 +155,19 @@ def _check(config: ConfigSource, overrides: Sequence[Override], restart: bool) -
 
 
 def _submit(
-    config: ConfigSource, overrides: Sequence[Override], restart: bool
+    config: ConfigSource, overrides: Sequence[Override], restart: bool, extend: bool
 ) -> tuple[Status | SweepStatus, bool]:
     from launcher.api.workflows import submit as workflow
     from launcher.sweeps.loading import load_trials
 
-    if sweep := load_trials(config, overrides):
+    if sweep := load_trials(config, overrides, extend):
         from launcher.api.workflows import sweep as many
 
         reporter = PlainReporter()
         now = many.submit(sweep, reporter, partial(many.warn_of, reporter), restart=restart)
         assert isinstance(now, SweepStatus)
         return now, sweep.on_slurm
-    submitted = workflow.submit(config, overrides, PlainReporter(), restart=restart)
+    submitted = workflow.submit(config, overrides, PlainReporter(), restart=restart, extend=extend)
     assert isinstance(submitted, workflow.Submitted)
     return submitted.status, submitted.on_slurm
 

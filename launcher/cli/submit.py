@@ -23,7 +23,7 @@ def submit(
     extend: Extend = False,
     json: Json = False,
 ) -> None:
-    if sweep := load_trials(config, overrides or ()):
+    if sweep := load_trials(config, overrides or (), extend):
         from launcher.cli.sweep import submit_sweep
 
         _print_scripts(submit_sweep(sweep, wait, dry_run, restart, json), json)

@@ -10,9 +10,11 @@ from launcher.runs.folder import RunFolder
 
 
 class FinishRequest(BaseModel):
-    """It stays until the run is extended, so every later attempt ends where the first did."""
+    """It stays until the run is extended, so it outlives a preemption."""
 
     format: Literal[1] = 1
+    step: int
+    """How far the run was. An attempt that resumes before that trains the lost steps again."""
 
 
 class Extension(BaseModel):
@@ -26,17 +28,22 @@ class Extension(BaseModel):
     """The fingerprints of the run's earlier adapters, by which a merge of one is known."""
 
 
-def request_finish(run: RunFolder) -> None:
-    run.write("finish", FinishRequest())
+def request_finish(run: RunFolder, step: int) -> None:
+    run.write("finish", FinishRequest(step=step))
 
 
 def withdraw_finish(run: RunFolder) -> None:
     stored.remove(run.record_file("finish"))
 
 
-def is_finishing(run: RunFolder) -> bool:
+def finish_step(run: RunFolder) -> int | None:
     run.is_cancelled()  # This makes NFS look at the records again.
-    return run.read("finish", FinishRequest) is not None
+    request = run.read("finish", FinishRequest)
+    return request.step if request else None
+
+
+def is_finishing(run: RunFolder) -> bool:
+    return finish_step(run) is not None
 
 
 def extension(run: RunFolder) -> Extension | None:

@@ -41,10 +41,17 @@ class LoadedSweep:
         return list(dict.fromkeys(key for trial in self.trials for key in trial.point.values))
 
 
-def load_trials(source: ConfigSource, overrides: Sequence[Override]) -> LoadedSweep | None:
+def load_trials(
+    source: ConfigSource, overrides: Sequence[Override], extend: bool = False
+) -> LoadedSweep | None:
     """None if the config is of one run."""
     if not (swept := load_sweep(source, overrides)):
         return None
+    if extend:
+        raise InputError(
+            "--extend: a sweep compares its trials at one length. To train its winner further, "
+            "give --extend with best/config.yaml of the sweep's folder."
+        )
     trials, problems = [], {}
     for point in swept.points:
         try:

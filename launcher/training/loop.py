@@ -127,7 +127,7 @@ class Loop:
             return None
         if self.rules.is_out_of_patience(progress):
             return "early stopping"
-        return "`finish`" if self.rules.finishing else None
+        return "`finish`" if self.rules.finishes(progress.step) else None
 
     def call_back(self, progress: TrainState) -> None:
         """Give the callbacks the events since the last call. All ranks learn what they ask for."""
@@ -180,7 +180,7 @@ class Loop:
             progress.loss_scale *= 2
         progress.step, progress.had_gradient = step, progress.had_gradient or norm > 0
         if self.rules and self.finish_seen:
-            self.rules.finishing = True
+            self.rules.finish_at = step
         tokens = sum(map(sum, work.samples.lengths))
         seconds = time.perf_counter() - started
         event = Step(

@@ -19,8 +19,8 @@ class StopRules:
     pause: pausing.Pause
     noted: set[int]
     """The steps that have been evaluated for the pause."""
-    finishing: bool
-    """Whether the ranks have agreed that `finish` was given."""
+    finish_at: int | None
+    """The last step, once the ranks have agreed that `finish` was given."""
     looked_at: float = 0.0
 
     @classmethod
@@ -28,7 +28,7 @@ class StopRules:
         extension, pause = length.extension(run), pausing.requested(run)
         extended_at = extension.from_step if extension else 0
         noted = set(pausing.evaluations(run))
-        return cls(run, patience, extended_at, pause, noted, length.is_finishing(run))
+        return cls(run, patience, extended_at, pause, noted, length.finish_step(run))
 
     def pauses(self, step: int) -> bool:
         return self.pause.step is not None and step >= self.pause.step
@@ -42,9 +42,12 @@ class StopRules:
         worse = sum(step > since for step in progress.eval_losses)
         return self.patience is not None and worse >= self.patience
 
+    def finishes(self, step: int) -> bool:
+        return self.finish_at is not None and step >= self.finish_at
+
     def sees_finish(self) -> bool:
-        """For rank 0, which tells the others."""
-        if time.monotonic() - self.looked_at < _SECONDS_BETWEEN_LOOKS:
+        """Whether it was given during this attempt. For rank 0, which tells the others."""
+        if self.finish_at is not None or time.monotonic() - self.looked_at < _SECONDS_BETWEEN_LOOKS:
             return False
         self.looked_at = time.monotonic()
         return length.is_finishing(self.run)

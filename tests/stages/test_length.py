@@ -55,7 +55,8 @@ def test_a_copy_is_extended_and_keeps_its_result_when_killed(finished):
     assert length.is_extending(run) and outputs(run) == before
     assert subjects.model_files(run) == (True, run.merged)
 
-    finished.succeed(command)
+    changes = {"train.steps": 20, "output": run.path}
+    launcher.submit(finished.folder / "run.yaml", changes, extend=True, quiet=True)
     assert (status(run).state, delivery.read(run).step) == ("completed", 20)
     assert all(new != old for new, old in zip(outputs(run), before, strict=True))
     assert outputs(folder(finished)) == before
@@ -68,6 +69,7 @@ def test_a_copy_is_extended_and_keeps_its_result_when_killed(finished):
         ("submit run.yaml train.steps=6", "give `submit --extend`"),
         (f"{EXTEND} train.learning_rate=1e-3", "train.learning_rate: was 0.01"),
         (f"{EXTEND} --restart", "Give one."),
+        (f"{EXTEND} sweep.grid={{adapter.r:[2,4]}}", "To train its winner further"),
         (f"{EXTEND} output=typo", "holds no run to extend"),
         ("submit run.yaml --extend train.epochs=1", "gives 2 steps, and the run has done 3"),
         ("evaluate run/checkpoints/step-1", "The run's checkpoints are: step-2, step-3"),
@@ -162,7 +164,7 @@ def test_a_running_run_is_finished_and_then_extended_to_its_length(tmp_path, lla
     run = Run(tmp_path, llama, merge=True, engine={"ranks_per_node": 2})
     command = run.launch("submit", run.config)
     run.wait_for_training(1)
-    length.request_finish(RunFolder(run.path))  # The command takes longer to start than the run.
+    length.request_finish(RunFolder(run.path), 1)  # The command is slower to start than the run.
     assert json.loads(run.cli("finish", run.path, "--json"))["state"] == "completed"
     run.finish(command)
     assert run.step() < 100 and len(run.attempts()) == 1 and (run.path / "merged").is_dir()

@@ -23,8 +23,7 @@ def finish(path: Path, overrides: Sequence[Override], reporter: Reporter) -> Sub
         now = status(run, strict=True)
         trains = now.stage in ("prepare", "train") and now.state != "completed"
         if asks := trains and not length.is_finishing(run):
-            _require_trained(run, now)
-            length.request_finish(run)
+            length.request_finish(run, _trained_steps(run, now))
     if now.active or now.state == "completed":
         reporter.say(_what_follows(now, trains) if now.active else already_done(run))
         if overrides:
@@ -40,7 +39,8 @@ def finish(path: Path, overrides: Sequence[Override], reporter: Reporter) -> Sub
     return submitted
 
 
-def _require_trained(run: RunFolder, now: Status) -> None:
+def _trained_steps(run: RunFolder, now: Status) -> int:
+    """Refuses a run whose weights have not changed."""
     train, step = run.config().train, run.saved_step()
     if (now.stage, now.state) == ("train", "running"):
         step = max(step, metrics.progress(run.metrics).step)
@@ -51,6 +51,7 @@ def _require_trained(run: RunFolder, now: Status) -> None:
             f"{run.path} has no trained weights{' yet' if now.active else ' in a checkpoint'}, so "
             f"there is nothing to deliver. {advice}"
         )
+    return step
 
 
 def _what_follows(now: Status, trains: bool) -> str:
