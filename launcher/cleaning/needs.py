@@ -5,9 +5,7 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-from launcher import events
 from launcher.errors import InputError, RunError
-from launcher.experiments import finding
 from launcher.runs import cache_users, length
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Plan
@@ -16,6 +14,7 @@ from launcher.series.folder import Series
 from launcher.stages.status import status
 from launcher.stages.stored_jobs import JobSurvey
 from launcher.sweeps.slurm import control
+from launcher.sweeps.status import is_under_way
 
 UNREADABLE = (InputError, RunError, OSError)
 
@@ -36,7 +35,7 @@ class Needs:
         now, sweep = status(run, strict=True, survey=self._survey), SweepFolder.of(run)
         if now.active:
             return f"the run is {now.state}"
-        if sweep and (sweep.is_worked_on() or control.is_under_way(sweep.path, self._survey)):
+        if sweep and is_under_way(sweep, self._survey):
             return "its sweep is under way"
         if reason := _of_series(run):
             return reason
@@ -69,10 +68,7 @@ class Needs:
     @cached_property
     def plans(self) -> dict[RunFolder, Plan]:
         """Of these runs, of those beside them, and of all that have used the same caches."""
-        homes = {_home(run) for run in self.runs}
-        with events.listening(alone=True):  # Nobody has asked for these folders.
-            outermost = (home for home in homes if homes.isdisjoint(home.parents))
-            beside = [run for home in outermost for run in finding.runs_below(home)]
+        beside = (run for home in {_home(run) for run in self.runs} for run in _runs_in(home))
         return dict(_plans([*self.runs, *beside]))
 
     def add_users_of(self, cache: Path) -> None:
@@ -94,6 +90,13 @@ def _home(run: RunFolder) -> Path:
     with suppress(*UNREADABLE):
         return (SweepFolder.of(run) or Series.of(run) or run).path.parent
     return run.path.parent
+
+
+def _runs_in(home: Path) -> Iterator[RunFolder]:
+    """With those of its sweeps and series. No deeper, for it may be all of a scratch disk."""
+    for place in ("*", "*/trials/*", "*/run-*"):
+        with suppress(OSError):
+            yield from (RunFolder(state.parent.resolve()) for state in home.glob(f"{place}/state"))
 
 
 def _plans(runs: Iterable[RunFolder]) -> Iterator[tuple[RunFolder, Plan]]:

@@ -32,8 +32,11 @@ class Group:
         return [name for name, value in self.basis.items() if other.basis[name] != value]
 
 
-def groups(runs: Sequence[RunSummary]) -> list[Group]:
-    """Of the runs that hold out rows. Those with the most finished runs come first."""
+def groups(runs: Sequence[RunSummary], by_loss: bool) -> list[Group]:
+    """Of the runs that hold out rows. Those with the most finished runs come first.
+
+    A task's options change what its loss is. Its other metrics are there to compare across them.
+    """
     known = [(run, run.config, run.plan) for run in runs if run.config and run.plan]
     known = [one for one in known if one[0].metrics or one[1].data.eval or one[1].data.eval_size]
     vocabulary = cache(_vocabulary)
@@ -42,13 +45,13 @@ def groups(runs: Sequence[RunSummary]) -> list[Group]:
     for run, config, plan in known:
         folder = plan.data.tokenizer or plan.model.path
         tokenizer = (vocabulary(folder) or plan.model.fingerprint) if len(models) > 1 else ""
-        basis = _basis(config, plan, tokenizer)
+        basis = _basis(config, plan, tokenizer, by_loss)
         found.setdefault(digest(basis), Group(basis)).members.append(run)
     joined = _joined(list(found.values())) if len(found) > 1 else found.values()
     return sorted(joined, key=lambda group: -sum(r.outcome == "finished" for r in group.members))
 
 
-def _basis(config: Config, plan: Plan, tokenizer: str) -> dict[str, str]:
+def _basis(config: Config, plan: Plan, tokenizer: str, by_loss: bool) -> dict[str, str]:
     task, data = config.task, config.data
     options = task.model_dump(mode="json", exclude={"type", *task.model_options})
     models = [model and model.fingerprint for model in (plan.model, plan.init_from)]
@@ -61,8 +64,9 @@ def _basis(config: Config, plan: Plan, tokenizer: str) -> dict[str, str]:
     ]
     split = data.model_dump(include={"max_rows"} if data.eval else _THE_SPLIT)
     text = data.model_dump(mode="json", exclude=_NOT_THE_TEXT | _THE_SPLIT)
+    loss = [options, losses, models if task.has_reference_model else None]
     parts = {
-        _TASK: [task.name, options, losses, models if task.has_reference_model else None],
+        _TASK: [task.name, loss if by_loss else None],
         "held-out rows": [files, split, code.get("data.transform")],
         "tokenizer": [tokenizer, config.model.new_tokens],
         "template, loss mask or length limit": [text, plan.data.template or data.template],

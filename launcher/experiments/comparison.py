@@ -73,7 +73,7 @@ def compare(summaries: Sequence[RunSummary], metric: str = LOSS) -> Comparison:
     """`metric` is a held-out figure's name, which may end in `:max` or `:min`."""
     name, higher = _direction(summaries, metric)
     sign = -1 if higher else 1
-    groups = comparable.groups(summaries)
+    groups = comparable.groups(summaries, by_loss=name == LOSS)
     numbers = {one.run: n for n, group in enumerate(groups, 1) for one in group.members}
     runs = [
         _compared(one, own, numbers.get(one.run))

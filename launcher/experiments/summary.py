@@ -20,8 +20,6 @@ Outcome = Literal[
 ]
 """Of training. A `paused` run stands at a rung of its sweep."""
 
-_NOT_FINITE = re.compile(r"The (loss|gradient) of .* is not finite")
-
 
 @dataclass
 class RunSummary:
@@ -82,10 +80,11 @@ def summarize_all(runs: Iterable[RunFolder], survey: JobSurvey | None = None) ->
 def _outcome(run: RunFolder, now: Status) -> Outcome:
     if now.result_step is not None:
         return "finished"
-    if now.state == "failed" and run.record(now.stage).state == "completed":
-        return "damaged"
-    if now.state == "failed" and _NOT_FINITE.search(now.error or ""):
-        return "diverged"
+    if now.state == "failed":
+        record = run.record(now.stage)
+        if record.state == "completed":
+            return "damaged"
+        return "diverged" if record.fault and record.fault.is_divergence else "failed"
     if now.state == "stopped" and pausing.reached(run):
         return "paused"
     return "finished" if now.state == "completed" else now.state

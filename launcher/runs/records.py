@@ -50,6 +50,10 @@ class Fault(BaseModel):
     """Where the memory ran out, unless that was before the first pass."""
     time: float = Field(default_factory=time.time)
 
+    @property
+    def is_divergence(self) -> bool:
+        return " is not finite" in self.message
+
     def __str__(self) -> str:
         where = f"rank {self.rank} on {self.node}: " if self.rank is not None else ""
         return where + self.message

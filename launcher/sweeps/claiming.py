@@ -102,7 +102,7 @@ def store(sweep: LoadedSweep, report: "SweepReport", restart: bool) -> None:
                 "for it or cancel it, and give the same command again."
             )
     for trial, entry in zip(sweep.trials, record.trials, strict=True):
-        if (failure := scores.failure(trial.run)) and not scores.has_diverged(failure):
+        if (failure := scores.failure(trial.run)) and not failure.is_divergence:
             entry.retried = failure.time
     folder.store(record)
     folder.cancel_marker.unlink(missing_ok=True)

@@ -53,10 +53,6 @@ def failure(run: RunFolder) -> Fault | None:
     return fault if fault and fault.kind not in _NOT_ITS_FAULT else None
 
 
-def has_diverged(fault: Fault) -> bool:
-    return " is not finite" in fault.message
-
-
 def why_all_failed(sweep: SweepFolder) -> str:
     runs = sweep.runs()
     run = next(filter(failure, runs), None)
