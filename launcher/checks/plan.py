@@ -22,6 +22,7 @@ from launcher.compat import needless
 from launcher.config import series_rules
 from launcher.config.engine_file import engine_request
 from launcher.config.engine_request import EngineRequest
+from launcher.config.marks import still_marked
 from launcher.config.schema import Config
 from launcher.data import cache_key, rows, sources
 from launcher.data.batches import total_steps
@@ -182,7 +183,8 @@ def _conclude(begun: _Begun, found: _Seen, problems: Problems, said: list[str]) 
     names = {path: name for name, paths in needed.items() for path in paths}
     problems.add(prefix.only_inside(names[path], path) for path, _ in prefix.unseen(seen))
     problems.stop_if_any()
-    report.warnings[:0] = begun.warnings + said
+    marked = still_marked(begun.request.config, problems.place)
+    report.warnings[:0] = [*marked, *begun.warnings, *said]
     if begun.queued or report.topology.nodes > 1:
         report.warnings += disk.unshared(needed)
     report.warnings = [problems.placed(warning) for warning in dict.fromkeys(report.warnings)]

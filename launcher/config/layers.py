@@ -7,7 +7,7 @@ from pathlib import Path
 from types import NoneType
 from typing import Any
 
-from launcher.config import hints, sites, tree
+from launcher.config import hints, peers, sites, tree
 from launcher.config.locations import absolute
 from launcher.config.rules import EITHER
 from launcher.config.schema import Config
@@ -110,6 +110,9 @@ class Layers:
     def _add_file(self, path: Path, children: tuple[Path, ...]) -> None:
         self.files += 1
         root = tree.parse(tree.read_text(path), str(path), self.problems)
+        if isinstance(root.value, dict) and (advice := peers.redirection(root.value, str(path))):
+            self.problems.clear()
+            raise InputError(advice)
         self._add_extending(root, path.parent.resolve() / path.name, (*children, path.resolve()))
 
     def _add_extending(self, root: Node, file: Path | None, chain: tuple[Path, ...]) -> None:

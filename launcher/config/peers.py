@@ -126,7 +126,7 @@ _OF_ITS_V1 = {"model_class", "train_dataset", "dist_config", "kernel_config", "p
 
 def written_for(keys: Collection[str]) -> Peer | None:
     """Whose config has these keys at its top. One of ours with a stray key is nobody's."""
-    if {"data", "train"} & {*keys}:
+    if {"data", "train", "extends"} & {*keys}:
         return None
     if "model" in keys:
         return "LLaMA-Factory" if "output" not in keys and _OF_ITS_V1 & {*keys} else None

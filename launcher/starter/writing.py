@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from launcher import atomic
+from launcher.config.marks import MARK
 from launcher.errors import InputError
 from launcher.starter.draft import Draft, Line
 
-MARK = "TODO:"
 _WIDTH = 100
 _PLAIN = re.compile(r"(\.{0,2}/|[A-Za-z_])[\w./@+-]*", re.ASCII)
 _WORDS = {"true", "false", "yes", "no", "on", "off", "y", "n", "null"}
