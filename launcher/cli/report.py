@@ -4,13 +4,13 @@ from typing import Annotated
 import typer
 
 from launcher import install
+from launcher.api.workflows.compare import compare
 from launcher.cli.console import out, print_json, warn
 from launcher.cli.options import Json
 from launcher.errors import InputError
 from launcher.evaluation.results import quoted_files
-from launcher.experiments.finding import is_run, require_runs
+from launcher.experiments.finding import is_run
 from launcher.runs import seal
-from launcher.runs.folder import RunFolder
 from launcher.runs.sweep import SweepFolder
 from launcher.series.folder import Series, run_at
 
@@ -35,31 +35,24 @@ def report(
     json: Json = False,
 ) -> None:
     only = paths[0].resolve() if len(paths) == 1 else None
-    sweep = SweepFolder(only) if only and SweepFolder(only).exists() else None
-    runs = sweep.runs() if sweep else _several(paths)
-    run = None if runs else run_at(paths[0].resolve())
+    run = run_at(only) if only and (is_run(only) or Series(only).exists()) else None
     if run and metric:
         raise InputError(f"--metric: ranks several runs, but {paths[0]} is one. Leave it out.")
+    comparison = None if run else compare(paths, metric)
     target = (output or (paths[0] if only else Path()) / "report.html").absolute()
     seal.require_free(target)
     install.require("The report", needed=("matplotlib",))
     from launcher.report import many, page
 
-    if run:
-        kept = seal.write(target, page.render(run), quoted_files(run))
+    if comparison:
+        sweep = SweepFolder(only) if only and SweepFolder(only).exists() else None
+        kept = seal.write(target, many.render(comparison, sweep))
     else:
-        kept = seal.write(target, many.render(runs, sweep, metric))
+        assert run
+        kept = seal.write(target, page.render(run), quoted_files(run))
     if kept:
         warn(f"The earlier page may have been edited, so it is kept as {kept}.")
     if json:
         print_json({"report": target})
     else:
         out.print(str(target))
-
-
-def _several(paths: list[Path]) -> list[RunFolder]:
-    """None for one run or series, which has a page of its own."""
-    first = paths[0].resolve()
-    if len(paths) == 1 and (is_run(first) or Series(first).exists()):
-        return []
-    return require_runs(paths)

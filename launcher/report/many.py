@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -11,9 +11,8 @@ from typing import Any
 
 from launcher.errors import InputError
 from launcher.experiments import table
-from launcher.experiments.comparison import LOSS, ComparedRun, Comparison, compare
+from launcher.experiments.comparison import LOSS, ComparedRun, Comparison
 from launcher.experiments.settings import SEED, digest
-from launcher.experiments.summary import summarize_all
 from launcher.report.charts import Chart, finite
 from launcher.report.effects import Point, effect, in_words
 from launcher.report.overlays import COLOURS, GREY, Curve, overlay
@@ -56,26 +55,25 @@ class Row:
         return digest({key: value for key, value in self.settings.items() if key != SEED})
 
 
-def render(runs: Sequence[RunFolder], sweep: SweepFolder | None, metric: str | None) -> str:
+def render(comparison: Comparison, sweep: SweepFolder | None) -> str:
     record = sweep.record() if sweep else None
-    if record and record.metric and not metric:
-        metric = f"{record.metric}:{'max' if record.higher_is_better else 'min'}"
-    comparison = compare(summarize_all(runs), metric or LOSS)
-    home = Path(os.path.commonpath([run.path.parent for run in runs]))
+    home = Path(os.path.commonpath([Path(run.path).parent for run in comparison.runs]))
     rows = _rows(comparison, home, sweep)
     keys = record.keys if record else comparison.keys
-    winner = sweep.winner() if sweep else None
-    name = comparison.metric.removeprefix("eval_")
+    linked = sweep.winner() if sweep else None
+    winner = next((row for row in rows if linked and row.name == linked.path.name), None)
+    ranked = [row for row in rows if row.run.rank]
     return template("many.html").render(
-        name=sweep.path.name if sweep else f"{len(runs)} runs in {home.name or home}",
+        name=sweep.path.name if sweep else f"{len(rows)} runs in {home.name or home}",
         comparison=comparison,
-        metric=name,
+        metric=comparison.metric.removeprefix("eval_"),
         rows=rows,
         runs=table.of_runs(comparison),
         seeds=table.of_seeds(comparison),
         groups=len({row.run.group for row in rows if row.run.group}),
-        best=next((row for row in rows if row.run.rank), None),
-        winner=winner and winner.path.name,
+        # With seeds, the sweep's winner has the best mean, and need not be the best single run.
+        best=winner if winner in ranked else next(iter(ranked), None),
+        winner=winner,
         warnings=[*filter(None, [record and record.unranked]), *comparison.warnings],
         legend=_coloured(rows),
         effects=list(_effects(rows, keys, comparison.metric)),
@@ -141,7 +139,9 @@ def _rungs(rows: list[Row], record: SweepRecord, metric: str) -> Iterator[Chart]
     for rung, share in enumerate(record.rungs):
         points = []
         for row in rows:
-            step = row.trial.rungs[rung] if row.trial and rung < len(row.trial.rungs) else None
+            if not row.trial:  # Its values were taken out of the sweep.
+                continue
+            step = row.trial.step_at(rung)
             found = (line.get(metric) for line in row.lines if line["step"] == step)
             points.append(
                 Point(row.settings, next(filter(finite, found), None), row.fate, row.colour)
@@ -163,8 +163,8 @@ def _by_key(title: str, keys: list[str], points: list[Point]) -> Iterator[Chart]
 
 def _curves(rows: list[Row], by_tokens: bool) -> Iterator[Chart]:
     """With other batch sizes, a step is not the same amount of training."""
-    names = dict.fromkeys(k for row in rows for line in row.lines for k in line if "eval_" in k)
-    wanted = {name: f"Held-out {name[5:]}" for name in names if name.startswith("eval_")}
+    names = (name for row in rows for line in row.lines for name in metrics.held_out(line))
+    wanted = {name: f"Held-out {name[5:]}" for name in names}
     wanted |= {"loss": "Training loss", "learning_rate": "Learning rate"}
     places = [_tokens_by_step(row) if by_tokens else None for row in rows]
     for key, title in wanted.items():
@@ -180,5 +180,5 @@ def _curves(rows: list[Row], by_tokens: bool) -> Iterator[Chart]:
 
 
 def _tokens_by_step(row: Row) -> dict[int, int]:
-    steps = {0: 0} | {line["step"]: line["tokens"] for line in row.lines if "loss" in line}
+    steps = {0: 0} | {line["step"]: line["tokens"] for line in row.lines if "tokens" in line}
     return dict(zip(steps, accumulate(steps.values()), strict=True))
