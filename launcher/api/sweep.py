@@ -3,6 +3,7 @@
 import math
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from launcher.api.reporting import Activity, PlainReporter, Reporter
@@ -92,7 +93,12 @@ class Sweep:
         return f"Sweep({os.fspath(self)!r})"
 
 
-def follow(sweep: SweepFolder, reporter: Reporter, timeout: float = math.inf) -> SweepStatus:
+def follow(
+    sweep: SweepFolder,
+    reporter: Reporter,
+    timeout: float = math.inf,
+    meanwhile: Callable[[], object] = lambda: None,
+) -> SweepStatus:
     """Slurm is asked when a trial's record has news, and otherwise ever less often."""
     deadline, seen, due, pauses = time.monotonic() + timeout, None, 0.0, slurm.pauses()
     with reporter.progress() as show:
@@ -105,6 +111,7 @@ def follow(sweep: SweepFolder, reporter: Reporter, timeout: float = math.inf) ->
                 show(Activity(", ".join(f"{states.count(s)} {s}" for s in dict.fromkeys(states))))
             if not now.active or time.monotonic() >= deadline:
                 return now
+            meanwhile()
             time.sleep(max(min(1, deadline - time.monotonic()), 0))
 
 

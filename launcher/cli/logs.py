@@ -27,13 +27,14 @@ def logs(
 ) -> None:
     sweep, printer = SweepFolder(run.absolute()), _Printer()
     if sweep.exists():
-        from launcher.sweeps.slurm import control
+        from launcher.api import sweep as sweeps
+        from launcher.api.reporting import PlainReporter
 
         def show() -> None:
             printer.print(_of_sweep(sweep, rank, all_ranks), sweep.path)
 
         if follow:
-            control.wait(sweep.path, show)
+            sweeps.follow(sweep, PlainReporter(quiet=True), meanwhile=show)
         show()
     else:
         folder = run_at(run)

@@ -48,7 +48,7 @@ class SweepConfig(Section):
     """The held-out metric that ranks the trials, or `none` to pick no winner. The default is
     `loss`, as long as the trials' losses can be compared."""
     max_parallel: PositiveInt | None = None
-    """The most trials that train at the same time on Slurm. By default the cluster decides."""
+    """The most trials that train at the same time on Slurm. By default, those of 16 jobs."""
     trials_per_job: PositiveInt | None = None
     """How many trials train side by side in one Slurm job, each on its own GPUs. By default one, or
     as many as fill a node where the partition gives whole nodes or you may queue too few jobs."""

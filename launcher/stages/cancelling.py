@@ -8,6 +8,7 @@ from launcher.cluster import slurm
 from launcher.runs import locks
 from launcher.runs.folder import RunFolder
 from launcher.runs.records import Stage
+from launcher.runs.sweep import SweepFolder
 from launcher.stages import endings
 from launcher.stages.status import Status, status
 from launcher.stages.stored_jobs import CannotTell, JobSurvey, StoredJobs
@@ -28,6 +29,8 @@ def cancel(run: RunFolder, patience: float = 120, force: bool = False) -> Status
             # The marker reaches a supervisor on any host, and keeps it from requeueing.
             atomic.write_text(run.cancel_marker, "")
             _cancel_at_once(StoredJobs.of(run, survey), now)
+        elif now.state == "stopped" and SweepFolder.of(run):  # It may only wait for its next turn.
+            atomic.write_text(run.cancel_marker, "")
     if now.state == "pending" and run.submission().shared:  # Its job stays, for the sweep.
         give_up(run, now.stage)
     if now.active:

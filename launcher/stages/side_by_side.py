@@ -28,17 +28,16 @@ _Busy = dict[int, tuple[RunFolder, BaseProcess]]
 """By share."""
 
 
-def train_all(runs: list[RunFolder], job: str, width: int, owner: RunFolder) -> bool:
+def train_all(runs: list[RunFolder], job: str, width: int, owner: RunFolder, fresh: bool) -> bool:
     """Train them, `width` at a time. False if the job has to end first, or is back in the queue.
 
-    No further run begins once `owner`, the folder that the job was queued for, is cancelled.
+    No further run begins once `owner`, the folder that the job was queued for, is cancelled. In a
+    `fresh` job the first runs begin however late it is, since the next job would be no better.
     """
     if not runs:
         return True
-    waiting, limit = (
-        list(runs),
-        TimeLimit(job, (runs[0].config().slurm or SlurmConfig()).stop_margin),
-    )
+    waiting = list(runs)
+    limit = TimeLimit(job, (runs[0].config().slurm or SlurmConfig()).stop_margin)
     busy: _Busy = {}
     leaving = ending = False
     told = 0.0
@@ -46,8 +45,9 @@ def train_all(runs: list[RunFolder], job: str, width: int, owner: RunFolder) -> 
         while busy or (waiting and not leaving):
             leaving |= _clear_ended(busy) or bool(received.signals)
             while waiting and not leaving and len(busy) < width:
-                is_first = len(runs) - len(waiting) < width
-                if not (leaving := owner.is_cancelled() or _has_no_time(job, limit, is_first)):
+                is_first = fresh and len(runs) - len(waiting) < width
+                leaving = owner.is_cancelled() or (not is_first and _is_late(job, limit))
+                if not leaving:
                     share = Share(min(set(range(width)) - set(busy)), width)
                     busy[share.number] = waiting[0], _start(waiting.pop(0), job, share)
             # Again and again, since a supervisor that has just started does not listen yet.
@@ -71,11 +71,11 @@ def train_all(runs: list[RunFolder], job: str, width: int, owner: RunFolder) -> 
     return False
 
 
-def _has_no_time(job: str, limit: TimeLimit, is_first: bool) -> bool:
+def _is_late(job: str, limit: TimeLimit) -> bool:
     """A step that starts in a grace time gets no signal, and would be killed unwarned."""
     if limit.seconds_left() < min(limit.margin, limit.whole / 2):
         return True
-    return not is_first and bool((now := own_job.ask(job)) and now.preempted)
+    return bool((now := own_job.ask(job)) and now.preempted)
 
 
 def _start(run: RunFolder, job: str, share: Share) -> BaseProcess:

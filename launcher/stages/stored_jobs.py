@@ -51,6 +51,11 @@ def note_origin(run: RunFolder, submission: Submission, cluster: str | None = No
     submission.origin = origin
 
 
+def began_marker(sweep: Path, job_id: str) -> Path:
+    """A trial's own record does not show that its job has begun, if others go first in it."""
+    return RunFolder(sweep).state / f"began-{job_id}"
+
+
 class JobSurvey:
     """What Slurm says of the jobs of many runs at one moment, from one squeue for each cluster."""
 
@@ -181,9 +186,10 @@ class StoredJobs:
         return all(os.environ.get(name, value) == value for name, value in noted.items() if value)
 
     def sweep_log(self, job_id: str) -> Path | None:
-        """Where a job that a sweep has queued writes, until it has taken up this run."""
-        sweep = self.origin.sweep
-        return sweep and RunFolder(sweep).logs / f"job-{job_id}.log"
+        """The log of a sweep's job that has not come as far as the launcher."""
+        if not (sweep := self.origin.sweep) or began_marker(sweep, job_id).exists():
+            return None
+        return RunFolder(sweep).logs / f"job-{job_id}.log"
 
     def silence(self) -> float | None:
         """Seconds since the last heartbeat of an attempt that has not ended, if there is one."""

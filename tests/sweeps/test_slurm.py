@@ -153,7 +153,11 @@ sys.exit(max(step.wait(30) for step in steps))
 
 @pytest.mark.parametrize(
     ("how", "asked"),
-    [("gres", "--gres=gpu:2"), ("gpus-per-node", "--gpus-per-node=2"), ("none", "--gres=none")],
+    [
+        ("gres", "--gres=gpu:2"),
+        pytest.param("gpus-per-node", "--gpus-per-node=2", marks=pytest.mark.slow),
+        ("none", "--gres=none"),
+    ],
 )
 def test_trials_in_one_job_have_their_own_gpu_and_cpus(tmp_path, cluster, how, asked):
     (tmp_path / "shares.py").write_text(SHARES)
@@ -185,7 +189,7 @@ def test_jobs_follow_the_sites_nodes_and_limits(tmp_path, llama, new_cluster):
     last = {"round-3": (None, one)} | merge
     apart = {"round-1": ("0-7%2", one), "round-2": ("0-2%2", one)} | last
     assert asked("sweep.max_parallel=2") == apart
-    packed = {"round-1": ("0-2", three), "round-2": (None, three)} | last
+    packed = {"round-1": ("0-2%3", three), "round-2": (None, three)} | last
     assert asked("slurm.partition=whole") == packed
     assert asked("slurm.qos=few") == packed
     assert asked("slurm.qos=one") == {"round-1": (None, "gpu:a100:4")}

@@ -1,12 +1,9 @@
-"""Asking after a sweep's jobs, waiting for them, and ending them."""
+"""Asking after a sweep's jobs, and ending them."""
 
 import time
-from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from launcher import atomic
-from launcher.cluster import slurm
 from launcher.runs.folder import RunFolder
 from launcher.runs.sweep import SweepFolder
 from launcher.stages import cancelling
@@ -35,30 +32,6 @@ def is_under_way(folder: Path, survey: JobSurvey | None = None) -> bool:
     if not (winner and set(winner.submission().jobs.values()) & set(chain.ids)):
         return False
     return status(winner, strict=True, survey=survey).active
-
-
-def wait(folder: Path, meanwhile: Callable[[], object] = lambda: None) -> None:
-    """Slurm is asked when the folder has news, and otherwise ever less often."""
-    sweep, seen, due, pauses = SweepFolder(folder), None, 0.0, slurm.pauses(60)
-    while True:
-        if (news := _news(sweep)) != seen:
-            seen, due, pauses = news, 0.0, slurm.pauses(60)
-        if time.monotonic() >= due:
-            with suppress(CannotTell):
-                if not (sweep.is_worked_on() or is_under_way(folder)):
-                    break
-            due = time.monotonic() + next(pauses)
-        meanwhile()
-        time.sleep(1)
-    with suppress(PermissionError):  # someone else's sweep
-        for run in _open(sweep):
-            cancelling.settle(run)
-
-
-def _news(sweep: SweepFolder) -> object:
-    chain, winner = Chain.of(sweep), sweep.winner()
-    stages = winner and [winner.record(stage).state for stage in winner.submission().stages]
-    return chain and chain.over, stages, sweep.is_cancelled(), sweep.is_worked_on()
 
 
 def _open(sweep: SweepFolder) -> list[RunFolder]:

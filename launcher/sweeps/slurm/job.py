@@ -5,6 +5,7 @@ import sys
 import time
 from pathlib import Path
 
+from launcher import atomic
 from launcher.cluster import slurm
 from launcher.config import side_jobs
 from launcher.errors import InputError, RunError
@@ -13,7 +14,7 @@ from launcher.runs.folder import RunFolder
 from launcher.runs.sweep import SweepFolder
 from launcher.stages import cancelling, execute, own_job, side_by_side, step, table
 from launcher.stages.status import status
-from launcher.stages.stored_jobs import JobSurvey
+from launcher.stages.stored_jobs import JobSurvey, began_marker
 from launcher.sweeps.slurm import deciding
 from launcher.sweeps.slurm.chain import Chain
 
@@ -27,14 +28,16 @@ def main(folder: str) -> None:
         chain = _once_it_is_named(sweep, own)
         if sweep.is_cancelled():
             return
+        atomic.write_text(began_marker(sweep.path, own), "")
         if own == chain.prepare:
             _catch_up(sweep, own, 0)
             _prepare(sweep.runs(), own, inline=False)
         else:
             numbers = (number for number, one in enumerate(chain.arrays) if own in one.tasks)
             _catch_up(sweep, own, array := next(numbers, len(chain.arrays)))
-            while array < len(chain.arrays) and _train_a_round(sweep, own, array):
-                pass
+            fresh = True
+            while array < len(chain.arrays) and _train_a_round(sweep, own, array, fresh):
+                fresh = False
             _finish_winner(sweep, own, inline=array < len(chain.arrays))
     except (InputError, RunError) as error:
         sys.exit(f"error: {error}")
@@ -94,7 +97,7 @@ def _is_open(run: RunFolder) -> bool:
     return run.record("train").state in ("pending", "running")
 
 
-def _train_a_round(sweep: SweepFolder, own: str, array: int) -> bool:
+def _train_a_round(sweep: SweepFolder, own: str, array: int, fresh: bool) -> bool:
     """Whether this task has taken a decision, which may have given it more to do."""
     chain = _current(sweep, own)
     if own not in chain.turns:
@@ -102,7 +105,7 @@ def _train_a_round(sweep: SweepFolder, own: str, array: int) -> bool:
     runs = list(map(sweep.trial, chain.turns[own]))
     _prepare(runs, own, inline=True)
     runs, width = list(filter(_is_open, runs)), chain.arrays[array].side_by_side
-    if not side_by_side.train_all(runs, own, width, RunFolder(sweep.path)):
+    if not side_by_side.train_all(runs, own, width, RunFolder(sweep.path), fresh):
         sys.exit(1)
     with sweep.submitting():
         now = _current(sweep, own)

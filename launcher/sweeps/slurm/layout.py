@@ -21,6 +21,9 @@ from launcher.stages import requests
 if TYPE_CHECKING:
     from launcher.checks.report import CheckReport
 
+_THROTTLE = 16
+"""So many tasks run at once unless the user says otherwise, since others share the cluster."""
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -109,11 +112,11 @@ class Planner:
         sizes = self.rounds or [1] * (inline and bool(self._later))
         rounds = []
         for number, size in enumerate([max(sizes)] if one_round and sizes else sizes, 1):
-            parallel = self.settings.max_parallel or size
+            parallel = self.settings.max_parallel or _THROTTLE * width
             fitting = min(width, parallel)
             tasks = min(math.ceil(size / fitting), most_tasks)
             each = min(math.ceil(size / tasks), fitting)
-            throttle = parallel // each if parallel // each < tasks else None
+            throttle = min(parallel // each, tasks)
             request = self._named(self._for_trials(each, inline), f"round-{number}", tasks)
             rounds.append(Round(replace(request, throttle=throttle), each))
         if inline:
