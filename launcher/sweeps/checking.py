@@ -69,6 +69,7 @@ def _check(sweep: LoadedSweep, restart: bool) -> SweepReport:
     record.warnings += by_trial({name: one.warnings for name, one in reports.items()}, len(named))
     ranking.choose(sweep, list(reports.values()), record)
     record.warnings += _scale_warnings(sweep, list(reports.values()))
+    record.warnings += _unused_stages(sweep, record)
     _require_room(sweep, list(reports.values()), restart)
     return SweepReport(record, list(reports.values()))
 
@@ -121,6 +122,16 @@ def _scale_warnings(sweep: LoadedSweep, reports: list["CheckReport"]) -> Iterato
             f"{scales[high]:.3g} at rank {high}. To keep one scale, pair adapter.r with "
             "adapter.lora_alpha under sweep.together."
         )
+
+
+def _unused_stages(sweep: LoadedSweep, record: SweepRecord) -> Iterator[str]:
+    first = sweep.trials[0].loaded
+    for stage, wanted in (("merge", first.config.merges), ("evaluate", first.config.evaluate)):
+        if wanted and not record.metric:
+            yield (
+                f"{first.place(stage)}: {stage}: is for the winner, and this sweep picks none. "
+                f"Give `launcher {stage}` for the trial that you choose."
+            )
 
 
 def _require_room(sweep: LoadedSweep, reports: list["CheckReport"], restart: bool) -> None:
