@@ -111,4 +111,4 @@ def _mark_above(axes: Axes, absent: dict[str, Counter[float]]) -> None:
         axes.text(-0.01, y, fate, transform=axes.transAxes, ha="right", **words)
         for x, count in counts.items():
             if count > 1:
-                axes.text(x, y, f"  {count}", transform=across, **words)
+                axes.annotate(str(count), (x, y), (6, 0), across, "offset points", **words)

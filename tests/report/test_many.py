@@ -99,7 +99,7 @@ def dots(axes):
 
 
 def words(axes):
-    return sorted(text.get_text().strip() for text in axes.texts)
+    return sorted(text.get_text() for text in axes.texts)
 
 
 def test_a_sweep_compares_only_trials_that_came_equally_far(pattern, tmp_path, drawn):
