@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from launcher.checks import speed
 from launcher.config.fields import format_duration, format_size
 from launcher.config.schema import Config
-from launcher.data.batches import warmup_steps
+from launcher.data.batches import evaluation_count, warmup_steps
 from launcher.data.prepare import Summary
 from launcher.runs.plan import Plan, Strategy, Topology
 from launcher.sizing import memory, strategy
@@ -87,6 +87,14 @@ def plan_warnings(config: Config, report: CheckReport) -> Iterator[str]:
             f"{train.warmup_key}: the warm-up of {warmup} steps lasts for all of the "
             f"run's {report.steps}."
         )
+    if train.early_stopping:
+        evaluations = evaluation_count(train, report.data.examples, report.steps)
+        if evaluations <= train.early_stopping + 1:
+            yield (
+                f"train.early_stopping: {train.early_stopping} cannot end this run early, since "
+                f"it is evaluated only {evaluations} time{'s' * (evaluations > 1)} after its "
+                "start. Evaluate more often, or lower it."
+            )
     if config.merge and not config.merges:
         yield (
             "merge: with adapter.type none there is nothing to merge, so the run has no merge "

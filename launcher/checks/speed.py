@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from launcher.cluster.peaks import peak_flops
 from launcher.config.fields import format_duration
 from launcher.config.schema import Config
-from launcher.data.batches import steps_per_epoch
+from launcher.data.batches import evaluation_count
 from launcher.data.summary import Summary
 from launcher.runs.plan import Strategy, Topology
 from launcher.runs.size import ModelSize
@@ -75,9 +75,7 @@ def run_time(
     recomputed = (choice.recomputed_layers or size.layers) / size.layers
     again = recomputed * choice.activation_checkpointing + _MLP_SHARE * choice.tiled_mlp
     per_step = examples * per_example * (1 + forward * again)
-    train, per_epoch = config.train, steps_per_epoch(config.train, data.examples)
-    every = max(1, per_epoch / train.evals_per_epoch) if train.evals_per_epoch else train.eval_steps
-    evaluations = 1 + math.ceil(steps / (every or steps))
+    evaluations = 1 + evaluation_count(config.train, data.examples, steps)
     if config.federated:
         evaluations = 1 + config.federated.rounds
     evaluating = evaluations * data.eval_examples * per_example * forward

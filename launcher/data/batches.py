@@ -37,6 +37,21 @@ def evaluation_due(train: TrainConfig, examples: int, step: int) -> bool:
     return _falls_on(step, train.eval_steps, train.evals_per_epoch, train, examples)
 
 
+def with_steps_to_choose_from(train: TrainConfig, steps: int) -> TrainConfig:
+    """`keep_best` evaluates after each tenth of the run, unless the config says how often."""
+    if not train.keep_best or train.eval_steps or train.evals_per_epoch:
+        return train
+    return train.model_copy(update={"eval_steps": math.ceil(steps / 10)})
+
+
+def evaluation_count(train: TrainConfig, examples: int, steps: int) -> int:
+    """Without the one before training."""
+    if train.evals_per_epoch:
+        per_epoch = steps_per_epoch(train, examples)
+        return (steps - 1) * min(train.evals_per_epoch, per_epoch) // per_epoch + 1
+    return math.ceil(steps / (with_steps_to_choose_from(train, steps).eval_steps or steps))
+
+
 def checkpoint_due(train: TrainConfig, examples: int, step: int, late: bool) -> bool:
     """Whether the config asks for a checkpoint after this step. It is `late` once
     `checkpoint_interval` has passed."""

@@ -1,13 +1,13 @@
 """The train stage of one rank: from a run folder to the result in it."""
 
 import hashlib
-import math
 from dataclasses import replace
 from pathlib import Path
 
 from launcher import events
 from launcher.cluster.topology import idle_gpus
 from launcher.config.schema import Config, TrainConfig
+from launcher.data.batches import with_steps_to_choose_from
 from launcher.data.cache import Prepared
 from launcher.distributed.control import Control
 from launcher.distributed.main_rank import on_main, warn
@@ -27,8 +27,6 @@ from launcher.training.checkpoints import Checkpoints, TrainState
 from launcher.training.failures import no_gradient
 from launcher.training.model import ModelFormat
 from launcher.training.stopping import StopRules
-
-_EVALUATIONS_FOR_THE_BEST = 10
 
 
 def train(run: RunFolder, world: World, control: Control) -> bool:
@@ -56,7 +54,9 @@ def _train(
     replace(loop, world=world).start(_start_file(run, config, plan), every_row)
     if config.federated:
         return federate(run, data, loop, world)
-    loop.callbacks, loop.train = callbacks, _with_evaluations(config.train, plan, loop.steps)
+    loop.callbacks = callbacks
+    if plan.defaults > 1:  # A run of the first release stays as it began.
+        loop.train = with_steps_to_choose_from(config.train, loop.steps)
     loop.rules = on_main(world, lambda: StopRules.read(run, config.train.early_stopping))
     progress = loop.checkpoints.resume(config.train.keep_best, bool(callbacks))
     if progress.step <= loop.rules.extended_at:
@@ -91,13 +91,6 @@ def _train(
     on_main(world, finish)
     loop.call_back(progress)
     return True
-
-
-def _with_evaluations(train: TrainConfig, plan: Plan, steps: int) -> TrainConfig:
-    """`keep_best` needs steps to choose from. A run of the first release stays as it began."""
-    if not train.keep_best or train.eval_steps or train.evals_per_epoch or plan.defaults == 1:
-        return train
-    return train.model_copy(update={"eval_steps": math.ceil(steps / _EVALUATIONS_FOR_THE_BEST)})
 
 
 def _start_file(run: RunFolder, config: Config, plan: Plan) -> Path:

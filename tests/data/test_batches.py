@@ -7,7 +7,15 @@ from hypothesis import strategies as st
 from transformers import get_scheduler
 
 from launcher.config.schema import TrainConfig
-from launcher.data.batches import assign, assign_padded, step_examples, total_steps
+from launcher.data.batches import (
+    assign,
+    assign_padded,
+    evaluation_count,
+    evaluation_due,
+    step_examples,
+    total_steps,
+    with_steps_to_choose_from,
+)
 from launcher.training.schedule import learning_rate
 
 
@@ -17,6 +25,20 @@ from launcher.training.schedule import learning_rate
 )
 def test_steps_follow_from_epochs(train, steps):
     assert total_steps(TrainConfig(batch_size=2, **train), 99) == steps
+
+
+@given(
+    st.integers(1, 40),
+    st.integers(1, 40),
+    st.sampled_from(["eval_steps", "evals_per_epoch", "seed"]),
+    st.integers(1, 12),
+    st.booleans(),
+)
+def test_the_plan_counts_the_evaluations_that_a_run_makes(examples, steps, key, value, keep_best):
+    train = TrainConfig(batch_size=2, steps=steps, keep_best=keep_best, **{key: value})
+    in_the_loop = with_steps_to_choose_from(train, steps)
+    made = sum(evaluation_due(in_the_loop, examples, step) for step in range(1, steps + 1))
+    assert evaluation_count(train, examples, steps) == made
 
 
 def test_each_epoch_has_every_example_once_in_an_order_of_its_own():

@@ -55,8 +55,7 @@ def test_a_copy_is_extended_and_keeps_its_result_when_killed(finished):
     assert length.is_extending(run) and outputs(run) == before
     assert subjects.model_files(run) == (True, run.merged)
 
-    changes = {"train.steps": 20, "output": run.path}
-    launcher.submit(finished.folder / "run.yaml", changes, extend=True, quiet=True)
+    finished.succeed(command)
     assert (status(run).state, delivery.read(run).step) == ("completed", 20)
     assert all(new != old for new, old in zip(outputs(run), before, strict=True))
     assert outputs(folder(finished)) == before
@@ -69,7 +68,6 @@ def test_a_copy_is_extended_and_keeps_its_result_when_killed(finished):
         ("submit run.yaml train.steps=6", "give `submit --extend`"),
         (f"{EXTEND} train.learning_rate=1e-3", "train.learning_rate: was 0.01"),
         (f"{EXTEND} --restart", "Give one."),
-        (f"{EXTEND} sweep.grid={{adapter.r:[2,4]}}", "To train its winner further"),
         (f"{EXTEND} output=typo", "holds no run to extend"),
         ("submit run.yaml --extend train.epochs=1", "gives 2 steps, and the run has done 3"),
         ("evaluate run/checkpoints/step-1", "The run's checkpoints are: step-2, step-3"),
@@ -78,6 +76,13 @@ def test_a_copy_is_extended_and_keeps_its_result_when_killed(finished):
 def test_refusals_name_their_cause(finished, command, cause):
     assert cause in refusal(finished, command)
     assert status(folder(finished)).state == "completed"
+
+
+def test_a_sweep_is_not_extended(finished):
+    (finished.folder / "grid.yaml").write_text(
+        "extends: run.yaml\nsweep: {grid: {adapter.r: [2, 4]}}"
+    )
+    assert "To train its winner further" in refusal(finished, "submit grid.yaml --extend")
 
 
 def test_a_run_without_its_last_checkpoint_is_not_extended(finished):
@@ -119,7 +124,7 @@ def test_a_kill_between_the_renames_loses_neither_result(finished, monkeypatch, 
 
 def test_a_stopped_run_is_finished_once(stopped):
     run = folder(stopped)
-    assert launcher.Run(run.path).finish(quiet=True).state == "completed"
+    stopped.succeed("finish run")
     assert outputs(run)[0] == (run.checkpoints / "step-2" / WEIGHTS).read_bytes()
     for command in ("finish run", "submit run.yaml"):
         done = stopped.give(command)
@@ -171,6 +176,14 @@ def test_a_running_run_is_finished_and_then_extended_to_its_length(tmp_path, lla
 
     assert run.submit("--extend", "engine.ranks_per_node=1")["step"] == 100
     assert run.distance_from(undisturbed) <= 1e-5
+
+
+@pytest.mark.slow
+def test_python_finishes_and_extends(stopped):
+    run = launcher.Run(stopped.folder / "run")
+    assert run.finish(quiet=True).result_step == 2
+    launcher.submit(stopped.folder / "run.yaml", extend=True, quiet=True)
+    assert outputs(folder(stopped))[0] == (stopped.folder / "unbroken" / WEIGHTS).read_bytes()
 
 
 @pytest.mark.slow

@@ -31,7 +31,7 @@ def test_pauses_leave_no_trace_in_the_run(tmp_path, llama):
     assert losses[4] == runs.column(run, "eval_loss")[1] != losses[3]
 
 
-def test_finish_gets_its_step_though_the_attempt_that_it_was_given_to_saved_nothing(tmp_path, llama):
+def test_finish_gets_its_step_after_an_attempt_that_saved_nothing(tmp_path, llama):
     run = runs.new_run(tmp_path, llama)
     length.request_finish(run, 5)
     assert runs.train(run)
