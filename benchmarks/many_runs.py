@@ -94,6 +94,11 @@ def measure(trained: Path, count: int, steps: int, repeats: int) -> None:
         if number % 4 == 3:
             queue(run)
     calls = counting(folder)
+    # An installed package has its bytecode, which a checkout may lack.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ["PYTHONPYCACHEPREFIX"] = str(folder / "bytecode")
+    for command in ("status", "compare"):
+        subprocess.check_output([*LAUNCHER, command, "runs/0"], cwd=folder)
     seconds: dict[str, list[float]] = {command: [] for command in COMMANDS}
     cpu: dict[str, list[float]] = {command: [] for command in COMMANDS}
     asked, said = {}, {}

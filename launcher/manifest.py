@@ -87,9 +87,9 @@ def write(folder: Path, kind: str, only: Iterable[str] | None = None, **about: s
     """List all that the folder holds, or `only` these files."""
 
     def entry(name: str) -> tuple[str, FileEntry]:
-        size = (path := folder / name).stat().st_size
-        stamp = _stamp(path) if size > ALWAYS_HASHED else None
-        return name, FileEntry(size=size, stamp=stamp, xxh128=digest(path))
+        about = (path := folder / name).stat()
+        stamp = _stamp(about) if about.st_size > ALWAYS_HASHED else None
+        return name, FileEntry(size=about.st_size, stamp=stamp, xxh128=digest(path))
 
     with ThreadPoolExecutor(4) as pool:
         files = dict(pool.map(entry, names(folder) if only is None else only))
@@ -131,11 +131,11 @@ def changed(folder: Path, manifest: Manifest) -> list[str]:
             trusted_until = (folder / NAME).stat().st_mtime_ns
     for name, entry in manifest.files.items():
         path = folder / name
-        if not os.path.lexists(path):
-            continue
-        if not path.is_file() or path.stat().st_size != entry.size:
+        if not path.is_file():
+            found += [name] * os.path.lexists(path)
+        elif (about := path.stat()).st_size != entry.size:
             found.append(name)
-        elif (stamp := _stamp(path)) != entry.stamp and stamp[0] > trusted_until:
+        elif (stamp := _stamp(about)) != entry.stamp and stamp[0] > trusted_until:
             if digest(path) != entry.xxh128:
                 found.append(name)
             elif entry.size > ALWAYS_HASHED:
@@ -154,6 +154,10 @@ def holds(folder: Path, manifest: Manifest) -> bool:
 
 def foreign(folder: Path, own: Collection[str]) -> list[str]:
     """What the folder holds besides. We write no links, so every link is someone else's."""
+    with suppress(OSError), os.scandir(folder) as listing:  # Most folders are flat, and ours alone.
+        listed = {NAME, *own}
+        if all(one.name in listed and one.is_file(follow_symlinks=False) for one in listing):
+            return []
     found = [name for name in names(folder) if name not in own or (folder / name).is_symlink()]
     known = {folder / parent for name in (*own, *found) for parent in Path(name).parents}
     inner = (Path(parent, name) for parent, folders, _ in os.walk(folder) for name in folders)
@@ -196,9 +200,8 @@ def remove(folder: Path, own: Iterable[str]) -> None:
                 parent.rmdir()
 
 
-def _stamp(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_mtime_ns, status.st_ctime_ns
+def _stamp(about: os.stat_result) -> tuple[int, int]:
+    return about.st_mtime_ns, about.st_ctime_ns
 
 
 def store(folder: Path, manifest: Manifest) -> None:

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from launcher import manifest
 from launcher.cli import columns
-from launcher.cli import sweep as sweep_output
 from launcher.cli.console import out, print_json, warn
 from launcher.errors import InputError, explained
 from launcher.experiments import table
@@ -15,12 +14,15 @@ from launcher.runs.sweep import SweepFolder
 from launcher.stages.status import Status
 from launcher.stages.stored_jobs import JobSurvey
 from launcher.sweeps.slurm import control
-from launcher.sweeps.status import sweep_status
 
 _HEADER = ["run", "state", "stage", "step", "loss", "eval_loss", "GPU-h", "note"]
 
 
 def show_sweep(sweep: SweepFolder, json: bool) -> None:
+    # These take a fifth of the program's start, and only a sweep needs them.
+    from launcher.cli import sweep as sweep_output
+    from launcher.sweeps.status import sweep_status
+
     with manifest.trusting_times():
         now = sweep_status(sweep)
     sweep_output.show(now, json)
@@ -81,6 +83,8 @@ def _row(one: RunSummary, sweep: SweepFolder | None) -> list[str]:
 
 
 def _sweep_row(sweep: SweepFolder, trials: list[RunSummary], survey: JobSurvey) -> list[str]:
+    from launcher.sweeps.status import sweep_status
+
     try:
         with manifest.trusting_times():
             now = sweep_status(sweep, survey)

@@ -59,6 +59,15 @@ class Settings(RootModel[dict[str, Any]]):
     def text(self) -> str:
         return yaml.safe_dump(self.root, sort_keys=False, allow_unicode=True)
 
+    def is_written_as(self, content: bytes) -> bool:
+        """libyaml is several times as fast, but writes rare text, such as emoji, in another way."""
+        dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+        with suppress(UnicodeError):
+            quick = yaml.dump(self.root, Dumper=dumper, sort_keys=False, allow_unicode=True)
+            if content == quick.encode():
+                return True
+        return content == self.text.encode()
+
 
 @dataclass(frozen=True)
 class RunFolder:
@@ -191,9 +200,7 @@ class RunFolder:
 
     def config_is_edited(self) -> bool:
         recorded, file = self.read("config", Settings), self.config_file
-        return bool(
-            recorded and not (file.is_file() and file.read_bytes() == recorded.text.encode())
-        )
+        return bool(recorded and not (file.is_file() and recorded.is_written_as(file.read_bytes())))
 
     def plan(self) -> Plan:
         if plan := self.stored_plan():
