@@ -61,7 +61,9 @@ def _lines(report: "CheckReport", brief: bool) -> Iterator[tuple[str, str]]:
         yield "LoRA", str(report.lora)
     if report.plan.targets:
         yield from targets.lines(report.plan.targets, size.parameters, bool(report.plan.init_from))
-    yield "Examples", f"{about}{data.examples:,} to train on, {data.eval_examples:,} held out"
+    held_out = f"{data.eval_examples:,} held out"
+    held_out += "; for an eval loss, set data.eval_size" * (not data.eval_examples)
+    yield "Examples", f"{about}{data.examples:,} to train on, {held_out}"
     yield "Tokens", f"{about}{data.tokens:,} per epoch, {data.trained_tokens:,} of them trained"
     if not brief:
         yield (

@@ -82,6 +82,11 @@ class Layers:
             if isinstance(source, Node):
                 layers._add_extending(source, None, ())
                 whole = Origin(source.place, None)
+            elif re.match(r"[\w.]+=", str(source)) and not source.exists():
+                raise InputError(
+                    f"{COMMAND_LINE}: {shown(source)}: is an override, and a config file must come "
+                    "before it. `launcher init DATA --model MODEL` writes one."
+                )
             else:
                 layers._add_file(source, ())
                 whole = Origin(str(source), source.parent.resolve() / source.name)

@@ -36,7 +36,6 @@ class Draft:
     """The lost ones are listed at the end of the file too."""
     notes: list[str] = field(default_factory=list)
     """Printed, and not written."""
-    footer: str = ""
 
 
 def path_from(folder: Path, path: str | Path) -> str:

@@ -10,6 +10,7 @@ from launcher import install
 from launcher.artifacts import hub, kinds, sentence
 from launcher.artifacts.files import read_settings
 from launcher.artifacts.pinned import PinnedModel
+from launcher.config import tree
 from launcher.config.fields import Location
 from launcher.config.locations import locate
 from launcher.config.schema import Config
@@ -27,6 +28,7 @@ _TASKS = {
     "embedding": "or reranker, to score each query together with a passage",
     "reranker": "the model scores each query together with a passage",
 }
+_SOURCE_KEYS = ("path", "subset", "split", "revision")
 _MOST_OBJECTIONS = 8
 _FEWEST_TO_SPLIT = 10
 _LENGTH_STEP = 256
@@ -34,25 +36,27 @@ _LONGEST_PIECE = 4096
 _USUAL_PASSAGE = 512
 
 
-def draft(source: str, model_name: str, file: Path) -> Draft:
+def draft(given: str, model_name: str, file: Path) -> Draft:
     """`file` is where it will be written. Paths are given from the working directory."""
     folder = file.parent.resolve()
-    source, source_as_written = _located("DATA", source, folder)
+    options = _source(given)
+    source, source_as_written = _located("DATA", options.pop("path"), folder)
+    other_split = {key: value for key, value in options.items() if key != "split"}
     model_name, model_as_written = _located("--model", model_name, folder)
     output = _free_output(folder, source if file.stem == "run" else file.stem)
 
     def configured(task: str, **data: Any) -> Config:
         sections = {"model": {"name": model_name}, "task": {"type": task}}
-        return Config.model_validate(
-            {"output": folder / output, "data": {"train": source, **data}, **sections}
-        )
+        data["train"] = _with_options(source, options)
+        return Config.model_validate({"output": folder / output, "data": data, **sections})
 
     data = survey.pinned(configured("sft"))
     model, unknown = _model(model_name)
     task = survey.task_of(data, model and _retriever(model))
-    data = survey.with_held_out(configured(task), data)
+    settings: dict[str, Any] = {"eval": _with_options(source, other_split)}
+    data = survey.with_held_out(configured(task, **settings)) or data
     held_out = [file.path for file in data.files if file.side == "eval"]
-    settings: dict[str, Any] = {"eval": source} if held_out else {}
+    settings = settings if held_out else {}
     of_columns: dict[str, Line] = {}
     for _ in range(_MOST_OBJECTIONS):  # Taking the advice of one shows what lies behind it.
         config = configured(task, **settings)
@@ -77,15 +81,17 @@ def draft(source: str, model_name: str, file: Path) -> Draft:
         f"`check` refuses {len(found.problems):,} of the rows that were read. The first is "
         + found.problems[0]
     )
+    train = _with_options(source_as_written, options)
     lines = [
         Line("output", output),
         Line("model.name", model_as_written, todo=unknown),
         Line("task.type", task, "plain text is trained whole" if found.texts else _TASKS[task]),
-        Line("data.train", source_as_written, rows if found.rows else "", todo=refused or ""),
+        Line("data.train", train, rows if found.rows else "", todo=refused or ""),
         *of_columns.values(),
     ]
     if held_out:
-        lines.append(Line("data.eval", source_as_written, some(p.name for p in held_out)))
+        own = _with_options(source_as_written, other_split)
+        lines.append(Line("data.eval", own, some(path.name for path in held_out)))
     else:
         lines += _split(found)
     lines += _length_lines(config, found, lengths, positions, is_guess=bool(unknown))
@@ -101,6 +107,26 @@ def draft(source: str, model_name: str, file: Path) -> Draft:
     notes = [f'The column "{name}" is not used. {said}' for name, said in found.warnings.items()]
     heading = "Written by `launcher init`. `launcher check` shows the plan, and `submit` trains."
     return Draft(heading, lines, notes=[*data.warnings, *notes])
+
+
+def _source(text: str) -> dict[str, str]:
+    """A path or name, or a mapping as in a config."""
+    if not text.startswith("{") or os.path.lexists(text):
+        return {"path": text}
+    problems: list[str] = []
+    found = tree.parse(text, "DATA", problems).value
+    nodes = found if isinstance(found, dict) else {}
+    source = {key: node.value for key, node in nodes.items() if isinstance(node.value, str)}
+    if problems or "path" not in source or nodes.keys() - (source.keys() & _SOURCE_KEYS):
+        raise InputError(
+            *problems
+            or [f"DATA: a mapping has a path, and may have {', '.join(_SOURCE_KEYS[1:])}."]
+        )
+    return source
+
+
+def _with_options(path: str, options: dict[str, str]) -> str | dict[str, str]:
+    return {"path": path, **options} if options else path
 
 
 def _located(argument: str, text: str, folder: Path) -> tuple[str, str]:
@@ -167,9 +193,9 @@ def _column_line(objection: UnknownColumns, settings: dict[str, Any]) -> Line:
     if named and _has_blank(named):
         return Line("data.columns", named, todo=f"{cause} Name your columns below.", off=True)
     if named and named.items() > settings.get("columns", {}).items():
-        return Line("data.columns", named, todo=f"{cause} The line below is a guess; check it.")
+        return Line("data.columns", named, todo=f"{cause} This setting is a guess.")
     if objection.ignore:
-        advice = "The rows are refused as they are. To train without it, uncomment this line."
+        advice = "To ignore the column and train on every row as it is, uncomment this line."
         return Line("data.ignore_columns", objection.ignore, todo=f"{cause} {advice}", off=True)
     if "columns" in settings:
         return Line("data.columns", settings["columns"], todo=cause)

@@ -65,16 +65,15 @@ def pinned(config: Config) -> PinnedData:
     return sources.locate(config.model_copy(update={"data": limited}))
 
 
-def with_held_out(config: Config, data: PinnedData) -> PinnedData:
-    """With the source's own validation or test split, if it has one."""
-    [source] = config.data.sources("train")
+def with_held_out(config: Config) -> PinnedData | None:
+    """If the source, which is `data.eval` too, has a validation or test split of its own."""
+    [source] = config.data.sources("eval")
     if Path(source.path).is_dir() or is_hub_name(source.path):
         with suppress(InputError):
-            both = config.data.model_copy(update={"eval": source.path})
-            found = pinned(config.model_copy(update={"data": both}))
+            found = pinned(config)
             if len({file.path for file in found.files}) == len(found.files):
                 return found
-    return data
+    return None
 
 
 def read_as(config: Config, data: PinnedData) -> PinnedData:

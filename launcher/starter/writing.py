@@ -25,7 +25,6 @@ def render(draft: Draft) -> str:
     if lost := [one for one in draft.fates if one.fate == "lost"]:
         said = (f"- {one.key}: {one.note}".removesuffix(": ") for one in lost)
         blocks.append(["# Lost in the import:", *(x for one in said for x in _comment(one, ""))])
-    blocks.append(list(_comment(draft.footer, "")))
     return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
 
 
@@ -74,7 +73,7 @@ def _blocks(lines: list[Line], depth: int) -> Iterator[list[str]]:
     sections: dict[str, list[Line]] = {}
     for line in lines:
         sections.setdefault(line.key.split(".")[depth], []).append(line)
-    indent = "  " * depth
+    indent, is_open = "  " * depth, False
     for name, own in sections.items():
         inner = [line for line in own if line.key.count(".") > depth]
         block = [text for one in own if one not in inner for text in _line(one, name, indent)]
@@ -88,7 +87,10 @@ def _blocks(lines: list[Line], depth: int) -> Iterator[list[str]]:
             else:
                 block += [f"{indent}{_flow(name)}:"]
                 block += [text for part in _blocks(inner, depth + 1) for text in part]
-        yield block
+        # Without a gap, the mark of a line that is a comment would count for the next setting.
+        is_off = all(line.off for line in own)
+        yield [""] * (is_open and not is_off and depth > 0) + block
+        is_open = is_off and (is_open or any(line.todo for line in own))
 
 
 def _line(line: Line, name: str, indent: str) -> Iterator[str]:

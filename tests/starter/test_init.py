@@ -12,6 +12,7 @@ from launcher.api.workflows import init as workflow
 from launcher.artifacts import hub
 from launcher.checks import plan
 from launcher.cluster import slurm
+from launcher.config import marks
 from launcher.config.loading import load
 from launcher.data import cache_key, prepare, rows
 from launcher.errors import InputError
@@ -106,6 +107,15 @@ def test_a_folder_gives_its_own_held_out_split_whose_rows_fit_too(llama):
     assert (summary.examples, summary.eval_examples, summary.truncated) == (30, 1, 0)
 
 
+def test_a_subset_and_a_split_are_given_as_in_a_config(llama):
+    for subset, count in {"a": 30, "b": 20}.items():
+        Path("set", subset).mkdir(parents=True)
+        tiny.write_jsonl(Path("set", subset, "train.jsonl"), ANSWERS[5:count])
+        tiny.write_jsonl(Path("set", subset, "test.jsonl"), ANSWERS[: count // 10])
+    summary = counted(started("{path: set, subset: b, split: 'train[3:]'}", llama)[0])
+    assert (summary.examples, summary.eval_examples) == (12, 2)
+
+
 @pytest.mark.parametrize(
     ("data", "held_out"),
     [(ANSWERS[:9], 0), ([{"question": "Say it", "answer": f"A{n}"} for n in range(40)], 4)],
@@ -136,6 +146,9 @@ def test_a_column_is_put_to_use_but_never_left_out_unasked(llama):
     assert marked == {"data.columns", "data.ignore_columns"}
     with pytest.raises(InputError, match="speaks against learning"):
         counted(config)
+    loaded = load(Path("run.yaml"))
+    warned = [text.partition(":")[0] for text in marks.still_marked(loaded.config, loaded.place)]
+    assert warned == ["data.columns"]
     Path("b.yaml").write_text(Path("run.yaml").read_text().replace("# ignore_c", "ignore_c"))
     assert counted(load(Path("b.yaml"), ["data.cache=cache"]).config).examples == 18
 
@@ -153,6 +166,7 @@ def test_without_the_model_the_length_is_called_a_guess():
         (("rows.jsonl", None, Path("a.yml")), "Give it alone"),
         (("row.jsonl", "a/b", None), 'no such file.*"rows.jsonl"'),
         (("rows.jsonl", "./model", None), "--model: "),
+        (("{path: rows.jsonl, weight: 2}", "a/b", None), "a mapping has a path"),
         (("empty.jsonl", "a/b", None), "has no rows"),
         (("${HOME}.jsonl", "a/b", None), "for a variable"),
     ],
@@ -163,6 +177,11 @@ def test_a_mistake_leaves_no_file(arguments, said):
     with pytest.raises(InputError, match=said):
         workflow.init(*arguments, None, Path("run.yaml"))
     assert not Path("run.yaml").exists()
+
+
+def test_overrides_without_a_file_point_to_init():
+    with pytest.raises(InputError, match=r"output=\.\.\.: is an override.*launcher init"):
+        load(Path("output=runs/a"), ["model.name=m"])
 
 
 SINFO = """cpu* up 2-00:00:00 90 (null)

@@ -33,7 +33,7 @@ def test_text_stays_text_in_values_and_comments(text):
         Line("a.off", text, off=True),
         Line("unused.f", [text] * 60, text, text, off=True),
     ]
-    written = writing.render(Draft(text, lines, [Fate(text, "lost", text)], footer=text))
+    written = writing.render(Draft(text, lines, [Fate(text, "lost", text)]))
     expected = {"a": {"b": text, "c": {"d": value}, "e": [text] * 60}}
     assert tree.parse(written, "run.yaml", []).plain() == yaml.safe_load(written) == expected
 
