@@ -11,13 +11,14 @@ from launcher import manifest
 from launcher.config.schema import Config
 from launcher.errors import RunError
 from launcher.experiments.settings import digest
-from launcher.experiments.summary import RunSummary
+from launcher.experiments.summary import LOSS, RunSummary
 from launcher.runs.plan import Plan
 
 _VOCABULARY = re.compile(r"tokenizer\.(json|model)|vocab\.(json|txt)|merges\.txt|.*\.model")
 _NOT_THE_TEXT = {"train", "eval", "columns", "template", "transform", "shuffle", "cache"}
 _THE_SPLIT = {"eval_size", "split_by", "train_on_eval", "max_rows"}
 _TASK = "task or loss"
+_SCORING = "evaluate section"
 
 
 @dataclass
@@ -32,7 +33,7 @@ class Group:
         return [name for name, value in self.basis.items() if other.basis[name] != value]
 
 
-def groups(runs: Sequence[RunSummary], by_loss: bool) -> list[Group]:
+def groups(runs: Sequence[RunSummary], metric: str) -> list[Group]:
     """Of the runs that hold out rows. Those with the most finished runs come first.
 
     A task's options change what its loss is. Its other metrics are there to compare across them.
@@ -41,11 +42,16 @@ def groups(runs: Sequence[RunSummary], by_loss: bool) -> list[Group]:
     known = [one for one in known if one[0].metrics or one[1].data.eval or one[1].data.eval_size]
     vocabulary = cache(_vocabulary)
     models = {(plan.model.fingerprint, plan.data.tokenizer) for _, _, plan in known}
+    by_stage = metric != LOSS and not any(
+        r.status and metric in r.status.eval_metrics for r in runs
+    )
     found: dict[str, Group] = {}
     for run, config, plan in known:
         folder = plan.data.tokenizer or plan.model.path
         tokenizer = (vocabulary(folder) or plan.model.fingerprint) if len(models) > 1 else ""
-        basis = _basis(config, plan, tokenizer, by_loss)
+        basis = _basis(config, plan, tokenizer, by_loss=metric == LOSS)
+        scoring = config.evaluate if by_stage else None
+        basis[_SCORING] = digest(scoring and scoring.model_dump(exclude={"gpus", "time"}))
         found.setdefault(digest(basis), Group(basis)).members.append(run)
     joined = _joined(list(found.values())) if len(found) > 1 else found.values()
     return sorted(joined, key=lambda group: -sum(r.outcome == "finished" for r in group.members))
@@ -86,7 +92,9 @@ def _joined(found: list[Group]) -> list[Group]:
     joined: dict[object, Group] = {}
     for number, group in enumerate(found):
         tokens = next(filter(None, map(_scored_tokens, group.members)), None)
-        first = joined.setdefault((group.basis[_TASK], tokens or number), group)
+        first = joined.setdefault(
+            (group.basis[_TASK], group.basis[_SCORING], tokens or number), group
+        )
         if first is not group:
             first.members += group.members
     return list(joined.values())

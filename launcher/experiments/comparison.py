@@ -8,12 +8,11 @@ from typing import Any, get_args
 
 from pydantic import BaseModel
 
+from launcher.config.series import HIGHER_IS_BETTER
 from launcher.errors import InputError, did_you_mean
 from launcher.experiments import comparable, settings
-from launcher.experiments.summary import Outcome, RunSummary
+from launcher.experiments.summary import LOSS, Outcome, RunSummary
 from launcher.runs.records import State
-
-LOSS = "eval_loss"
 
 
 class ComparedRun(BaseModel):
@@ -73,7 +72,7 @@ def compare(summaries: Sequence[RunSummary], metric: str = LOSS) -> Comparison:
     """`metric` is a held-out figure's name, which may end in `:max` or `:min`."""
     name, higher = _direction(summaries, metric)
     sign = -1 if higher else 1
-    groups = comparable.groups(summaries, by_loss=name == LOSS)
+    groups = comparable.groups(summaries, name)
     numbers = {one.run: n for n, group in enumerate(groups, 1) for one in group.members}
     runs = [
         _compared(one, own, numbers.get(one.run))
@@ -81,8 +80,7 @@ def compare(summaries: Sequence[RunSummary], metric: str = LOSS) -> Comparison:
     ]
 
     def score(run: ComparedRun) -> float:
-        value = run.metrics.get(name, math.nan)
-        return sign * value if math.isfinite(value) else math.inf
+        return sign * run.metrics[name] if name in run.metrics else math.inf
 
     def is_ranked(run: ComparedRun) -> bool:
         return run.outcome == "finished" and bool(run.group) and score(run) < math.inf
@@ -120,6 +118,8 @@ def _compared(summary: RunSummary, own: dict[str, Any], group: int | None) -> Co
     now, outcome, note = summary.status, summary.outcome, summary.note
     if now and not (summary.config and summary.plan):
         outcome, note = "damaged", "its stored config or plan cannot be read"
+    # JSON has no NaN.
+    metrics = {name: value for name, value in summary.metrics.items() if math.isfinite(value)}
     return ComparedRun(
         path=str(summary.run.path),
         group=group,
@@ -127,8 +127,8 @@ def _compared(summary: RunSummary, own: dict[str, Any], group: int | None) -> Co
         state=now.state if now else None,
         note=note,
         settings=own,
-        eval_loss=summary.metrics.get(LOSS),
-        metrics=summary.metrics,
+        eval_loss=metrics.get(LOSS),
+        metrics=metrics,
         eval_step=summary.eval_step,
         result_step=now.result_step if now else None,
         step=now.step if now else 0,
@@ -143,18 +143,16 @@ def _direction(summaries: Sequence[RunSummary], metric: str) -> tuple[str, bool]
     if not (colon and way in ("max", "min")):
         name, way = metric, ""
     name = f"eval_{name.removeprefix('eval_')}"
-    tasks = (one.config.task for one in summaries if one.config)
-    known = {f"eval_{key}": higher for task in tasks for key, higher in task.metrics.items()}
-    known[LOSS] = False
-    names = sorted({*known, *(key for one in summaries for key in one.metrics)})
-    if name not in names and any(one.metrics for one in summaries):
+    known = {f"eval_{key}": higher for key, higher in HIGHER_IS_BETTER.items()}
+    names = sorted({key for one in summaries for key in one.metrics})
+    if names and name not in (LOSS, *names):
         raise InputError(
             f"--metric: no run has {name}.{did_you_mean(name, names)} They have {', '.join(names)}."
         )
     if not way and name not in known:
         raise InputError(
-            f"--metric: {name} comes from your own task. Write {name}:max if higher is better, "
-            f"or else {name}:min."
+            f"--metric: {name} is not one of the launcher's own. Write {name}:max if higher is "
+            f"better, or else {name}:min."
         )
     return name, way == "max" if way else known[name]
 
@@ -174,10 +172,8 @@ def _seeds(runs: list[ComparedRun]) -> list[SeedGroup]:
         ranked = list({run.settings.get(settings.SEED): run for run in own if run.rank}.values())
         if not (group and ranked):
             continue
-        columns = {
-            key: [run.metrics.get(key, math.nan) for run in ranked] for key in ranked[0].metrics
-        }
-        columns = {key: values for key, values in columns.items() if math.isfinite(sum(values))}
+        shared = (key for key in ranked[0].metrics if all(key in run.metrics for run in ranked))
+        columns = {key: [run.metrics[key] for run in ranked] for key in shared}
         found.append(
             SeedGroup(
                 group=group,

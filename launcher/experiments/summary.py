@@ -9,11 +9,14 @@ from typing import Literal
 from launcher import manifest
 from launcher.config.schema import Config
 from launcher.errors import InputError, explained
+from launcher.evaluation import results
 from launcher.runs import pausing
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Plan
 from launcher.stages.status import Status, status
 from launcher.stages.stored_jobs import JobSurvey
+
+LOSS = "eval_loss"
 
 Outcome = Literal[
     "finished", "running", "pending", "paused", "stopped", "diverged", "failed", "damaged"
@@ -61,9 +64,9 @@ def summarize(run: RunFolder, survey: JobSurvey | None = None) -> RunSummary:
     # The cause has to fit on a line. The run's own status says on which rank it arose.
     note = re.sub(r"^rank \d+ on \S+: ", "", note)
     outcome = _outcome(run, now)
-    return RunSummary(
-        run, outcome, note or None, now, now.eval_metrics, now.eval_step, now.gpu_hours
-    )
+    metrics = dict(now.eval_metrics)
+    metrics |= {name: value for name, value in _evaluated(run, now).items() if name not in metrics}
+    return RunSummary(run, outcome, note or None, now, metrics, now.eval_step, now.gpu_hours)
 
 
 def summarize_all(runs: Iterable[RunFolder], survey: JobSurvey | None = None) -> list[RunSummary]:
@@ -75,6 +78,14 @@ def summarize_all(runs: Iterable[RunFolder], survey: JobSurvey | None = None) ->
     survey = survey or JobSurvey(runs)
     with manifest.trusting_times():
         return [summarize(run, survey) for run in runs]
+
+
+def _evaluated(run: RunFolder, now: Status) -> dict[str, float]:
+    """By the evaluate stage, such as `exact_match`. The command may have been given other rows."""
+    is_done = any((stage.name, stage.state) == ("evaluate", "completed") for stage in now.stages)
+    evaluation = results.read(run, results.OF_STAGE) if is_done else None
+    own = evaluation.metrics.get("candidate", {}) if evaluation else {}
+    return {f"eval_{name}": value for name, value in own.items()}
 
 
 def _outcome(run: RunFolder, now: Status) -> Outcome:

@@ -19,7 +19,7 @@ from launcher.errors import InputError
 from launcher.migrations import runs as released
 from launcher.plugins import Plugins
 from launcher.privacy import EVERYONE, Readers
-from launcher.runs import cache_users, moves, stored
+from launcher.runs import moves, stored
 from launcher.runs.batching import Batching
 from launcher.runs.plan import Plan, Strategy
 from launcher.runs.records import Stage, StageRecord, Submission
@@ -237,7 +237,6 @@ class RunFolder:
             files = (file.path for one in plugins.values() for file in one.modules.values())
             readers = Readers.of(filter(Path.exists, files), self.record_file("plugins"))
             self.write("plugins", Plugins(by_key=plugins), readers)
-        cache_users.note(plan.data.cache, self.path)
         self.write("plan", plan)
         self.write("config", settings)
         atomic.write_text(self.config_file, settings.text)

@@ -14,7 +14,7 @@ from launcher import forked
 from launcher.config.loading import Loaded
 from launcher.config.schema import Config
 from launcher.errors import InputError
-from launcher.runs import identity, length, locks, pausing, warnings
+from launcher.runs import cache_users, identity, length, locks, pausing, warnings
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Plan, Topology
 from launcher.runs.records import Stage, Submission
@@ -93,6 +93,7 @@ def claimed(
             if "train" in left and not (run.saved_step() or run.result.exists()):
                 _begin_again(run, loaded.config, plan)
             run.store(loaded.config, plan)
+            cache_users.note(plan.data.cache, run.path)
             warnings.store(run)
         elif status(run).state != "completed":  # The stage that failed is no longer asked for.
             run.store(loaded.config, plan)

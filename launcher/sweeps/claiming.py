@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from launcher import atomic
 from launcher.config.schema import Config
 from launcher.errors import InputError, RunError
-from launcher.runs import identity, locks, pausing, stored
+from launcher.runs import cache_users, identity, locks, pausing, stored
 from launcher.runs.folder import RunFolder
 from launcher.runs.records import Fault
 from launcher.runs.sweep import SweepFolder, SweepRecord, Trial
@@ -151,6 +151,7 @@ def _update(run: RunFolder, config: Config, report: "CheckReport") -> None:
     same = before.model_dump(mode="json") == config.model_dump(mode="json")
     if not (same and run.plan().launcher_version == plan.launcher_version):
         run.store(config, plan)
+        cache_users.note(plan.data.cache, run.path)
 
 
 def _set_aside(folder: SweepFolder) -> None:
