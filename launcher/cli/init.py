@@ -35,8 +35,8 @@ def init(
     if not source:
         out.print(written.text)
     for fate, title in _FATES.items():
-        if own := [one for one in written.draft.fates if one.fate == fate]:
-            lines = (f"  {one.key}: {one.note}".removesuffix(": ") for one in own)
+        if own := written.draft.with_fate(fate):
+            lines = (f"  {one}" for one in own)
             out.print(f"{title}:", *map(printable, lines), "", sep="\n")
     for note in written.draft.notes:
         out.print(printable(note))

@@ -37,6 +37,14 @@ class Draft:
     notes: list[str] = field(default_factory=list)
     """Printed, and not written."""
 
+    def with_fate(self, fate: str) -> list[str]:
+        """A line for each note, with the keys that share it."""
+        keys: dict[str, list[str]] = {}
+        for one in self.fates:
+            if one.fate == fate:
+                keys.setdefault(one.note, []).append(one.key)
+        return [f"{', '.join(own)}: {note}".removesuffix(": ") for note, own in keys.items()]
+
 
 def path_from(folder: Path, path: str | Path) -> str:
     """A path from the working directory, as a config in this folder must name it.

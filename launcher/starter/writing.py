@@ -22,8 +22,8 @@ _WORDS = {"true", "false", "yes", "no", "on", "off", "y", "n", "null"}
 def render(draft: Draft) -> str:
     """Sections come in the order in which their first lines do."""
     blocks = [list(_comment(draft.heading, "")), *_blocks(draft.lines, 0)]
-    if lost := [one for one in draft.fates if one.fate == "lost"]:
-        said = (f"- {one.key}: {one.note}".removesuffix(": ") for one in lost)
+    if lost := draft.with_fate("lost"):
+        said = (f"- {one}" for one in lost)
         blocks.append(["# Lost in the import:", *(x for one in said for x in _comment(one, ""))])
     return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
 

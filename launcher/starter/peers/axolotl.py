@@ -1,6 +1,7 @@
 """An axolotl config as one of ours. The defaults are those of its commit 067b021c."""
 
 import math
+import re
 
 from launcher.starter.peers import axolotl_data, batch, trainer
 from launcher.starter.peers.experiment import Experiment
@@ -42,6 +43,7 @@ _NEEDLESS: Reasons = {
     "The towers are never trained.": "freeze_mm_modules",
     "Unknown keys are always refused.": "strict",
     "The launcher starts and connects the ranks.": "dp_shard_size dp_replicate_size world_size",
+    "Adapters and the loss are float32.": "peft_autocast_adapter_dtype embeddings_skip_upcast",
 }
 _LACKING: Reasons = {
     trainer.NO_IMAGES: "processor_type processor_kwargs image_size image_resize_algorithm",
@@ -49,11 +51,13 @@ _LACKING: Reasons = {
         "loss_watchdog_*"
     ),
     "The tokenizer is the model's own, as transformers loads it.": (
-        "tokenizer_config tokenizer_use_mistral_common added_tokens_overrides"
+        "tokenizer_config tokenizer_use_mistral_common added_tokens_overrides tokens"
     ),
     "The model is built from its own config.json.": (
         "base_model_config model_config overrides_of_model_config rope_scaling"
     ),
+    "Held-out rows have the same data.max_length.": "eval_sequence_len",
+    "The launcher lacks PoSE.": "use_pose pose_*",
     "Routed experts are not quantized.": "quantize_moe_experts",
     "Experts are trained as the model stores them.": "llama4_linearized_experts",
     "The launcher lacks training on GPTQ weights.": "gptq gptq_*",
@@ -89,11 +93,13 @@ _OTHER_OBJECTIVES = {
     "trainer_cls": "axolotl's trainer classes",
 }
 _OTHER_WEIGHTS = {
-    "unfrozen_parameters": "training a chosen part of the weights",
+    "unfrozen_parameters": "frozen layers",
     "lisa_n_layers": "LISA",
     "spectrum_top_fraction": "Spectrum",
-    "reinit_weights": "training from random weights",
+    "reinit_weights": "random initial weights",
 }
+_LANGUAGE_MODEL = ({"modellanguage_model", "lm_head"}, {"language_model", "lm_head"})
+"""The patterns, without their punctuation, that freeze only a multimodal model's towers."""
 _ONLY_FASTER = ("liger", "cut_cross_entropy", "kernels")
 _LORA_OPTIONS = {
     "lora_target_parameters": "adapter.target_parameters",
@@ -109,6 +115,7 @@ _LORA_OPTIONS = {
     "peft_trainable_token_indices": "adapter.trainable_token_indices",
     "peft_ensure_weight_tying": "adapter.ensure_weight_tying",
 }
+_WARMUP = ("warmup_steps", "warmup_ratio")
 _PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
@@ -147,7 +154,11 @@ def translate(run: Experiment) -> None:
         run.put("train.learning_rate", 2e-4)
         run.doubt("train.learning_rate", "The imported config has no rate, and axolotl no default.")
     trainer.schedule(run, "lr_scheduler", "cosine", warmup=0.03)
+    if run.value("train.warmup_ratio") and not any(map(theirs.has, _WARMUP)):
+        run.put("train.warmup_ratio", 0.03, comment="axolotl's default, which it caps at 100 steps")
     trainer.intervals(run, theirs.number("num_epochs", 1), "early_stopping_patience")
+    if run.value("train.early_stopping"):
+        run.put("train.keep_best", True, comment="as axolotl does when it stops early")
     _engine(run)
     _trackers(run)
     _plugins(run)
@@ -222,7 +233,12 @@ def _adapter(run: Experiment) -> None:
     run.put("adapter.type", "none" if kind == "none" else "lora", "adapter")
     if kind not in ("none", "lora", "qlora"):
         run.lack("adapter.type", f"the adapter {kind}", "adapter")
-    for key, feature in _OTHER_WEIGHTS.items():
+    features = dict(_OTHER_WEIGHTS)
+    unfrozen = {re.sub(r"\W", "", one) for one in theirs.names("unfrozen_parameters")}
+    if unfrozen in _LANGUAGE_MODEL:
+        theirs.needless("The language model is trained, and no tower.", "unfrozen_parameters")
+        del features["unfrozen_parameters"]
+    for key, feature in features.items():
         if theirs.on(key):
             run.lack("adapter.type", feature, key, *theirs.matching("lisa_*"))
         theirs.needless("It is off.", key)

@@ -12,6 +12,7 @@ _TEMPLATES = {
     "chatml": "chatml",
     "llama3": "llama3",
     "gemma": "gemma",
+    "mistral_v1": "mistral_v1",
     "mistral_v2v3": "mistral",
     "phi_3": "phi3",
     "phi_35": "phi3",
@@ -91,6 +92,7 @@ def translate(run: Experiment) -> list[Dataset]:
     if theirs.has("default_system_message"):
         prompt = theirs.text("default_system_message")
         run.put("data.system_prompt", prompt, "default_system_message")
+        run.doubt("data.system_prompt", "axolotl may not have added this to the training rows.")
     trainer.optional(run, {"chat_template_kwargs": "data.template_options"})
     return train
 
@@ -141,10 +143,10 @@ def _kind(run: Experiment, theirs: Settings, pretraining: bool) -> Dataset:
     """How its rows are read, from its `type` and its fields."""
     kind = Dataset("")
     if isinstance(theirs.get("type"), dict):
-        own = theirs.section("type")
-        _fields(own, kind)
+        custom = theirs.section("type")
+        _fields(custom, kind)
         said = "Rows are rendered with the chat template. data.transform can rewrite their text."
-        own.sort_out({}, {said: "*format system_prompt"})
+        custom.sort_out({}, {said: "*format system_prompt"})
         return kind
     name = theirs.text("type", "pretrain" if pretraining else "")
     family, _, variant = name.partition(".")
@@ -158,8 +160,10 @@ def _kind(run: Experiment, theirs: Settings, pretraining: bool) -> Dataset:
             kind.template = "chatml"
             theirs.lose("It is ChatML here too, but without Alpaca's system prompt.", "type")
     elif family == "chat_template":
-        kind.template = theirs.word("chat_template", run.theirs.word("chat_template"))
-        kind.template = kind.template or "tokenizer_default"
+        # The config's own chat_template replaces the tokenizer's, and so is its default.
+        own = theirs.word("chat_template")
+        whole = run.theirs.word("chat_template", own or "tokenizer_default")
+        kind.template = whole if own in ("", "tokenizer_default") else own
         theirs.carry("data.template", "chat_template")
     elif family in _TEMPLATES and run.theirs.on("rl") and variant in (*_PAIRS, *_WHOLE_PAIRS):
         kind.template = family
@@ -212,7 +216,7 @@ def _template(run: Experiment, listed: list[Dataset]) -> None:
     theirs = run.theirs
     whole = theirs.word("chat_template")
     names = [*dict.fromkeys(one.template or whole for one in listed if not one.plain)]
-    name = (names or [""])[0].partition("_fallback_")[0]
+    name, _, fallback = (names or [""])[0].partition("_fallback_")
     keys = ["chat_template"] * (name == whole.partition("_fallback_")[0])
     if theirs.has("chat_template_jinja") and name in ("", "jinja", "tokenizer_default"):
         keys.append("chat_template_jinja")
@@ -224,6 +228,10 @@ def _template(run: Experiment, listed: list[Dataset]) -> None:
             run.leave_open("data.template", said, "chat.jinja")
     else:
         datasets.template(run, name, _TEMPLATES, *keys)
+    if fallback:
+        run.doubt("data.template", f"null is the model's own. If it has none, name {fallback}.")
+    if name == "alpaca" and not all(one.plain or "completion" in one.columns for one in listed):
+        run.doubt("data.template", "It opens with Alpaca's preamble, unlike axolotl's for chats.")
     if len(names) > 1:
         said = ", ".join(name or "the model's" for name in names)
         run.doubt("data.template", f"A run has one template, but their datasets have {said}.")

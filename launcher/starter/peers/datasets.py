@@ -126,15 +126,23 @@ def ignore_unread_columns(run: Experiment, datasets: list[Dataset]) -> None:
 
 def template(run: Experiment, name: str, same: dict[str, str], *keys: str) -> None:
     """`same` has our names for theirs. Their other templates copy those of model families."""
-    model = str(run.value("model.name")).lower()
-    family = re.match(r"[a-z]*", name.removeprefix("m") if name == "mllama" else name)
     if name in same:
         run.put("data.template", same[name], *keys)
-    elif name in ("", "tokenizer_default") or (family and family[0] and family[0] in model):
+    elif name in ("", "tokenizer_default"):
         run.theirs.carry("the model's own chat template", *keys)
+    elif _is_of_family(str(run.value("model.name")), name):
+        run.put("data.template", None, *keys, comment=f"the model's own, which {name} copies")
     else:
         run.theirs.lose(f"The launcher has no template named {name}.", *keys)
         run.doubt(
             "data.template",
             f"null is the model's own template. If that is not {name}, name a Jinja file.",
         )
+
+
+def _is_of_family(model: str, template: str) -> bool:
+    """By the start of its name, since DeepSeek-R1-Distill-Qwen is no Qwen. A base may have none."""
+    words = re.findall(r"[a-z]+|\d+", model.rstrip("/").rpartition("/")[2].lower())
+    family = re.match(r"[a-z]+", template.replace("mllama", "llama"))
+    begins = family and "".join(words).removeprefix("meta").startswith(family[0])
+    return bool(begins) and not {"base", "pt"} & {*words}

@@ -67,8 +67,7 @@ class Experiment:
         """Without this feature it is another experiment, which only the user may choose."""
         feature = hidden(feature)
         (of or self.theirs).lose(f"The launcher lacks {feature}.", *sources)
-        needs = f"this one needs {feature}, which the launcher lacks"
-        self._asks[key] = f"it only for another experiment, since {needs}"
+        self._asks[key] = f"it only to train without {feature}, which the launcher lacks"
         todo = f"The launcher lacks {feature}. Give a value to train another experiment."
         self.leave_open(key, todo, self.value(key) or "FILL_IN")
 

@@ -1,6 +1,7 @@
 """A LLaMA-Factory config as one of ours. The defaults are those of its commit ff6d4d12."""
 
 import math
+import re
 
 from launcher.errors import InputError
 from launcher.starter.peers import batch, datasets, llamafactory_data, trainer
@@ -85,10 +86,18 @@ _TEMPLATES = {
 }
 _SYSTEM_PROMPTS = {
     "zephyr": "You are Zephyr, a helpful assistant.",
-    "gemma4": "You are a helpful assistant.",
-    "gemma4n": "You are a helpful assistant.",
-}
-"""Those that their templates add, and the models' own do not."""
+    "qwen": "You are Qwen, created by Alibaba Cloud. You are a helpful assistant.",
+    "smollm2": "You are a helpful AI assistant named SmolLM, trained by Hugging Face.",
+} | dict.fromkeys(
+    ("gemma4", "gemma4n", "mimo", "minimax1", "qwen2_audio", "qwen2_omni", "qwen2_vl", "youtu_vl"),
+    "You are a helpful assistant.",
+)
+"""Those that their templates add, whether or not the model's own does."""
+_WITH_OTHER_PROMPTS = re.compile(
+    "aeva|chatml_de|dbrx|deepseekcoder|ernie|granite(3_vision|4)|intern(2|_vl)|kimi_vl|lfm2.*"
+    "|llama2_zh|(video_)?llava(_next(_qwen|_video)?)?|mimo_v.|minicpm_.*|minimax2|moonlight"
+    "|opencoder|sailor|seed_coder|telechat2|xuanyuan|yi_vl"
+)
 
 
 def translate(run: Experiment) -> None:
@@ -217,6 +226,9 @@ def _rows(run: Experiment, stage: str, packs: bool) -> None:
         datasets.template(run, name, _TEMPLATES, "template")
         if prompt := theirs.text("default_system", _SYSTEM_PROMPTS.get(name, "")):
             run.put("data.system_prompt", prompt, "default_system")
+        elif _WITH_OTHER_PROMPTS.fullmatch(name):
+            said = f"Their {name} adds a system prompt. Give it if `check` does not show it."
+            run.doubt("data.system_prompt", said)
     if theirs.get("enable_thinking") is False:
         run.put("data.template_options", {"enable_thinking": False}, "enable_thinking")
     theirs.needless("Rows with reasoning are trained with it.", "enable_thinking")
@@ -240,8 +252,11 @@ def _adapter(run: Experiment) -> None:
     run.put("adapter.type", kind if kind in ("lora", "oft") else "none", key)
     if kind not in ("lora", "oft", "full"):
         keys = theirs.matching("freeze_trainable_* freeze_extra_modules")
-        run.lack("adapter.type", "training a chosen part of the weights", key, *keys)
-    for switch, feature in (("use_llama_pro", "LLaMA Pro"), ("train_from_scratch", "pretraining")):
+        run.lack("adapter.type", "frozen layers", key, *keys)
+    for switch, feature in (
+        ("use_llama_pro", "LLaMA Pro"),
+        ("train_from_scratch", "random initial weights"),
+    ):
         if theirs.on(switch):
             run.lack("adapter.type", feature, switch)
         theirs.needless("It is off.", switch)
@@ -311,7 +326,7 @@ def _translate_v1(run: Experiment) -> None:
     kind = peft.word("name", "none")
     run.put("adapter.type", "lora" if kind == "lora" else "none", "name", of=peft)
     if kind not in ("lora", "none"):
-        run.lack("adapter.type", "training a chosen part of the weights", *peft.values, of=peft)
+        run.lack("adapter.type", "frozen layers", *peft.values, of=peft)
     elif kind == "lora" and not _initial_adapter(run, peft):
         run.put("adapter.r", peft.count("r", 8), "r", of=peft)
         run.put("adapter.lora_alpha", peft.count("lora_alpha", 16), "lora_alpha", of=peft)

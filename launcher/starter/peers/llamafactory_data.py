@@ -52,6 +52,8 @@ def translate(run: Experiment, stage: str) -> list[Dataset]:
     datasets.write(run, "data.train", train, "dataset", missing)
     if held_out:
         datasets.write(run, "data.eval", held_out, "eval_dataset", missing)
+    if any(row.get(one.columns.get("input", "")) for one in train for row in one.sample(50)[0]):
+        run.notes.append("A row's input follows its prompt after a blank line, not a line break.")
     return train
 
 

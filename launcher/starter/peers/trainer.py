@@ -220,7 +220,8 @@ def intervals(run: Experiment, epochs: float, patience: str) -> None:
         if theirs.count(patience) and often:
             run.put("train.early_stopping", theirs.count(patience), patience)
         if theirs.on("load_best_model_at_end") or run.value("train.early_stopping"):
-            run.put("train.keep_best", True, "load_best_model_at_end", patience)
+            best = theirs.on("load_best_model_at_end")
+            run.put("train.keep_best", best, "load_best_model_at_end")
         theirs.needless("It has no effect there either.", "load_best_model_at_end", patience)
         theirs.needless("Held-out rows are always evaluated.", "do_eval")
     if theirs.word("metric_for_best_model") in ("loss", "eval_loss"):
