@@ -71,7 +71,8 @@ def schedule_in_words(config: Config, steps: int) -> str:
     if train.schedule == "constant":
         parts = ["constant"]
     if config.federated:  # Clients differ in their number of steps.
-        parts[0] += " in each round"
+        warms_up = bool(train.warmup_steps or train.warmup_ratio)
+        parts[0] += " after a warm-up," * warms_up + " in each round"
     elif warmup := warmup_steps(train, steps):
         parts[0] += f" after {warmup:,} step{'s' * (warmup > 1)} of warm-up"
     if train.loraplus_ratio:

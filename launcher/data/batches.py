@@ -27,7 +27,9 @@ def total_steps(train: TrainConfig, examples: int) -> int:
 
 def warmup_steps(train: TrainConfig, steps: int) -> int:
     """Of a run of so many steps. A ratio is rounded as by transformers: 0.07 of 100 gives 8."""
-    return train.warmup_steps or math.ceil(steps * train.warmup_ratio)
+    # A warm-up starts at a rate of zero, so a run of one step would learn nothing.
+    by_ratio = math.ceil(steps * train.warmup_ratio) if steps > 1 else 0
+    return train.warmup_steps or by_ratio
 
 
 def evaluation_due(train: TrainConfig, examples: int, step: int) -> bool:

@@ -50,6 +50,10 @@ def test_rates_are_those_of_transformers(schedule, floor):
             theirs.step()
 
 
+def test_a_ratio_leaves_a_run_of_one_step_something_to_learn():
+    assert learning_rate(TrainConfig(learning_rate=1e-3, warmup_ratio=0.05), 1, 1) == 1e-3
+
+
 @pytest.mark.ranks
 @pytest.mark.parametrize(
     ("kind", "first", "second"),

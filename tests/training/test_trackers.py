@@ -14,6 +14,7 @@ import pytest
 import yaml
 
 from launcher.runs.folder import RunFolder
+from launcher.runs.sweep import SweepFolder, SweepRecord
 from launcher.training import tracker_clients, trackers
 from tests import damage
 from tests.testbed import wait_until
@@ -204,6 +205,18 @@ def test_the_configs_name_is_that_of_the_tracked_run(tracked, monkeypatch):
     assert mlflow_run()[0].info.run_name == "second try"
     names = {record.run.display_name for record in wandb_records(run) if record.HasField("run")}
     assert names == {"second try"}
+
+
+def test_trials_of_a_sweep_add_their_own_names(tmp_path):
+    sweep = SweepFolder(tmp_path)
+    run = sweep.trial("r-8")
+    run.state.mkdir(parents=True)
+    sweep.store(SweepRecord(keys=[], trials=[]))
+    config = {"model": {"name": "m"}, "data": {"train": "t"}}
+    run.config_file.write_text(yaml.safe_dump(config))
+    assert tracker_clients._name(run) == "r-8"
+    run.config_file.write_text(yaml.safe_dump(config | {"trackers": {"name": "ranks"}}))
+    assert tracker_clients._name(run) == "ranks/r-8"
 
 
 @pytest.mark.slow
