@@ -47,6 +47,13 @@ def test_the_printed_example_marks_the_answer_and_stays_text(project, command):
     assert "command line: train.warmup_steps: " in warned
 
 
+@pytest.mark.parametrize(("patience", "idle"), [(2, False), (3, True)])
+def test_early_stopping_that_cannot_come_early_is_warned_of(project, command, patience, idle):
+    settings = ["data.eval_size=0.25", "train.steps=4", "train.eval_steps=1"]
+    code, _, warned = command("check", "run.yaml", *settings, f"train.early_stopping={patience}")
+    assert code == 0 and ("cannot end this run early" in warned) == idle
+
+
 def test_an_end_of_turn_token_that_nothing_else_trains_is_planned(project, llama):
     from safetensors.torch import load_file, save_file
 
