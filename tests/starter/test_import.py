@@ -35,7 +35,8 @@ def _project(tmp_path, monkeypatch):
     monkeypatch.setattr(workflow, "slurm_lines", lambda _: [])
     Path("data").mkdir()
     Path("data/faq.json").write_text(json.dumps(ALPACA))
-    describe(faq={"file_name": "faq.json"})
+    Path("data/wiki.txt").write_text("A line.\n")
+    describe(faq={"file_name": "faq.json"}, wiki={"file_name": "wiki.txt"})
 
 
 def describe(**datasets):
@@ -152,6 +153,7 @@ def test_a_setting_keeps_its_meaning(settings, expected):
         (AXOLOTL | {"datasets": [{"path": "org/d", "type": "oasst"}]}, "data.train"),
         (FACTORY | {"model_name_or_path": "org/DeepSeek-R1-Distill-Qwen-7B"}, "data.template"),
         (FACTORY | {"model_name_or_path": "org/LFM2-1B", "template": "lfm2"}, "data.system_prompt"),
+        (FACTORY | {"dataset": "wiki", "stage": "pt", "packing": False}, "data.train"),
         (FACTORY | {"mask_history": True}, "data.transform"),
     ],
 )
@@ -161,7 +163,7 @@ def test_a_guess_is_marked_and_warned_of_until_it_is_overridden(settings, key):
     loaded = load(run.path)
     [warning] = still_marked(loaded.config, loaded.place)
     assert warning.startswith(f"{key}: is marked TODO")
-    loaded = load(run.path, [f"{key}={json.dumps(run[key])}"])
+    loaded = load(run.path, [f"{key}={json.dumps(run[key], default=lambda one: one.path)}"])
     assert not [*still_marked(loaded.config, loaded.place)]
 
 

@@ -152,7 +152,7 @@ def translate(run: Experiment) -> None:
     trainer.optimizer(run, "optimizer", 2e-4)
     if not theirs.has("learning_rate"):
         run.put("train.learning_rate", 2e-4)
-        run.doubt("train.learning_rate", "The imported config has no rate, and axolotl no default.")
+        run.mark("train.learning_rate", "The imported config has no rate, and axolotl no default.")
     trainer.schedule(run, "lr_scheduler", "cosine", warmup=0.03)
     if run.value("train.warmup_ratio") and not any(map(theirs.has, _WARMUP)):
         run.put("train.warmup_ratio", 0.03, comment="axolotl's default, which it caps at 100 steps")
@@ -259,7 +259,7 @@ def _adapter(run: Experiment) -> None:
             run.put(ours, number if number % 1 else int(number), key)
         else:
             run.put(ours, default)
-            run.doubt(ours, f"The imported config has no {key}, and axolotl no default.")
+            run.mark(ours, f"The imported config has no {key}, and axolotl no default.")
     if theirs.has("lora_dropout"):
         run.put("adapter.lora_dropout", theirs.number("lora_dropout"), "lora_dropout")
     _targets(run)
@@ -275,7 +275,7 @@ def _targets(run: Experiment) -> None:
     if theirs.on("lora_target_linear"):
         if outer := [name for name in names if "embed" in name or "lm_head" in name]:
             run.put(ours, _PROJECTIONS + outer, key, "lora_target_linear")
-            run.doubt(ours, "These are Llama's names for all linear layers. Use your model's.")
+            run.mark(ours, "These are Llama's names for all linear layers. Use your model's.")
         theirs.carry(f"{ours}, which is all linear layers by default", key, "lora_target_linear")
     elif isinstance(given, str):
         # With the images gone, the expression should also fit a release that has no towers.
@@ -284,7 +284,7 @@ def _targets(run: Experiment) -> None:
         run.put(ours, names, key)
     else:
         run.put(ours, ["q_proj", "v_proj"])
-        run.doubt(ours, "The imported config names no targets. These are PEFT's for Llama.")
+        run.mark(ours, "The imported config names no targets. These are PEFT's for Llama.")
     theirs.needless("It is off.", "lora_target_linear")
 
 

@@ -81,7 +81,7 @@ def translate(run: Experiment) -> list[Dataset]:
     else:
         run.put("data.long_rows", _LONG_ROWS[theirs.word(strategy, "drop")], strategy)
         if any(one.plain for one in train):
-            run.doubt("data.long_rows", "axolotl splits the long documents among these rows.")
+            run.mark("data.long_rows", "axolotl splits the long documents among these rows.")
     if theirs.on("train_on_inputs") and not theirs.on("rl"):
         run.put("data.train_on_prompt", True, "train_on_inputs")
     theirs.carry("data.train_on_prompt, which is off by default", "train_on_inputs")
@@ -92,7 +92,7 @@ def translate(run: Experiment) -> list[Dataset]:
     if theirs.has("default_system_message"):
         prompt = theirs.text("default_system_message")
         run.put("data.system_prompt", prompt, "default_system_message")
-        run.doubt("data.system_prompt", "axolotl may not have added this to the training rows.")
+        run.mark("data.system_prompt", "axolotl may not have added this to the training rows.")
     trainer.optional(run, {"chat_template_kwargs": "data.template_options"})
     return train
 
@@ -148,7 +148,7 @@ def _kind(run: Experiment, theirs: Settings, pretraining: bool) -> Dataset:
         said = "Rows are rendered with the chat template. data.transform can rewrite their text."
         custom.sort_out({}, {said: "*format system_prompt"})
         return kind
-    name = theirs.text("type", "pretrain" if pretraining else "")
+    name = theirs.word("type", "pretrain" if pretraining else "")
     family, _, variant = name.partition(".")
     if name in ("completion", "pretrain"):
         column = theirs.text(key := theirs.first("field", "text_column"), "text")
@@ -171,6 +171,8 @@ def _kind(run: Experiment, theirs: Settings, pretraining: bool) -> Dataset:
             kind.columns = {"prompt": _PAIRS[variant], "system": "system"}
             kind.columns |= {"chosen": "chosen", "rejected": "rejected"}
             kind.usual = variant != "icr"
+    elif not name:
+        run.notes.append(f"{theirs.prefix}type is not given, so its rows are read by their shape.")
     else:
         theirs.lose(f"The launcher lacks the format {name}. Rows are read by their shape.", "type")
     theirs.carry("the rows' shape and data.template", "type")
@@ -229,10 +231,10 @@ def _template(run: Experiment, listed: list[Dataset]) -> None:
     else:
         datasets.template(run, name, _TEMPLATES, *keys)
     if fallback:
-        run.doubt("data.template", f"null is the model's own. If it has none, name {fallback}.")
+        run.mark("data.template", f"null is the model's own. If it has none, name {fallback}.")
     if name == "alpaca" and not all(one.plain or "completion" in one.columns for one in listed):
-        run.doubt("data.template", "It opens with Alpaca's preamble, unlike axolotl's for chats.")
+        run.mark("data.template", "It opens with Alpaca's preamble, unlike axolotl's for chats.")
     if len(names) > 1:
         said = ", ".join(name or "the model's" for name in names)
-        run.doubt("data.template", f"A run has one template, but their datasets have {said}.")
+        run.mark("data.template", f"A run has one template, but their datasets have {said}.")
     theirs.needless("No dataset is rendered with it.", "chat_template", "chat_template_jinja")

@@ -49,11 +49,9 @@ def write(
     run.put("train.batch_size", examples, *factors, comment=comment)
     if not (is_global or run.gpus or gpus):
         least = "one GPU" if sharing == 1 else f"{sharing} GPUs"
-        run.doubt(
-            "train.batch_size", f"This is for {least}. Scale it to those that you trained on."
-        )
+        run.mark("train.batch_size", f"This is for {least}. Scale it to those that you trained on.")
     if todo:
-        run.doubt("train.batch_size", todo)
+        run.mark("train.batch_size", todo)
 
 
 def _unpacked(run: Experiment, rows: int, datasets: list[Dataset]) -> tuple[int, str, str]:

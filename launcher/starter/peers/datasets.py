@@ -62,7 +62,9 @@ class Dataset:
             files = [self.local] if self.local else []
             if self.local and self.local.is_dir():
                 files = sorted(self.local.rglob("*.*"))
-            files = [one for one in files if one.is_file() and formats.suffix(one) in _ENDINGS]
+            files = [
+                one for one in files if one.is_file() and formats.suffix(one) in formats.SUFFIXES
+            ]
             for record in islice(
                 formats.read(files[0], _any_header) if files else (), _SAMPLE_ROWS
             ):
@@ -72,9 +74,6 @@ class Dataset:
                 if (size := size + record.size) > _SAMPLE_BYTES or len(rows) == most:
                     break
         return rows, min(total, most or total)
-
-
-_ENDINGS = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow")
 
 
 def _any_header(*_: Any) -> bool:
@@ -107,7 +106,10 @@ def write(run: Experiment, ours: str, datasets: list[Dataset], key: str, missing
         return
     run.put(ours, value, key)
     if lost := [name for one in datasets if one.theirs for name in one.theirs.lost()]:
-        run.doubt(ours, f"The rows may be read otherwise, since this is lost: {', '.join(lost)}.")
+        run.mark(ours, f"The rows may be read otherwise, since this is lost: {', '.join(lost)}.")
+    for file in (one.local for one in datasets if one.local):
+        if file.is_file() and formats.suffix(file) not in formats.SUFFIXES:
+            run.mark(ours, f"The launcher cannot read {file.name}. Save its rows as JSONL.")
     if ours == "data.eval":
         run.put("data.train_on_eval", True, comment="they do not leave out rows that are in both")
 
@@ -134,7 +136,7 @@ def template(run: Experiment, name: str, same: dict[str, str], *keys: str) -> No
         run.put("data.template", None, *keys, comment=f"the model's own, which {name} copies")
     else:
         run.theirs.lose(f"The launcher has no template named {name}.", *keys)
-        run.doubt(
+        run.mark(
             "data.template",
             f"null is the model's own template. If that is not {name}, name a Jinja file.",
         )

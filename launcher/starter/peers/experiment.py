@@ -51,7 +51,7 @@ class Experiment:
         line = self._lines.get(key)
         return line.value if line and not line.off else None
 
-    def doubt(self, key: str, todo: str) -> None:
+    def mark(self, key: str, todo: str) -> None:
         """Mark a line whose value is a guess. `check` warns of it."""
         line = self._lines.get(key) or Line(key, None)
         self._lines[key] = replace(line, todo=f"{line.todo} {hidden(todo)}".strip())

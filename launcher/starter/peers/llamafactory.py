@@ -183,7 +183,7 @@ def _quantization(run: Experiment, of: Settings, method: str) -> None:
     run.put("model.quantize", "int8" if bits == 8 else "nf4", *keys, of=of)
     if name not in ("bnb", "bitsandbytes", "auto") or bits not in (4, 8):
         of.lose(f"The launcher lacks {name} with {bits} bits, and uses bitsandbytes.", *keys[:2])
-        run.doubt("model.quantize", f"This stands in for {name} with {bits} bits.")
+        run.mark("model.quantize", f"This stands in for {name} with {bits} bits.")
     if bits == 4 and of.word(keys[2], "nf4") != "nf4":
         of.lose("4-bit weights are nf4.", keys[2])
     if bits == 4 and not of.on(keys[3]):
@@ -228,7 +228,7 @@ def _rows(run: Experiment, stage: str, packs: bool) -> None:
             run.put("data.system_prompt", prompt, "default_system")
         elif _WITH_OTHER_PROMPTS.fullmatch(name):
             said = f"Their {name} adds a system prompt. Give it if `check` does not show it."
-            run.doubt("data.system_prompt", said)
+            run.mark("data.system_prompt", said)
     if theirs.get("enable_thinking") is False:
         run.put("data.template_options", {"enable_thinking": False}, "enable_thinking")
     theirs.needless("Rows with reasoning are trained with it.", "enable_thinking")
@@ -240,7 +240,7 @@ def _rows(run: Experiment, stage: str, packs: bool) -> None:
         said = "Every assistant turn is trained, unless it has `weight: 0`."
         theirs.lose(said, "mask_history")
         run.put("data.transform", None)
-        run.doubt("data.transform", f"mask_history is lost. {said} A transform can set that.")
+        run.mark("data.transform", f"mask_history is lost. {said} A transform can set that.")
     if theirs.word("mix_strategy") == "concat":
         theirs.needless("The sources are joined here too.", "mix_strategy")
     theirs.needless("It is off.", "train_on_prompt", "disable_shuffling", "mask_history")
@@ -298,7 +298,7 @@ def _initial_adapter(run: Experiment, of: Settings) -> bool:
         run.put("adapter.init_from", run.located(folder), key, "adapter_folder", of=of)
         if run.value("task.type") == "dpo":
             said = "The reference includes this adapter, where LLaMA-Factory's is the bare base."
-            run.doubt("adapter.init_from", said)
+            run.mark("adapter.init_from", said)
     if names:
         said = f"Merge {', '.join(names)} into the base with `merge`, and name that as model.name."
         of.lose(said, key)
@@ -342,7 +342,7 @@ def _translate_v1(run: Experiment) -> None:
     theirs.needless("global_batch_size decides.", "micro_batch_size")
     if theirs.word("batching_strategy").startswith("dynamic"):
         theirs.lose("A step has a fixed number of examples.", "batching_strategy")
-        run.doubt("train.batch_size", "Their dynamic batches held more rows if these were short.")
+        run.mark("train.batch_size", "Their dynamic batches held more rows if these were short.")
     theirs.needless("Examples are always packed without padding.", "batching_strategy")
     trainer.length(run, "num_train_epochs", 3)
     trainer.optimizer(run, "optim", 1e-4, decay=0.01)
@@ -351,7 +351,7 @@ def _translate_v1(run: Experiment) -> None:
     trainer.schedule(run, "lr_scheduler_type", "constant")
     if theirs.has("lr_scheduler_config"):
         theirs.lose("The schedules are constant, linear and cosine.", "lr_scheduler_config")
-        run.doubt("train.schedule", "Choose the one that is nearest to lr_scheduler_config.")
+        run.mark("train.schedule", "Choose the one that is nearest to lr_scheduler_config.")
     trainer.intervals(run, theirs.number("num_train_epochs", 3), "early_stopping_steps")
     if engine.word("name").startswith("fsdp"):
         trainer.fsdp(run, "dist_config")

@@ -173,7 +173,7 @@ def optimizer(run: Experiment, key: str, rate: float, decay: float = 0) -> None:
 
 def other_optimizer(run: Experiment, name: str, *keys: str) -> None:
     run.theirs.lose(f"The optimizer is AdamW, and not {name}.", *keys)
-    run.doubt("train.learning_rate", f"This rate was chosen for {name}, but AdamW is used.")
+    run.mark("train.learning_rate", f"This rate was chosen for {name}, but AdamW is used.")
 
 
 def schedule(run: Experiment, key: str, default: str, warmup: float = 0) -> None:
@@ -182,7 +182,7 @@ def schedule(run: Experiment, key: str, default: str, warmup: float = 0) -> None
     run.put("train.schedule", _SCHEDULES.get(name, "cosine"), key)
     if name not in _SCHEDULES:
         theirs.lose(f"The launcher lacks the schedule {name}.", key)
-        run.doubt("train.schedule", f"This stands in for {name}, which the launcher lacks.")
+        run.mark("train.schedule", f"This stands in for {name}, which the launcher lacks.")
     options, peak = theirs.section("lr_scheduler_kwargs"), run.value("train.learning_rate")
     floors = [
         (options, "min_lr", 1, "cosine_with_min_lr"),
@@ -302,7 +302,7 @@ def deepspeed(run: Experiment, key: str, of: Settings | None = None) -> None:
             run.put("engine.offload", True)
     if "scheduler" in settings:
         of.lose("Its stage is carried over, but not its scheduler.", key)
-        run.doubt("train.schedule", "The DeepSpeed file has a scheduler of its own. Compare them.")
+        run.mark("train.schedule", "The DeepSpeed file has a scheduler of its own. Compare them.")
     kind = settings.get("optimizer")
     if isinstance(kind, dict) and str(kind.get("type")).lower() not in ("adam", "adamw"):
         other_optimizer(run, "the one in the DeepSpeed file", key)
