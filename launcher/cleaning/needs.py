@@ -118,6 +118,9 @@ def _is_over(run: RunFolder) -> bool:
     """By its records, since its job may be on a cluster that cannot be asked."""
     with suppress(*UNREADABLE):
         states = {run.record(stage).state for stage in run.submission().stages}
+        if run.record("train").state in ("stopped", "failed") and not run.saved_step():
+            # It starts anew if it is submitted again, unless its sweep has still to start it.
+            return not (sweep := SweepFolder.of(run)) or sweep.winner() is not None
         return states == {"completed"} and not (length.is_extending(run) or _of_series(run))
     return False
 

@@ -1,6 +1,8 @@
 """Plain columns, which stay quick for hundreds of rows and can be read by `grep` and `awk`."""
 
-from launcher.cli.console import out, printable
+import shutil
+
+from launcher.cli.console import printable
 from launcher.experiments.table import Table
 
 _SHORTEST_NOTE = 30
@@ -10,7 +12,8 @@ def show(table: Table) -> None:
     """A last column that is headed `note` is cut to fit the line."""
     rows = [[printable(cell) for cell in row] for row in (table.header, *table.rows)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    room = max(out.width - sum(widths[:-1]) - 2 * len(widths[:-1]), _SHORTEST_NOTE)
+    line = shutil.get_terminal_size(fallback=(200, 0)).columns
+    room = max(line - sum(widths[:-1]) - 2 * len(widths[:-1]), _SHORTEST_NOTE)
     for row in rows:
         if table.header[-1] == "note" and len(row[-1]) > room:
             row[-1] = row[-1][: room - 3] + "..."

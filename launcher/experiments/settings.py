@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Final, Literal
 
 import xxhash
 
@@ -11,6 +11,7 @@ from launcher.experiments.summary import RunSummary
 SEED = "train.seed"
 _UNSHOWN = {"version", "output", "sweep", "retrain", "trackers", "data.cache"}
 """They say where things go, and every run may have its own."""
+_SPLITS: Final = ("train", "eval")
 _NEVER_SWITCHED = {"model", "task", "data", "adapter", "train", "engine"}
 
 
@@ -54,8 +55,21 @@ def _settings(run: RunSummary) -> Iterator[tuple[str, Any]]:
             yield section, fields
             continue
         yield section, fields is not None
+        if section == "data":
+            fields |= {split: _sources(run, split) for split in _SPLITS}
         named = ((f"{section}.{name}", value) for name, value in (fields or {}).items())
         yield from ((key, value) for key, value in named if key not in _UNSHOWN)
+
+
+def _sources(run: RunSummary, split: Literal["train", "eval"]) -> Any:
+    """As short as a user would write them. A series' snapshots are named from their run."""
+    assert run.config
+    found = []
+    for source in run.config.data.sources(split):
+        fields = source.model_dump(mode="json", exclude_defaults=True)
+        fields["path"] = fields["path"].removeprefix(f"{run.run.path}/")
+        found.append(fields if len(fields) > 1 else fields["path"])
+    return found[0] if len(found) == 1 else found or None
 
 
 def _contents(run: RunSummary) -> dict[str, str]:
@@ -66,7 +80,7 @@ def _contents(run: RunSummary) -> dict[str, str]:
         found["model.name"] = plan.model.fingerprint
         found["adapter.init_from"] = plan.init_from.fingerprint if plan.init_from else ""
         found["data.template"] = digest(plan.data.template)
-        for split in ("train", "eval"):
+        for split in _SPLITS:
             files = [file.fingerprint for file in plan.data.files if file.side == split]
             found[f"data.{split}"] = digest(files)
     return found

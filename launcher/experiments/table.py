@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ from typing import Any
 
 from launcher.experiments.comparison import ComparedRun, Comparison, SeedGroup
 from launcher.experiments.settings import SEED
+
+_PATH = re.compile(r'(?:^|(?<="))/[^"]*')
 
 
 @dataclass(frozen=True)
@@ -95,10 +98,11 @@ def _short(keys: list[str]) -> list[str]:
 
 
 def _values(column: list[Any]) -> list[str]:
+    """Paths lose the folders that all of them share, also inside lists."""
     texts = list(map(_value, column))
-    paths = sorted({text for text in texts if text.startswith("/")})
-    short = dict(zip(paths, names(paths), strict=True)) if "/" not in paths else {}
-    return [short.get(text, text) for text in texts]
+    folders = [Path(path).parent for text in texts for path in _PATH.findall(text)]
+    shared = f"{os.path.commonpath(folders)}/" if folders else ""
+    return [_PATH.sub(lambda path: path[0].removeprefix(shared), text) for text in texts]
 
 
 def _value(value: Any) -> str:

@@ -29,6 +29,17 @@ def test_runs_are_ranked_by_the_loss_of_what_they_delivered(tmp_path, said):
     assert first.split()[:2] == ["1", "deep/kept"] and "1.2000     2 (kept 1)" in first
 
 
+def test_data_is_named_as_briefly_as_it_was_given(tmp_path, said):
+    sources = {"one": "/data/v1/a.jsonl", "two": ["/data/v1/a.jsonl", "/data/v2/b.jsonl"]}
+    for name, train in sources.items():
+        completed(tmp_path / name, 1.0, data=DATA | {"train": train})
+    assert [run.settings["data.train"] for run in launcher.compare(tmp_path).runs] == [
+        *sources.values()
+    ]
+    _, one, two, *_ = said("compare", tmp_path).out.splitlines()
+    assert "  v1/a.jsonl  " in one and '  ["v1/a.jsonl", "v2/b.jsonl"]  ' in two
+
+
 def test_only_a_finished_run_with_a_finite_figure_has_a_rank(tmp_path, said):
     completed(tmp_path / "good", 5.0)
     completed(tmp_path / "nan", math.nan)

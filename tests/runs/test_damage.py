@@ -98,7 +98,7 @@ def test_restart_leaves_a_live_run_alone_whatever_is_damaged(
     alive = {"12": shown}
     monkeypatch.setattr(slurm, "listed", lambda *_: alive)
     monkeypatch.setattr(slurm, "settings", lambda _: slurm.ClusterSettings("c", "login", False))
-    monkeypatch.setattr(slurm, "accounted", lambda *_: None)
+    monkeypatch.setattr(slurm, "accounted", lambda *_: {})
     config = loaded(run)
     damage.cut_short((as_released(run) if released else run).record_file(name))
     held = nullcontext() if job else locks.working(run)

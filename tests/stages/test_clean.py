@@ -106,6 +106,7 @@ def test_a_merge_that_cannot_be_made_again_stays(run):
 def test_what_another_run_needs_stays(finished, run, tmp_path, is_beside):
     other = recorded((finished.folder if is_beside else tmp_path) / "other")
     plan = run.plan()
+    (other.checkpoints / "step-1").mkdir(parents=True)
     plan.model.path = run.merged
     other.write("plan", plan)
     if not is_beside:
@@ -155,7 +156,11 @@ def test_a_cleaned_sweep_keeps_its_winner(desk, capsys):  # noqa: F811
     assert (winner.checkpoints.exists(), loser.checkpoints.exists()) == (False, True)
     launcher.clean(sweep.path, yes=True, unfinished=True)
     assert not loser.checkpoints.exists()
-    assert [(one.path, one.outcome) for one in launcher.compare(sweep.path).runs] == ranked
+    assert verdicts(sweep.path, yes=True, unused_days=0) == {"cache": None}
+    attempts = [trial.record("train").attempts for trial in (winner, loser)]
+    desk.succeed("submit sweep.yaml")
+    assert sweep.winner() == winner and winner.merged.exists()
+    assert [trial.record("train").attempts for trial in (winner, loser)] == attempts
     command("status", desk.folder)
     _, first, *trials = capsys.readouterr().out.splitlines()
     assert first.split()[:3] == ["rates", "completed", "sweep"]
