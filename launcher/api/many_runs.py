@@ -8,13 +8,13 @@ from launcher.api.workflows import clean as cleaning
 from launcher.api.workflows import compare as comparing
 from launcher.cleaning.items import Cleaning
 from launcher.errors import RunError, as_run_errors
-from launcher.experiments.comparison import Comparison
+from launcher.experiments.comparison import Leaderboard
 
 RunsPath = str | os.PathLike[str]
 
 
 @as_run_errors()
-def compare(path: RunsPath, *more: RunsPath, metric: str | None = None) -> Comparison:
+def compare(path: RunsPath, *more: RunsPath, metric: str | None = None) -> Leaderboard:
     """Rank the runs at or below these paths. It has the keys of `compare --json` as attributes."""
     return comparing.compare([Path(one) for one in (path, *more)], metric)
 

@@ -10,7 +10,7 @@ from launcher.cli import columns
 from launcher.cli.console import err, out, print_json, warnings_to_stderr
 from launcher.cli.options import Json
 from launcher.config.fields import format_size
-from launcher.experiments.table import Table
+from launcher.experiments.table import TextTable
 
 
 def clean(
@@ -77,7 +77,7 @@ def _show(found: Cleaning) -> None:
         for item in found.items
     ]
     if rows:
-        columns.show(Table(["size", "kind", "path", "verdict"], rows))
+        columns.show(TextTable(["size", "kind", "path", "verdict"], rows))
         out.print()
     if count := len(found.run_bytes):
         whole = "The run takes" if count == 1 else f"The {count:,} runs take"

@@ -3,12 +3,12 @@
 import shutil
 
 from launcher.cli.console import printable
-from launcher.experiments.table import Table
+from launcher.experiments.table import TextTable
 
 _SHORTEST_NOTE = 30
 
 
-def show(table: Table) -> None:
+def show(table: TextTable) -> None:
     """A last column that is headed `note` is cut to fit the line."""
     rows = [[printable(cell) for cell in row] for row in (table.header, *table.rows)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -53,7 +53,7 @@ def show(runs: list[RunFolder], folder: Path, json: bool) -> None:
             trials = [other for other in summaries if sweeps.get(other.run) == own]
             rows.append([str(own.path.relative_to(folder)), *_sweep_row(own, trials, survey)])
         rows.append([str(one.run.path.relative_to(folder)), *_row(one, own)])
-    columns.show(table.Table(_HEADER, rows))
+    columns.show(table.TextTable(_HEADER, rows))
     if gpu_hours := sum(one.gpu_hours for one in summaries):
         out.print(f"\n{table.total(len(summaries), gpu_hours)}")
 

@@ -50,7 +50,7 @@ class SeedGroup(BaseModel):
     """The sample standard deviation. Empty for one run."""
 
 
-class Comparison(BaseModel):
+class Leaderboard(BaseModel):
     """What `compare --json` prints."""
 
     metric: str
@@ -68,7 +68,7 @@ class Comparison(BaseModel):
         return list(dict.fromkeys(key for run in self.runs for key in run.settings))
 
 
-def compare(summaries: Sequence[RunSummary], metric: str = LOSS) -> Comparison:
+def compare(summaries: Sequence[RunSummary], metric: str = LOSS) -> Leaderboard:
     """`metric` is a held-out figure's name, which may end in `:max` or `:min`."""
     name, higher = _direction(summaries, metric)
     sign = -1 if higher else 1
@@ -104,7 +104,7 @@ def compare(summaries: Sequence[RunSummary], metric: str = LOSS) -> Comparison:
     if unranked := sum(run.outcome == "finished" and not run.rank for run in runs):
         advice = " Set data.eval or data.eval_size to measure it." * (name == LOSS)
         warnings.append(f"Finished runs without {name}, which have no rank: {unranked}.{advice}")
-    return Comparison(
+    return Leaderboard(
         metric=name,
         higher_is_better=higher,
         runs=runs,

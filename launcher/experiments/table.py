@@ -9,23 +9,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from launcher.experiments.comparison import ComparedRun, Comparison, SeedGroup
+from launcher.experiments.comparison import ComparedRun, Leaderboard, SeedGroup
 from launcher.experiments.settings import SEED
 
 _PATH = re.compile(r'(?:^|(?<="))/[^"]*')
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
     header: list[str]
     rows: list[list[str]]
 
-    def without_empty_columns(self) -> "Table":
+    def without_empty_columns(self) -> "TextTable":
         used = [n for n in range(len(self.header)) if any(row[n] for row in self.rows)]
-        return Table([self.header[n] for n in used], [[row[n] for n in used] for row in self.rows])
+        return TextTable(
+            [self.header[n] for n in used], [[row[n] for n in used] for row in self.rows]
+        )
 
 
-def of_runs(comparison: Comparison) -> Table:
+def of_runs(comparison: Leaderboard) -> TextTable:
     """A row for each of its runs, in their order."""
     runs, keys, metrics = comparison.runs, comparison.keys, _metrics(comparison)
     grouped = any((run.group or 1) > 1 for run in runs)
@@ -45,10 +47,10 @@ def of_runs(comparison: Comparison) -> Table:
         for run, name, *own in zip(runs, names([run.path for run in runs]), *columns, strict=True)
     ]
     header = ["group", "#", "run", *_short(keys), *metrics, "steps", "GPU-h", "state", "note"]
-    return Table(header, rows).without_empty_columns()
+    return TextTable(header, rows).without_empty_columns()
 
 
-def of_seeds(comparison: Comparison) -> Table:
+def of_seeds(comparison: Leaderboard) -> TextTable:
     """A row for each setting, with the mean and the standard deviation over its seeds."""
     seeds, metrics = comparison.seeds, _metrics(comparison)
     keys = [key for key in comparison.keys if key != SEED]
@@ -64,7 +66,7 @@ def of_seeds(comparison: Comparison) -> Table:
         for one, *own in zip(seeds, *columns, strict=True)
     ]
     header = ["group", *_short(keys), *(f"{metric} (mean ± std)" for metric in metrics), "seeds"]
-    return Table(header, rows).without_empty_columns()
+    return TextTable(header, rows).without_empty_columns()
 
 
 def names(paths: Sequence[str]) -> list[str]:
@@ -85,7 +87,7 @@ def total(runs: int, gpu_hours: float) -> str:
     return f"{runs:,} run{'s' * (runs != 1)}, {hours(gpu_hours)} GPU-hours."
 
 
-def _metrics(comparison: Comparison) -> list[str]:
+def _metrics(comparison: Leaderboard) -> list[str]:
     found = (name for run in comparison.runs for name in run.metrics)
     return list(dict.fromkeys([comparison.metric, *found]))
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from launcher.errors import InputError
 from launcher.experiments import table
-from launcher.experiments.comparison import LOSS, ComparedRun, Comparison
+from launcher.experiments.comparison import LOSS, ComparedRun, Leaderboard
 from launcher.experiments.settings import SEED, digest
 from launcher.report.charts import Chart, finite
 from launcher.report.effects import Point, effect, in_words
@@ -55,7 +55,7 @@ class Row:
         return digest({key: value for key, value in self.settings.items() if key != SEED})
 
 
-def render(comparison: Comparison, sweep: SweepFolder | None) -> str:
+def render(comparison: Leaderboard, sweep: SweepFolder | None) -> str:
     record = sweep.record() if sweep else None
     home = Path(os.path.commonpath([Path(run.path).parent for run in comparison.runs]))
     rows = _rows(comparison, home, sweep)
@@ -84,7 +84,7 @@ def render(comparison: Comparison, sweep: SweepFolder | None) -> str:
     )
 
 
-def _rows(comparison: Comparison, home: Path, sweep: SweepFolder | None) -> list[Row]:
+def _rows(comparison: Leaderboard, home: Path, sweep: SweepFolder | None) -> list[Row]:
     trials = {trial.name: trial for trial in sweep.record().trials} if sweep else {}
     standings = decide(sweep).standings if sweep else []
     beaten = {name for one in standings if one.fate == "stopped" for name in one.trials}

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from launcher.errors import InputError
 from launcher.experiments import comparison, finding, summary
-from launcher.experiments.comparison import LOSS, Comparison
+from launcher.experiments.comparison import LOSS, Leaderboard
 from launcher.runs.sweep import SweepFolder
 
 
-def compare(paths: Sequence[Path], metric: str | None = None) -> Comparison:
+def compare(paths: Sequence[Path], metric: str | None = None) -> Leaderboard:
     """Without a `metric`, the trials of one sweep are ranked by its own."""
     runs = finding.require_runs(paths)
     return comparison.compare(summary.summarize_all(runs), metric or _usual_metric(paths))
