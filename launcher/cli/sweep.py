@@ -72,13 +72,15 @@ def _show_plan(plan: "SweepPlan", brief: bool, json: bool) -> None:
             rungs = ", ".join(map(str, trial.rungs))
             rows.append((trial.name, f"{trial.steps:,}", rungs, f"{own.plan.size.trainable:,}"))
         _table(rows)
+        out.print()
     for warning in plan.warnings:
         warn(warning)
 
 
 def _plan_lines(plan: "SweepPlan") -> Iterator[tuple[str, str]]:
     report, record = plan.report, plan.report.record
-    yield "Sweep", f"{len(record.trials)} trials over {printable(', '.join(record.keys))}"
+    count = f"{len(record.trials)} trial{'s' * (len(record.trials) > 1)}"
+    yield "Sweep", f"{count} over {printable(', '.join(record.keys))}"
     if record.metric:
         best = "highest" if record.higher_is_better else "lowest"
         seeds = any(trial.setting != trial.name for trial in record.trials)
@@ -86,7 +88,7 @@ def _plan_lines(plan: "SweepPlan") -> Iterator[tuple[str, str]]:
     if record.rungs:
         sizes = ", then ".join(map(str, rounds.sizes(record)))
         steps = f"about {report.steps:,} of the full grid's {report.full_steps:,} steps"
-        yield "Halving", f"{sizes} trials: {steps}"
+        yield "Halving", f"trials in each round: {sizes}; {steps}"
     if plan.layout:
         yield "Jobs", plan.layout.summary
 

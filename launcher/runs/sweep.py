@@ -114,8 +114,9 @@ class SweepFolder:
         return [self.trial(trial.name) for trial in self.record().trials]
 
     def winner(self) -> RunFolder | None:
-        """The trial that `best` links to. A copy that followed links has a folder there instead."""
-        return self.trial(self.best.readlink().name) if self.best.is_symlink() else None
+        """The trial that `best` links to. Any other link, or a folder there, is the user's."""
+        target = self.best.readlink() if self.best.is_symlink() else Path()
+        return self.trial(target.name) if target.parent == Path(self.trials.name) else None
 
     def link_best(self, name: str | None) -> None:
         """The link is relative, so that the folder can be moved."""
@@ -124,7 +125,7 @@ class SweepFolder:
             partial.unlink(missing_ok=True)
             partial.symlink_to(Path(self.trials.name, name))
             partial.replace(self.best)
-        elif self.best.is_symlink():
+        elif self.winner():
             self.best.unlink()
 
     def submitting(self) -> AbstractContextManager[None]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from launcher import plugins
+from launcher.checks.shared import Shared
 from launcher.config.layers import ConfigSource, Override
 from launcher.config.loading import Loaded, load
 from launcher.config.schema import Config
@@ -45,14 +46,15 @@ def _for_its_folder(source: ConfigSource, overrides: Sequence[Override], restart
     return loaded if restart else as_begun(loaded, RunFolder(output))
 
 
-def with_all_plugins(loaded: Loaded) -> Loaded:
+def with_all_plugins(loaded: Loaded, shared: Shared | None = None) -> Loaded:
     """`load` leaves out those whose module may be installed only behind `slurm.python`."""
-    config, found = loaded.config, {}
+    config, shared, found = loaded.config, shared or Shared(), {}
     for key, reference in config.unpinned.items():
         from launcher.cluster import prefix
 
         work = partial(_pinned, f"{loaded.place(key)}: {key}", reference)
-        found[key] = prefix.call(config.slurm, work, f"looking for {reference}", {})
+        find = partial(prefix.call, config.slurm, work, f"looking for {reference}", {})
+        found[key] = shared.once("plugin", reference, find)
     return replace(loaded, config=config.with_plugins(found)) if found else loaded
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from launcher import forked
 from launcher.config.fields import format_size
 from launcher.errors import InputError
+from launcher.runs import stored
 from launcher.runs.plan import Plan
 from launcher.runs.sweep import SweepRecord, Trial
 from launcher.stages import claim
@@ -84,9 +85,9 @@ def _of_a_sibling(trial: LoadedTrial, plans: list[Plan | None]) -> Plan | None:
 def _record(sweep: LoadedSweep, reports: list["CheckReport"], restart: bool) -> SweepRecord:
     from launcher.data.batches import total_steps
 
-    halving, before = sweep.swept.settings.halving, claiming.earlier_record(sweep, restart)
+    before = None if restart else stored.read(sweep.folder.record_file, SweepRecord)
     record = SweepRecord(keys=sweep.keys, trials=[], examples=before.examples if before else {})
-    if halving:
+    if halving := sweep.swept.settings.halving:
         record.rungs, record.factor = halving.rungs, halving.factor
     for trial, report in zip(sweep.trials, reports, strict=True):
         train = trial.loaded.config.train

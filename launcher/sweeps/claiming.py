@@ -28,10 +28,6 @@ if TYPE_CHECKING:
 _WAITS = "its sweep has not given it a turn"
 
 
-def earlier_record(sweep: LoadedSweep, restart: bool) -> SweepRecord | None:
-    return None if restart else stored.read(sweep.folder.record_file, SweepRecord)
-
-
 def refuse_conflicts(sweep: LoadedSweep, report: "SweepReport | None", restart: bool) -> None:
     """Raise what the folder has against this config."""
     folder = sweep.folder
@@ -46,14 +42,20 @@ def refuse_conflicts(sweep: LoadedSweep, report: "SweepReport | None", restart: 
         except InputError as error:
             problems[trial.name] = error.problems
     stop_if_any(problems, len(sweep.trials))
-    halving, before = sweep.swept.settings.halving, earlier_record(sweep, restart)
-    moved = halving and before and not set(halving.rungs) <= set(before.rungs)
-    if moved and any(trial.run.saved_step() or trial.run.result.exists() for trial in sweep.trials):
-        raise InputError(
-            f"{sweep.swept.place('sweep.halving')}: sweep.halving: the trials in {folder.path} "
-            "have trained without these rungs, and were not measured there. Undo it, choose "
-            "another output, or give --restart, which sets that sweep aside and deletes nothing."
-        )
+    if report and not restart:
+        _refuse_missed_rungs(sweep, report.record)
+
+
+def _refuse_missed_rungs(sweep: LoadedSweep, record: SweepRecord) -> None:
+    for trial in record.trials:
+        for step in trial.rungs:
+            if scores.at(sweep.folder, trial, step, record.metric) == "unscored":
+                raise InputError(
+                    f"{sweep.swept.place('sweep.halving')}: sweep.halving: has a rung at step "
+                    f"{step}, which the trial {trial.name} has passed without being measured. "
+                    "Undo it, choose another output, or give --restart, which sets that sweep "
+                    "aside and deletes nothing."
+                )
 
 
 def _refuse_other_content(folder: SweepFolder, output: str) -> None:
@@ -67,7 +69,7 @@ def _refuse_other_content(folder: SweepFolder, output: str) -> None:
     if not folder.exists():
         inside = (p for own in (folder.logs, folder.state) for p in own.glob("*"))
         taken += (p for p in inside if p.name != stored.SPARE and not p.match(atomic.PARTIAL))
-    if os.path.lexists(folder.best) and not (folder.exists() and folder.winner()):
+    if os.path.lexists(folder.best) and not folder.winner():
         taken.append(folder.best)
     if taken:
         names = ", ".join(str(path.relative_to(folder.path)) for path in taken[:5])

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from launcher.checks.shared import Shared
 from launcher.config.axes import Point
 from launcher.config.layers import ConfigSource, Override
 from launcher.config.loading import Loaded, Swept, load, load_sweep, overrides_of
@@ -52,10 +53,10 @@ def load_trials(
             "--extend: a sweep compares its trials at one length. To train its winner further, "
             "give --extend with best/config.yaml of the sweep's folder."
         )
-    trials, problems = [], {}
+    trials, problems, shared = [], {}, Shared()
     for point in swept.points:
         try:
-            loaded = with_all_plugins(load(source, [*overrides, *overrides_of(point)]))
+            loaded = with_all_plugins(load(source, [*overrides, *overrides_of(point)]), shared)
         except InputError as error:
             problems[point.name] = error.problems
         else:

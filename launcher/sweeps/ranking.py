@@ -54,6 +54,8 @@ def choose(sweep: LoadedSweep, reports: list[CheckReport], record: SweepRecord) 
         return
     problem += ", so their losses cannot be compared"
     advice = "To rank them all the same, name a metric, as in sweep.metric: loss."
+    if key in ("data.train", "data.max_rows") and sweep.trials[0].loaded.config.data.eval_size:
+        advice = "Give them the same held-out rows with data.eval, in place of data.eval_size."
     if record.rungs:
         where = place("sweep.halving")
         raise InputError(f"{problem}, as sweep.halving ({where}) needs. {advice}")

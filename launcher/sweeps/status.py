@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from launcher.runs import metrics
+from launcher.runs import length, metrics
 from launcher.runs.folder import RunFolder
 from launcher.runs.records import State
 from launcher.runs.sweep import SweepFolder, SweepRecord, Trial
@@ -101,11 +101,15 @@ def sweep_status(sweep: SweepFolder, survey: JobSurvey | None = None) -> SweepSt
         ],
         warnings=warnings,
     )
-    if decision.winner and sweep.winner() == sweep.trial(decision.winner):
-        _add_winner(now, sweep.trial(decision.winner), active, survey)
+    # An extended trial's result no longer says how it stood, so the link has the last word.
+    extended = [run.path.name for run in sweep.runs() if length.extension(run)]
+    now.warnings += (f"The trial {name} was extended beyond the others." for name in extended)
+    if (winner := sweep.winner()) and (extended or winner.path.name == decision.winner):
+        _add_winner(now, winner, active, survey)
     elif not active:
         _add_ending(now, sweep, decision)
-    if failed := [trial.name for trial in trials if trial.state == "failed"]:
+    failed = [trial.name for trial in trials if trial.state == "failed"]
+    if failed and not decision.failed:
         now.warnings.append(f"{len(failed)} of {len(trials)} trials failed, such as {failed[0]}.")
     return now
 
@@ -147,12 +151,14 @@ def _trial(
     active: bool,
     survey: JobSurvey,
 ) -> TrialStatus:
-    run, state, reason = sweep.trial(trial.name), "stopped", None
+    run, state, reason, steps = sweep.trial(trial.name), "stopped", None, trial.steps
     if run.exists():
         own = status(run, survey=survey)
-        state, reason = own.state, own.error or own.reason
+        state, reason, steps = own.state, own.error or own.reason, own.steps or steps
     score = scores.at(sweep, trial, trial.step_at(standing.rung), record.metric)
-    if state == "stopped" and standing.fate == "stopped":
+    if (failure := scores.failure(run)) and failure.is_divergence:
+        reason = "diverged"
+    elif state == "stopped" and standing.fate == "stopped":
         reason = f"lost at rung {standing.rung + 1}"
     elif state == "stopped" and active and standing.fate != "failed":
         state, reason = (
@@ -168,6 +174,6 @@ def _trial(
         state=state,
         reason=reason,
         step=metrics.progress(run.metrics).step,
-        steps=trial.steps,
+        steps=steps,
         score=score if isinstance(score, float) else None,
     )

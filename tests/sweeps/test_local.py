@@ -10,6 +10,7 @@ import pytest
 import launcher
 from launcher.checks import dry_run, plan
 from launcher.errors import InputError
+from launcher.runs.sweep import SweepFolder
 from launcher.sweeps import checking
 from launcher.sweeps.loading import load_trials
 from tests.driver import Run
@@ -39,6 +40,7 @@ def test_halving_finds_the_winner_and_goes_on_with_added_values(tmp_path, llama)
     now = run.submit()
     assert [state for state, _ in standing(now).values()] == ["completed", "stopped", "failed"]
     assert (standing(now)[1e-3][1], standing(now)[1e-5][1]) == (6, 3)
+    assert [one["reason"] for one in now["trials"][1:]] == ["lost at rung 1", "diverged"]
     assert (run.path / "best").readlink() == Path("trials/learning_rate-0.001")
     assert list(trials.glob("*/merged")) == [Path(now["merged"])]
     assert len(list(tmp_path.glob("cache/[0-9a-f]*/"))) == 1
@@ -57,7 +59,10 @@ def test_halving_finds_the_winner_and_goes_on_with_added_values(tmp_path, llama)
     run.submit("sweep=null", f"{RATE}=1e-5", "output=single", "merge=false")
     assert weights(loser) == weights(tmp_path / "single")
     assert run.status()["best"] == now["best"]
-    assert "train.batch_size: was 6" in run.cli("submit", run.config, "train.batch_size=4", code=2)
+    with pytest.raises(InputError, match=r"train\.batch_size: was 6"):
+        checked(run, "train.batch_size=4")
+    with pytest.raises(InputError, match=r"rung at step 1, which .* has passed"):
+        checked(run, "sweep.halving.rungs=[0.2, 0.5]")
 
 
 @pytest.mark.ranks
@@ -74,6 +79,12 @@ def test_an_interrupted_sweep_goes_on_and_ranks_by_the_mean_of_its_seeds(tmp_pat
     assert len(set(losses.values())) == 2
     assert f"{fmean(losses.values()):.4f} ± {stdev(losses.values()):.4f}" in said
     assert launcher.Run(run.path) == min(losses, key=losses.get)
+
+    other = max(losses, key=losses.get)
+    run.cli("submit", other.path / "config.yaml", "--extend", "train.steps=9")
+    now = launcher.Sweep(run.path).status()
+    assert other.status().eval_loss < min(losses.values())
+    assert (now.state, Path(now.best)) == ("completed", min(losses, key=losses.get).path)
 
 
 def test_trials_share_what_their_checks_find(tmp_path, llama, monkeypatch):
@@ -132,4 +143,16 @@ def test_a_users_file_in_the_folder_is_left_alone(tmp_path, llama, name):
     (run.path / name).parent.mkdir(parents=True)
     (run.path / name).write_text("mine")
     with pytest.raises(InputError, match=f"holds {name}"):
+        checked(run)
+
+
+def test_only_the_sweeps_own_link_counts_as_its_best(tmp_path, llama):
+    run = Run(tmp_path, llama, sweep={"grid": {RATE: [1e-4]}})
+    folder = SweepFolder(run.path)
+    folder.state.mkdir(parents=True)
+    folder.link_best("learning_rate-0.0001")
+    folder.store(checked(run).record)  # The link alone, as after a lost record, is no obstacle.
+    folder.best.unlink()
+    folder.best.symlink_to(llama)
+    with pytest.raises(InputError, match="holds best"):
         checked(run)
