@@ -7,14 +7,14 @@ from launcher.errors import InputError
 from launcher.starter.draft import Draft
 from launcher.starter.peers import axolotl, llamafactory
 from launcher.starter.peers.experiment import Experiment
-from launcher.starter.peers.settings import Settings
+from launcher.starter.peers.settings import PeerConfig
 
 _TRANSLATIONS = {"axolotl": axolotl.translate, "LLaMA-Factory": llamafactory.translate}
 
 
 def imported(file: Path, gpus: int | None, folder: Path) -> Draft:
     """The same experiment, for a file in `folder`. `gpus` is how many the config was run on."""
-    theirs = Settings.read(file)
+    theirs = PeerConfig.read(file)
     peer = peers.written_for(theirs.values)
     if peer == "TRL":
         raise InputError(f"{peers.redirection(theirs.values, str(file))} It cannot be imported.")

@@ -5,7 +5,7 @@ import os
 from launcher.starter.peers import datasets, trainer
 from launcher.starter.peers.datasets import Dataset
 from launcher.starter.peers.experiment import Experiment
-from launcher.starter.peers.settings import Reasons, Settings
+from launcher.starter.peers.settings import PeerConfig, Reasons
 
 _TEMPLATES = {
     "alpaca": "alpaca",
@@ -113,7 +113,7 @@ def _listed(run: Experiment, key: str, split: str) -> list[Dataset]:
     return found
 
 
-def _source(run: Experiment, theirs: Settings, file: str, split: str) -> Dataset:
+def _source(run: Experiment, theirs: PeerConfig, file: str, split: str) -> Dataset:
     path = theirs.text("path")
     dataset = Dataset(theirs.prefix.rstrip("."), theirs)
     local = run.find(path)
@@ -139,7 +139,7 @@ def _source(run: Experiment, theirs: Settings, file: str, split: str) -> Dataset
     return dataset
 
 
-def _kind(run: Experiment, theirs: Settings, pretraining: bool) -> Dataset:
+def _kind(run: Experiment, theirs: PeerConfig, pretraining: bool) -> Dataset:
     """How its rows are read, from its `type` and its fields."""
     kind = Dataset("")
     if isinstance(theirs.get("type"), dict):
@@ -184,7 +184,7 @@ def _kind(run: Experiment, theirs: Settings, pretraining: bool) -> Dataset:
     return kind
 
 
-def _fields(theirs: Settings, kind: Dataset) -> None:
+def _fields(theirs: PeerConfig, kind: Dataset) -> None:
     for key in filter(theirs.has, _FIELDS):
         kind.columns[_FIELDS[key]], kind.usual = theirs.text(key), False
         theirs.carry("the source's columns", key)
@@ -192,7 +192,7 @@ def _fields(theirs: Settings, kind: Dataset) -> None:
         kind.implied = ("tools", "system")
 
 
-def _turns(theirs: Settings) -> None:
+def _turns(theirs: PeerConfig) -> None:
     keys = ("message_property_mappings", "message_field_role", "message_field_content", "roles")
     fields, roles = theirs.get(keys[0], {}), theirs.get("roles", {})
     known = isinstance(fields, dict) and isinstance(roles, dict)

@@ -14,7 +14,7 @@ from launcher.data.turns import speakers
 from launcher.errors import InputError
 from launcher.starter.draft import path_from
 from launcher.starter.peers.experiment import Experiment
-from launcher.starter.peers.settings import Settings
+from launcher.starter.peers.settings import PeerConfig
 
 RENAME = (
     "The launcher does not know these names of roles or fields. Rename them with data.transform."
@@ -27,7 +27,7 @@ _READ_UNASKED = ("input", "context", "system", "system_prompt", "history", "tool
 @dataclass
 class Dataset:
     name: str
-    theirs: Settings | None = None
+    theirs: PeerConfig | None = None
     path: str | None = None
     """As the new config names it. None if it is not known."""
     local: Path | None = None

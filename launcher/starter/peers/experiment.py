@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from launcher.config.schema import Config
 from launcher.starter.draft import Line, path_from
-from launcher.starter.peers.settings import Settings, hidden
+from launcher.starter.peers.settings import PeerConfig, hidden
 
 _ORDER = ("asks", *Config.model_fields)
 _PARENTS = 4
@@ -20,7 +20,7 @@ _PARENTS = 4
 @dataclass
 class Experiment:
     peer: str
-    theirs: Settings
+    theirs: PeerConfig
     file: Path
     folder: Path
     """Of the file to be written."""
@@ -30,7 +30,7 @@ class Experiment:
     _asks: dict[str, str] = field(default_factory=dict)
 
     def put(
-        self, key: str, value: Any, *sources: str, of: Settings | None = None, comment: str = ""
+        self, key: str, value: Any, *sources: str, of: PeerConfig | None = None, comment: str = ""
     ) -> None:
         """Write a line that stands for these keys of theirs, or for their default."""
         of = of or self.theirs
@@ -63,7 +63,7 @@ class Experiment:
         if key not in ("output", "model.name", "data.train"):  # The schema requires these.
             self._asks.setdefault(key, "a value on the line that is marked TODO")
 
-    def lack(self, key: str, feature: str, *sources: str, of: Settings | None = None) -> None:
+    def lack(self, key: str, feature: str, *sources: str, of: PeerConfig | None = None) -> None:
         """Without this feature it is another experiment, which only the user may choose."""
         feature = hidden(feature)
         (of or self.theirs).lose(f"The launcher lacks {feature}.", *sources)

@@ -6,7 +6,7 @@ import re
 from launcher.errors import InputError
 from launcher.starter.peers import batch, datasets, llamafactory_data, trainer
 from launcher.starter.peers.experiment import Experiment
-from launcher.starter.peers.settings import Reasons, Settings
+from launcher.starter.peers.settings import PeerConfig, Reasons
 
 _NEEDLESS: Reasons = {
     "Rows are tokenized once, into the launcher's own cache.": (
@@ -174,7 +174,7 @@ def _refuse_untrained(run: Experiment) -> None:
     )
 
 
-def _quantization(run: Experiment, of: Settings, method: str) -> None:
+def _quantization(run: Experiment, of: PeerConfig, method: str) -> None:
     keys = ("quantization_bit", method, "quantization_type", "double_quantization")
     bits, name = of.count(keys[0]), of.word(method, "bnb")
     if not bits:
@@ -288,7 +288,7 @@ def _adapter(run: Experiment) -> None:
     theirs.needless(said, *theirs.matching(settings))
 
 
-def _initial_adapter(run: Experiment, of: Settings) -> bool:
+def _initial_adapter(run: Experiment, of: PeerConfig) -> bool:
     """Whether an adapter is trained further. They merge all others into the base first."""
     key = "adapter_name_or_path"
     names = of.names(key)

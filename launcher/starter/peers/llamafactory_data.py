@@ -9,7 +9,7 @@ from launcher.errors import InputError, did_you_mean
 from launcher.starter.peers import datasets, trainer
 from launcher.starter.peers.datasets import Dataset
 from launcher.starter.peers.experiment import Experiment
-from launcher.starter.peers.settings import Settings
+from launcher.starter.peers.settings import PeerConfig
 
 _INFO = "dataset_info.json"
 _PARTS = {"query": "input", "response": "completion"}
@@ -77,7 +77,7 @@ def _read(file: Path) -> dict[str, Any]:
     return info
 
 
-def _dataset(run: Experiment, name: str, entry: Settings, folder: Path, stage: str) -> Dataset:
+def _dataset(run: Experiment, name: str, entry: PeerConfig, folder: Path, stage: str) -> Dataset:
     dataset = Dataset(name, entry, plain=stage == "pt")
     others = ("ms_hub_url", "om_hub_url", "script_url", "cloud_file_name")
     if entry.has("hf_hub_url"):
@@ -109,13 +109,13 @@ def _dataset(run: Experiment, name: str, entry: Settings, folder: Path, stage: s
     return dataset
 
 
-def _limit(dataset: Dataset, entry: Settings, key: str) -> None:
+def _limit(dataset: Dataset, entry: PeerConfig, key: str) -> None:
     if count := entry.count(key):
         dataset.options["split"] = f"{dataset.options.get('split', 'train')}[:{count}]"
         entry.lose("This many rows are taken from the start, and not drawn at random.", key)
 
 
-def _columns(dataset: Dataset, entry: Settings, stage: str) -> None:
+def _columns(dataset: Dataset, entry: PeerConfig, stage: str) -> None:
     columns = entry.section("columns")
     is_alpaca = entry.word("formatting", "alpaca") == "alpaca"
     # An entry that names any column reads no others.
@@ -145,7 +145,7 @@ def translate_v1(run: Experiment) -> list[Dataset]:
         if not name.endswith((".yaml", ".yml")):
             listed[key] = [Dataset(name, path=run.located(name), local=run.find(name))] * bool(name)
         elif file := run.find(name):
-            entries = Settings.read(file).values.items()
+            entries = PeerConfig.read(file).values.items()
             inner = [run.theirs.inner(key, values, f"{key}.{one}") for one, values in entries]
             listed[key] = [_dataset_v1(run, entry) for entry in inner]
         else:
@@ -155,7 +155,7 @@ def translate_v1(run: Experiment) -> list[Dataset]:
     return listed["train_dataset"]
 
 
-def _dataset_v1(run: Experiment, entry: Settings) -> Dataset:
+def _dataset_v1(run: Experiment, entry: PeerConfig) -> Dataset:
     path = entry.text("path")
     dataset = Dataset(entry.prefix.rstrip("."), entry)
     if entry.word("source") == "ms_hub" or "://" in path:

@@ -22,7 +22,7 @@ _UNKNOWN = "The importer does not know this key."
 
 
 @dataclass
-class Settings:
+class PeerConfig:
     """One mapping of a file. An empty value counts as left out, as it does for the peers."""
 
     values: dict[str, Any]
@@ -30,10 +30,10 @@ class Settings:
     prefix: str = ""
     places: dict[str, str] = field(default_factory=dict)
     _fates: dict[str, Fate] = field(default_factory=dict)
-    _inner: list[tuple[str, "Settings"]] = field(default_factory=list)
+    _inner: list[tuple[str, "PeerConfig"]] = field(default_factory=list)
 
     @classmethod
-    def read(cls, file: Path) -> "Settings":
+    def read(cls, file: Path) -> "PeerConfig":
         text = tree.read_text(file)
         root = tree.parse(text, str(file), [])  # It bounds the size, and explains bad syntax.
         try:
@@ -90,16 +90,16 @@ class Settings:
             raise self.error(key, "must be a list of names")
         return [name for item in items if (name := str(item).strip())]
 
-    def section(self, key: str) -> "Settings":
+    def section(self, key: str) -> "PeerConfig":
         """A mapping whose keys are accounted for one by one."""
         return self.inner(key, self.get(key, {}), f"{self.prefix}{key}")
 
-    def inner(self, key: str, values: Any, name: str) -> "Settings":
+    def inner(self, key: str, values: Any, name: str) -> "PeerConfig":
         """Likewise, for a mapping that the key holds or refers to."""
         place = self.places.get(key, self.place)
         if not isinstance(values, dict):
             raise InputError(f"{place}: {name}: must be a mapping of `key: value` lines.")
-        inner = Settings({str(key): value for key, value in values.items()}, place, f"{name}.")
+        inner = PeerConfig({str(key): value for key, value in values.items()}, place, f"{name}.")
         self._inner.append((key, inner))
         return inner
 

@@ -10,7 +10,7 @@ from typing import Any
 from launcher.config import tree
 from launcher.errors import InputError
 from launcher.starter.peers.experiment import Experiment
-from launcher.starter.peers.settings import Reasons, Settings
+from launcher.starter.peers.settings import PeerConfig, Reasons
 
 NO_IMAGES = "The launcher lacks training on images, audio and video, and refuses rows with them."
 
@@ -107,7 +107,7 @@ def precision(run: Experiment, dtypes: dict[str, str]) -> None:
     theirs.needless("model.dtype is bfloat16 by default, where the GPU has it.", *dtypes)
 
 
-def optional(run: Experiment, names: dict[str, str], of: Settings | None = None) -> None:
+def optional(run: Experiment, names: dict[str, str], of: PeerConfig | None = None) -> None:
     """Carry over values as they are, where leaving one out means the same on both sides."""
     of = of or run.theirs
     for key, ours in names.items():
@@ -117,7 +117,7 @@ def optional(run: Experiment, names: dict[str, str], of: Settings | None = None)
             run.put(ours, of.get(key), key, of=of)
 
 
-def targets(run: Experiment, key: str, of: Settings | None = None) -> None:
+def targets(run: Experiment, key: str, of: PeerConfig | None = None) -> None:
     """LLaMA-Factory's form: names with commas between them, or `all`."""
     of = of or run.theirs
     if (names := of.names(key)) in ([], ["all"]):
@@ -279,7 +279,7 @@ def fsdp(run: Experiment, *keys: str, offload: bool = False) -> None:
         run.put("engine.offload", True)
 
 
-def deepspeed(run: Experiment, key: str, of: Settings | None = None) -> None:
+def deepspeed(run: Experiment, key: str, of: PeerConfig | None = None) -> None:
     """The stage and the offloading. The file's tuning does not change the result."""
     of = of or run.theirs
     if not of.has(key):
