@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -59,6 +60,7 @@ class Sweep(Run):
         node = self.cluster.job(job)["NodeList"]
         self.sbatch("--partition=urgent", f"--nodelist={node}", "--exclusive", "--wrap=true")
         self.until(lambda: self.cluster.job(job)["PreemptTime"] != "None", "the preemption")
+        time.sleep(2)  # Its signal follows, and a tiny model might reach the rung before that.
 
     def until(self, condition, what, seconds=600):
         try:
@@ -243,6 +245,22 @@ def test_sweep_stops_without_judging_a_trial_that_was_scancelled(tmp_path, llama
     assert sweep.folder.winner() is None
     assert "so the sweep cannot judge it" in sweep.logs()
     assert sweep.steps_trained() == 2
+
+
+@pytest.mark.slow
+def test_lost_trial_gets_another_turn_and_a_cancelled_one_drops_out(tmp_path, llama, cluster):
+    grid = {"grid": {RATE: [1e-4, 1e-2]}, "halving": {"rungs": [0.5]}, "max_parallel": 1}
+    sweep = Sweep(tmp_path, llama, cluster, steps=4, sweep=grid, slurm={})
+    sweep.hold_at(1)
+    sweep.submit()
+    (first,) = sweep.held(1)
+    slow, fast = sweep.folder.runs()
+    sweep.cli("cancel", fast.path)
+    cluster.kill_processes_of(first)
+    sweep.gate.unlink()
+    sweep.wait_for_jobs()
+    assert sweep.folder.winner() == slow
+    assert (slow.saved_step(), fast.record("train").attempts) == (4, [])
 
 
 @pytest.mark.slow
