@@ -210,9 +210,9 @@ def test_the_configs_name_is_that_of_the_tracked_run(tracked, monkeypatch):
 def test_trials_of_a_sweep_add_their_own_names(tmp_path):
     sweep = SweepFolder(tmp_path)
     run = sweep.trial("r-8")
-    run.state.mkdir(parents=True)
+    run.path.mkdir(parents=True)
     sweep.store(SweepRecord(keys=[], trials=[]))
-    config = {"model": {"name": "m"}, "data": {"train": "t"}}
+    config = {"model": {"name": "m"}, "data": {"train": "t"}, "trackers": {}}
     run.config_file.write_text(yaml.safe_dump(config))
     assert tracker_clients._name(run) == "r-8"
     run.config_file.write_text(yaml.safe_dump(config | {"trackers": {"name": "ranks"}}))
