@@ -129,11 +129,12 @@ def _scored(loop: Loop, rows: _HeldOut, name: Path) -> Scores:
     parts, weights = loop.score(0)
     table = examples.rows
     prompts = table["prompt"].tolist()
+    is_full = examples.lengths.max() >= max_length(rows.config, rows.model)
     return Scores(
         metrics={metric: math.fsum(own) / sum(weights) for metric, own in parts.items()},
         by_prompt={metric: by_prompt(prompts, own, weights) for metric, own in parts.items()},
         rows=table["hash"][row_ends(table)].tolist(),
-        cut=bool(examples.lengths.max() >= max_length(rows.config, rows.model)),
+        cut=bool(is_full) and rows.config.long_rows != "split",
         count=sum(weights),
         higher_is_better=dict(rows.config.task.measured(rows.config)),
     )
