@@ -133,7 +133,7 @@ class Run:
         """Until that attempt has itself done some steps."""
         log = self.path / "logs" / f"train.attempt-{attempt}.rank-0.log"
         self.wait(
-            lambda: log.exists() and log.read_text().count("\nstep ") >= steps,
+            lambda: log.exists() and log.read_text().count("  step ") >= steps,
             f"attempt {attempt} to train",
         )
 

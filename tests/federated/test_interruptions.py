@@ -40,7 +40,7 @@ def test_run_stopped_anywhere_resumes_under_any_engine_and_repeats_no_step(
     assert_same(run, unbroken)
     assert finished and finished.items() < written(run).items()
     printed = capsys.readouterr().out.splitlines()
-    assert len([line for line in printed if line.startswith("step ")]) == 24
+    assert len([line for line in printed if "  step " in line]) == 24
     assert not list(run.checkpoints.iterdir())
 
 

@@ -58,7 +58,7 @@ class _Attempt:
 
     def steps(self):
         log = self.run.path / "logs" / f"train.attempt-{self.number}.rank-0.log"
-        return log.read_text().count("\nstep ") if log.exists() else 0
+        return log.read_text().count("  step ") if log.exists() else 0
 
     def pid(self, rank):
         return self.run.heartbeat(self.number, rank).get("pid")

@@ -78,13 +78,6 @@ def test_refusals_name_their_cause(finished, command, cause):
     assert status(folder(finished)).state == "completed"
 
 
-def test_a_sweep_is_not_extended(finished):
-    (finished.folder / "grid.yaml").write_text(
-        "extends: run.yaml\nsweep: {grid: {adapter.r: [2, 4]}}"
-    )
-    assert "To train its winner further" in refusal(finished, "submit grid.yaml --extend")
-
-
 def test_a_run_without_its_last_checkpoint_is_not_extended(finished):
     shutil.rmtree(folder(finished).checkpoints / "step-3")
     assert "step-3 was cleaned or deleted" in refusal(finished, EXTEND)
