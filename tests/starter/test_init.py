@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from transformers import AutoTokenizer
 
 import launcher
 from launcher.api.workflows import init as workflow
@@ -19,6 +20,7 @@ from launcher.errors import InputError
 from launcher.starter import from_data, survey, writing
 from launcher.starter.slurm_section import slurm_lines
 from tests import tiny
+from tests.safety.commands import launch
 
 PAIRS = [{"prompt": f"Q{n}", "chosen": "a", "rejected": "b"} for n in range(30)]
 QUERIES = [{"query": f"Q{n}", "pos": [f"P{n}"], "neg": [f"N{n}"]} for n in range(30)]
@@ -70,6 +72,19 @@ def test_the_command_writes_a_config_that_passes_check_and_imports_no_torch(tmp_
     with pytest.raises(InputError, match="exists, and is left as it is"):
         launcher.init("my rows #1.jsonl", llama, output="configs/a.yaml")
     assert Path("configs/a.yaml").read_text() == text
+
+
+@pytest.mark.ranks
+def test_a_first_config_trains_and_its_merged_model_keeps_the_data_keys(tmp_path, llama):
+    started([{"text": "a" * 600}, *ANSWERS], llama)
+    keys = ["max_rows=12", "template=vicuna", "system_prompt=Be brief.", "long_rows=split"]
+    words = ["submit", "run.yaml", "train.steps=1", "merge=true", "data.max_length=256"]
+    done = launch(tmp_path, [*words, *(f"data.{key}" for key in [*keys, "cache=cache"])])
+    assert done.code == 0, done
+    tokenizer = AutoTokenizer.from_pretrained("runs/rows/merged")
+    asked = [{"role": "user", "content": "Q"}]
+    prompt = tokenizer.apply_chat_template(asked, tokenize=False, add_generation_prompt=True)
+    assert prompt == "Be brief. USER: Q ASSISTANT:"
 
 
 @pytest.mark.parametrize(
