@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -16,6 +17,9 @@ from safetensors.numpy import load_file
 from tests import tiny
 from tests.safety import commands
 from tests.testbed import wait_until
+
+STEP_LINE = re.compile(r"(?:\n|  )step \d")
+"""The last release wrote no time before it."""
 
 ROOT = Path(__file__).parent.parent
 WITH_LIBRARIES = ("submit", "check", "prepare", "retrain", "merge", "evaluate", "report")
@@ -133,7 +137,7 @@ class Run:
         """Until that attempt has itself done some steps."""
         log = self.path / "logs" / f"train.attempt-{attempt}.rank-0.log"
         self.wait(
-            lambda: log.exists() and log.read_text().count("  step ") >= steps,
+            lambda: log.exists() and len(STEP_LINE.findall(log.read_text())) >= steps,
             f"attempt {attempt} to train",
         )
 

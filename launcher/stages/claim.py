@@ -184,7 +184,12 @@ def _refuse_changes(run: RunFolder, loaded: Loaded, changes: list[str], now: Sta
         "output, or give --restart, which sets that run aside and deletes nothing."
     ]
     is_length = any(extension.key_of(one) in extension.LENGTH for one in changes)
-    if is_length and not (loaded.config.federated or Series.of(run)):
+    if is_length and length.extension(run):
+        advice.append(
+            "The run was extended. Give the length that it has now to resume it, or a greater one "
+            "with --extend."
+        )
+    elif is_length and not (loaded.config.federated or Series.of(run) or SweepFolder.of(run)):
         advice.append(
             "To train it further with the new length, give `submit --extend`. To end it where it "
             "is, use `finish`."

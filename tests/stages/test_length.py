@@ -60,6 +60,7 @@ def test_a_copy_is_extended_and_keeps_its_result_when_killed(finished):
     assert all(new != old for new, old in zip(outputs(run), before, strict=True))
     assert outputs(folder(finished)) == before
     assert "already done" in finished.give(command).err
+    assert "The run was extended" in refusal(finished, "submit run.yaml output=copy")
 
 
 @pytest.mark.parametrize(
