@@ -25,9 +25,9 @@ def init(
     Returns its path, and warns of each line that is marked TODO and each key that is lost.
     Raises InputError if `output` exists.
     """
-    given = (os.fspath(one) if one else None for one in (data, model))
+    rows, name = (os.fspath(one) if one else None for one in (data, model))
     source = Path(from_file).expanduser() if from_file else None
-    work = partial(_init, *given, source, gpus, Path(output))
+    work = partial(_init, rows, name, source, gpus, Path(output))
     return isolated.call(work, "writing the config", PlainReporter(quiet))
 
 

@@ -88,7 +88,7 @@ class Ledger:
             for name, value in left.items()
             if (meaning := meanings.of(parts.get(fold(name), name), value, kind, texts, negatives))
         }
-        said, uses = [], {}
+        said, uses = [], dict[str, str]()
         if options := meanings.options(left, texts) * (kind != "retrieval"):
             said.append(
                 f"the columns {', '.join(options)} hold the question's options, which the model "

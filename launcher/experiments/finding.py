@@ -47,7 +47,7 @@ def require_runs(paths: Iterable[Path]) -> list[RunFolder]:
 def runs_below(folder: Path) -> list[RunFolder]:
     """At any depth, by name. A run that is also behind a link, as `best` is, has its real name."""
     home, seen = folder.resolve(), set[tuple[int, int]]()
-    found, starts = [], deque([folder])
+    found, starts = list[Path](), deque([folder])
     while starts:
         start = starts.popleft()
         # A link to a folder above would bring in runs that are not below this one.

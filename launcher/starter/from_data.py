@@ -52,7 +52,7 @@ def draft(given: str, model_name: str, file: Path) -> Draft:
 
     data = survey.pinned(configured("sft"))
     model, unknown = _model(model_name)
-    task = survey.task_of(data, model and _retriever(model))
+    task = survey.task_of(data, _retriever(model) if model else None)
     settings: dict[str, Any] = {"eval": _with_options(source, other_split)}
     data = survey.with_held_out(configured(task, **settings)) or data
     held_out = [file.path for file in data.files if file.side == "eval"]
@@ -74,7 +74,7 @@ def draft(given: str, model_name: str, file: Path) -> Draft:
         raise InputError(*found.problems[:5] or [f"{source}: has no rows."])
 
     lengths, unknown = _lengths(config, model, data, found, unknown)
-    positions = model and kinds.positions(read_settings(model.path))
+    positions = kinds.positions(read_settings(model.path)) if model else None
     rows = f"{'' if found.whole else 'at least '}{len(found.hashes):,} rows"
     rows = rows.removesuffix("s" * (len(found.hashes) == 1))
     refused = found.problems and (

@@ -151,7 +151,8 @@ def _trial(
     active: bool,
     survey: JobSurvey,
 ) -> TrialStatus:
-    run, state, reason, steps = sweep.trial(trial.name), "stopped", None, trial.steps
+    state: State = "stopped"
+    run, reason, steps = sweep.trial(trial.name), None, trial.steps
     if run.exists():
         own = status(run, survey=survey)
         state, reason, steps = own.state, own.error or own.reason, own.steps or steps

@@ -178,8 +178,8 @@ def _model(run: Experiment) -> None:
     halves = {"bf16": "bfloat16", "bfloat16": "bfloat16", "fp16": "float16", "float16": "float16"}
     trainer.precision(run, halves | {"float32": "float32"})
     bits = {"load_in_4bit": "nf4", "load_in_8bit": "int8"}
-    if (key := next(filter(theirs.on, bits), None)) and theirs.on("adapter"):
-        run.put("model.quantize", bits[key], key)
+    if (chosen := next(filter(theirs.on, bits), None)) and theirs.on("adapter"):
+        run.put("model.quantize", bits[chosen], chosen)
     theirs.needless("It is off, or there is no adapter.", *bits)
     options = theirs.section("bnb_config_kwargs")
     for name, ours in (("bnb_4bit_quant_type", "nf4"), ("bnb_4bit_use_double_quant", True)):
