@@ -5,7 +5,7 @@ import shutil
 from launcher.cli.console import printable
 from launcher.experiments.table import TextTable
 
-_SHORTEST_NOTE = 30
+_SHORTEST_NOTE = 24
 
 
 def show(table: TextTable) -> None:

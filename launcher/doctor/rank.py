@@ -25,9 +25,9 @@ class DoctorRank(Rank):
 
         network.examine(scratch, world, self.attempt)
         with imports.quickly():
-            from launcher.doctor.training import Trial
+            from launcher.doctor.training import TrainingTrial
 
-        Trial(scratch, self.config, world, self.control).examine()
+        TrainingTrial(scratch, self.config, world, self.control).examine()
 
 
 if __name__ == "__main__":

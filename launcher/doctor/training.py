@@ -62,7 +62,7 @@ def compared(name: str, found: reference.Curve, expected: reference.Curve, dtype
     return ok(name, message, **figures)
 
 
-class Trial:
+class TrainingTrial:
     def __init__(self, scratch: Scratch, config: Config, world: World, control: Control) -> None:
         self.scratch, self.world, self.control = scratch, world, control
         train = config.train.model_copy(update={"batch_size": max(8, 2 * world.size)})

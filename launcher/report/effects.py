@@ -19,7 +19,7 @@ _LABELS = 10
 
 
 @dataclass(frozen=True)
-class Point:
+class EffectPoint:
     settings: dict[str, Any]
     value: float | None
     """None for a run that did not get as far as the others. It has no place among them."""
@@ -36,11 +36,11 @@ def in_words(value: Any) -> str:
 
 
 @matplotlib.rc_context(STYLE)
-def effect(title: str, key: str, points: Sequence[Point]) -> Chart:
+def effect(title: str, key: str, points: Sequence[EffectPoint]) -> Chart:
     """Seeds are a mean with its standard deviation. A line joins what differs only in `key`."""
     axes = new_axes(key, height=2.9)
     places, ordered = _lay_out(axes, key, [point.settings.get(key) for point in points])
-    lines: dict[str, dict[float, list[Point]]] = defaultdict(lambda: defaultdict(list))
+    lines: dict[str, dict[float, list[EffectPoint]]] = defaultdict(lambda: defaultdict(list))
     absent: dict[str, Counter[float]] = defaultdict(Counter)
     for point, x in zip(points, places, strict=True):
         if point.value is None:
@@ -68,16 +68,18 @@ def effect(title: str, key: str, points: Sequence[Point]) -> Chart:
 def _lay_out(axes: Axes, key: str, values: list[Any]) -> tuple[list[float], bool]:
     """Each value's place, and whether the axis has an order."""
     if all(finite(value) and not isinstance(value, bool) for value in values):
-        ticks = sorted(set(values))
-        if ticks[0] > 0 and (key.endswith("learning_rate") or ticks[-1] >= 8 * ticks[0]):
+        distinct = sorted(set(values))
+        if distinct[0] > 0 and (key.endswith("learning_rate") or distinct[-1] >= 8 * distinct[0]):
             axes.set_xscale("log")
             axes.minorticks_off()
-        low, high = axes.xaxis.get_transform().transform([ticks[0], ticks[-1]])
+        low, high = axes.xaxis.get_transform().transform([distinct[0], distinct[-1]])
         named: list[float] = []
         last = -float("inf")
-        for tick, place in zip(ticks, axes.xaxis.get_transform().transform(ticks), strict=True):
+        for value, place in zip(
+            distinct, axes.xaxis.get_transform().transform(distinct), strict=True
+        ):
             if place - last >= (high - low) / _LABELS:
-                named.append(tick)
+                named.append(value)
                 last = place
         axes.set_xticks(
             named, [f"{one:.3g}" if isinstance(one, float) else str(one) for one in named]

@@ -14,8 +14,8 @@ from launcher.experiments import table
 from launcher.experiments.comparison import LOSS, ComparedRun, Leaderboard
 from launcher.experiments.settings import SEED, digest
 from launcher.report.charts import Chart, finite
-from launcher.report.effects import Point, effect, in_words
-from launcher.report.overlays import COLOURS, GREY, Curve, overlay
+from launcher.report.effects import EffectPoint, effect, in_words
+from launcher.report.overlays import COLOURS, GREY, OverlaidCurve, overlay
 from launcher.report.templates import template
 from launcher.runs import metrics, pausing
 from launcher.runs.folder import RunFolder
@@ -28,7 +28,7 @@ _MOST_KEYS = 8
 
 
 @dataclass
-class Row:
+class RunRow:
     number: int
     run: ComparedRun
     name: str
@@ -84,7 +84,7 @@ def render(comparison: Leaderboard, sweep: SweepFolder | None) -> str:
     )
 
 
-def _rows(comparison: Leaderboard, home: Path, sweep: SweepFolder | None) -> list[Row]:
+def _rows(comparison: Leaderboard, home: Path, sweep: SweepFolder | None) -> list[RunRow]:
     trials = {trial.name: trial for trial in sweep.record().trials} if sweep else {}
     standings = decide(sweep).standings if sweep else []
     beaten = {name for one in standings if one.fate == "stopped" for name in one.trials}
@@ -97,13 +97,13 @@ def _rows(comparison: Leaderboard, home: Path, sweep: SweepFolder | None) -> lis
         own = (
             {k: run.settings.get(k, v) for k, v in trial.values.items()} if trial else run.settings
         )
-        rows.append(Row(number, run, name, own, trial, fate))
+        rows.append(RunRow(number, run, name, own, trial, fate))
     return rows
 
 
-def _coloured(rows: list[Row]) -> list[tuple[str, str]]:
+def _coloured(rows: list[RunRow]) -> list[tuple[str, str]]:
     """Give the best settings their colours, and return the legend."""
-    alike: dict[str, list[Row]] = {}
+    alike: dict[str, list[RunRow]] = {}
     for row in rows:
         alike.setdefault(row.setting if row.settings else row.name, []).append(row)
     legend = []
@@ -117,11 +117,11 @@ def _coloured(rows: list[Row]) -> list[tuple[str, str]]:
     return legend
 
 
-def _effects(rows: list[Row], keys: list[str], metric: str) -> Iterator[Chart]:
+def _effects(rows: list[RunRow], keys: list[str], metric: str) -> Iterator[Chart]:
     groups = sorted({row.run.group for row in rows if row.run.rank and row.run.group})
     for group in groups:
         points = [
-            Point(
+            EffectPoint(
                 row.settings,
                 row.run.metrics[metric] if row.run.rank else None,
                 row.fate,
@@ -134,7 +134,7 @@ def _effects(rows: list[Row], keys: list[str], metric: str) -> Iterator[Chart]:
         yield from _by_key(title, keys, points)
 
 
-def _rungs(rows: list[Row], record: SweepRecord, metric: str) -> Iterator[Chart]:
+def _rungs(rows: list[RunRow], record: SweepRecord, metric: str) -> Iterator[Chart]:
     """At a rung, the trials that were stopped there can be compared with those that went on."""
     for rung, share in enumerate(record.rungs):
         points = []
@@ -144,14 +144,14 @@ def _rungs(rows: list[Row], record: SweepRecord, metric: str) -> Iterator[Chart]
             step = row.trial.step_at(rung)
             found = (line.get(metric) for line in row.lines if line["step"] == step)
             points.append(
-                Point(row.settings, next(filter(finite, found), None), row.fate, row.colour)
+                EffectPoint(row.settings, next(filter(finite, found), None), row.fate, row.colour)
             )
         if any(point.value is not None for point in points):
             title = f"Held-out {metric[5:]} at rung {rung + 1} ({share:.0%} of the steps)"
             yield from _by_key(title, record.keys, points)
 
 
-def _by_key(title: str, keys: list[str], points: list[Point]) -> Iterator[Chart]:
+def _by_key(title: str, keys: list[str], points: list[EffectPoint]) -> Iterator[Chart]:
     varied = [
         key
         for key in keys
@@ -161,7 +161,7 @@ def _by_key(title: str, keys: list[str], points: list[Point]) -> Iterator[Chart]
         yield effect(f"{title}, by {key.rpartition('.')[2]}", key, points)
 
 
-def _curves(rows: list[Row], by_tokens: bool) -> Iterator[Chart]:
+def _curves(rows: list[RunRow], by_tokens: bool) -> Iterator[Chart]:
     """With other batch sizes, a step is not the same amount of training."""
     names = (name for row in rows for line in row.lines for name in metrics.held_out(line))
     wanted = {name: f"Held-out {name[5:]}" for name in names}
@@ -174,11 +174,11 @@ def _curves(rows: list[Row], by_tokens: bool) -> Iterator[Chart]:
             if tokens:
                 points = [(tokens[step], value) for step, value in points if step in tokens]
             if points:
-                curves.append(Curve(row.number, row.name, row.colour, row.fate, points))
+                curves.append(OverlaidCurve(row.number, row.name, row.colour, row.fate, points))
         if curves:
             yield overlay(title, "tokens" if by_tokens else "step", curves, key == "learning_rate")
 
 
-def _tokens_by_step(row: Row) -> dict[int, int]:
+def _tokens_by_step(row: RunRow) -> dict[int, int]:
     steps = {0: 0} | {line["step"]: line["tokens"] for line in row.lines if "tokens" in line}
     return dict(zip(steps, accumulate(steps.values()), strict=True))

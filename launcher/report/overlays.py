@@ -19,7 +19,7 @@ _POINTS = 8000
 
 
 @dataclass(frozen=True)
-class Curve:
+class OverlaidCurve:
     number: int
     """Its run's row in the table."""
     name: str
@@ -29,7 +29,7 @@ class Curve:
 
 
 @matplotlib.rc_context(STYLE)
-def overlay(title: str, unit: str, curves: Sequence[Curve], rates: bool = False) -> Chart:
+def overlay(title: str, unit: str, curves: Sequence[OverlaidCurve], rates: bool = False) -> Chart:
     """The first curves are drawn on top."""
     axes, most = new_axes(unit, height=2.9), min(_POINTS // len(curves), 400)
     for curve in reversed(curves):
@@ -75,7 +75,7 @@ def scale_to(axes: Axes, values: Sequence[float]) -> bool:
     return True
 
 
-def _named(chart: Chart, curves: Sequence[Curve]) -> Chart:
+def _named(chart: Chart, curves: Sequence[OverlaidCurve]) -> Chart:
     """A curve tells its run's name under the pointer, and the page's style can find it."""
     names = {curve.number: escape(curve.name) for curve in curves}
     svg = re.sub(

@@ -20,7 +20,7 @@ from launcher.errors import InputError
 from launcher.runs.plan import PinnedData
 from launcher.starter import survey
 from launcher.starter.draft import Draft, Line, path_from
-from launcher.starter.survey import Lengths, Survey
+from launcher.starter.survey import Lengths, RowSurvey
 
 _TASKS = {
     "sft": "supervised fine-tuning",
@@ -206,7 +206,7 @@ def _has_blank(value: Any) -> bool:
     return isinstance(value, dict) and "NAME" in value.values()
 
 
-def _split(found: Survey) -> list[Line]:
+def _split(found: RowSurvey) -> list[Line]:
     """A tenth of few rows and a twentieth of many, but no more than an evaluation needs."""
     count = len(found.hashes)
     size = min(max(min(count // 10, 50), count // 20), 1000)
@@ -228,7 +228,7 @@ def _held_out(hashes: Counter[int], size: int) -> int:
 
 
 def _lengths(
-    config: Config, model: PinnedModel | None, data: PinnedData, found: Survey, unknown: str
+    config: Config, model: PinnedModel | None, data: PinnedData, found: RowSurvey, unknown: str
 ) -> tuple[Lengths, str]:
     """And why they are a guess, if they are."""
     if model and install.missing(("transformers",)):
@@ -242,7 +242,7 @@ def _lengths(
 
 
 def _length_lines(
-    config: Config, found: Survey, lengths: Lengths, positions: int | None, is_guess: bool
+    config: Config, found: RowSurvey, lengths: Lengths, positions: int | None, is_guess: bool
 ) -> list[Line]:
     if not found.rows:
         return []

@@ -32,7 +32,7 @@ _CHARACTERS_A_TOKEN = 3
 
 
 @dataclass
-class Survey:
+class RowSurvey:
     whole: bool = True
     """Whether every row was read."""
     hashes: list[tuple[int, int]] = field(default_factory=list)
@@ -100,8 +100,8 @@ def task_of(data: PinnedData, retriever: str | None) -> str:
     return "sft"
 
 
-def of(config: Config, data: PinnedData) -> Survey:
-    found, serial, kept = Survey(), count(), 0
+def of(config: Config, data: PinnedData) -> RowSurvey:
+    found, serial, kept = RowSurvey(), count(), 0
     for number, reader, record in _sample(config, data, found):
         file = data.files[number]
         try:
@@ -124,7 +124,7 @@ def of(config: Config, data: PinnedData) -> Survey:
 
 
 def _sample(
-    config: Config, data: PinnedData, found: Survey
+    config: Config, data: PinnedData, found: RowSurvey
 ) -> Iterator[tuple[int, Reader, Record]]:
     for side in ("train", "eval"):
         size, seen = 0, 0
@@ -152,11 +152,11 @@ def _size(row: Any) -> int:
     return len(row.encode(errors="replace"))
 
 
-def guessed(found: Survey) -> Lengths:
+def guessed(found: RowSurvey) -> Lengths:
     return Lengths(max((size for size, *_ in found.largest), default=0) // _CHARACTERS_A_TOKEN)
 
 
-def measured(config: Config, model: PinnedModel, data: PinnedData, found: Survey) -> Lengths:
+def measured(config: Config, model: PinnedModel, data: PinnedData, found: RowSurvey) -> Lengths:
     """As training would tokenize the largest rows. Adds those that it refuses to `problems`."""
     cutting = config.data.model_copy(update={"long_rows": "truncate"})
     encoder = encoder_for(config.model_copy(update={"data": cutting}), model, data)

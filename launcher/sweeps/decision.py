@@ -41,7 +41,7 @@ class Standing:
 
 
 @dataclass(frozen=True)
-class Decision:
+class RungDecision:
     rung: int
     """The one that the due trials run to, from 0. The end is the rung after the last."""
     due: list[Due] = field(default_factory=list)
@@ -59,7 +59,7 @@ Scorer = Callable[[str, int], Score]
 """A trial's score at a rung."""
 
 
-def decide(sweep: SweepFolder, record: SweepRecord | None = None) -> Decision:
+def decide(sweep: SweepFolder, record: SweepRecord | None = None) -> RungDecision:
     """It writes nothing, and does not ask Slurm. `record` is one that is not stored yet."""
     record = record or sweep.record()
     trials = {trial.name: trial for trial in record.trials}
@@ -72,7 +72,7 @@ def decide(sweep: SweepFolder, record: SweepRecord | None = None) -> Decision:
     return replay(record, score)
 
 
-def replay(record: SweepRecord, score: Scorer) -> Decision:
+def replay(record: SweepRecord, score: Scorer) -> RungDecision:
     settings: dict[str, list[Trial]] = {}
     for trial in record.trials:
         settings.setdefault(trial.setting, []).append(trial)
@@ -94,7 +94,7 @@ def replay(record: SweepRecord, score: Scorer) -> Decision:
         if waited_for := [one for one in alive if one.fate == "due"]:
             trials = (trial for one in waited_for for trial in settings[one.setting])
             due = [Due(t.name, t.step_at(rung)) for t in trials if score(t.name, rung) == "due"]
-            return Decision(rung, due, None, sorted(standings.values(), key=order))
+            return RungDecision(rung, due, None, sorted(standings.values(), key=order))
         if not alive:  # Those that they had beaten get their turn.
             struck.update(entrants)
             entrants, rung = [name for name in settings if name not in struck], 0
@@ -109,8 +109,8 @@ def replay(record: SweepRecord, score: Scorer) -> Decision:
             winner = None
             if alive[0].mean is not None:
                 winner = min(alive[0].trials, key=lambda n: (sign * float(score(n, end)), n))
-            return Decision(end, [], winner, sorted(standings.values(), key=order))
-    return Decision(end, [], None, sorted(standings.values(), key=order))
+            return RungDecision(end, [], winner, sorted(standings.values(), key=order))
+    return RungDecision(end, [], None, sorted(standings.values(), key=order))
 
 
 def _standing(trials: list[Trial], rung: int, score: Scorer) -> Standing:

@@ -57,6 +57,6 @@ def why_all_failed(sweep: SweepFolder) -> str:
     runs = sweep.runs()
     run = next(filter(failure, runs), None)
     if not run:
-        return "Every trial was cancelled. Give the same command again to continue."
+        return "Every trial was cancelled. Give the same command again to resume."
     what = "Every trial has failed" if all(map(failure, runs)) else "Every setting has failed"
     return f"{what}, such as {run.path.name}: {failure(run)}"

@@ -11,10 +11,10 @@ from launcher.runs.sweep import SweepFolder, SweepRecord, Trial
 from launcher.stages.status import status
 from launcher.stages.stored_jobs import CannotTell, JobSurvey
 from launcher.sweeps import rounds, scores
-from launcher.sweeps.decision import Decision, Standing, decide
+from launcher.sweeps.decision import RungDecision, Standing, decide
 from launcher.sweeps.slurm import control
 
-_AGAIN = "Give the same command again to continue."
+_AGAIN = "Give the same command again to resume."
 
 
 class TrialStatus(BaseModel):
@@ -129,7 +129,7 @@ def _add_winner(now: SweepStatus, run: RunFolder, active: bool, survey: JobSurve
         now.warnings.append(f"Even in the best trial, {own.worse_than_start}.")
 
 
-def _add_ending(now: SweepStatus, sweep: SweepFolder, decision: Decision) -> None:
+def _add_ending(now: SweepStatus, sweep: SweepFolder, decision: RungDecision) -> None:
     due = {one.name for one in decision.due}
     if decision.failed:
         now.state, now.error = "failed", scores.why_all_failed(sweep)

@@ -10,7 +10,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from launcher.engines.engine import blocks
 from launcher.models.tensors import trainable
 from launcher.models.weights import Weights
+from launcher.runs.plan import Strategy
 from launcher.training import assembly
+from launcher.training.activations import limit_activations
 from launcher.training.checkpoints import TrainState
 from tests import tiny
 from tests.engines.counting import Operations, built, passes_of_a_step
@@ -111,6 +113,11 @@ def test_zero3_fetches_one_layer_ahead_and_no_more(tmp_path):
     assert on_ranks(2, most_layers_gathered, run) == [2, 2]
 
 
+def checkpoint_first(base, layers):
+    choice = Strategy.model_construct(activation_checkpointing=True, recomputed_layers=layers)
+    limit_activations(base, choice, torch.device("cpu"), pytest.fail)
+
+
 def test_a_vision_tower_does_not_count_among_the_checkpointed_layers():
     text = tiny.ARCHITECTURES["llama"] | {"vocab_size": tiny.VOCABULARY}
     vision = {"num_hidden_layers": 3, "hidden_size": 8, "num_attention_heads": 2}
@@ -118,7 +125,7 @@ def test_a_vision_tower_does_not_count_among_the_checkpointed_layers():
         base = AutoModelForCausalLM.from_config(
             AutoConfig.for_model("gemma3", text_config=text, vision_config=vision)
         )
-    assembly._checkpoint_activations(base, 1)
+    checkpoint_first(base, 1)
     layers = base.model.language_model.layers
     assert [layer.gradient_checkpointing for layer in layers] == [True, False]
 
@@ -128,7 +135,7 @@ def with_some_layers_checkpointed(world, run):
         loop, calls = built(world, run), Counter()
         base = loop.task.batcher.model
         if layers != 0:
-            assembly._checkpoint_activations(base, layers)
+            checkpoint_first(base, layers)
         for number, layer in enumerate(blocks(base)):
             layer.mlp.register_forward_pre_hook(lambda *_, number=number: calls.update([number]))
         loop.task.module.train()

@@ -20,6 +20,7 @@ def test_no_file_names_a_task_type():
     named = [
         f"{file}:{node.lineno}"
         for file in (ROOT / "launcher").rglob("*.py")
+        if "starter" not in file.parts  # Its job is to choose one, also from other trainers' words.
         for node in ast.walk(ast.parse(file.read_text()))
         if isinstance(node, ast.Constant) and node.value in BUILT_IN
     ]

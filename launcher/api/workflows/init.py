@@ -15,7 +15,7 @@ from launcher.starter.slurm_section import slurm_lines
 
 
 @dataclass(frozen=True)
-class Written:
+class WrittenConfig:
     path: Path
     text: str
     draft: Draft
@@ -36,7 +36,7 @@ class Written:
 
 def init(
     data: str | None, model: str | None, source: Path | None, gpus: int | None, output: Path
-) -> Written:
+) -> WrittenConfig:
     """From `data` and `model`, or from the `source` that is another trainer's config."""
     if source and (data or model):
         raise InputError("--from: takes the data and the model from its file. Give it alone.")
@@ -60,7 +60,7 @@ def init(
         draft.lines += slurm_lines(gpus)
     text = writing.render(draft)
     writing.write_new(output, text)
-    return Written(output, text, draft)
+    return WrittenConfig(output, text, draft)
 
 
 def _from_data(data: str, model: str, output: Path) -> Draft:

@@ -23,7 +23,7 @@ from launcher.sweeps.status import SweepStatus, is_under_way, sweep_status
 @dataclass(frozen=True)
 class SweepPlan:
     report: SweepReport
-    layout: submission.Layout | None
+    layout: submission.JobLayout | None
     """Its jobs, if it has a `slurm:` section."""
 
     @property
@@ -40,9 +40,9 @@ def check(sweep: LoadedSweep, restart: bool) -> SweepPlan:
     return SweepPlan(report, _layout(sweep, report, sizes))
 
 
-def _layout(sweep: LoadedSweep, report: SweepReport, sizes: list[int]) -> submission.Layout:
+def _layout(sweep: LoadedSweep, report: SweepReport, sizes: list[int]) -> submission.JobLayout:
     pairs = zip(sweep.trials, report.reports, strict=True)
-    trials = [submission.Trial(trial.loaded.config, own) for trial, own in pairs]
+    trials = [submission.CheckedTrial(trial.loaded.config, own) for trial, own in pairs]
     return submission.lay_out(sweep.folder.path, trials, sizes, sweep.swept.settings)
 
 
@@ -81,7 +81,7 @@ def submit(
 
 
 def _queue(
-    sweep: LoadedSweep, report: SweepReport, layout: submission.Layout, reporter: Reporter
+    sweep: LoadedSweep, report: SweepReport, layout: submission.JobLayout, reporter: Reporter
 ) -> None:
     shown = list(layout.warnings)
     # Storing has given failed and cancelled trials another turn.

@@ -28,7 +28,7 @@ def advance(sweep: SweepFolder, chain: Chain, array: int, own: str | None) -> No
         if stuck := _stuck(sweep, chain, due, bool(tasks or here)):
             raise RunError(
                 f"The trial {stuck} has neither come to its rung nor failed by its own fault, so "
-                "the sweep cannot judge it. Give the same command again to continue."
+                "the sweep cannot judge it. Give the same command again to resume."
             )
         runs = rounds.next_round(sweep)
     except RunError:

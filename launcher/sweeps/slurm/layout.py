@@ -26,7 +26,7 @@ _THROTTLE = 16
 
 
 @dataclass(frozen=True)
-class Trial:
+class CheckedTrial:
     config: Config
     report: "CheckReport"
 
@@ -38,7 +38,7 @@ class Round:
 
 
 @dataclass
-class Layout:
+class JobLayout:
     planner: "Planner"
     prepare: JobRequest | None
     rounds: list[Round]
@@ -73,14 +73,14 @@ class Layout:
 @dataclass
 class Planner:
     folder: Path
-    trials: list[Trial]
+    trials: list[CheckedTrial]
     rounds: list[int]
     """How many trials train in each."""
     settings: SweepConfig
     _warnings: list[str] = field(default_factory=list)
     _fitted: dict[tuple[int, bool], JobRequest] = field(default_factory=dict)
 
-    def layout(self, room: int | None = None) -> Layout:
+    def layout(self, room: int | None = None) -> JobLayout:
         """The widest that the user's limit on jobs allows. Without `room`, Slurm is asked."""
         inline = side_jobs.is_inline(self.trials[0].config)
         asked = self.settings.trials_per_job
@@ -100,7 +100,7 @@ class Planner:
                 )
         raise InputError("slurm.qos: You have as many jobs queued as you may. Wait for one to end.")
 
-    def _narrower(self, width: int, inline: bool) -> Iterator[Layout]:
+    def _narrower(self, width: int, inline: bool) -> Iterator[JobLayout]:
         """A task then trains its trials one after another, and at last one task all rounds."""
         for tasks in range(min(math.ceil(max([1, *self.rounds]) / width), self._most_tasks), 0, -1):
             yield self._with(width, tasks, inline)
@@ -108,7 +108,9 @@ class Planner:
                 yield self._with(width, tasks, True)
         yield self._with(width, 1, self._may_be_inline, one_round=True)
 
-    def _with(self, width: int, most_tasks: int, inline: bool, one_round: bool = False) -> Layout:
+    def _with(
+        self, width: int, most_tasks: int, inline: bool, one_round: bool = False
+    ) -> JobLayout:
         sizes = self.rounds or [1] * (inline and bool(self._later))
         rounds = []
         for number, size in enumerate([max(sizes)] if one_round and sizes else sizes, 1):
@@ -120,11 +122,11 @@ class Planner:
             request = self._named(self._for_trials(each, inline), f"round-{number}", tasks)
             rounds.append(Round(replace(request, throttle=throttle), each))
         if inline:
-            return Layout(self, None, rounds, {})
+            return JobLayout(self, None, rounds, {})
         later = {stage: job for stage, job in self._side_jobs.items() if stage != "prepare"}
-        return Layout(self, self._side_jobs.get("prepare"), rounds, later)
+        return JobLayout(self, self._side_jobs.get("prepare"), rounds, later)
 
-    def _warned(self, layout: Layout, *texts: str) -> Layout:
+    def _warned(self, layout: JobLayout, *texts: str) -> JobLayout:
         layout.warnings = list(dict.fromkeys([*self._warnings, *texts]))
         return layout
 

@@ -13,17 +13,19 @@ from launcher.runs.sweep import SweepFolder
 from launcher.stages import stored_jobs
 from launcher.sweeps.slurm import deciding, job
 from launcher.sweeps.slurm.chain import Array, Chain
-from launcher.sweeps.slurm.layout import Layout, Planner, Trial
+from launcher.sweeps.slurm.layout import CheckedTrial, JobLayout, Planner
 
-__all__ = ["Layout", "Trial", "lay_out", "queue", "scripts"]
+__all__ = ["CheckedTrial", "JobLayout", "lay_out", "queue", "scripts"]
 
 
-def lay_out(folder: Path, trials: list[Trial], rounds: list[int], settings: SweepConfig) -> Layout:
+def lay_out(
+    folder: Path, trials: list[CheckedTrial], rounds: list[int], settings: SweepConfig
+) -> JobLayout:
     """It asks Slurm what it would take, and writes nothing."""
     return Planner(folder, trials, rounds, settings).layout()
 
 
-def scripts(layout: Layout) -> dict[str, str]:
+def scripts(layout: JobLayout) -> dict[str, str]:
     found: dict[str, str] = {}
     for name, request in layout.requests.items():
         after = ":".join(f"{one.upper().replace('-', '_')}_JOB_ID" for one in found) or None
@@ -31,7 +33,7 @@ def scripts(layout: Layout) -> dict[str, str]:
     return found
 
 
-def queue(layout: Layout) -> None:
+def queue(layout: JobLayout) -> None:
     """It queues all jobs or none. The caller has stored the sweep, and holds its lock."""
     for request in layout.requests.values():
         admission.require_gpu_build(request.resources)
@@ -47,7 +49,7 @@ def queue(layout: Layout) -> None:
         layout.warnings += [text for text in taken.warnings if text not in layout.warnings]
 
 
-def _queue_and_record(layout: Layout) -> None:
+def _queue_and_record(layout: JobLayout) -> None:
     sweep, wanted = SweepFolder(layout.planner.folder), layout.requests
     if not wanted:
         return
