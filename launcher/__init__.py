@@ -11,9 +11,12 @@ The names in `__all__` are the Python interface. All other modules of the packag
 from importlib import import_module
 
 __all__ = [
+    "ExportResult",
     "InputError",
     "MergeResult",
     "PlanSummary",
+    "PredictionResult",
+    "PushResult",
     "Run",
     "RunError",
     "Sweep",
@@ -23,9 +26,12 @@ __all__ = [
     "compare",
     "evaluate",
     "events",
+    "export",
     "extend",
     "init",
     "merge",
+    "predict",
+    "push",
     "submit",
 ]
 
@@ -34,10 +40,17 @@ if TYPE_CHECKING:
     from launcher import events, extend
     from launcher.api.functions import check, evaluate, merge, submit
     from launcher.api.many_runs import clean, compare
-    from launcher.api.results import MergeResult, PlanSummary
+    from launcher.api.results import (
+        ExportResult,
+        MergeResult,
+        PlanSummary,
+        PredictionResult,
+        PushResult,
+    )
     from launcher.api.run import Run
     from launcher.api.starting import init
     from launcher.api.sweep import Sweep
+    from launcher.api.using import export, predict, push
     from launcher.errors import InputError, RunError
     from launcher.version import __version__
 else:
@@ -45,6 +58,8 @@ else:
     _MODULES = {
         **dict.fromkeys(["check", "evaluate", "merge", "submit"], "api.functions"),
         **dict.fromkeys(["MergeResult", "PlanSummary"], "api.results"),
+        **dict.fromkeys(["ExportResult", "PredictionResult", "PushResult"], "api.results"),
+        **dict.fromkeys(["export", "predict", "push"], "api.using"),
         **dict.fromkeys(["InputError", "RunError"], "errors"),
         **dict.fromkeys(["clean", "compare"], "api.many_runs"),
         "Run": "api.run",

@@ -9,7 +9,7 @@ import pytest
 
 from tests import driver, ranks, simulated, testbed, tiny
 from tests.testbed import apptainer as images
-from tests.testbed import flock
+from tests.testbed import flock, servers
 
 MAX_WORKERS = 8
 SHARED_FIXTURES = ("story", "past")
@@ -156,6 +156,14 @@ def apptainer(_testbed):
     if not shutil.which("micromamba"):
         leave_out("the tests in a container (micromamba, which fetches apptainer, is missing)")
     return images.installed()
+
+
+@pytest.fixture(scope="session")
+def serving_tools():
+    """The variables under which llama.cpp and Ollama are found."""
+    if missing := servers.what_is_missing():
+        leave_out(f"the tests of exports ({missing})")
+    return servers.installed()
 
 
 @pytest.fixture(scope="session")

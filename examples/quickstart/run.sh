@@ -7,5 +7,4 @@ python3 -m venv .venv
 .venv/bin/pip install --quiet torch==2.13.0
 .venv/bin/pip install --quiet --editable '.[test]'
 .venv/bin/python -m launcher submit examples/quickstart/run.yaml
-.venv/bin/python examples/quickstart/ask.py runs/quickstart \
-  "My job needs a GPU. Which partition do I use?"
+.venv/bin/launcher chat runs/quickstart --base "My job needs a GPU. Which partition do I use?"

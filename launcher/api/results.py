@@ -1,4 +1,4 @@
-"""What `launcher.check` and `launcher.merge` return."""
+"""What the functions of `import launcher` return."""
 
 import os
 from dataclasses import dataclass, field
@@ -67,3 +67,42 @@ class MergeResult:
 
     def __fspath__(self) -> str:
         return os.fspath(self.output)
+
+
+@dataclass(frozen=True)
+class PredictionResult:
+    state: Literal["pending", "completed"]
+    output: Path
+    rows: int
+    cut_off: int = 0
+    """How many answers reached their limit."""
+    job: str | None = None
+    """The Slurm job of a pending one."""
+    skipped: bool = False
+    """Whether the same output had been written before."""
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.output)
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    output: Path
+    summary: str = field(repr=False)
+    skipped: bool
+    """Whether the same export had been written before."""
+    report: dict[str, Any] = field(repr=False)
+    """The content of export.json."""
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.output)
+
+
+@dataclass(frozen=True)
+class PushResult:
+    folder: Path
+    repository: str
+    files: list[str]
+    private: bool
+    commit: str | None = None
+    """Its address. A dry run has none."""

@@ -9,6 +9,7 @@ from typing import Any
 from launcher.api import progress
 from launcher.api.reporting import PlainReporter
 from launcher.errors import InputError, RunError, as_run_errors
+from launcher.exporting import report
 from launcher.runs import metrics
 from launcher.runs.sweep import SweepFolder
 from launcher.series.folder import run_at
@@ -54,6 +55,11 @@ class Run:
         """In place of both, the result of a run that trains all weights."""
         is_full = self._folder.result == self._folder.model
         return self._if_written(self._folder.model) if is_full else None
+
+    @property
+    def exports(self) -> dict[str, Path]:
+        """The folders in `export/` by their names, such as `gguf-q8_0`."""
+        return {path.name: path for path in report.folders(self._folder)}
 
     @as_run_errors()
     def status(self) -> Status:

@@ -22,7 +22,7 @@ QUESTION = (
 FIRST_MAX_LENGTH = 1024
 """The first default. It bounds what a bi-encoder is trained on, and not what it reads in use."""
 
-_RERANKER = "reranker_config.json"
+RERANKER = "reranker_config.json"
 _OF_PASSAGES = ("document", "passage", "corpus")
 _OF_THE_FILE = {"__version__", "model_type"}
 """These say what wrote it."""
@@ -116,7 +116,7 @@ class RerankerUsage:
     @classmethod
     def of(cls, config: Config, model: PinnedModel, adapter: Path | None) -> "RerankerUsage":
         """`adapter` is a folder whose files, if it has any, go before the base's."""
-        task, own = _options(config), _files(config, model, adapter, _RERANKER).read(_RERANKER)
+        task, own = _options(config), _files(config, model, adapter, RERANKER).read(RERANKER)
         base = SentenceFiles(model.path, "model.name", model.name)
         asks = kinds.kind(config, model) == "CAUSAL_LM"
         if task.question and not asks:
@@ -139,7 +139,7 @@ class RerankerUsage:
         )
 
     def save(self, folder: Path) -> None:
-        sentence.write(folder / _RERANKER, {"format": 1, **asdict(self)})
+        sentence.write(folder / RERANKER, {"format": 1, **asdict(self)})
 
 
 def _options(config: Config) -> Any:

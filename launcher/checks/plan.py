@@ -30,6 +30,8 @@ from launcher.data.cache import FORMAT, Prepared
 from launcher.data.prepare import Summary, summarize
 from launcher.errors import InputError
 from launcher.evaluation.needs import require_something_to_measure
+from launcher.exporting import needs as export_needs
+from launcher.exporting.stage import is_done as is_exported
 from launcher.federated import checks as federation
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import PinnedData, Plan, Topology
@@ -237,6 +239,9 @@ def _check_inputs(request: Request, problems: Problems, shared: Shared) -> Check
             conflicts = series_rules.gate_conflicts(config, config.task.measured(config))
             problems.add(f"{keys[0]}: {problem}" for keys, problem in conflicts)
         problems.stop_if_any()
+    with problems.gathered():  # Whether the tools are there. They are tried on the model later.
+        if not (config.export and is_exported(RunFolder(config.output), config)):
+            export_needs.check(config, config.export, None, bool(config.slurm))
     if sources.takes_time(config):
         problems.stop_if_any()  # rather than keep them waiting for a download, or for `datasets`
     with problems.gathered():
@@ -271,7 +276,7 @@ def _check_inputs(request: Request, problems: Problems, shared: Shared) -> Check
 
     with imports.quickly():
         needless.import_transformers()
-        from launcher.checks import dry_run, end_token, lineage, skeleton, tokenized, zero
+        from launcher.checks import dry_run, end_token, exports, lineage, skeleton, tokenized, zero
         from launcher.checks.size import counted
         from launcher.models.adapters import peft_config
         from launcher.models.flops import model_flops
@@ -343,6 +348,7 @@ def _check_inputs(request: Request, problems: Problems, shared: Shared) -> Check
         problems.stop_if_any()
         return report
 
+    warnings_of_tools: list[str] = []
     # The weights come last, so that nobody waits for a download only to be refused.
     report = sized()
     with problems.gathered():
@@ -350,6 +356,12 @@ def _check_inputs(request: Request, problems: Problems, shared: Shared) -> Check
             once("weights", partial(hub.pin_base, config, weights=True, earlier=model))
         problems.add(once("stored", lambda: list(base.stored_problems(config, model))))
     problems.stop_if_any()
+    with problems.gathered():
+        if config.export and not (begun and is_exported(RunFolder(config.output), config)):
+            tools = partial(
+                export_needs.check, config, config.export, model.path, bool(config.slurm)
+            )
+            warnings_of_tools = once("converter", tools, site(config))
     with problems.gathered():
         if init_from and not (begun or config.adapter.allow_other_base):
             once("lineage", partial(lineage.require_same_base, init_from, model))
@@ -371,6 +383,10 @@ def _check_inputs(request: Request, problems: Problems, shared: Shared) -> Check
         report = sized()
         report.data.notes.append(_END_TOKEN.format(", ".join(map(str, plan.end_tokens))))
 
+    with problems.gathered():
+        exports.require_servable(config, plan, adapted)
+    problems.stop_if_any()
+    report.warnings += warnings_of_tools
     report.run_time = speed.run_time(
         config, plan.size, model_flops(adapted), summary, report.steps, topology, report.choice
     )
@@ -463,6 +479,7 @@ def output_size(config: Config, plan: Plan, topology: Topology) -> int:
         elif dtype == "auto":
             dtype = stored.get("dtype") or stored.get("torch_dtype") or dtype
         merged = plan.size.parameters * (4 if dtype == "float32" else 2)
+    merged += export_needs.disk(config.export, plan)
     return checkpoints + 4 * (1 + config.adapter.save_bin) * plan.size.trainable + merged
 
 

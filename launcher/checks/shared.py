@@ -45,4 +45,6 @@ def shape(config: Config) -> object:
 
 def site(config: Config) -> object:
     """What decides the jobs and their devices."""
-    return config.model_dump(mode="json", include={"slurm", "engine", "merge", "evaluate"})
+    return config.model_dump(
+        mode="json", include={"slurm", "engine", "merge", "evaluate", "export"}
+    )

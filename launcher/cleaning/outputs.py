@@ -7,8 +7,7 @@ from launcher import atomic, manifest
 from launcher.cleaning.items import Kind, Removable, size
 from launcher.cleaning.needs import Needs
 from launcher.errors import InputError, RunError
-from launcher.merging import inputs, output, report
-from launcher.runs import checksums
+from launcher.merging import inputs, output, report, stage
 from launcher.runs.folder import RunFolder
 from launcher.series import written
 from launcher.training.leftovers import clear_partials
@@ -71,18 +70,9 @@ def _why_merged_stays(run: RunFolder, needs: Needs) -> str | None:
         return f"it holds files that were added or changed: {inputs.some(yours)}"
     if not run.adapter.is_dir():
         return "it is the only copy of the result"
-    if not _is_of_the_adapter(run, found, made):
+    if not stage.is_of_result(run):
         return "it is not a merge of just this run's adapter and base"
     return None if _has_base(run) else "its base is gone or has changed, so it cannot be made again"
-
-
-def _is_of_the_adapter(run: RunFolder, found: manifest.Survey, made: report.MergeReport) -> bool:
-    if [(Path(one.name).name, one.weight) for one in made.adapters] != [(run.adapter.name, 1)]:
-        return False
-    if made.base != run.plan().model.name:
-        return False
-    weights = run.adapter / checksums.WEIGHTS
-    return not found.hashed or found.about.get("weights") == manifest.digest(weights)
 
 
 def _has_base(run: RunFolder) -> bool:

@@ -74,6 +74,20 @@ GROUPS = {
         ),
     },
     "Use the result": {
+        "chat": CommandHelp(
+            "Talk with a run's model, or have it answer one prompt.",
+            "It uses the template, system prompt and stop tokens of training, and runs on this "
+            "machine. A prompt may also come from a pipe.",
+            ("runs/support", 'runs/support "Which partition has GPUs?" --base'),
+        ),
+        "predict": CommandHelp(
+            "Add an answer, embedding or score to each row of a file.",
+            "A run with a `slurm:` section does it in a job. Give the command again to resume.",
+            (
+                "runs/support questions.jsonl --output answers.jsonl",
+                "runs/support questions.csv --output answers.jsonl slurm.nodes=2",
+            ),
+        ),
         "evaluate": CommandHelp(
             "Score a run's model and its base on the same held-out rows.",
             "In a series, or with --against, the current model is scored too.",
@@ -87,6 +101,20 @@ GROUPS = {
             "Merge adapters into their base model, and check the result.",
             "It takes any PEFT adapter, also one that was trained elsewhere.",
             ("runs/support", "adapters/a adapters/b --weight 0.5 --weight 0.5 --output merged"),
+        ),
+        "export": CommandHelp(
+            "Write a run's model for llama.cpp, Ollama or vLLM, and check it.",
+            "Where the server is installed, it must give the trained model's prompts and answers.",
+            (
+                "runs/support --format gguf --quantize q8_0",
+                "runs/support --format ollama",
+                "runs/support --format vllm --output served",
+            ),
+        ),
+        "push": CommandHelp(
+            "Upload a run's adapter, merged model or export to the hub.",
+            "The repository is private unless you give --public. Data, logs and state never go.",
+            ("runs/support me/support-lora", "runs/support/merged me/support"),
         ),
         "report": CommandHelp(
             "Write one self-contained HTML page on a run, a series or a sweep.",

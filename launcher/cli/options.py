@@ -23,3 +23,13 @@ Extend = Annotated[
 Restart = Annotated[
     bool, typer.Option("--restart", help="Set the folder's earlier run aside and start afresh.")
 ]
+TrainedPath = Annotated[
+    Path,
+    typer.Argument(
+        metavar="RUN", help="A run or its checkpoint, a series for its current model, or a sweep."
+    ),
+]
+MaxNewTokens = Annotated[int, typer.Option(help="The most tokens in an answer.")]
+Temperature = Annotated[float, typer.Option(help="Sample at this temperature. 0 is greedy.")]
+TopP = Annotated[float, typer.Option(help="Sample from the likeliest tokens with this total.")]
+Seed = Annotated[int, typer.Option(help="The seed of the samples.")]

@@ -79,15 +79,16 @@ def show(now: runs.Status, json: bool) -> None:
         for attempt in now.attempts[-5:]:
             end = f": {attempt.fault}".partition("\n")[0] if attempt.fault else ""
             rows.append((f"attempt {attempt.number}", f"from step {attempt.from_step}{end}"))
-    optional = {
-        "adapter": now.adapter,
-        "model": now.model,
-        "merged": now.merged,
-        "error": now.error,
-        "next": now.advice,
-        "log": now.log if now.error else None,
-    }
-    for name, text in [*rows, *((name, text) for name, text in optional.items() if text)]:
+    optional = [
+        ("adapter", now.adapter),
+        ("model", now.model),
+        ("merged", now.merged),
+        *(("exported", f"{one.path}: {one.headline()}") for one in now.exports),
+        ("error", now.error),
+        ("next", now.advice),
+        ("log", now.log if now.error else None),
+    ]
+    for name, text in [*rows, *((name, text) for name, text in optional if text)]:
         out.print(f"{name:<11}{text}", style="red" if name in ("error", "worse") else None)
     for warning in now.warnings:
         warn(warning)

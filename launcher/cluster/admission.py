@@ -90,6 +90,7 @@ def check_request(config: Config, every: bool = False) -> None:
     wanted = {
         "merge": config.merges and side_jobs.of_merge(config),
         "evaluate": (every or config.evaluate) and side_jobs.of_evaluation(config),
+        "export": bool(config.export) and side_jobs.of_small_job(config),
         "prepare": (every or shared) and side_jobs.of_small_job(config),
     }
     for name, resources in wanted.items():

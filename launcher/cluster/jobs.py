@@ -38,14 +38,20 @@ def queue(request: JobRequest, function: Callable[..., None], *arguments: Any) -
 
 
 def queue_command(
-    arguments: list[str], resources: Resources, *, memory: int, logs: Path, wait: bool
+    arguments: list[str],
+    resources: Resources,
+    *,
+    memory: int,
+    logs: Path,
+    wait: bool,
+    cpus: int = 2,
 ) -> str:
     """Queue `python -m launcher ARGUMENTS` as a job of one task, and return the job's id."""
     check_resources(resources)
     if re.search(r"[%\\]", str(logs)):
         raise InputError(f"{logs}: Slurm cannot write logs to a path with % or a backslash.")
     log = logs / f"{arguments[0]}.log"
-    request, warnings = fitted(JobRequest(arguments[0], resources, log, cpus=2, memory=memory))
+    request, warnings = fitted(JobRequest(arguments[0], resources, log, cpus=cpus, memory=memory))
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
     earlier = log.stat().st_size if log.exists() else 0

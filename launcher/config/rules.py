@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Iterator
 
 from launcher import secrets
-from launcher.config import series_rules, side_jobs, task_types
+from launcher.config import export, series_rules, side_jobs, task_types
 from launcher.config.fields import Conflict
 from launcher.config.schema import Config
 from launcher.config.slurm import Resources, SlurmConfig, split_srun
@@ -30,6 +30,9 @@ def conflicts(config: Config) -> Iterator[Conflict]:
     yield from job_conflicts(slurm, config.merge.slurm if config.merge else None)
     yield from task_types.conflicts(config)
     yield from series_rules.conflicts(config)
+    yield from export.conflicts(config.export)
+    if config.export and not config.task.converses:
+        yield ("export", "task.type"), f"is for models that write text, not for {config.task.name}."
     yield from _federated_conflicts(config)
     yield from _full_conflicts(config)
     if not slurm:

@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from launcher.config.data import DataConfig, LongRows
+from launcher.config.export import Exports
 from launcher.config.federated import FederatedConfig
 from launcher.config.fields import Duration, LocalPath, PathOrName, Reference, Section, switched
 from launcher.config.kernels import KERNEL_NAMES, KEY, KernelChoice
@@ -35,6 +36,9 @@ class ModelConfig(Section):
     """The model's name on the hub, or the folder that holds it."""
     revision: str | None = None
     """A hub branch, tag or commit. The run is pinned to the commit that it names at submission."""
+    hub_name: str | None = Field(default=None, pattern=r"^[\w.-]+(/[\w.-]+)?$")
+    """If `name` is a folder, the model's name on the hub. The adapter and the model cards then
+    name that, so that others find the base."""
     trust_remote_code: bool = False
     """Whether the model's own Python code may run."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
@@ -202,6 +206,8 @@ class Config(Section):
     """`true`, or a mapping of options, merges the adapter into its base after training."""
     evaluate: EvaluateOrSwitch = None
     """`true`, or a mapping of options, compares the result with its base. `retrain` always does."""
+    export: Exports = Field(default_factory=list)
+    """A format, a mapping of options or a list of those [exports](export.md) the result."""
     retrain: RetrainConfig = RetrainConfig()
     sweep: SweepConfig | None = None
     """Makes `submit` run [many trials](sweeps.md), and pick the best."""

@@ -90,6 +90,8 @@ class GateConfig(Section):
     `evaluate.command` reports."""
     min_rows: PositiveInt = 20
     """The minimum number of held-out rows on which the gate decides."""
+    export: bool = False
+    """Promote a model only if each of its exports was checked by the server that it is for."""
     at_least: dict[str, float] = Field(default_factory=dict)
     """Lower bounds that metrics must reach, such as `{exact_match: 0.6}`."""
     at_most: dict[str, float] = Field(default_factory=dict)

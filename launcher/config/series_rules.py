@@ -19,6 +19,8 @@ def conflicts(config: Config) -> Iterator[Conflict]:
         )
     if config.retrain.warm_start and config.full:
         yield ("retrain.warm_start", "adapter.type"), "needs an adapter to start from."
+    if config.retrain.gate.export and not (config.export and all(e.check for e in config.export)):
+        yield ("retrain.gate.export", "export"), "needs an `export:` section whose check is on."
     yield from _commands(config, evaluate)
     if not config.task.is_custom:  # Its metrics are known only once `check` has imported it.
         yield from gate_conflicts(config, config.task.metrics)

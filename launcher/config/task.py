@@ -38,6 +38,8 @@ class TaskSpec(Section):
     """The class that turns rows into tokens: see `launcher.data.encoders.AnyEncoder`."""
     implementation: ClassVar[str]
     """The function from `TaskInputs` to a `Task`."""
+    predictor: ClassVar[str | None] = None
+    """The class that gives a row its result: see `launcher.inference.predictor.Predictor`."""
     metrics: ClassVar[Mapping[str, bool]] = {}
     """What an evaluation gives besides the loss, and for each whether higher is better."""
     learning_rates: ClassVar[tuple[float, float]] = (2e-4, 2e-5)
@@ -56,6 +58,8 @@ class TaskSpec(Section):
     """Whether it takes rows of plain text, which `data.long_rows: split` cuts into pieces."""
     generates_answers: ClassVar[bool] = False
     """Whether `evaluate` has the model answer held-out rows, for `exact_match`."""
+    converses: ClassVar[bool] = False
+    """Whether its model writes text after a prompt, and so is one to chat with and to export."""
     has_reference_model: ClassVar[bool] = False
     """Whether its loss is relative to the base, so that models compare only on the same tokens."""
     takes_encoder_models: ClassVar[bool] = False

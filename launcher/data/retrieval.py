@@ -24,6 +24,8 @@ _NAMES = {
 }
 _KNOWN = {name for names in _NAMES.values() for name in names}
 _NUMBERED = re.compile(r"negative_\d+")
+_ASKING = ("query", "prompt")
+_UNLABELLED = ("text", "texts", "passage", "passages", "document", "documents")
 _PASSAGES = re.compile("neg|^pos")
 
 
@@ -58,6 +60,35 @@ def parse(value: Any, columns: dict[str, str], ledger: Ledger | None = None) -> 
     if len(names) < len(record):
         _leave(record, names, row, columns, ledger)
     return row
+
+
+class Search(NamedTuple):
+    """A row to embed or score. It may lack its query or its passages."""
+
+    names: dict[str, str]
+    """The columns of its query and its instruction."""
+    query: str | None
+    instruction: str | None
+    passages: dict[str, str | list[str]]
+    """By column, and as there: one text, or a list."""
+
+
+def parse_search(record: dict[str, Any], columns: dict[str, str]) -> Search:
+    filled = {name: cell for name, cell in record.items() if cell is not None}
+    names = find_columns.find(filled, _NAMES, columns)
+    asked = {part: names[part] for part in _ASKING if part in names}
+    offered = [names[part] for part in ("pos", "neg") if part in names] + _numbered(filled)
+    offered += [
+        n for n in filled if fold(n) in _UNLABELLED and n not in (*offered, *asked.values())
+    ]
+    passages: dict[str, str | list[str]] = {}
+    for name in offered:
+        items = _items(filled[name], str)
+        is_one = items in ([], [filled[name]]) and not isinstance(filled[name], list)
+        texts = [as_text(item, name) for item in ([filled[name]] if is_one else items)]
+        passages[name] = texts[0] if is_one else texts
+    query, prompt = (as_text(filled[asked[p]], asked[p]) if p in asked else None for p in _ASKING)
+    return Search(asked, query, prompt or None, passages)
 
 
 def require_negative(row: Query, who: str) -> None:

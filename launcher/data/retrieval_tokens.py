@@ -114,11 +114,7 @@ class RetrievalEncoder:
         asked, *hashes = (xxhash.xxh3_64_intdigest(text.encode()) for text in [query, *texts])
         if isinstance(own, usage.BiEncoderUsage):
             roles, scores, hashes = [asking, *roles], [0.0, *scores], [asked, *hashes]
-            sequences, uncut = self._apart(own, query, texts)
-        elif own.question is None:
-            sequences, uncut = self._paired(own, query, texts)
-        else:
-            sequences, uncut = self._asked(own, query, texts)
+        sequences, uncut = self._sequences(query, texts)
         if not all(ids for ids, _ in sequences):
             raise BadRow("the tokenizer makes no token of one of its texts.")
         report.longest = max(report.longest, *uncut)
@@ -137,6 +133,21 @@ class RetrievalEncoder:
             )
             for (ids, mask), role, score, text in zip(sequences, roles, scores, hashes, strict=True)
         ]
+
+    def in_use(self, query: str, instruction: str | None, passages: list[str]) -> list[Part]:
+        """A bi-encoder's query and then its passages, or a reranker's pairs. Long texts are cut."""
+        own = self._usage
+        asked = (own.query_instruction if instruction is None else instruction) + query
+        sequences, _ = self._sequences(asked, [own.passage_instruction + one for one in passages])
+        return [
+            Part(np.array(ids), np.array(mask or [0] * len(ids), np.bool_))
+            for ids, mask in sequences
+        ]
+
+    def _sequences(self, query: str, passages: list[str]) -> tuple[list[_Sequence], list[int]]:
+        if isinstance(own := self._usage, usage.BiEncoderUsage):
+            return self._apart(own, query, passages)
+        return (self._paired if own.question is None else self._asked)(own, query, passages)
 
     def _is_unreadable(self, row: retrieval.Query, parts: list[Part]) -> bool:
         """By characters, since one unknown token may stand for a whole sentence."""

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from itertools import groupby, islice
+from pathlib import Path
 from pkgutil import resolve_name
 
 import xxhash
@@ -64,14 +65,19 @@ def _header_rule(file: PinnedFile) -> formats.IsHeader:
     def known(names: list[str]) -> bool:
         return bool(is_header(names, file.columns))
 
-    if not (file.transformed or spec.is_custom):
-        return known
-    # The user's code takes any columns. Unless known ones show a table's header, its first line is
-    # that; and a line of JSON that holds a single list is a row, not the list of all rows.
-    if formats.is_table(file.path):
-        first = next(formats.read(file.path, known), None)
+    return any_header(file.path, known) if file.transformed or spec.is_custom else known
+
+
+def any_header(path: Path, known: formats.IsHeader) -> formats.IsHeader:
+    """For the user's code, which takes any columns.
+
+    Unless known ones show a table's header, its first line is that; and a line of JSON that holds
+    a single list is a row, not the list of all rows.
+    """
+    if formats.is_table(path):
+        first = next(formats.read(path, known), None)
         return known if first and isinstance(first.value, dict) and known([*first.value]) else bool
-    return bool if formats.suffix(file.path) in (".jsonl", ".ndjson") else known
+    return bool if formats.suffix(path) in (".jsonl", ".ndjson") else known
 
 
 def transformed(

@@ -79,10 +79,8 @@ def parse(value: Any, columns: dict[str, str], ledger: Ledger | None = None) -> 
     names = find_columns(record, columns)
     if not (columns or "messages" in names):
         _refuse_rivals(record, names)
-    parts = {part: record[name] for part, name in names.items()}
-    if "input" in parts and _repeats_input(parts, names, columns):
-        del parts["input"]
-        names = {part: names[part] for part in parts}
+    parts = parts_of(record, names, columns)
+    names = {part: names[part] for part in parts}
     row: Row
     if "text" in parts:
         row = as_text(parts.pop("text"), names["text"])
@@ -92,6 +90,15 @@ def parse(value: Any, columns: dict[str, str], ledger: Ledger | None = None) -> 
     if len(used) < len(record):
         _leave(record, used, row, columns, ledger)
     return row
+
+
+def parts_of(
+    record: dict[str, Any], names: dict[str, str], columns: dict[str, str]
+) -> dict[str, Any]:
+    parts = {part: record[name] for part, name in names.items()}
+    if "input" in parts and _repeats_input(parts, names, columns):
+        del parts["input"]
+    return parts
 
 
 def conversation(parts: dict[str, Any], names: dict[str, str], ledger: Ledger) -> Conversation:

@@ -214,6 +214,18 @@ class Encoder:
             problems,
         )
 
+    def prompt(self, row: shapes.Conversation) -> tuple[str, list[int]]:
+        """All that comes before its one trained turn, as text and as tokens."""
+        cells = [message["content"] for message in row.messages]
+        sample = self._renderer.samples(row, cells, set(), set())[-1]
+        ids, trained = self._batch([sample]).masked(sample)
+        return sample.text[: sample.spans[-1][0]], ids[: trained.argmax()]
+
+    def opening(self, text: str) -> tuple[str, list[int]]:
+        """A plain text without its end."""
+        sample = RenderedText(self._bos + text.removeprefix(self._bos), [])
+        return sample.text, self._batch([sample]).masked(sample)[0]
+
     def _render(
         self, row: shapes.Row, record: Record, report: RowStats, place: tuple[int, int]
     ) -> list[RenderedText]:

@@ -151,9 +151,7 @@ def _add_answers(scores: Scores, loop: Loop, rows: _HeldOut) -> None:
         except InputError:  # Every answer is cut off.
             return
         rows = rows.only(np.isin(rows.examples.rows["hash"], np.array(scores.rows, np.uint64)))
-    scores.answers = answer(
-        loop.task.module, rows.data, rows.examples, rows.config, loop.world.device
-    )
+    scores.answers = answer(loop.task.module, rows.data, rows.examples, rows.config)
     if right := [float(one.right) for one in scores.answers]:
         prompts = dict(rows.examples.rows[["hash", "prompt"]].tolist())
         asked = (prompts[int(one.row)] for one in scores.answers)

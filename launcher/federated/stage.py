@@ -9,6 +9,7 @@ from launcher.events import Finished, emit
 from launcher.federated.clients import clients
 from launcher.federated.server import Server
 from launcher.federated.store import Store
+from launcher.runs import card
 from launcher.runs.folder import RunFolder
 from launcher.training.loop import Loop
 
@@ -25,7 +26,7 @@ def federate(run: RunFolder, data: Prepared, loop: Loop, world: World) -> bool:
 
     def finish() -> None:
         adapter, digest = run.rounds.adapter(last.round), server.store.checked_digest(last)
-        companions = data.tokenizer_folder, plan.model.path, data.stop_token_ids
+        companions = data.tokenizer_folder, card.of_run(run), data.stop_token_ids
         server.adapter_format.publish(adapter, digest, run.adapter, *companions)
         emit(Finished(step=last.step, path=run.adapter))
 

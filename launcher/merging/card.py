@@ -1,47 +1,44 @@
-"""The merged model's README.md: where it came from, and how it was checked."""
+"""The merged model's README.md: where it came from, how to use it, and how it was checked."""
 
 import re
-from typing import Any
+from pathlib import Path
 
-import yaml
-
-from launcher.merging.inputs import AdapterFiles, MergeJob
+from launcher.artifacts import card, snippets
+from launcher.artifacts.card import Card
+from launcher.artifacts.findable import hub_name
+from launcher.merging.inputs import MergeJob
 from launcher.merging.report import MergeReport
+from launcher.runs.card import of_run
 
 
-def model_card(job: MergeJob, report: MergeReport) -> str:
-    metadata: dict[str, Any] = {"library_name": "transformers"}
-    # The hub refuses a card whose base is a path.
-    if job.base.revision:
-        metadata["base_model"] = job.base.name
-    facts = {
-        "base": {
-            "name": job.base.name,
-            "revision": job.base.revision
-            or f"a folder with the fingerprint {job.base.fingerprint}",
-        },
-        "adapters": [_describe(adapter) for adapter in job.adapters],
-        "merge": report.options,
-    }
-    text = _yaml(facts)
-    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))
-    checks = "".join(f"- {line}\n" for line in report.summary())
-    return (
-        f"---\n{_yaml(metadata)}---\n\n# Merged model\n\n"
-        f"A base model with its adapter merged in by launcher {report.launcher_version}. "
-        f"The base's licence applies.\n\n{checks}\n{fence}yaml\n{text}{fence}\n"
+def model_card(job: MergeJob, report: MergeReport, folder: Path) -> str:
+    facts = _of_run(job) or Card(job.base, hub_name(job.base))
+    adapters = [card.of_adapter(one.config) for one in job.adapters]
+    if job.weighted:
+        pairs = zip(job.adapters, adapters, strict=True)
+        facts.settings["adapters"] = [{"weight": one.weight} | shown for one, shown in pairs]
+    else:
+        facts.settings["adapter"] = adapters[0]
+    return text(facts, report, folder)
+
+
+def text(facts: Card, report: MergeReport, folder: Path) -> str:
+    metadata, sections = snippets.usage(folder, folder)
+    return facts.text(
+        "A fine-tuned", metadata, sections | {"The merge": card.listed(report.summary())}
     )
 
 
-def _describe(adapter: AdapterFiles) -> dict[str, Any]:
-    settings = {key: value for key, value in adapter.config.items() if value}
-    facts: dict[str, Any] = {"name": adapter.name, "weight": adapter.weight, "settings": settings}
-    if not adapter.run:
-        return facts | {"data": "not recorded with the adapter"}
-    config = adapter.run.config().model_dump(mode="json", exclude_none=True)
-    facts |= {section: config[section] for section in ("task", "data", "train")}
-    return facts | {"data_fingerprints": adapter.run.plan().data.fingerprints}
-
-
-def _yaml(data: dict[str, Any]) -> str:
-    return yaml.safe_dump(data, sort_keys=False, allow_unicode=True)
+def _of_run(job: MergeJob) -> Card | None:
+    """A run's settings and scores hold only for its own adapter on its own base."""
+    adapter = job.adapters[0]
+    if job.weighted or not (run := adapter.run) or not (plan := run.stored_plan()):
+        return None
+    if plan.model.fingerprint != job.base.fingerprint:
+        return None
+    step = re.fullmatch(r"step-(\d+)", adapter.folder.name)
+    is_checkpoint = step and adapter.folder.parent == run.checkpoints
+    facts = of_run(run, int(step[1]) if step and is_checkpoint else None)
+    if not (adapter.is_result or is_checkpoint):
+        facts.scores = {}
+    return facts

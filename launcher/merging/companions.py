@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from launcher.artifacts import chat_template
 from launcher.merging import configs, copies, vocabulary
 from launcher.merging.inputs import MergeJob
 from launcher.merging.placement import Placement
@@ -17,6 +18,7 @@ def write(job: MergeJob, placement: Placement, folder: Path) -> None:
     for name, path in (job.copies | {"config.json": job.base.path / "config.json"}).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, folder / name)
+    chat_template.repeat_in_settings(folder)
     tokenizer = vocabulary.checked_tokenizer(job, placement, folder)
     stops = [stop for adapter in job.adapters for stop in copies.stop_tokens(adapter)]
     if any((origin / "tokenizer_config.json").is_file() for origin in origins):

@@ -51,7 +51,7 @@ def run(job: MergeJob) -> MergeReport:
     with _quiet(), never_asking_for_trust(), output.staged(job) as folder:
         with needless.without_bitsandbytes():
             report = _merge(job, folder)
-        (folder / "README.md").write_text(model_card(job, report), encoding="utf-8")
+        (folder / "README.md").write_text(model_card(job, report, folder), encoding="utf-8")
         files = (path for path in sorted(folder.rglob("*")) if path.is_file())
         report.files = {
             str(p.relative_to(folder)): p.stat().st_size for p in files if p.name != "README.md"

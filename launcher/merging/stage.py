@@ -1,6 +1,7 @@
 """The ways in: a job of the `merge` command, and the stage that follows a run's training."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from launcher import events, imports
 from launcher.compat import needless
@@ -9,7 +10,7 @@ from launcher.config.schema import Config
 from launcher.errors import InputError, RunError
 from launcher.merging import copies, inputs, output, replacing
 from launcher.merging.inputs import MergeJob, some
-from launcher.merging.report import MergeReport
+from launcher.merging.report import MergeReport, read, survey
 from launcher.runs.folder import RunFolder, Setup
 
 
@@ -86,6 +87,15 @@ def is_done(run: RunFolder, config: Config) -> bool:
         return replacing.decide(_job(run, config)).done is not None
     except (InputError, RunError, OSError):
         return False
+
+
+def is_of_result(run: RunFolder) -> bool:
+    """Whether RUN/merged is just the run's adapter on the run's base, with whatever options."""
+    found, made = survey(run.merged), read(run.merged)
+    merged = [(Path(one.name).name, one.weight) for one in made.adapters] if made else []
+    if not made or merged != [(run.adapter.name, 1)] or made.base != run.plan().model.name:
+        return False
+    return not found.hashed or found.about.get("weights") == inputs.result_fingerprint(run)
 
 
 def refuse_obstacles(run: RunFolder, config: Config) -> None:

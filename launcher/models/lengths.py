@@ -23,9 +23,7 @@ _SCALED = ("dynamic", "longrope")
 class OwnLengths:
     def __init__(self, model: PreTrainedModel) -> None:
         config = model.config.get_text_config()
-        rope = getattr(config, "rope_parameters", None) or {}
-        parts = [part for part in (rope, *rope.values()) if isinstance(part, dict)]
-        self._scaled = [part for part in parts if part.get("rope_type") in _SCALED]
+        self._scaled = [part for part in _parts(config) if part.get("rope_type") in _SCALED]
         self._config = config
         self._lengths: Sequence[int] = ()
         self._owners: Tensor | None = None
@@ -130,6 +128,20 @@ def _selects_keys(kind: type) -> bool:
 def scales_positions(model: nn.Module) -> bool:
     """Whether its RoPE frequencies depend on the last position that a pass sees."""
     return any(_is_scaled(module) for module in model.modules() if hasattr(module, "rope_type"))
+
+
+def unscaled_positions(model: PreTrainedModel) -> int | None:
+    """Up to this many tokens its RoPE frequencies are fixed. None if they always are."""
+    if not scales_positions(model):
+        return None
+    config = model.config.get_text_config()
+    most = config.max_position_embeddings
+    return int(min((p.get("original_max_position_embeddings") or most) for p in _parts(config)))
+
+
+def _parts(config: Any) -> list[dict[str, Any]]:
+    rope = getattr(config, "rope_parameters", None) or {}
+    return [part for part in (rope, *rope.values()) if isinstance(part, dict)]
 
 
 def _is_scaled(rotary: Any) -> bool:

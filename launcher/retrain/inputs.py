@@ -50,12 +50,15 @@ def find(config: Config) -> Found:
     )
     # Without the defaults, so that a release which adds a key starts no run.
     merge = config.merge and config.merge.model_dump(exclude_defaults=True, exclude={"slurm"})
+    exports = [
+        one.model_dump(exclude_defaults=True, exclude={"llama_cpp"}) for one in config.export
+    ]
     assert config.evaluate
     evaluate = config.evaluate.model_dump(exclude_defaults=True, exclude={"gpus", "time"})
     inputs = Inputs(
         data=snapshot.fingerprint([p.file for p in parts], [p.fingerprint() for p in parts]),
         base=_digest(base.fingerprint, start and start.fingerprint),
-        settings=_digest(data.template, config.data.eval_size, merge),
+        settings=_digest(data.template, config.data.eval_size, merge, *exports),
         evaluation=_digest(evaluate, config.retrain.gate.model_dump(exclude_defaults=True)),
     )
     return Found(inputs, base, parts, data.warnings + warnings + lasting, lasting)
@@ -67,7 +70,9 @@ def changed_setup(run: RunFolder, before: Inputs, config: Config, found: Found) 
         return [f"what {run.path.name} was made from is not known"]
     now = found.inputs
     changes = ["the base model has changed"] * (not found.has_base_of(run, before))
-    changes += ["the template, split or merge has changed"] * (before.settings != now.settings)
+    changes += ["the template, split, merge or export has changed"] * (
+        before.settings != now.settings
+    )
     if run.exists():
         stored = run.config()
         if not stored.task.is_comparable_with(config.task) and run.result.exists():

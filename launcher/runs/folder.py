@@ -121,6 +121,10 @@ class RunFolder:
         return self.path / "merged"
 
     @property
+    def exports(self) -> Path:
+        return self.path / "export"
+
+    @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 

@@ -13,6 +13,7 @@ _FREE = {
     # Files count by their content, so they may move.
     "model.name",
     "model.revision",
+    "model.hub_name",
     "data.train",
     "data.eval",
     "data.cache",

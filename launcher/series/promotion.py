@@ -8,6 +8,7 @@ from launcher.artifacts import hub
 from launcher.config.series import Command
 from launcher.errors import InputError, RunError
 from launcher.evaluation.results import OF_STAGE, Evaluation
+from launcher.exporting import report as export_report
 from launcher.runs import warnings
 from launcher.runs.folder import RunFolder
 from launcher.series import gate, pruning, recovery, results
@@ -29,6 +30,7 @@ def promote(run: RunFolder) -> None:
         entry = history[run.path.name]
         if entry.outcome is None:
             verdict = gate.judge(settings.gate, evaluation, entry.excused)
+            verdict.checks += _exports(run) if settings.gate.export else []
             if series.current() not in (entry.against, entry.name):
                 text = "the current model was rolled back while this run was under way"
                 verdict.checks.append(Check(passed=False, text=text))
@@ -44,6 +46,17 @@ def promote(run: RunFolder) -> None:
     if series.current() == entry.name:
         run_hook(series, settings.on_promote, "promoted")
     pruning.prune(series, settings.keep)
+
+
+def _exports(run: RunFolder) -> list[Check]:
+    """One that failed its check has failed its stage. This is about those that had none."""
+    checks = []
+    for name in (settings.name for settings in run.config().export):
+        made = export_report.read(run.exports / name)
+        passed = bool(made and made.is_served)
+        said = made.headline() if made and passed else "its server is not installed to check it"
+        checks.append(Check(passed=passed, text=f"the export {name}: {said}"))
+    return checks
 
 
 def roll_back(series: Series) -> tuple[RunEntry, RunEntry | None]:

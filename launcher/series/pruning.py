@@ -6,6 +6,7 @@ from pathlib import Path
 from launcher import events, manifest
 from launcher.artifacts.damage import first_damage
 from launcher.errors import InputError
+from launcher.exporting import report as export_report
 from launcher.merging import report
 from launcher.runs import result
 from launcher.runs.folder import RunFolder
@@ -64,10 +65,21 @@ def remove(run: RunFolder) -> None:
         manifest.remove(trained.folder, trained.untouched)
     if (merged := report.survey(run.merged)).sizes:
         manifest.remove(merged.folder, merged.untouched)
+    for exported in map(export_report.survey, export_report.folders(run)):
+        manifest.remove(exported.folder, exported.untouched)
     for link in written.links(run):
         link.unlink()
     manifest.remove(run.path, written.files(run))
-    for name in ("data", "checkpoints", "rounds", "fedit", "tensorboard", "logs", "state"):
+    for name in (
+        "data",
+        "checkpoints",
+        "rounds",
+        "fedit",
+        "tensorboard",
+        "export",
+        "logs",
+        "state",
+    ):
         _remove_if_empty(run.path / name)
     with contextlib.suppress(OSError):
         run.path.rmdir()

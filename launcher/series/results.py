@@ -1,6 +1,7 @@
 """Whether a run's model is fit to be served."""
 
 from launcher.errors import RunError
+from launcher.exporting import report as export_report
 from launcher.merging import report
 from launcher.runs import result
 from launcher.runs.folder import RunFolder
@@ -9,7 +10,10 @@ from launcher.runs.folder import RunFolder
 def require_whole(run: RunFolder) -> None:
     if not run.result.exists():
         raise RunError(f"{run.path} holds no model, so `current` stays as it is.")
-    if problem := result.damage(run) or (run.config().merges and report.problem(run.merged)):
+    config = run.config()
+    problem = result.damage(run) or (config.merges and report.problem(run.merged))
+    exports = (export_report.problem(run.exports / one.name) for one in config.export)
+    if problem := problem or next(filter(None, exports), None):
         raise RunError(f"{problem}, so `current` stays as it is.")
 
 

@@ -26,7 +26,7 @@ _LISTED = ("rounds/", "fedit/", "data/tokens/")
 """Where the folders with a manifest of their own lie."""
 _NAMES = "|".join(
     (
-        rf"metrics\.jsonl|(\.merged\.lock|\.locks/(submitting|working))({leases.FILE})?",
+        rf"metrics\.jsonl|(\.merged\.lock|export/\.[\w-]+\.lock|\.locks/(submitting|working))({leases.FILE})?",
         rf"state/(\.spare/)?({_RECORDS})\.json",
         r"state/(cancelled|\.reserve|start-[0-9a-f]{16}\.bin|attempts/\d+/[a-z]+-\d+\.json)",
         rf"logs/(asked/|merge/)?({_LOGGERS}|train\.attempt-\d+\.rank-(\d+|all))\.log",

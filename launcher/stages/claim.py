@@ -199,6 +199,12 @@ def _refuse_changes(run: RunFolder, loaded: Loaded, changes: list[str], now: Sta
 
 def _refuse_outputs(run: RunFolder, config: Config, extends: bool) -> None:
     replaced = extends or repairs.result_to_replace(run)
+    if config.export and os.path.lexists(run.exports):
+        from launcher.exporting.output import jobs_of
+
+        for job in jobs_of(run, config):
+            if replaced or not (table.completed(run, "train") and job.done()):
+                job.removable()
     if config.merges and os.path.lexists(run.merged):
         from launcher.merging import replacing, stage
 

@@ -7,7 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from launcher import atomic, events, manifest
+from launcher.artifacts.damage import CARD
 from launcher.evaluation.results import OF_COMMAND, OF_STAGE
+from launcher.exporting import report as export_report
 from launcher.merging import report as merge_report
 from launcher.runs import delivery, length, stored
 from launcher.runs.delivery import Delivery
@@ -60,13 +62,19 @@ def _retire_what_was_made_from_it(run: RunFolder) -> None:
             f"{run.merged} held the earlier result, and is now {run.set_aside(run.merged)}. "
             "`merge` the run again."
         )
+    renewed = [one.name for one in run.config().export]
+    for folder in (path for path in export_report.folders(run) if path.name not in renewed):
+        events.warn(f"{folder} held the earlier result, and is now {run.set_aside(folder)}.")
 
 
 def _is_the_same(staged: Path, place: Path) -> bool:
     new, old = manifest.read(staged), manifest.read(place)
     if not (new and old):
         return False
-    ours, theirs = ({name: file.xxh128 for name, file in one.files.items()} for one in (new, old))
+    ours, theirs = (
+        {name: file.xxh128 for name, file in one.files.items() if name != CARD}
+        for one in (new, old)
+    )
     return ours == theirs and manifest.holds(place, old)
 
 

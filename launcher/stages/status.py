@@ -10,6 +10,8 @@ from pathlib import Path
 from pydantic import BaseModel, Field, computed_field
 
 from launcher.cluster import slurm
+from launcher.exporting import report as export_report
+from launcher.exporting.report import ExportReport
 from launcher.runs import delivery, faults, locks, logs, metrics, pausing, stored, warnings
 from launcher.runs.attempts import Mailbox
 from launcher.runs.folder import RunFolder, Setup
@@ -34,6 +36,10 @@ class RoundStatus(BaseModel):
     aggregation_error: float | None
     clients: list[str]
     left_out: list[str]
+
+
+class ExportStatus(ExportReport):
+    path: str
 
 
 class Status(BaseModel):
@@ -77,6 +83,7 @@ class Status(BaseModel):
     adapter: str | None
     model: str | None
     merged: str | None
+    exports: list[ExportStatus] = []
     state_warnings: list[str] = Field(exclude=True)
     """Why the state may be out of date, and what it leaves unsaid."""
 
@@ -196,6 +203,11 @@ def status(run: RunFolder, strict: bool = False, survey: JobSurvey | None = None
         adapter=str(run.adapter) if run.holds(run.adapter) else None,
         model=str(run.model) if run.result == run.model and run.holds(run.model) else None,
         merged=str(run.merged) if run.holds(run.merged) else None,
+        exports=[
+            ExportStatus(path=str(path), **dict(written))
+            for path in export_report.folders(run)
+            if (written := export_report.read(path))
+        ],
         state_warnings=state_warnings,
         **progress.model_dump(exclude={"seconds_per_step"}),
     )

@@ -16,6 +16,7 @@ from launcher.config import side_jobs
 from launcher.config.schema import Config
 from launcher.config.side_jobs import SideJob
 from launcher.errors import InputError
+from launcher.exporting import report as export_report
 from launcher.merging import report as merge_report
 from launcher.runs import length, result
 from launcher.runs.folder import RunFolder
@@ -157,6 +158,26 @@ def _evaluate(run: RunFolder) -> None:
     evaluate_run(run, rival(run))
 
 
+def _export_request(job: JobRequest, config: Config, report: "CheckReport") -> JobRequest:
+    from launcher.exporting import needs
+
+    return replace(job, cpus=needs.CPUS, memory=needs.memory(report.plan))
+
+
+def _is_exported(run: RunFolder, config: Config) -> bool:
+    if not (_is_trained(run, config) and completed(run, "export")):
+        return False
+    from launcher.exporting.stage import is_done
+
+    return is_done(run, config)
+
+
+def _export(run: RunFolder) -> None:
+    from launcher.exporting.stage import export_run
+
+    export_run(run)
+
+
 def _promote(run: RunFolder) -> None:
     from launcher.series.promotion import promote
 
@@ -202,6 +223,15 @@ STAGES = [
         is_done=partial(_has_scored, "evaluate"),
         work=_evaluate,
         resources=side_jobs.of_evaluation,
+    ),
+    StageSpec(
+        name="export",
+        wanted=lambda config, _: bool(config.export),
+        request=_export_request,
+        is_done=_is_exported,
+        work=_export,
+        # A folder of that name may be the user's own.
+        outputs=lambda run: [run.exports] * bool(export_report.folders(run)),
     ),
     StageSpec(
         name="promote",

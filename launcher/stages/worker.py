@@ -14,7 +14,7 @@ from launcher.distributed.main_rank import on_main, warn
 from launcher.distributed.world import World
 from launcher.errors import InputError, RunError
 from launcher.federated.stage import federate
-from launcher.runs import length, warnings
+from launcher.runs import card, length, warnings
 from launcher.runs.delivery import Delivery
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Plan
@@ -77,7 +77,7 @@ def _train(
         if made.early_end:
             print(made.early_end, flush=True)
         contents, checkpoint = loop.checkpoints.contents, loop.checkpoints.folder(record.step)
-        companions = data.tokenizer_folder, plan.model.path, data.stop_token_ids
+        companions = data.tokenizer_folder, card.of_run(run, record.step), data.stop_token_ids
 
         def publish(target: Path) -> None:
             if isinstance(contents, ModelFormat):

@@ -127,7 +127,9 @@ def _scale_warnings(sweep: LoadedSweep, reports: list["CheckReport"]) -> Iterato
 
 def _unused_stages(sweep: LoadedSweep, record: SweepRecord) -> Iterator[str]:
     first = sweep.trials[0].loaded
-    for stage, wanted in (("merge", first.config.merges), ("evaluate", first.config.evaluate)):
+    config = first.config
+    stages = {"merge": config.merges, "evaluate": config.evaluate, "export": config.export}
+    for stage, wanted in stages.items():
         if wanted and not record.metric:
             yield (
                 f"{first.place(stage)}: {stage}: is for the winner, and this sweep picks none. "
@@ -141,7 +143,11 @@ def _require_room(sweep: LoadedSweep, reports: list["CheckReport"], restart: boo
     from launcher.checks.plan import output_size
 
     sizes = [
-        output_size(trial.loaded.config.model_copy(update={"merge": None}), one.plan, one.topology)
+        output_size(
+            trial.loaded.config.model_copy(update={"merge": None, "export": []}),
+            one.plan,
+            one.topology,
+        )
         for trial, one in zip(sweep.trials, reports, strict=True)
         if restart or not trial.run.saved_step()
     ]

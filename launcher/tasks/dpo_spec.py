@@ -16,9 +16,10 @@ class DpoSpec(TaskSpec):
     row_format = "launcher.data.preferences"
     encoder = "launcher.data.preference_tokens:PreferenceEncoder"
     implementation = "launcher.tasks.dpo:build"
+    predictor = "launcher.inference.answers:AnswerPredictor"
     metrics: ClassVar[Mapping[str, bool]] = {"accuracy": True, "margin": True}
     learning_rates = (1e-5, 1e-6)
-    has_reference_model = True
+    has_reference_model = converses = True
 
     @property
     def sequences_per_example(self) -> int:

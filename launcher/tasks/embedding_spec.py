@@ -27,6 +27,7 @@ class EmbeddingSpec(RetrievalSpec):
 
     encoder = "launcher.data.retrieval_tokens:RetrievalEncoder"
     implementation = "launcher.tasks.embedding:build"
+    predictor = "launcher.inference.search:EmbeddingPredictor"
     metrics = dict.fromkeys(["recall@1", "recall@10", "recall@100", "mrr", "ndcg@10"], True)
     learning_rates = (1e-4, 2e-5)
     model_options = RetrievalSpec.model_options | {"pooling", "normalize"}

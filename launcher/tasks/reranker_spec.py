@@ -13,6 +13,7 @@ class RerankerSpec(RetrievalSpec):
 
     encoder = "launcher.data.retrieval_tokens:PairEncoder"
     implementation = "launcher.tasks.reranker:build"
+    predictor = "launcher.inference.search:ScorePredictor"
     metrics = dict.fromkeys(["mrr", "ndcg@10"], True)
     model_options = RetrievalSpec.model_options | {"question"}
     in_batch_negatives = False

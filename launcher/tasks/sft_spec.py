@@ -17,7 +17,8 @@ class SftSpec(TaskSpec):
     row_format = "launcher.data.shapes"
     encoder = "launcher.data.tokens:Encoder"
     implementation = "launcher.tasks.sft:build"
-    is_default = trains_on_prompts = splits_documents = generates_answers = True
+    predictor = "launcher.inference.answers:AnswerPredictor"
+    is_default = trains_on_prompts = splits_documents = generates_answers = converses = True
 
     @property
     def references(self) -> dict[str, str]:

@@ -17,6 +17,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from launcher.artifacts.card import Card
 from launcher.engines.engine import MOMENTS, Part, Source
 from launcher.errors import RunError
 from launcher.migrations.text_only import Renaming
@@ -147,19 +148,22 @@ class AdapterFormat:
         digest: str,
         target: Path,
         tokenizer: Path,
-        base: Path,
+        card: Card,
         stop_token_ids: Sequence[int],
     ) -> None:
         """Make a checkpoint the run's result. `digest` is the SHA-256 of its verified weights."""
+        base, config = card.base.path, copy.copy(self.config)
+        if card.found_as:
+            config.base_model_name_or_path, config.revision = card.found_as
         about = {"base": signature(base) or "", "asked": json.dumps(self.asked, default=str)}
-        with new_result(target, tokenizer, **about) as folder:
+        with new_result(target, tokenizer, card, **about) as folder:
             shutil.copyfile(checkpoint / WEIGHTS, folder / WEIGHTS)
             if sha256(folder / WEIGHTS) != digest:
                 raise Mismatch(f"the copy of {checkpoint / WEIGHTS} does not match its checksum")
             with safe_open(checkpoint / WEIGHTS, "pt") as file:
                 if set(file.keys()) != self.shapes.keys():  # An earlier release wrote it.
                     save_weights(self.read(checkpoint), folder / WEIGHTS)
-            self.config.save_pretrained(str(folder))
+            config.save_pretrained(str(folder))
             if self.config.task_type == "CAUSAL_LM":
                 write_generation_config(folder, base, stop_token_ids)
             self.verify(folder)

@@ -22,6 +22,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from launcher import events
 from launcher.artifacts import quantization
+from launcher.artifacts.card import Card
 from launcher.artifacts.files import read_settings, weight_files
 from launcher.artifacts.settings import set_dtype, set_vocabulary
 from launcher.compat.transformers import (
@@ -131,18 +132,19 @@ class ModelFormat:
         checkpoint: Path,
         target: Path,
         tokenizer: Path,
-        base: Path,
+        card: Card,
         stop_token_ids: Sequence[int],
         heartbeat: Callable[[], None],
     ) -> None:
         """Make a checkpoint the run's result, once it has been read back and checked."""
+        base = card.base.path
         stored, untrained = self._open(checkpoint), self._of_towers(base)
 
         def rounded(key: str) -> Tensor:
             heartbeat()
             return stored[key].read().to(self.specs[key].dtype)
 
-        with new_result(target, tokenizer) as folder:
+        with new_result(target, tokenizer, card) as folder:
             for name, path in untrained_files(base).items():
                 if not (copied := folder / name).exists():
                     copied.parent.mkdir(parents=True, exist_ok=True)

@@ -7,20 +7,26 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from launcher import atomic, manifest
+from launcher.artifacts import chat_template
+from launcher.artifacts.card import Card
+from launcher.artifacts.damage import CARD
 from launcher.artifacts.files import read_settings
 from launcher.artifacts.settings import token_ids
 from launcher.compat.transformers import mark_as_edited
 from launcher.errors import RunError
+from launcher.runs.card import of_result
 
 
 @contextmanager
-def new_result(target: Path, tokenizer: Path, **about: str) -> Iterator[Path]:
+def new_result(target: Path, tokenizer: Path, card: Card, **about: str) -> Iterator[Path]:
     """A hidden folder with the tokenizer and the task's files, to fill and check."""
     for leftover in atomic.leftovers(target.resolve()):
         shutil.rmtree(leftover)
     with atomic.new_folder(target) as folder:
         _copy_listed(tokenizer, folder)
+        chat_template.repeat_in_settings(folder)
         yield folder
+        (folder / CARD).write_text(of_result(card, folder), encoding="utf-8")
         manifest.write(folder, target.name, None, **about)
 
 

@@ -5,7 +5,7 @@ import os
 import sys
 
 from tests import testbed
-from tests.testbed import accounting, apptainer, slurm
+from tests.testbed import accounting, apptainer, servers, slurm
 
 parser = argparse.ArgumentParser(prog="python -m tests.testbed", description=__doc__)
 commands = parser.add_subparsers(dest="action", required=True)
@@ -28,6 +28,7 @@ match options.action:
     case "fetch":
         for version in testbed.VERSIONS if options.slow else [testbed.Site.default_version]:
             slurm.installed(version)
+        servers.installed()
         if options.slow:
             accounting.installed()
             apptainer.installed()

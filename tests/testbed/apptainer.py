@@ -32,12 +32,6 @@ class Apptainer(NamedTuple):
 
 
 def installed():
-    def build_program(folder):
-        place = ("--root-prefix", folder / "mamba", "--prefix", folder / "env")
-        channel = ("--override-channels", "--channel", "conda-forge")
-        cache.output_of("micromamba", "create", "--yes", *place, *channel, "apptainer")
-        shutil.rmtree(folder / "mamba")
-
     def build_image(folder):
         debian.unpack(debian.own_suite(), PACKAGES.split(), files := folder / "files")
         shutil.rmtree(files / "usr" / "share")
@@ -47,6 +41,6 @@ def installed():
         cache.output_of("env", path, program, "build", folder / "image.sif", files)
         shutil.rmtree(files)
 
-    program = cache.built("apptainer", "conda-forge", build_program) / "env" / "bin" / "apptainer"
+    program = cache.from_conda_forge("apptainer", "apptainer") / "apptainer"
     image = cache.built("image", (debian.own_suite(), PACKAGES), build_image) / "image.sif"
     return Apptainer(program, image)

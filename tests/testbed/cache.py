@@ -32,3 +32,15 @@ def output_of(*command, **options):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
     assert done.returncode == 0, f"{done.args}:\n{done.stdout[-2000:]}\n{done.stderr[-2000:]}"
     return done.stdout.strip()
+
+
+def from_conda_forge(name, package):
+    """The folder with the package's programs, in a prefix of its own."""
+
+    def build(folder):
+        place = ("--root-prefix", folder / "mamba", "--prefix", folder / "env")
+        channel = ("--override-channels", "--channel", "conda-forge")
+        output_of("micromamba", "create", "--yes", *place, *channel, package)
+        shutil.rmtree(folder / "mamba")
+
+    return built(name, package, build) / "env" / "bin"

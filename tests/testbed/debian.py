@@ -26,7 +26,8 @@ def mirror():
     return found[0]
 
 
-def unpack(suite, packages, folder):
+def unpack(suite, packages, folder, alone=False):
+    """`alone` leaves out what the packages need."""
     with tempfile.TemporaryDirectory(prefix="apt-") as name:
         state = Path(name)
         for part in ("empty", "lists/partial", "archives/partial"):
@@ -48,7 +49,8 @@ def unpack(suite, packages, folder):
         apt = ["apt-get", "-qq", "-c", state / "apt.conf"]
         apt += [f"-o{key}={value}" for key, value in settings.items()]
         output_of(*apt, "update", "--error-on=any")
-        output_of(*apt, "install", "--download-only", "--no-install-recommends", *packages)
+        fetch = ["download"] if alone else ["install", "--download-only", "--no-install-recommends"]
+        output_of(*apt, *fetch, *packages, cwd=state / "archives")
         for merged in ("bin", "sbin", "lib", "lib64"):
             (folder / "usr" / merged).mkdir(parents=True, exist_ok=True)
             (folder / merged).symlink_to(f"usr/{merged}")

@@ -1,30 +1,23 @@
 """Scoring a finished run, here or in a Slurm job."""
 
 import contextlib
-import os
-import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from launcher import install
 from launcher.api.reporting import Reporter
+from launcher.api.workflows import finished
 from launcher.cluster import jobs, prefix
-from launcher.config.layers import Override, as_argument
-from launcher.config.loading import load
+from launcher.config.layers import Override
 from launcher.config.schema import Config
 from launcher.data import rows, sources
-from launcher.errors import InputError, RunError
+from launcher.errors import RunError
 from launcher.evaluation import needs, results, stage
 from launcher.evaluation.results import Evaluation
 from launcher.evaluation.subjects import checkpoint_of, model_files, require_result
 from launcher.runs.folder import RunFolder, checkpoint_at
 from launcher.series.folder import Series
-from launcher.stages.settings import as_begun, with_all_plugins
-
-_MAY_HOLD_SECRETS = re.compile(
-    r"\s*(retrain|merge|slurm\s*=|slurm\.env|slurm\.side_jobs.*env)", re.DOTALL
-)
 
 
 def evaluate(
@@ -33,11 +26,11 @@ def evaluate(
     run, step = checkpoint_at(path) or (_trained_run(path), None)
     record = results.of_command(step)
     current = RunFolder.open(against.resolve()) if against else _current_beside(run)
-    config = _config(run, overrides)
+    config = finished.config_of(run, overrides)
     for one in filter(None, (run, current)):
-        _require_trust(one, config)
+        finished.require_trust(one, config)
     needs.require_something_to_measure(config)
-    if config.slurm and ("SLURM_JOB_ID" not in os.environ or _lacks_libraries()):
+    if finished.needs_a_job(config):
         candidate = run.path if step is None else checkpoint_of(run, step)
         for one in filter(None, (run if step is None else None, current)):
             model_files(one)
@@ -46,9 +39,7 @@ def evaluate(
         resources, memory = needs.resources(config), needs.memory(config, run.plan())
         paths = {one.path: "the run" for one in filter(None, (run, current))}
         prefix.verify(resources, paths | {run.plan().model.path: "the model"}, reporter.warn)
-        # Arguments are stored with the job. The environment, with its secrets, is handed over.
-        public = (one for one in map(as_argument, overrides) if not _MAY_HOLD_SECRETS.match(one))
-        arguments = ["evaluate", str(candidate), *public]
+        arguments = ["evaluate", str(candidate), *finished.as_arguments(overrides)]
         arguments += ["--against", str(current.path)] if current else []
         reporter.say("Waiting for a job to do this. Give slurm=null to evaluate on this machine.")
         earlier = run.read(record, Evaluation)
@@ -70,32 +61,9 @@ def evaluate(
     return evaluation
 
 
-def _lacks_libraries() -> bool:
-    """The small install queues a job from an allocation too. That job itself must not."""
-    return bool(install.missing()) and "SUBMITIT_FOLDER" not in os.environ
-
-
 @prefix.through
 def _check_rows(config: Config) -> None:
     rows.check_rows(config, sources.locate(config))
-
-
-def _config(run: RunFolder, overrides: Sequence[Override]) -> Config:
-    """The folder may be anybody's, so it cannot vouch for a model's code. No gate is passed."""
-    own = ["model.trust_remote_code=false", "retrain.gate=null", "retrain.gate={}"]
-    loaded = load(run.submitted_file, [*own, *overrides], stored=run.config())
-    return run.relocated(as_begun(with_all_plugins(loaded), run).config)
-
-
-def _require_trust(run: RunFolder, asked: Config) -> None:
-    if run.config().model.trust_remote_code and not asked.model.trust_remote_code:
-        folders = run.plan().model.path, run.merged, run.model
-        files = (path for folder in folders for path in folder.glob("*config.json"))
-        if any(b'"auto_map"' in path.read_bytes() for path in files):
-            raise InputError(
-                f"The model of {run.path} runs its own Python code. If you trust that code, add "
-                "model.trust_remote_code=true to this command."
-            )
 
 
 def _trained_run(path: Path) -> RunFolder:

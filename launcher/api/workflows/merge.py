@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from launcher import install
+from launcher.api.options import validated
 from launcher.api.reporting import Reporter
 from launcher.api.results import MergeResult
 from launcher.config.layers import ConfigSource
@@ -95,17 +94,7 @@ def _completed(
 def _options(of_run: MergeConfig | None, given: dict[str, Any]) -> MergeConfig:
     """A run's own `merge:` section holds for what is not given."""
     defaults = of_run.model_dump(mode="json", exclude={"slurm", "device"}) if of_run else {}
-    try:
-        return MergeConfig.model_validate(
-            defaults | {key: value for key, value in given.items() if value}
-        )
-    except ValidationError as error:
-        problems = (
-            f"--{str(e['loc'][0]).replace('_', '-')} {e['input']}: "
-            f"{e['msg'].removeprefix('Value error, ')}."
-            for e in error.errors()
-        )
-        raise InputError(*problems) from None
+    return validated(MergeConfig, defaults | {key: one for key, one in given.items() if one})
 
 
 def _default_output(names: list[str], adapter: AdapterFiles) -> Path:

@@ -1,0 +1,98 @@
+"""The lines of a card that load a folder's model and use it. Its files tell what it is."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from launcher.artifacts import kinds, sentence
+from launcher.artifacts.card import fenced
+from launcher.artifacts.files import read_settings
+from launcher.artifacts.usage import RERANKER
+
+HERE = 'path = "."  # this folder, or its name on the hub'
+
+_CHAT = """messages = [{"role": "user", "content": "Hello!"}]
+inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+"""
+_CONTINUE = 'inputs = tokenizer("Once upon a time", return_tensors="pt")\n'
+_GENERATE = """settings = GenerationConfig.from_pretrained(path)
+tokens = model.generate(**inputs, generation_config=settings, max_new_tokens=64)
+print(tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
+"""
+_EMBED = """from sentence_transformers import SentenceTransformer
+
+{here}
+model = SentenceTransformer(path{options})
+query = model.encode_query(["What do herons eat?"])
+print(model.similarity(query, model.encode_document(["Mostly fish.", "It rains."])))
+"""
+_PAIR = """inputs = tokenizer({query!r}, {passage!r}, return_tensors="pt")
+print(model(**inputs).logits[0, 0].item())
+"""
+_ASK = """parts = [{query!r}, "\\n", {passage!r}, "\\n", {question!r}, "Yes"]
+*parts, yes = tokenizer(parts, add_special_tokens=False)["input_ids"]
+start = [] if tokenizer.bos_token_id in (None, tokenizer.pad_token_id) else [tokenizer.bos_token_id]
+print(model(torch.tensor([sum(parts, start)])).logits[0, -1, yes[0]].item())
+"""
+
+
+class Usage(NamedTuple):
+    metadata: dict[str, Any]
+    sections: dict[str, str]
+
+
+def usage(folder: Path, base: Path) -> Usage:
+    """Nothing but the library for a kind of model that is not trained here."""
+    settings = _settings(base, "config.json")
+    adapter = _settings(folder, "adapter_config.json")
+    library = {"library_name": "peft" if adapter else "transformers"}
+    options = ", trust_remote_code=True" * ("auto_map" in settings)
+    if reranker := _settings(folder, RERANKER):
+        query = reranker["query_instruction"] + "What do herons eat?"
+        passage = reranker["passage_instruction"] + "Mostly fish."
+        if question := reranker["question"]:
+            use = _ASK.format(query=f"A: {query}", passage=f"B: {passage}", question=question)
+            code = "import torch\n" + _loading(_generating(settings), folder, options) + use
+        else:
+            code = _loading(kinds.CLASSES["SEQ_CLS"], folder, options, ", num_labels=1")
+            code += _PAIR.format(query=query, passage=passage)
+        task = "text-ranking"
+    elif (folder / sentence.MODULES).is_file():
+        library["library_name"] = "peft" if adapter else "sentence-transformers"
+        task, code = "sentence-similarity", _EMBED.format(here=HERE, options=options)
+    elif (folder / "generation_config.json").is_file():
+        has_template = "chat_template" in _settings(folder, "tokenizer_config.json")
+        code = _loading(_generating(settings), folder, options, more=", GenerationConfig")
+        task, code = "text-generation", code + (_CHAT if has_template else _CONTINUE) + _GENERATE
+    else:
+        return Usage(library, {})
+    return Usage(library | {"pipeline_tag": task}, {"Use": fenced(code, "python")})
+
+
+def _generating(settings: dict[str, Any]) -> str:
+    """The Auto class may give a multimodal model's language model, whose names are others."""
+    released = str((settings.get("architectures") or [""])[0])
+    is_multimodal = "ForConditionalGeneration" in released and "auto_map" not in settings
+    return released if is_multimodal and released.isidentifier() else kinds.CLASSES["CAUSAL_LM"]
+
+
+def _loading(kind: str, folder: Path, options: str, head: str = "", more: str = "") -> str:
+    imports = f"from transformers import {kind}, AutoTokenizer{more}\n\n{HERE}\n"
+    tokenizer = f"tokenizer = AutoTokenizer.from_pretrained(path{options})\n"
+    if not (adapter := _settings(folder, "adapter_config.json")):
+        return f"{imports}{tokenizer}model = {kind}.from_pretrained(path{options})\n"
+    grows = adapter.get("trainable_token_indices") or adapter.get("modules_to_save")
+    resize = (
+        "if len(tokenizer) > base.get_input_embeddings().num_embeddings:\n"
+        "    base.resize_token_embeddings(len(tokenizer))\n"
+    )
+    return (
+        f"from peft import PeftConfig, PeftModel\n{imports}{tokenizer}"
+        "config = PeftConfig.from_pretrained(path)\n"
+        f"base = {kind}.from_pretrained(\n"
+        f"    config.base_model_name_or_path, revision=config.revision{head}{options}\n)\n"
+        f"{resize * bool(grows)}model = PeftModel.from_pretrained(base, path)\n"
+    )
+
+
+def _settings(folder: Path, name: str) -> dict[str, Any]:
+    return read_settings(folder, name) if (folder / name).is_file() else {}

@@ -1,0 +1,1 @@
+"""`push`: a result on the hub."""
