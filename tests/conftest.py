@@ -12,7 +12,7 @@ from tests.testbed import apptainer as images
 from tests.testbed import flock, servers
 
 MAX_WORKERS = 8
-SHARED_FIXTURES = ("story", "past")
+SHARED_FIXTURES = ("story", "past", "tuned")
 
 
 def pytest_configure(config):

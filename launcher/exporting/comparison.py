@@ -21,15 +21,13 @@ _WORTH_A_WARNING = 0.9
 
 
 class Tolerance(NamedTuple):
-    noise: float
-    """The mean distance between log-probabilities that two programs have on the same model."""
-    share: float
-    """And beyond that, this much of the distance between the base and the trained model."""
+    logits: float
+    """The mean distance between the logits of two programs that have the same model."""
     tie: float
     """Two tokens whose log-probabilities are closer than this may change places."""
 
 
-FLOAT32, HALF = Tolerance(0.005, 0.05, 0.1), Tolerance(0.03, 0.15, 0.5)
+FLOAT32, HALF = Tolerance(0.01, 0.1), Tolerance(0.15, 0.5)
 
 
 class ServedPrompt(NamedTuple):
@@ -113,15 +111,16 @@ class ServerCheck:
     def _distance(self, server: ModelServer, served: np.ndarray, tolerance: Tolerance) -> str:
         own, base = self.reference.log_probs, self.reference.base_log_probs
         distance = np.abs(served - own).mean()
-        effect = 1 if base is None else np.abs(own - base).mean()
-        if not distance <= (allowed := tolerance.noise + tolerance.share * effect):
+        # A token's log-probability follows its logit by 1 - p.
+        allowed = tolerance.logits * max(float(-np.expm1(own).mean()), 0.1)
+        if not distance <= allowed:
             raise self._failure(
                 server,
                 f"computes another model: its log-probabilities are {distance:.3f} from the "
                 f"trained model's on average, where rounding explains {allowed:.3f}. The adapter's "
                 "scale may be wrong",
             )
-        if effect < 4 * tolerance.noise:
+        if base is not None and np.abs(own - base).mean() < 4 * allowed:
             self._note(
                 "the adapter's scale, as training has changed the model too little for that."
             )

@@ -16,8 +16,10 @@ from tests.safety.conftest import CONFIGS
 pytestmark = pytest.mark.ranks
 
 LOOKING = ["status {}", "compare {}", "logs {}", "report {}", "evaluate {}", "cancel {}"]
-TRYING = ["doctor run.yaml"]
-"""It has no outputs, and is too slow to be given once for each path."""
+TRYING = ["doctor run.yaml", "chat run", "push run me/mine"]
+"""They write no file."""
+GUARDED_ELSEWHERE = ["predict", "export"]
+"""Too slow to be given once for each path. tests/using plants files in their way."""
 STORIES = {
     "run": (
         [
@@ -62,7 +64,8 @@ def every_command(story):
 
 
 def test_the_stories_give_every_command():
-    given = [*TRYING, *(command for story in CONFIGS for command in every_command(story))]
+    given = [*TRYING, *GUARDED_ELSEWHERE]
+    given += (command for story in CONFIGS for command in every_command(story))
     assert {command.split()[0] for command in given} == set(COMMANDS)
 
 
