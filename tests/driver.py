@@ -22,7 +22,7 @@ STEP_LINE = re.compile(r"(?:\n|  )step \d")
 """The last release wrote no time before it."""
 
 ROOT = Path(__file__).parent.parent
-WITH_LIBRARIES = ("submit", "check", "prepare", "retrain", "merge", "evaluate", "report")
+WITH_LIBRARIES = ("submit", "check", "prepare", "retrain", "merge", "evaluate", "report", "predict")
 """The commands that may import torch or matplotlib. The others start quickly as they are."""
 
 

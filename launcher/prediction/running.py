@@ -132,7 +132,10 @@ class _OutOfTime(Exception):
 
 
 def _arguments(folder: PredictionFolder) -> list[str]:
+    """Of a new attempt, for which the last one's words must not be taken."""
     stored.remove(folder.records.record_file("fault"))
+    for log in folder.records.logs.glob(folder.rank_log("*").name):
+        log.unlink()
     return ["-u", "-m", "launcher.prediction.rank", str(folder.path)]
 
 

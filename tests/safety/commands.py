@@ -82,7 +82,7 @@ def _main(folder, words, streams, env, cluster, source):
     if cluster:
         cluster.enter("login")
     multiprocessing.set_start_method("fork", force=True)
-    ranks.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": _Forked})
+    ranks.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": _popen})
     stage.subprocess = SimpleNamespace(**vars(subprocess) | {"run": _run})
     _run_module("launcher", words)
 
@@ -90,6 +90,10 @@ def _main(folder, words, streams, env, cluster, source):
 def _run_module(name, arguments):
     sys.argv = [name, *arguments]
     runpy.run_module(name, run_name="__main__")
+
+
+def _popen(command, **options):
+    return (_Forked if "-m" in command else subprocess.Popen)(command, **options)
 
 
 def _run(command, **options):

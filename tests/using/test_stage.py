@@ -116,7 +116,7 @@ def test_a_series_serves_its_export_and_prunes_it(tmp_path, base, serving_tools)
     run = new_run(
         tmp_path, base, steps=12, export="gguf", retrain=retrain, evaluate={"generate": 0}
     )
-    run.environment |= {"LLAMA_CPP": serving_tools["LLAMA_CPP"]}
+    run.environment |= {"LLAMA_CPP": serving_tools["LLAMA_CPP"], "PATH": os.defpath}
     assert "needs llama-server" in run.cli("retrain", run.config, code=2)
     run.environment |= serving_tools
     for _ in range(3):
