@@ -2,8 +2,8 @@
 
     python -m benchmarks.predict DATA
 
-DATA is a JSON Lines file with instructions, such as Dolly. The pipeline gets the merged model, which
-is its fastest. Each is a new process, timed from its start to its file, and they take turns.
+DATA is a JSON Lines file with instructions, such as Dolly. The pipeline gets the merged model,
+which is its fastest. Each is a new process, timed from its start to its file. They take turns.
 """
 
 import argparse
@@ -58,7 +58,16 @@ def main() -> None:
         answers = {}
         for turn, one in enumerate([*seconds] * options.repeats):
             output = folder / f"{turn}.jsonl"
-            command = [*LAUNCHER, "predict", run, rows, "--output", output, "--max-new-tokens", most]
+            command = [
+                *LAUNCHER,
+                "predict",
+                run,
+                rows,
+                "--output",
+                output,
+                "--max-new-tokens",
+                most,
+            ]
             if one in sizes:
                 given = run / "merged", rows, output, most, str(sizes[one])
                 command = [sys.executable, "-c", PIPELINE, *given]

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, get_args
 
-from pydantic import Field, JsonValue, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from launcher.config.fields import LocalPath, PathOrName, Reference, Section
 from launcher.errors import did_you_mean
@@ -111,7 +111,7 @@ class DataConfig(Section):
     template: TemplateName | PathOrName | None = None
     """A Jinja chat template file, or a template's name. The default is the model's own template, or
     `alpaca` if it has none."""
-    template_options: dict[str, JsonValue] = Field(default_factory=dict)
+    template_options: dict[str, Any] = Field(default_factory=dict)
     """Variables for the chat template, such as `{enable_thinking: false}`. A row's own variables
     take precedence."""
     train_on_prompt: bool = False

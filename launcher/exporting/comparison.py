@@ -18,6 +18,7 @@ from launcher.exporting.samples import Question, ScoredText
 _LEAST_GAIN = 0.01
 """Nats a token. A share of less would be noise."""
 _WORTH_A_WARNING = 0.9
+_OTHER_TOKENS = "makes other tokens of a prompt than training"
 
 
 class Tolerance(NamedTuple):
@@ -79,7 +80,7 @@ class ServerCheck:
             self._gain(log_probs, is_judged=not tolerance)
 
     def _prompts(self, server: ModelServer) -> list[Question]:
-        taken, tokenizer = [], self.reference.prompter.tokenizer
+        taken, odd, tokenizer = [], [], self.reference.prompter.tokenizer
         for question in self.reference.rows.questions:
             if not (served := server.prompt(question)):
                 continue
@@ -88,15 +89,24 @@ class ServerCheck:
             if served.text is not None and served.text not in texts:
                 where = _parting(question, texts[served.text[:4] != texts[0][:4]], served.text)
                 raise self._failure(server, f"has another chat template than training: {where}")
-            if served.length != len(question.ids) or served.ids not in (None, question.ids):
+            if served.length == len(question.ids) and served.ids in (None, question.ids):
+                taken.append(question)
+            elif question.origin:
+                odd.append(question.origin)
+            else:
                 where = f"{served.length} tokens for training's {len(question.ids)}"
-                if served.ids and not question.origin:
+                if served.ids:
                     both = map(tokenizer.convert_ids_to_tokens, (question.ids, served.ids))
                     where = _parting(question, *map(" ".join, both))
-                raise self._failure(
-                    server, f"makes other tokens of a prompt than training: {where}"
-                )
-            taken.append(question)
+                raise self._failure(server, f"{_OTHER_TOKENS}: {where}")
+        # Two tokenizers may differ on a rare character, which nobody can mend.
+        rows = len(odd) + sum(bool(one.origin) for one in taken)
+        if len(odd) > rows / 4:
+            raise self._failure(server, f"{_OTHER_TOKENS}, as for {odd[0]}")
+        if odd:
+            said = f"{server.name} {_OTHER_TOKENS} for {len(odd)} of {rows} rows"
+            events.warn(f"{said}, such as {odd[0]}. It may hold a rare character.")
+            self.report.checked = [*dict.fromkeys([*self.report.checked, f"{said}."])]
         if not taken:
             raise self._failure(server, "took none of the prompts")
         return taken

@@ -16,7 +16,8 @@ from launcher.exporting.reference import Reference
 from launcher.exporting.samples import LONGEST, Question, ScoredText
 from launcher.exporting.serving import Endpoint
 
-_GREEDY = {"temperature": 0, "cache_prompt": True, "return_tokens": True}
+_LEAST = -104.0
+"""The logarithm of the smallest float32."""
 _EXACT = (
     *("--device", "none", "--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32"),
     *("--parallel", "1", "--ctx-size", str(LONGEST + 256), "--no-warmup"),
@@ -53,24 +54,38 @@ class LlamaServer:
         return ServedPrompt(text, ids, len(ids))
 
     def stops_at(self, token: int) -> bool:
-        done = self._complete(self.reference.rows.questions[0].ids, 2, forced=token)
-        return bool(done["stop_type"] == "eos")
+        return bool(self._forced(self.reference.rows.questions[0].ids, token)["stop_type"] == "eos")
 
     def answer(self, question: Question, most: int) -> tuple[str, bool]:
-        done = self._complete(question.ids, most)
-        has_ended = done["stop_type"] == "eos"
-        ids = done["tokens"][: len(done["tokens"]) - has_ended]
-        return self.reference.prompter.text(ids), has_ended
+        ids, text = list[int](), self.reference.prompter.text
+        while len(ids) < most:
+            [token] = self._likeliest(question.ids + ids, 1)
+            if token in self.reference.trained.stops and self.stops_at(token):
+                return text(ids), True
+            ids.append(token)
+        return text(ids), False
 
     def log_probs(self, text: ScoredText) -> list[float]:
-        """It scores no prompt. But it tells what a forced token's probability would have been."""
-        answers = (self._complete(text.ids[:at], 1, text.ids[at], n_probs=1) for at in text.places)
-        return [max(done["completion_probabilities"][0]["logprob"], -104) for done in answers]
+        return [max(self._log_prob(text.ids[:at], text.ids[at]), _LEAST) for at in text.places]
 
-    def _complete(self, ids: list[int], most: int, forced: int | None = None, **more: Any) -> Any:
-        bias = {} if forced is None else {"logit_bias": [[forced, 1e4]]}
-        asked = {"prompt": ids, "n_predict": most} | _GREEDY | bias | more
-        return self.endpoint.ask("/completion", asked)
+    def _log_prob(self, ids: list[int], token: int) -> float:
+        """It scores no prompt. But it tells what a forced token's probability would have been."""
+        if "\ufffd" not in self.reference.prompter.text([token]):
+            return float(self._forced(ids, token)["completion_probabilities"][0]["logprob"])
+        for count in (32, 2048, len(self.reference.prompter.tokenizer)):
+            if token in (found := self._likeliest(ids, count)):
+                return found[token]
+        return _LEAST
+
+    def _likeliest(self, ids: list[int], count: int) -> dict[int, float]:
+        """It fails on an answer that ends within a character, so it is made to write a stop."""
+        stop = self.reference.stops[0]
+        [step] = self._forced(ids, stop, count)["completion_probabilities"]
+        return {one["id"]: one["logprob"] for one in step["top_logprobs"]}
+
+    def _forced(self, ids: list[int], token: int, count: int = 1) -> Any:
+        asked = {"prompt": ids, "logit_bias": [[token, 1e4]], "n_predict": 1, "n_probs": count}
+        return self.endpoint.ask("/completion", asked | {"temperature": 0, "cache_prompt": True})
 
 
 def as_request(row: Conversation) -> dict[str, Any]:

@@ -270,3 +270,10 @@ def test_merge_resources_come_from_a_site_file_or_a_whole_config():
     assert (resources.partition, resources.account) == ("cpu", "007")
     with pytest.raises(InputError, match="has no `slurm:` section"):
         load_resources(write(LEAST))
+
+
+def test_a_templates_options_keep_their_types():
+    """Qwen3's template asks `enable_thinking is false`, which the text "false" is not."""
+    text = "data.template_options={enable_thinking: false, n: 3, effort: low, year: '2026'}"
+    expected = {"enable_thinking": False, "n": 3, "effort": "low", "year": "2026"}
+    assert config("", text).data.template_options == expected

@@ -15,7 +15,7 @@ TEMPLATE = (
     + "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 )
 SYSTEM = 'You "add" {{ numbers }}.'
-HELD_OUT = tiny.rows(8, seed=1)
+HELD_OUT = [*tiny.rows(7, seed=1), {"prompt": "Add ½ and ½", "completion": "It is 一."}]
 ADAPTER = {"r": 8, "use_rslora": True, "lora_alpha": 8}
 ADAPTER |= {"rank_pattern": {"k_proj": 4}, "alpha_pattern": {"down_proj": 12}}
 

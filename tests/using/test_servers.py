@@ -25,14 +25,14 @@ def known_tokenizer():
     return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns="tokenizer*")
 
 
-def trained(folder, tokenizer, architecture, sizes=(), **sections):
+def trained(folder, tokenizer, architecture, sizes=(), overrides=(), **sections):
     from transformers import AutoTokenizer
 
     sizes = {"vocab_size": 49152, "hidden_size": 64, "head_dim": 16, **dict(sizes)}
     base = tiny.model(folder / "base", architecture, **sizes)
     AutoTokenizer.from_pretrained(tokenizer).save_pretrained(base)
-    run = new_run(folder, base, steps=12, **sections)
-    run.submit()
+    run = new_run(folder, base, steps=12, adapter={"use_rslora": True}, **sections)
+    run.submit(*overrides)
     return RunFolder(run.path)
 
 
@@ -46,7 +46,7 @@ def exported(run, *settings):
     [
         ("qwen3", {}),
         ("granite", {}),
-        ("gpt_neox", {"num_key_value_heads": 4}),
+        ("bloom", {"head_dim": None}),
         ("lfm2", {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
     ],
 )
@@ -55,7 +55,8 @@ def test_an_adapter_follows_the_converters_order(
 ):
     run = trained(tmp_path, known_tokenizer, architecture, sizes)
     for report in exported(run, {"format": "gguf", "adapter": True}, {"format": "gguf"}):
-        assert (report.equal_answers, report.not_checked) == (8, [])
+        assert (report.equal_answers, report.not_checked) == (report.prompts, [])
+        assert report.prompts >= 7
 
 
 def of_trl(name):
@@ -78,7 +79,8 @@ def test_a_template_gives_the_same_prompts_in_both_servers(tmp_path, known_token
         "llama3": ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"],
         "gemma3": ["<start_of_turn>", "<end_of_turn>"],
     }.get(Path(data["template"]).stem, [])
-    run = trained(tmp_path, known_tokenizer, "llama", data=data, model={"new_tokens": tokens})
+    overrides = [f"model.new_tokens={json.dumps(tokens)}"]
+    run = trained(tmp_path, known_tokenizer, "llama", data=data, overrides=overrides)
     [report] = exported(run, {"format": "ollama"})
     assert (report.checked_by, report.not_checked) == (["llama-server", "Ollama"], [])
 
@@ -89,7 +91,7 @@ def test_every_kind_of_run_is_exported(tmp_path, base, tools, kind):
         "dpo": {"task": {"type": "dpo"}},
         "text": {"data": {}},
         "full": {},
-        "nf4": {"model": {"quantize": "nf4"}},
+        "nf4": {},
     }[kind]
     if kind == "text":
         base = shutil.copytree(base, tmp_path / "base", ignore=lambda *_: ["chat_template.jinja"])
@@ -101,7 +103,8 @@ def test_every_kind_of_run_is_exported(tmp_path, base, tools, kind):
         ]
         texts = [{"text": " ".join(row.values())} for row in rows]
         tiny.write_jsonl(path, pairs if kind == "dpo" else texts)
-    run.submit(*["adapter=null", "adapter.type=none"] * (kind == "full"))
+    overrides = {"full": ["adapter=null", "adapter.type=none"], "nf4": ["model.quantize=nf4"]}
+    run.submit(*overrides.get(kind, ()))
     report = launcher.export(run.path, "ollama", quantize="q8_0").report
     assert report["checked_by"] == ["llama-server", "Ollama"]
     assert report["retained_gain"] == pytest.approx(1, abs=0.1)
