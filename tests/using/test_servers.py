@@ -46,7 +46,7 @@ def exported(run, *settings):
     [
         ("qwen3", {}),
         ("granite", {}),
-        ("bloom", {"head_dim": None}),
+        ("falcon", {"head_dim": None}),
         ("lfm2", {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
     ],
 )

@@ -15,7 +15,7 @@ from tests.testbed import wait_until
 from tests.using.conftest import in_plain_peft, new_run
 from tests.using.test_predict import predictions
 
-SLURM = {"partition": "batch", "time": "10m", "side_jobs": {"memory": "1G", "cpus_per_task": 1}}
+SLURM = {"partition": "batch", "time": "10m"}
 
 
 def refusal(folder, model, *overrides):
