@@ -9,6 +9,7 @@ from launcher.errors import InputError
 LARGE = (
     *("torch", "transformers", "peft", "accelerate", "deepspeed"),
     *("datasets", "pyarrow", "safetensors", "tokenizers", "matplotlib"),
+    *("gguf", "sentencepiece"),
 )
 """What `pip install .` brings, and `pip install ./login` does not."""
 _OF_EVERY_RUN = ("torch", "transformers", "peft")

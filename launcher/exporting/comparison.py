@@ -13,7 +13,7 @@ from launcher.config.export import ExportConfig
 from launcher.errors import RunError
 from launcher.exporting.reference import Reference
 from launcher.exporting.report import ExportReport, Losses
-from launcher.exporting.samples import Question, ScoredText
+from launcher.exporting.samples import CheckQuestion, ScoredText
 
 _LEAST_GAIN = 0.01
 """Nats a token. A share of less would be noise."""
@@ -42,13 +42,13 @@ class ServedPrompt(NamedTuple):
 class ModelServer(Protocol):
     name: str
 
-    def prompt(self, question: Question) -> ServedPrompt | None:
+    def prompt(self, question: CheckQuestion) -> ServedPrompt | None:
         """Nothing for a kind of question that it does not take."""
 
     def stops_at(self, token: int) -> bool | None:
         """Nothing if it does not tell."""
 
-    def answer(self, question: Question, most: int) -> tuple[str, bool]:
+    def answer(self, question: CheckQuestion, most: int) -> tuple[str, bool]:
         """The greedy one, and whether it ended by itself."""
 
     def log_probs(self, text: ScoredText) -> list[float] | None: ...
@@ -79,7 +79,7 @@ class ServerCheck:
         if log_probs is not None and not when:
             self._gain(log_probs, is_judged=not tolerance)
 
-    def _prompts(self, server: ModelServer) -> list[Question]:
+    def _prompts(self, server: ModelServer) -> list[CheckQuestion]:
         taken, odd, tokenizer = [], [], self.reference.prompter.tokenizer
         for question in self.reference.rows.questions:
             if not (served := server.prompt(question)):
@@ -136,7 +136,9 @@ class ServerCheck:
             )
         return f"log-probabilities within {distance:.1e} on average"
 
-    def _is_equal(self, server: ModelServer, one: Question, tolerance: Tolerance | None) -> bool:
+    def _is_equal(
+        self, server: ModelServer, one: CheckQuestion, tolerance: Tolerance | None
+    ) -> bool:
         prompter, stops = self.reference.prompter, self.reference.trained.stops
         ids = one.answer[: len(one.answer) - (has_ended := one.answer[-1] in stops)]
         text, stopped = server.answer(one, len(one.answer))
@@ -202,7 +204,7 @@ class ServerCheck:
         )
 
 
-def _parting(question: Question, expected: str, found: str) -> str:
+def _parting(question: CheckQuestion, expected: str, found: str) -> str:
     """The data is not quoted, since a log is less private."""
     same = len([*takewhile(bool, map(eq, expected, found))])
     if question.origin:

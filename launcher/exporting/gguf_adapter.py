@@ -18,7 +18,7 @@ import xxhash
 from torch import Tensor
 
 from launcher.errors import InputError
-from launcher.exporting.factors import Factors, rank_of
+from launcher.exporting.factors import FoldedFactors, rank_of
 from launcher.exporting.reference import Reference
 from launcher.models.base import load_base
 
@@ -34,7 +34,9 @@ def adapted_weights(reference: Reference) -> dict[str, Stored]:
     return {name: partial(weights.value, module.weight) for name, module in modules.items()}
 
 
-def write(factors: dict[str, Factors], weights: dict[str, Stored], base: Path, file: Path) -> None:
+def write(
+    factors: dict[str, FoldedFactors], weights: dict[str, Stored], base: Path, file: Path
+) -> None:
     reader = gguf.GGUFReader(base)
     architecture = reader.fields["general.architecture"].contents()
     writer = gguf.GGUFWriter(file, architecture)

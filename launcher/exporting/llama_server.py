@@ -13,7 +13,7 @@ from launcher.exporting import serving
 from launcher.exporting.comparison import ServedPrompt
 from launcher.exporting.llama_cpp import SERVER, threads
 from launcher.exporting.reference import Reference
-from launcher.exporting.samples import LONGEST, Question, ScoredText
+from launcher.exporting.samples import LONGEST, CheckQuestion, ScoredText
 from launcher.exporting.serving import Endpoint
 
 _LEAST = -104.0
@@ -43,7 +43,7 @@ class LlamaServer:
     reference: Reference
     name: str = SERVER
 
-    def prompt(self, question: Question) -> ServedPrompt:
+    def prompt(self, question: CheckQuestion) -> ServedPrompt:
         if isinstance(question.row, str):
             text = question.row
         else:
@@ -56,7 +56,7 @@ class LlamaServer:
     def stops_at(self, token: int) -> bool:
         return bool(self._forced(self.reference.rows.questions[0].ids, token)["stop_type"] == "eos")
 
-    def answer(self, question: Question, most: int) -> tuple[str, bool]:
+    def answer(self, question: CheckQuestion, most: int) -> tuple[str, bool]:
         ids, text = list[int](), self.reference.prompter.text
         while len(ids) < most:
             [token] = self._likeliest(question.ids + ids, 1)

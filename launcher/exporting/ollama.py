@@ -14,7 +14,7 @@ from launcher.exporting.comparison import HALF, ServedPrompt
 from launcher.exporting.llama_cpp import failure_of, threads
 from launcher.exporting.modelfile import GoTemplate, modelfile
 from launcher.exporting.reference import Reference
-from launcher.exporting.samples import LONGEST, Question, ScoredText
+from launcher.exporting.samples import LONGEST, CheckQuestion, ScoredText
 from launcher.exporting.serving import Endpoint
 from launcher.exporting.work import ExportWork
 
@@ -64,7 +64,7 @@ class OllamaServer:
     reference: Reference
     name: str = _NAME
 
-    def prompt(self, question: Question) -> ServedPrompt | None:
+    def prompt(self, question: CheckQuestion) -> ServedPrompt | None:
         if not isinstance(row := question.row, str):
             roles = [message["role"] for message in row.messages]
             alternates = all(one != other for one, other in pairwise(roles))
@@ -87,14 +87,14 @@ class OllamaServer:
         stops = [line for line in shown.get("parameters", "").splitlines() if line[:5] == "stop "]
         return token in map(shown["model_info"].get, ends) or any(text in line for line in stops)
 
-    def answer(self, question: Question, most: int) -> tuple[str, bool]:
+    def answer(self, question: CheckQuestion, most: int) -> tuple[str, bool]:
         done = self._chat(question, most)
         return done["message"]["content"], done["done_reason"] == "stop"
 
     def log_probs(self, text: ScoredText) -> None:
         """It cannot be made to score a given text."""
 
-    def _chat(self, question: Question, most: int, **more: Any) -> Any:
+    def _chat(self, question: CheckQuestion, most: int, **more: Any) -> Any:
         row = question.row
         messages = [{"role": "user", "content": row}] if isinstance(row, str) else row.messages
         options = {"temperature": 0, "num_predict": most, "num_ctx": LONGEST + 256}

@@ -16,9 +16,9 @@ from launcher.config.schema import Config
 from launcher.errors import InputError
 from launcher.evaluation.needs import unquantized
 from launcher.exporting import factors, samples
-from launcher.exporting.factors import Factors
+from launcher.exporting.factors import FoldedFactors
 from launcher.exporting.needs import reference_dtype
-from launcher.exporting.samples import CheckRows, Question, ScoredText
+from launcher.exporting.samples import CheckQuestion, CheckRows, ScoredText
 from launcher.inference.loading import LoadedModel
 from launcher.inference.prompts import Prompter
 from launcher.inference.trained import Trained, base_of, trained_stops
@@ -36,13 +36,13 @@ class Reference:
     stops: list[int]
     """Those that training taught."""
     rows: CheckRows
-    answered: list[Question]
+    answered: list[CheckQuestion]
     log_probs: np.ndarray
     base_log_probs: np.ndarray | None
     positions: int
     has_data: bool
     """If not, the scored tokens are the model's own answers."""
-    factors: dict[str, Factors]
+    factors: dict[str, FoldedFactors]
 
     @classmethod
     def of(cls, run: RunFolder, config: Config, prompts: int, fold: bool) -> "Reference":
@@ -93,7 +93,7 @@ def log_probs(generator: TextGenerator, texts: list[ScoredText]) -> np.ndarray:
     return np.array(list(chain.from_iterable(part[:, 0].tolist() for part in parts)))
 
 
-def _answer(generator: TextGenerator, questions: list[Question]) -> None:
+def _answer(generator: TextGenerator, questions: list[CheckQuestion]) -> None:
     prompts = [Prompt(one.ids, ANSWER_TOKENS) for one in questions]
     for batch in generator.batches(prompts, 8192):
         answers = generator.generate([prompts[number] for number in batch])
@@ -103,7 +103,7 @@ def _answer(generator: TextGenerator, questions: list[Question]) -> None:
             question.margins = (best[:, 0] - best[:, 1]).tolist()
 
 
-def _own_answer(question: Question) -> ScoredText:
+def _own_answer(question: CheckQuestion) -> ScoredText:
     ids = question.ids + question.answer
     return ScoredText(ids, list(range(len(question.ids), len(ids))))
 

@@ -33,7 +33,7 @@ _TURNS = [
 
 
 @dataclass
-class Question:
+class CheckQuestion:
     origin: str | None
     """A row's file and line. None for a made-up one, which may be quoted."""
     row: shapes.Row
@@ -55,7 +55,7 @@ class ScoredText(NamedTuple):
 
 @dataclass
 class CheckRows:
-    questions: list[Question]
+    questions: list[CheckQuestion]
     """The made-up ones come first."""
     scored: list[ScoredText]
     kind: Literal["held-out", "training"]
@@ -124,7 +124,7 @@ def _as_sent(message: Message) -> Message:
     return {key: one for key, one in message.items() if key != "input"} | {"content": content}
 
 
-def _question(prompter: Prompter, origin: str | None, row: shapes.Row) -> Question | None:
+def _question(prompter: Prompter, origin: str | None, row: shapes.Row) -> CheckQuestion | None:
     """Only one for which training's prompt is what the saved template gives."""
     tokenizer = prompter.tokenizer
     try:
@@ -138,4 +138,4 @@ def _question(prompter: Prompter, origin: str | None, row: shapes.Row) -> Questi
     except Exception:  # A template may raise anything.
         return None
     ids = tokenizer.encode(text, add_special_tokens=False)
-    return Question(origin, row, text, ids) if 0 < len(ids) <= LONGEST else None
+    return CheckQuestion(origin, row, text, ids) if 0 < len(ids) <= LONGEST else None

@@ -21,7 +21,7 @@ from launcher.exporting.factors import rank_of
 from launcher.exporting.llama_server import as_request
 from launcher.exporting.plain_lora import VLLM_RANKS
 from launcher.exporting.reference import Reference, load, log_probs
-from launcher.exporting.samples import LONGEST, Question, ScoredText
+from launcher.exporting.samples import LONGEST, CheckQuestion, ScoredText
 from launcher.exporting.serving import Endpoint, ServerFailure
 from launcher.exporting.work import ExportWork
 from launcher.models.generation import Prompt
@@ -95,7 +95,7 @@ class PeftFolder:
         written = replace(trained, plan=plan, stops=self._stops)
         self._generator = load(written, self._prompter).generator()
 
-    def prompt(self, question: Question) -> ServedPrompt:
+    def prompt(self, question: CheckQuestion) -> ServedPrompt:
         tokenizer, row = self._prompter.tokenizer, question.row
         if isinstance(row, str):
             return ServedPrompt(None, ids := tokenizer.encode(row), len(ids))
@@ -109,7 +109,7 @@ class PeftFolder:
     def stops_at(self, token: int) -> bool:
         return token in self._stops
 
-    def answer(self, question: Question, most: int) -> tuple[str, bool]:
+    def answer(self, question: CheckQuestion, most: int) -> tuple[str, bool]:
         generator = self._generator
         [ids] = generator.generate([Prompt(question.ids, most)])
         return self._prompter.text(generator.without_stop(ids)), generator.has_ended(ids)
@@ -137,7 +137,7 @@ class VllmServer:
     model: str
     name: str = _NAME
 
-    def prompt(self, question: Question) -> ServedPrompt:
+    def prompt(self, question: CheckQuestion) -> ServedPrompt:
         row = question.row
         asked = {"prompt": row} if isinstance(row, str) else as_request(row)
         ids = self.endpoint.ask("/tokenize", {"model": self.model} | asked)["tokens"]
@@ -147,7 +147,7 @@ class VllmServer:
         done = self._complete([token], 2, logit_bias={str(token): 100})
         return bool(done["finish_reason"] == "stop")
 
-    def answer(self, question: Question, most: int) -> tuple[str, bool]:
+    def answer(self, question: CheckQuestion, most: int) -> tuple[str, bool]:
         done = self._complete(question.ids, most, skip_special_tokens=False)
         return done["text"], done["finish_reason"] == "stop"
 

@@ -10,7 +10,7 @@ from launcher.artifacts import kinds
 from launcher.artifacts.files import read_settings
 from launcher.data.cache import Part
 from launcher.data.cells import BadRow
-from launcher.inference.predictor import Computation, Decoding, EncodedRow, Prediction
+from launcher.inference.predictor import Computation, Decoding, EncodedRow, SequenceResult
 from launcher.inference.prompts import Prompter, question
 from launcher.inference.trained import Trained
 
@@ -65,11 +65,11 @@ class _Answering:
     def batches(self) -> Iterator[list[int]]:
         return self._generator.batches(self._prompts, _TOKENS_AT_ONCE, self._rows)
 
-    def results(self, batch: list[int]) -> list[Prediction]:
+    def results(self, batch: list[int]) -> list[SequenceResult]:
         generator, found = self._generator, []
         answers = generator.generate([self._prompts[number] for number in batch])
         for part, answer in zip((self._parts[n] for n in batch), answers, strict=True):
             after = part.ids.tolist() if part.role == _CONTINUES else ()
             text = self._prompter.text(generator.without_stop(answer), after)
-            found.append(Prediction(text, cut_off=not generator.has_ended(answer)))
+            found.append(SequenceResult(text, cut_off=not generator.has_ended(answer)))
         return found

@@ -32,7 +32,7 @@ class EncodedRow(NamedTuple):
     """Those that the model sees."""
 
 
-class Prediction(NamedTuple):
+class SequenceResult(NamedTuple):
     value: Any
     cut_off: bool = False
 
@@ -41,7 +41,7 @@ class Computation(Protocol):
     def batches(self) -> Iterator[list[int]]:
         """The numbers of all sequences. They follow from the rows and the options alone."""
 
-    def results(self, batch: list[int]) -> list[Prediction]: ...
+    def results(self, batch: list[int]) -> list[SequenceResult]: ...
 
 
 class Predictor(Protocol):

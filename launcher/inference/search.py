@@ -11,7 +11,7 @@ from launcher.data import retrieval
 from launcher.data.cache import Part
 from launcher.data.cells import BadRow, UnknownColumns, shown
 from launcher.data.retrieval_tokens import PairEncoder, RetrievalEncoder
-from launcher.inference.predictor import Computation, Decoding, EncodedRow, Layout, Prediction
+from launcher.inference.predictor import Computation, Decoding, EncodedRow, Layout, SequenceResult
 from launcher.inference.trained import Trained
 
 if TYPE_CHECKING:
@@ -111,10 +111,10 @@ class _Passes:
             size = max(1, min(self.rows, _TOKENS_AT_ONCE // lengths[order[start]]))
             yield order[start : (start := start + size)]
 
-    def results(self, batch: list[int]) -> list[Prediction]:
+    def results(self, batch: list[int]) -> list[SequenceResult]:
         values = self.forward([self.parts[number] for number in batch]).float().cpu().numpy()
         # With the few digits that tell a float32 from its neighbours.
-        return [Prediction(one.astype(str).astype(float).tolist()) for one in values]
+        return [SequenceResult(one.astype(str).astype(float).tolist()) for one in values]
 
 
 def _layout(texts: dict[str, str | list[str]]) -> Layout:

@@ -137,7 +137,7 @@ class TextGenerator:
         """Whether a padded row, whose neighbour ends early, gets the logits that it has alone."""
         short, long = Prompt(range(5, 9), 3), Prompt(range(9, 18), 1)
         alone, together = (
-            torch.stack(self._decode(_Trial(self, prompts), shrinks).last_logits)
+            torch.stack(self._decode(_TrialDecoding(self, prompts), shrinks).last_logits)
             for prompts in ([short], [long, short])
         )
         return bool((together - alone).norm() <= rounding(self.dtype) * alone.norm())
@@ -214,7 +214,7 @@ class _Decoding:
         return scores
 
 
-class _Trial(_Decoding):
+class _TrialDecoding(_Decoding):
     """Every row goes on with one token to its limit. The last row's logits are kept."""
 
     def _scores(self, logits: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ from pydantic import BaseModel
 from launcher import atomic, manifest
 from launcher.data.cache import ID, PART, Part
 from launcher.errors import RunError
-from launcher.inference.predictor import Decoding, Layout, Prediction
+from launcher.inference.predictor import Decoding, Layout, SequenceResult
 from launcher.inference.trained import Trained
 from launcher.privacy import Readers
 from launcher.runs.folder import RunFolder
@@ -115,10 +115,10 @@ class PredictionFolder:
         return [Part(ids[s], mask[s], role) for s, role in zip(spans, table["role"], strict=True)]
 
     @contextmanager
-    def writing_results(self) -> Iterator[Callable[[list[int], list[Prediction]], None]]:
+    def writing_results(self) -> Iterator[Callable[[list[int], list[SequenceResult]], None]]:
         with (self.path / f"results-{uuid.uuid4().hex}.jsonl").open("w") as file:
 
-            def add(numbers: list[int], results: list[Prediction]) -> None:
+            def add(numbers: list[int], results: list[SequenceResult]) -> None:
                 lines = (
                     [n, one.cut_off, one.value] for n, one in zip(numbers, results, strict=True)
                 )

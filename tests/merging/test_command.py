@@ -87,7 +87,8 @@ def test_a_run_and_its_checkpoints_merge_with_their_tokenizer(command, tmp_path,
     assert capsys.readouterr().out.count("Already merged") == 1
     assert command(run.path)["output"] == str(run.merged)
     card = (run.merged / "README.md").read_text()
-    assert all(fact in card for fact in (str(base), "revision", "train.jsonl", "learning_rate"))
+    assert all(fact in card for fact in (base.name, "<tool>", "learning_rate"))
+    assert str(tmp_path) not in card
     adapter, checkpoint = run.adapter.rename(tmp_path / "result"), run.checkpoints / "step-2"
     assert "has no adapter yet" in command(run.path, code=2)["errors"][0]
     command(checkpoint)

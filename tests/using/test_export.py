@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from launcher.config.export import ExportConfig
 from launcher.errors import InputError, RunError
 from launcher.exporting import gguf_model, ollama, stage, vllm
-from launcher.exporting.factors import Factors
+from launcher.exporting.factors import FoldedFactors
 from launcher.exporting.llama_cpp import LlamaCpp
 from launcher.exporting.output import ExportJob
 from launcher.exporting.reference import Reference
@@ -100,7 +100,7 @@ def test_a_quantized_export_says_what_it_retains(export):
 
 
 def with_scale(reference, scale):
-    factors = {name: Factors(a, b * scale) for name, (a, b) in reference.factors.items()}
+    factors = {name: FoldedFactors(a, b * scale) for name, (a, b) in reference.factors.items()}
     return replace(reference, factors=factors)
 
 

@@ -47,7 +47,7 @@ LACKING: Reasons = {
     "trust the model's code.": "trust_remote_code",
     "The launcher cannot read their checkpoints. adapter.init_from starts from the adapter in "
     "one, and `submit` resumes the launcher's own.": "resume_from_checkpoint",
-    "The result is not uploaded.": "push_to_hub hub_* export_hub_model_id",
+    "Upload the result afterwards, with `launcher push`.": "push_to_hub hub_* export_hub_model_id",
     "The launcher lacks NEFTune.": "neftune_noise_alpha",
     "The launcher lacks FP8 training.": "fp8 fp8_*",
     "The launcher lacks label smoothing.": "label_smoothing_factor",
