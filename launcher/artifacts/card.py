@@ -13,6 +13,7 @@ from launcher.artifacts.findable import HubName
 from launcher.artifacts.pinned import PinnedModel
 from launcher.version import __version__
 
+_UNNAMED = "a local model"
 _SHOWN_OF_AN_ADAPTER = (
     *("peft_type", "r", "lora_alpha", "lora_dropout", "use_rslora", "use_dora", "rank_pattern"),
     *("alpha_pattern", "oft_block_size", "boft_block_size", "target_modules", "target_parameters"),
@@ -39,9 +40,7 @@ class Card:
         head = metadata | _licence(self.base.path)
         head |= {"base_model": self.found_as.name} if self.found_as else {}
         head |= {"datasets": self.datasets} if self.datasets else {}
-        name, revision = self.found_as or (None, None)
-        base = f"[{name}](https://huggingface.co/{name})" if name else "a local model"
-        base += f" at revision `{revision}`" * bool(revision)
+        base = _linked(self.found_as) if self.found_as else _UNNAMED
         later = {"Held-out scores": self._scores()} if self.scores else {}
         later |= {"Settings": fenced(_yaml(self.settings), "yaml")} if self.settings else {}
         parts = [
@@ -58,6 +57,19 @@ class Card:
             for name, (before, after) in self.scores.items()
         )
         return "\n".join(["| Metric | Before training | After |", "|---|---|---|", *rows])
+
+
+def with_base(text: str, base: HubName) -> str:
+    """A card of ours that names no base, with this one. Any other stays as it is."""
+    if f"The base is {_UNNAMED}," not in text or re.search("(?m)^base_model:", text):
+        return text
+    named = text.replace("\n---\n", "\n" + _yaml({"base_model": base.name}) + "---\n", 1)
+    return named.replace(_UNNAMED, _linked(base), 1).replace("serve BASE ", f"serve {base.name} ")
+
+
+def _linked(base: HubName) -> str:
+    revision = f" at revision `{base.revision}`" * bool(base.revision)
+    return f"[{base.name}](https://huggingface.co/{base.name}){revision}"
 
 
 def of_adapter(config: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,5 @@
 import re
+import select
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ from launcher.cli.console import err, out, printable, warn, warnings_to_stderr
 from launcher.cli.options import MaxNewTokens, Seed, Temperature, TopP, TrainedPath
 from launcher.cluster import environment
 from launcher.compat import needless
+from launcher.config.schema import Config
 from launcher.errors import InputError
 from launcher.inference.predictor import Decoding
 from launcher.inference.trained import Trained, base_of
@@ -21,14 +23,14 @@ if TYPE_CHECKING:
     from launcher.inference.chat import Chat
 
 _USUAL = Decoding()
-_OVERRIDE = re.compile(r"(model|data)\.[\w.]+=")
+_OVERRIDE = re.compile(rf"({'|'.join(Config.model_fields)})(\.[\w.]+=|=\S*$)")
 
 
 def chat(
     path: TrainedPath,
     words: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[PROMPT] [model.KEY=VALUE]...", help="One prompt to answer."),
+        typer.Argument(metavar="[PROMPT] [KEY.PATH=VALUE]...", help="One prompt to answer."),
     ] = None,
     base: Annotated[bool, typer.Option("--base", help="Show the base's answer too.")] = False,
     system: Annotated[
@@ -45,12 +47,20 @@ def chat(
     prompt = " ".join(word for word in words or () if word not in overrides)
     if not (prompt or sys.stdin.isatty()):
         prompt = _piped()
+    elif prompt and _is_piped_to():  # It may be the input of a loop around this command.
+        warn("The prompt is the argument, and what is piped in is not read.")
     with warnings_to_stderr():
         conversation = _start(path, overrides, decoding, system, base)
         if prompt:
             _exchange(conversation, prompt, base)
         else:
             _converse(conversation, base)
+
+
+def _is_piped_to() -> bool:
+    waiting = select.poll()
+    waiting.register(0, select.POLLIN)
+    return Path("/dev/stdin").is_fifo() and any(e & select.POLLIN for _, e in waiting.poll(0))
 
 
 def _piped() -> str:

@@ -118,6 +118,7 @@ def show(now: SweepStatus, json: bool = False) -> None:
         "adapter": now.adapter,
         "model": now.model,
         "merged": now.merged,
+        "exported": "; ".join(f"{one.path}: {one.headline()}" for one in now.exports),
         "error": now.error,
         "next": now.advice,
         "log": now.log if now.error else None,

@@ -19,6 +19,7 @@ _NOT_THE_TEXT = {"train", "eval", "columns", "template", "transform", "shuffle",
 _THE_SPLIT = {"eval_size", "split_by", "train_on_eval", "max_rows"}
 _TASK = "task or loss"
 _SCORING = "evaluate section"
+_ROWS = "held-out rows"
 
 
 @dataclass
@@ -53,7 +54,7 @@ def groups(runs: Sequence[RunSummary], metric: str) -> list[Group]:
         scoring = config.evaluate if by_stage else None
         basis[_SCORING] = digest(scoring and scoring.model_dump(exclude={"gpus", "time"}))
         found.setdefault(digest(basis), Group(basis)).members.append(run)
-    joined = _joined(list(found.values())) if len(found) > 1 else found.values()
+    joined = _joined(_joined(list(found.values()), prompts=True), prompts=False)
     return sorted(joined, key=lambda group: -sum(r.outcome == "finished" for r in group.members))
 
 
@@ -73,7 +74,7 @@ def _basis(config: Config, plan: Plan, tokenizer: str, by_loss: bool) -> dict[st
     loss = [options, losses, models if task.has_reference_model else None]
     parts = {
         _TASK: [task.name, loss if by_loss else None],
-        "held-out rows": [files, split, code.get("data.transform")],
+        _ROWS: [files, split, code.get("data.transform")],
         "tokenizer": [tokenizer, config.model.new_tokens],
         "template, loss mask or length limit": [text, plan.data.template or data.template],
     }
@@ -87,20 +88,22 @@ def _vocabulary(folder: Path) -> str | None:
     return None
 
 
-def _joined(found: list[Group]) -> list[Group]:
-    """Other settings may give the same tokens, as a `max_length` does that no row reaches."""
+def _joined(found: list[Group], prompts: bool) -> list[Group]:
+    """Other settings may give the same tokens, as a `max_length` does that no row reaches.
+
+    The same rows compare under other `prompts` too, such as those of another system prompt.
+    """
     joined: dict[object, Group] = {}
     for number, group in enumerate(found):
-        tokens = next(filter(None, map(_scored_tokens, group.members)), None)
-        first = joined.setdefault(
-            (group.basis[_TASK], group.basis[_SCORING], tokens or number), group
-        )
+        hashes = (_scored_tokens(run, prompts) for run in group.members if len(found) > 1)
+        same = [group.basis[name] for name in (_TASK, _SCORING, *[_ROWS] * (not prompts))]
+        first = joined.setdefault((*same, next(filter(None, hashes), number)), group)
         if first is not group:
             first.members += group.members
     return list(joined.values())
 
 
-def _scored_tokens(run: RunSummary) -> str | None:
+def _scored_tokens(run: RunSummary, prompts: bool) -> str | None:
     """A hash of the held-out tokens that the loss is taken on, while the cache has them."""
     from launcher.data.cache import Examples  # It needs numpy.
 
@@ -108,7 +111,7 @@ def _scored_tokens(run: RunSummary) -> str | None:
     with suppress(OSError, ValueError, IndexError, RunError):
         examples = Examples(run.plan.data.cache, "eval", [])
         rows = (examples[number] for number in range(len(examples)))
-        if run.config.task.generates_answers:
+        if run.config.task.generates_answers and not prompts:
             scored = [hash(ids[mask].tobytes()) for ids, mask in rows]
         else:
             scored = [hash((ids.tobytes(), mask.tobytes())) for ids, mask in rows]

@@ -5,7 +5,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from launcher import events, imports
+from launcher import imports
 from launcher.artifacts import card
 from launcher.artifacts.damage import CARD
 from launcher.compat import needless
@@ -44,8 +44,6 @@ def export_run(run: RunFolder) -> None:
     """The export stage."""
     for job, report, skipped in export(jobs_of(run, run.config())):
         print(summary(job, report, skipped), flush=True)
-        for text in report.not_checked:
-            events.warn(f"The export {report.name} was not checked for {text}")
 
 
 def is_done(run: RunFolder, config: Config) -> bool:

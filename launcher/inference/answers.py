@@ -25,12 +25,11 @@ _CONTINUES = 1
 class AnswerPredictor:
     def __init__(self, trained: Trained, decoding: Decoding) -> None:
         self._prompter, self._decoding = Prompter(trained), decoding
-        self._columns = trained.config.data.columns
         self._positions = kinds.positions(read_settings(trained.plan.model.path)) or 2**31
         self.new_token_ids = self._prompter.encoder.new_token_ids
 
-    def encode(self, record: dict[str, Any]) -> EncodedRow:
-        row, columns = question(record, self._columns)
+    def encode(self, record: dict[str, Any], columns: dict[str, str]) -> EncodedRow:
+        row, seen = question(record, columns)
         asked = self._prompter.ask(row)
         if not asked.ids:
             raise BadRow("the text is empty.")
@@ -39,9 +38,11 @@ class AnswerPredictor:
                 f"the prompt has {len(asked.ids):,} tokens, which leaves no room for an answer in "
                 f"the model's {self._positions:,} positions. Shorten it."
             )
-        mask = np.zeros(len(asked.ids), np.bool_)
+        part = Part(
+            np.array(asked.ids), np.zeros(len(asked.ids), np.bool_), _CONTINUES * asked.continues
+        )
         return EncodedRow(
-            0, [Part(np.array(asked.ids), mask, _CONTINUES * asked.continues)], columns
+            0, [part], [f"{name} (to continue)" for name in seen] if asked.continues else seen
         )
 
     def start(self, loaded: "LoadedModel", parts: Sequence[Part]) -> Computation:

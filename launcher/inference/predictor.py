@@ -49,8 +49,8 @@ class Predictor(Protocol):
 
     new_token_ids: list[int]
 
-    def encode(self, record: dict[str, Any]) -> EncodedRow:
-        """Raises `BadRow`."""
+    def encode(self, record: dict[str, Any], columns: dict[str, str]) -> EncodedRow:
+        """`columns` are as `data.columns`. Raises `BadRow`."""
 
     def start(self, loaded: "LoadedModel", parts: Sequence[Part]) -> Computation: ...
 

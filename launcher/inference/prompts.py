@@ -38,6 +38,12 @@ def question(record: dict[str, Any], columns: dict[str, str]) -> tuple[shapes.Ro
     # The user's names go first, as in training.
     named = [part for part in ("messages", "prompt", "text") if part in found]
     named.sort(key=lambda part: columns.get(part) != found[part])
+    asking = find_columns.find(record, COLUMNS, columns)
+    nulls = [
+        asking[part] for part in ("messages", "prompt") if part in asking and part not in found
+    ]
+    if nulls and named in ([], ["text"]) and not ("text" in columns and named):
+        raise BadRow(f'"{nulls[0]}" is null.')
     if not named:
         raise UnknownColumns(
             f"none of the columns {shown(record)} is a prompt, a conversation or a text. Say which "

@@ -36,8 +36,8 @@ class _SearchPredictor:
 
 
 class EmbeddingPredictor(_SearchPredictor):
-    def encode(self, record: dict[str, Any]) -> EncodedRow:
-        row = retrieval.parse_search(record, self._trained.config.data.columns)
+    def encode(self, record: dict[str, Any], columns: dict[str, str]) -> EncodedRow:
+        row = retrieval.parse_search(record, columns)
         texts = ({} if row.query is None else {row.names["query"]: row.query}) | row.passages
         if not texts:
             raise UnknownColumns(
@@ -72,8 +72,8 @@ class EmbeddingPredictor(_SearchPredictor):
 class ScorePredictor(_SearchPredictor):
     encoder_class = PairEncoder
 
-    def encode(self, record: dict[str, Any]) -> EncodedRow:
-        row = retrieval.parse_search(record, self._trained.config.data.columns)
+    def encode(self, record: dict[str, Any], columns: dict[str, str]) -> EncodedRow:
+        row = retrieval.parse_search(record, columns)
         if row.query is None or not row.passages:
             raise UnknownColumns(
                 f'a score is of a "query" and a "text", but the columns are {shown(record)}. Say '

@@ -53,10 +53,9 @@ class Trained:
             assert whole
             plan.model = hub.pin(str(whole), key=str(run.path))
             config = _as_stored(config, whole)
-        columns = config.data.columns or config.data.sources("train")[0].columns or {}
         changes = {
             "adapter": AdapterConfig(type=config.adapter.type if has_adapter else "none"),
-            "data": config.data.model_copy(update=_IN_THE_SAVED_TEMPLATE | {"columns": columns}),
+            "data": config.data.model_copy(update=_IN_THE_SAVED_TEMPLATE),
         }
         return cls(config.model_copy(update=changes), plan, _stops(run, plan.model.path))
 

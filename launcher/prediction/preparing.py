@@ -95,7 +95,7 @@ def prepare(request: PredictionRequest) -> PredictionTask:
 
 def _records(files: list[PinnedFile], config: Config) -> Iterator[tuple[PinnedFile, Record]]:
     """Unlike in training, one column makes a row."""
-    known = _KNOWN | set(map(fold, config.data.columns.values()))
+    known = _KNOWN | {fold(name) for one in _mappings(config) for name in one.values()}
 
     def is_header(names: list[str]) -> bool:
         return not known.isdisjoint(map(fold, names))
@@ -120,10 +120,25 @@ def _encoded(
 ) -> EncodedRow | None:
     """Nothing for a row that the transform drops."""
     made = transform(record) if transform else [record]
-    advice = "For rows that need no transform, add data.transform=null."
     if len(made) > 1:
-        raise UnknownColumns(f"data.transform makes {len(made)} rows of this one. {advice}")
-    if made and isinstance(made[0].value, TransformFailure):
-        raise UnknownColumns(f"{made[0].value.reason} {advice}")
-    ignoring = Ledger(config.data.ignore_columns)
-    return predictor.encode(ignoring.open(made[0].value, config.data.columns)) if made else None
+        raise UnknownColumns(
+            f"data.transform makes {len(made)} rows of this one. Give rows that it has made, with "
+            "data.transform=null."
+        )
+    if not made:
+        return None
+    if isinstance(row := made[0].value, TransformFailure):
+        raise UnknownColumns(f"{row.reason} If it reads the answer, give the rows an empty one.")
+    columns = _columns_of(row, config)
+    return predictor.encode(Ledger(config.data.ignore_columns).open(row, columns), columns)
+
+
+def _mappings(config: Config) -> list[dict[str, str]]:
+    sources = (*config.data.sources("train"), *config.data.sources("eval"))
+    return [config.data.columns, *(source.columns for source in sources if source.columns)]
+
+
+def _columns_of(row: dict[str, Any], config: Config) -> dict[str, str]:
+    """Those of the source that the row is most like."""
+    own = set(map(fold, row))
+    return max(_mappings(config), key=lambda one: len(own.intersection(map(fold, one.values()))))

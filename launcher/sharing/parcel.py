@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from launcher.artifacts import snippets
+from launcher.artifacts.card import with_base
 from launcher.artifacts.damage import CARD, is_weights
 from launcher.artifacts.files import read_settings
 from launcher.artifacts.findable import HubName, hub_name
@@ -44,11 +45,12 @@ def of_export(folder: Path, repository: str, base: str | None) -> Parcel:
 
 
 def of_run(run: RunFolder, merged: bool, repository: str, base: str | None) -> Parcel:
-    """Its adapter or model, unless the merge is asked for or is all that is left."""
+    """Its adapter or model, unless the merge is asked for."""
     whole = model_files(run)[1]
     if merged and whole != run.merged:
         raise InputError(f"{run.path} has no merge of its result. Give `merge {run.path}` first.")
-    merged = merged or not run.result.exists()
+    if not (merged or run.result.exists()):
+        raise InputError(f"{run.result} is gone. To upload the whole model, name {run.merged}.")
     found = merge_report.survey(run.merged) if merged else result.survey(run)
     names = [name for name in found.sizes if name != merge_report.REPORT_FILE]
     found_as = HubName(base) if base else hub_name(run.plan().model, run.config().model.hub_name)
@@ -61,16 +63,12 @@ def of_run(run: RunFolder, merged: bool, repository: str, base: str | None) -> P
             if is_weights(n) or n in model or n.endswith(_OF_THE_WEIGHTS)
         ]
         names = [*dict.fromkeys(own), *[CARD] * (CARD in found.changed)]
-    if base or not (CARD in names and (found.folder / CARD).is_file()):
-        facts, made = card.of_run(run), merge_report.read(run.merged)
-        facts.found_as = found_as
-        if CARD not in found.changed:
-            is_merge = merged and made
-            text = (
-                merge_card.text(facts, made, found.folder)
-                if made and is_merge
-                else card.of_result(facts, found.folder)
-            )
+    if CARD not in names or not (found.folder / CARD).is_file():
+        facts = card.of_run(run)
+        if merged and (made := merge_report.read(run.merged)):
+            text = merge_card.text(facts, made, found.folder)
+        else:
+            text = card.of_result(facts, found.folder)
     return _packed(found, names, text, repository, found_as)
 
 
@@ -86,6 +84,7 @@ def _packed(
     left_out = [n for n in dict.fromkeys(left_out) if n not in (merge_report.REPORT_FILE, CARD)]
     parcel = Parcel(folder, {name: folder / name for name in own}, left_out)
     if text := text or (CARD in own and (folder / CARD).read_text("utf-8", "replace")) or None:
+        text = with_base(text, base) if base else text
         parcel.files[CARD] = text.replace(snippets.HERE, f'path = "{repository}"').encode()
     for name in (name for name in own if name.endswith("config.json")):
         settings = read_settings(folder, name)

@@ -177,6 +177,11 @@ def status(run: RunFolder, strict: bool = False, survey: JobSurvey | None = None
     if current.state == "completed":
         outputs = (path for name in submission.stages for path in table.spec(name).outputs(run))
         state_warnings += [f"{path} was deleted." for path in outputs if not path.exists()]
+    written = ((path, export_report.read(path)) for path in export_report.folders(run))
+    exports = [ExportStatus(path=str(path), **dict(one)) for path, one in written if one]
+    state_warnings += [
+        f"Not checked in {e.name}: {text}" for e in exports for text in e.not_checked
+    ]
     return Status(
         run=str(run.path),
         state=current.state,
@@ -203,11 +208,7 @@ def status(run: RunFolder, strict: bool = False, survey: JobSurvey | None = None
         adapter=str(run.adapter) if run.holds(run.adapter) else None,
         model=str(run.model) if run.result == run.model and run.holds(run.model) else None,
         merged=str(run.merged) if run.holds(run.merged) else None,
-        exports=[
-            ExportStatus(path=str(path), **dict(written))
-            for path in export_report.folders(run)
-            if (written := export_report.read(path))
-        ],
+        exports=exports,
         state_warnings=state_warnings,
         **progress.model_dump(exclude={"seconds_per_step"}),
     )

@@ -8,7 +8,7 @@ from launcher.runs import length, metrics
 from launcher.runs.folder import RunFolder
 from launcher.runs.records import State
 from launcher.runs.sweep import SweepFolder, SweepRecord, Trial
-from launcher.stages.status import status
+from launcher.stages.status import ExportStatus, status
 from launcher.stages.stored_jobs import CannotTell, JobSurvey
 from launcher.sweeps import rounds, scores
 from launcher.sweeps.decision import RungDecision, Standing, decide
@@ -54,6 +54,7 @@ class SweepStatus(BaseModel):
     adapter: str | None = None
     model: str | None = None
     merged: str | None = None
+    exports: list[ExportStatus] = []
     trials: list[TrialStatus]
     """The best first, like `settings`."""
     settings: list[SettingStatus]
@@ -117,7 +118,7 @@ def sweep_status(sweep: SweepFolder, survey: JobSurvey | None = None) -> SweepSt
 def _add_winner(now: SweepStatus, run: RunFolder, active: bool, survey: JobSurvey) -> None:
     own = status(run, survey=survey)
     now.best, now.adapter, now.model, now.merged = own.run, own.adapter, own.model, own.merged
-    now.state, now.reason = own.state, own.reason
+    now.state, now.reason, now.exports = own.state, own.reason, own.exports
     now.error, now.advice, now.log = own.error, own.advice, own.log
     if own.state == "completed" and (never := rounds.never_given(run)):
         now.state = "running" if active else "stopped"

@@ -159,6 +159,13 @@ def test_an_adapter_goes_private_in_one_commit_with_nothing_else(tuned, remote, 
     assert not any(b"/tmp" in content for content in remote.files.values())
 
 
+def test_a_merge_is_not_uploaded_for_an_adapter_that_is_gone(tuned, tmp_path):
+    run = shutil.copytree(tuned.path, tmp_path / "run", ignore=lambda *_: ["adapter"])
+    for path in (run, run / "adapter", run / "export" / "gguf"):
+        with pytest.raises(InputError, match=r"is gone|does not exist|The run has: none"):
+            pushed(path, dry_run=True)
+
+
 def test_a_public_repository_needs_to_be_asked_for(tuned, remote, capsys):
     remote.private = False
     with pytest.raises(InputError, match="exists and is public"):

@@ -14,14 +14,16 @@ import torch
 
 from launcher.api.workflows import finished
 from launcher.data.cells import BadRow
+from launcher.data.formats import Record
 from launcher.errors import InputError
 from launcher.inference.chat import Chat
 from launcher.inference.loading import LoadedModel
 from launcher.inference.predictor import Decoding, predictor_for
 from launcher.inference.trained import Trained, base_of
+from launcher.prediction import preparing
 from launcher.prediction.folder import PredictionFolder, Results
 from launcher.runs.folder import RunFolder
-from tests import tiny
+from tests import ranks, tiny
 from tests.driver import Run
 from tests.testbed import wait_until
 from tests.using.conftest import SYSTEM, in_plain_peft
@@ -68,11 +70,16 @@ def test_a_row_of_any_shape_gets_the_prompt_of_training(tuned):
         AutoTokenizer.from_pretrained(tuned.path / "adapter"),
     )
     for row, prompt in SHAPES:
-        [part] = predictor.encode(row).parts
+        [part] = predictor.encode(row, {}).parts
         assert part.ids.tolist() == tokenizer.encode(prompt, add_special_tokens=False), row
-    for row in ({"what": ASK}, {"messages": [ASSISTANT]}, {"prompt": "a" * 3000}):
+    for row in (
+        {"what": ASK},
+        {"messages": [ASSISTANT]},
+        {"prompt": "a" * 3000},
+        {"prompt": None, "text": "a"},
+    ):
         with pytest.raises(BadRow):
-            predictor.encode(row)
+            predictor.encode(row, {})
 
 
 def test_two_ranks_that_are_killed_once_write_the_file_of_one_process(tuned, base, tmp_path):
@@ -105,6 +112,33 @@ def test_two_ranks_that_are_killed_once_write_the_file_of_one_process(tuned, bas
     assert not list(results.folder.path.glob("*.*sonl"))
     output.write_text("Mine.")
     assert "--replace" in tuned.cli(*command, code=2)
+
+
+def test_a_row_gets_the_columns_of_the_source_that_it_is_like(tuned):
+    sources = "[train.jsonl, {path: b.jsonl, columns: {prompt: text, completion: label}}]"
+    config = trained_of(tuned, f"data.train={sources}").config
+    predictor = predictor_for(trained_of(tuned), Decoding())
+    rows = [{"prompt": ASK}, {"text": ASK, "label": SAID}, {"text": ASK}]
+    encoded = [preparing._encoded(predictor, None, Record(1, row, 0, 0), config) for row in rows]
+    assert [row.columns for row in encoded] == [["prompt"], ["text"], ["text"]]
+    assert len({row.parts[0].ids.tobytes() for row in encoded}) == 1
+
+
+@pytest.mark.gpu
+def test_a_gpu_predicts_what_a_cpu_does(tuned):
+    on_cpu, on_gpu = ranks.on_gpu(answers_on_both, tuned.path)
+    assert on_cpu == on_gpu
+
+
+def answers_on_both(path):
+    trained, found = trained_of(RunFolder(path), "model.dtype=float32"), []
+    predictor = predictor_for(trained, Decoding(max_new_tokens=12))
+    parts = [predictor.encode(row, {}).parts[0] for row in tiny.rows(4)]
+    for device in ("cpu", "cuda"):
+        loaded = LoadedModel.of(trained, [], torch.device(device))
+        loaded.merge_where_exact()
+        found.append(predictor.start(loaded, parts).results([0, 1, 2, 3]))
+    return found
 
 
 def test_bad_rows_are_named_before_any_work(tuned, tmp_path):
@@ -193,7 +227,7 @@ def searching(tmp_path, model, **task):
 
     @torch.no_grad()
     def predict(row):
-        layout, parts, _ = predictor.encode(row)
+        layout, parts, _ = predictor.encode(row, {})
         loaded = LoadedModel.of(trained, [], torch.device("cpu"))
         results = predictor.start(loaded, parts).results(list(range(len(parts))))
         return layout, torch.tensor([one.value for one in results])

@@ -19,7 +19,7 @@ from launcher.config.data import Source
 from launcher.config.fields import format_size
 from launcher.config.layers import Override
 from launcher.config.schema import Config
-from launcher.data import sources
+from launcher.data import formats, sources
 from launcher.errors import InputError, RunError
 from launcher.evaluation import needs
 from launcher.inference.predictor import Decoding
@@ -57,6 +57,8 @@ def predict(
     files = sources.select(Source(path=_located(rows))).files
     if any(output == file.path.resolve() for file in files):
         raise InputError(f"--output: {output} holds the rows. Choose another file.")
+    if formats.suffix(output) in (".csv", ".tsv", ".parquet", ".arrow") or output.suffix == ".gz":
+        raise InputError(f"--output: is written as JSON Lines, so call it {output.stem}.jsonl.")
     request = PredictionRequest(trained, files, output, column, decoding, replace)
     folder = PredictionFolder.beside(output)
     disk.require_writable(output.parent, "--output")
