@@ -103,6 +103,7 @@ def _train_in_a_job(world, run, path):
 
 
 @pytest.mark.ranks
+@pytest.mark.slow
 def test_the_run_keeps_that_warning(machine, llama, tmp_path):
     from launcher.runs import warnings
     from tests.ranks import on_ranks

@@ -5,10 +5,11 @@ from collections import Counter
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, Gemma3ForConditionalGeneration
 
 from launcher.engines.engine import blocks
 from launcher.models.tensors import trainable
+from launcher.models.towers import without_towers
 from launcher.models.weights import Weights
 from launcher.runs.plan import Strategy
 from launcher.training import assembly
@@ -122,7 +123,7 @@ def test_a_vision_tower_does_not_count_among_the_checkpointed_layers():
     text = tiny.ARCHITECTURES["llama"] | {"vocab_size": tiny.VOCABULARY}
     vision = {"num_hidden_layers": 3, "hidden_size": 8, "num_attention_heads": 2}
     with torch.device("meta"):
-        base = AutoModelForCausalLM.from_config(
+        base = without_towers(Gemma3ForConditionalGeneration)(
             AutoConfig.for_model("gemma3", text_config=text, vision_config=vision)
         )
     checkpoint_first(base, 1)

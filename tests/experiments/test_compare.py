@@ -9,8 +9,10 @@ import launcher
 from launcher.evaluation import results
 from launcher.runs.plan import Topology
 from launcher.runs.records import Attempt, Fault, StageRecord, Submission
+from tests import tiny
 from tests.experiments.conftest import DATA, completed
 from tests.runs.recorded import recorded
+from tests.training import runs
 
 
 def ranks(folder, **options):
@@ -130,3 +132,14 @@ def test_a_mistake_is_named(tmp_path, monkeypatch, said, arguments, cause):
     completed(tmp_path / "runs/a", 1.0, figures={"eval_mine": 1})
     monkeypatch.chdir(tmp_path)
     assert cause in said("compare", *arguments.split(), code=2).err
+
+
+def test_the_same_answers_to_other_prompts_are_not_ranked_together(tmp_path, llama):
+    for name, question in {"a": "Is it red?", "copy": "Is it red?", "other": "Is it far?"}.items():
+        (folder := tmp_path / name).mkdir()
+        rows = [{"prompt": f"{question} {n}", "completion": "Yes."} for n in range(4)]
+        held_out = str(tiny.write_jsonl(folder / "held.jsonl", rows))
+        prepared = runs.new_run(folder, llama, data={"eval": held_out, "eval_size": None})
+        completed(tmp_path / "runs" / name, 1.0).store(prepared.config(), prepared.plan())
+    groups = {name: group for name, group, _ in ranks(tmp_path / "runs")}
+    assert groups["a"] == groups["copy"] != groups["other"]

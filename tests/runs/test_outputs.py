@@ -44,6 +44,7 @@ def run(desk):
 @pytest.mark.parametrize("harm", damage.KINDS)
 def test_each_damaged_file_of_an_adapter_is_named(desk, run, harm, listed):
     names = list(manifest.names(run.adapter))
+    names.remove("README.md")  # The card is the user's to edit or delete.
     # Without a manifest nothing says that there was one, as only some tasks have it.
     if not listed and harm is damage.remove:
         names.remove("generation_config.json")

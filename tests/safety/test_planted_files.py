@@ -174,7 +174,14 @@ def is_state(path: Path):
     return path.name in ("state", "cache", "checkpoints", "metrics.jsonl", "config.yaml", "logs")
 
 
-@pytest.mark.parametrize("plant", [Garden.beside, Garden.behind_folder, Garden.behind_files])
+@pytest.mark.parametrize(
+    "plant",
+    [
+        Garden.beside,
+        Garden.behind_folder,
+        pytest.param(Garden.behind_files, marks=pytest.mark.slow),
+    ],
+)
 def test_files_planted_all_over_a_run_survive_every_command(desk, plant):
     garden = Garden(desk)
     for path in written_by(desk, "run"):

@@ -60,7 +60,7 @@ def test_unchanged_inputs_are_seen_without_heavy_imports(team):
     ("override", "why"),
     [
         ("train.steps=61", "train.steps: was 60 and is now 61"),
-        ("merge.dtype=bfloat16", "merge has changed"),
+        ("merge.dtype=bfloat16", "merge or export has changed"),
         ("data.train={path: rows.jsonl, weight: 2}", "the data has changed"),
     ],
 )

@@ -54,6 +54,7 @@ def assert_all_done(run):
     assert "candidate: loss" in (run.path / "logs" / "evaluate.log").read_text()
 
 
+@pytest.mark.slow
 def test_inline_stages_share_the_train_job_and_its_python(tmp_path, llama, cluster):
     slurm = {"side_jobs": "inline", "python": wrapped(tmp_path), "nodes": 1}
     slurm["srun"] = [f"--error={tmp_path}/elsewhere"]  # The step still says that it is done.

@@ -158,6 +158,7 @@ def test_job_that_asked_for_gpus_never_trains_without_them(tmp_path, llama, clus
     assert not run.lines()
 
 
+@pytest.mark.slow
 def test_status_and_cancel_of_a_waiting_run(tmp_path, llama, cluster):
     run = Run(tmp_path, llama, cluster, slurm={"sbatch": {"hold": True}}, merge=True)
     said = run.submit()

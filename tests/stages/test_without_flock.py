@@ -25,6 +25,7 @@ def assert_completed_with_a_warning(run, number):
     assert not list(run.config.parent.rglob(f"*{leases.SUFFIX}"))
 
 
+@pytest.mark.slow
 def test_train_merge_and_evaluate_complete_where_only_the_login_node_has_flock(
     tmp_path, llama, cluster, failing_flock
 ):

@@ -47,8 +47,7 @@ def undisturbed(tmp_path_factory):
 @pytest.mark.parametrize(
     ("kind", "first", "then"),
     slow_except(
-        [(kind, "zero3", "fsdp") for kind in ("embedding", "classifier", "dpo")]
-        + [("reranker", "fsdp", "zero3")],
+        [("embedding", "zero3", "fsdp"), ("dpo", "zero3", "fsdp"), ("reranker", "fsdp", "zero3")],
         [
             (kind, *engines)
             for kind in cases.KINDS

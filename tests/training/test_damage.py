@@ -185,5 +185,5 @@ def test_a_tokenizer_that_is_purged_during_training_gives_no_result(best, tmp_pa
     cache = shutil.copytree(best.plan().data.cache, tmp_path / "cache")
     (cache / "tokenizer" / "chat_template.jinja").unlink()
     with pytest.raises(RunError, match="damaged during training"):
-        new_result(tmp_path / "adapter", cache / "tokenizer").__enter__()
+        new_result(tmp_path / "adapter", cache / "tokenizer", card=None).__enter__()
     assert [path.name for path in tmp_path.iterdir()] == ["cache"]
