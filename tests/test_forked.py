@@ -58,7 +58,8 @@ from launcher import forked
 def work():
     try:
         print(os.getpid(), flush=True)
-        time.sleep(600)
+        while True:  # A signal that comes just before a sleep does not end it.
+            time.sleep(0.05)
     finally:
         time.sleep(0.2)
         print("cleared away", flush=True)

@@ -95,6 +95,8 @@ def merge(adapters, output, **options):
 def as_of_an_earlier_release(job):
     """Make the output look as if `job` had been merged before there were manifests."""
     (job.output / manifest.NAME).unlink()
+    if settings := job.copies.get("tokenizer_config.json"):  # The template was not repeated there.
+        (job.output / settings.name).write_bytes(settings.read_bytes())
     (job.output / "README.md").write_text(
         "---\nlibrary_name: transformers\n---\n\n# Merged model\n\nA base model with its adapter "
         "merged in by launcher 0.1.0. The base's licence applies.\n\n- Checked: all.\n\n"
