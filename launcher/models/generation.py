@@ -22,6 +22,8 @@ from launcher.models.precision import autocast, rounding
 
 _SCORES_AT_ONCE = 2**28
 """Of one layer's attention: 1 GiB in float32."""
+_PADDING_ON_A_CPU = 512
+"""The most in a batch, in tokens. More costs a CPU more than the steps of a further batch."""
 
 
 @dataclass(frozen=True)
@@ -65,14 +67,15 @@ class TextGenerator:
         """Their numbers, the longest first. A batch's cache has at most so many tokens."""
         # Company must not push a row past the last position, or to where RoPE's frequencies change.
         bound = min(self.positions, unscaled_positions(self.model) or self.positions)
-        batch, width, most = list[int](), 0, 0
+        spare = _PADDING_ON_A_CPU if self.device.type == "cpu" else tokens
+        batch, width, most, padding = list[int](), 0, 0, 0
         for number in sorted(range(len(prompts)), key=lambda n: -len(prompts[n].ids)):
             length = width + max(most, own := self._allowed(prompts[number]))
-            if batch and (
-                length > bound or (len(batch) + 1) * length > tokens or rows == len(batch)
-            ):
+            padding += max(0, width - len(prompts[number].ids))
+            is_full = (len(batch) + 1) * length > tokens or rows == len(batch) or padding > spare
+            if batch and (length > bound or is_full):
                 yield batch
-                batch, most = [], 0
+                batch, most, padding = [], 0, 0
             width = width if batch else len(prompts[number].ids)
             batch.append(number)
             most = max(most, own)
@@ -86,7 +89,8 @@ class TextGenerator:
         if len(prompts) > 1 and not self._pads:
             return [self.generate([prompt], on_token)[0] for prompt in prompts]
         shrinks = len(prompts) > 1 and self._shrinks
-        return self._decode(_Decoding(self, prompts, on_token), shrinks).answers
+        self._decode(decoding := _Decoding(self, prompts, on_token), shrinks)
+        return decoding.answers
 
     def has_ended(self, answer: Sequence[int]) -> bool:
         return bool(answer) and answer[-1] in self.stops
@@ -98,7 +102,7 @@ class TextGenerator:
         return max(1, min(prompt.most, self.positions - len(prompt.ids)))
 
     @torch.no_grad()
-    def _decode(self, decoding: "_Decoding", shrinks: bool) -> "_Decoding":
+    def _decode(self, decoding: "_Decoding", shrinks: bool) -> None:
         model, prompts = self.model, [[*prompt.ids] for prompt in decoding.prompts]
         width = max(map(len, prompts))
         ids = [[self._pad] * (width - len(prompt)) + prompt for prompt in prompts]
@@ -119,7 +123,6 @@ class TextGenerator:
                 logits_processor=[decoding.choose],
                 stopping_criteria=[decoding.ended],
             )
-        return decoding
 
     @cached_property
     def _pads(self) -> bool:
@@ -136,10 +139,10 @@ class TextGenerator:
     def _is_as_alone(self, shrinks: bool) -> bool:
         """Whether a padded row, whose neighbour ends early, gets the logits that it has alone."""
         short, long = Prompt(range(5, 9), 3), Prompt(range(9, 18), 1)
-        alone, together = (
-            torch.stack(self._decode(_TrialDecoding(self, prompts), shrinks).last_logits)
-            for prompts in ([short], [long, short])
-        )
+        trials = _TrialDecoding(self, [short]), _TrialDecoding(self, [long, short])
+        for trial in trials:
+            self._decode(trial, shrinks)
+        alone, together = (torch.stack(trial.last_logits) for trial in trials)
         return bool((together - alone).norm() <= rounding(self.dtype) * alone.norm())
 
 
@@ -151,7 +154,6 @@ class _Decoding:
     ) -> None:
         self.prompts, self.limits = prompts, [owner._allowed(prompt) for prompt in prompts]
         self.answers: list[list[int]] = [[] for _ in prompts]
-        self.last_logits: list[Tensor] = []
         self._owner, self._on_token = owner, on_token
         self._going = self._cached = list(range(len(prompts)))
         self._noise = [
@@ -217,6 +219,10 @@ class _Decoding:
 class _TrialDecoding(_Decoding):
     """Every row goes on with one token to its limit. The last row's logits are kept."""
 
+    def __init__(self, owner: TextGenerator, prompts: Sequence[Prompt]) -> None:
+        super().__init__(owner, prompts)
+        self.last_logits: list[Tensor] = []
+
     def _scores(self, logits: Tensor) -> Tensor:
         if self._going:
             self.last_logits.append(logits[-1].nan_to_num(neginf=0))
@@ -229,19 +235,19 @@ class _TrialDecoding(_Decoding):
 def _prefill(model: PreTrainedModel, rows: int, width: int) -> tuple[str, int | None]:
     """The attention to use, and how many tokens of long prompts to read at once.
 
-    Training's packed attention knows neither padding nor a cache. Eager attention is right for
-    every model, but makes all its scores. SDPA makes them too where no fused kernel fits.
+    Training's packed attention knows neither padding nor a cache. Eager attention makes all its
+    scores, and so does SDPA where no fused kernel fits.
     """
     language = towers.language_model(model)
     config = language.config
+    softcaps = getattr(config, "attn_logit_softcapping", None)  # SDPA has no such thing.
+    attention = "eager" if softcaps else language.get_correct_attn_implementation(None)
     chunk = max(1, _SCORES_AT_ONCE // (rows * getattr(config, "num_attention_heads", 1) * width))
     if chunk >= width:
-        return "eager", None
+        return attention, None
     # A recurrent state or a wrapper's positions may not carry over from one chunk to the next.
     layers = set(getattr(config, "layer_types", None) or ())
     convolves = any(isinstance(module, nn.Conv1d) for module in language.modules())
     attends = layers <= {"full_attention", "sliding_attention"} and not convolves
-    softcaps = getattr(config, "attn_logit_softcapping", None)  # SDPA has no such thing.
-    if attends and (language is model or softcaps) and not scales_positions(model):
-        return "eager", chunk
-    return "eager" if softcaps else language.get_correct_attn_implementation(None), None
+    can_chunk = attends and (language is model or softcaps) and not scales_positions(model)
+    return attention, chunk if can_chunk else None

@@ -117,6 +117,12 @@ def test_rows_leave_their_batch_and_get_the_answers_they_get_alone(
     assert rows[-1] == 1
 
 
+def test_on_a_cpu_short_prompts_are_not_padded_to_long_ones(llama):
+    generator = TextGenerator(AutoModelForCausalLM.from_pretrained(llama), [2])
+    prompts = [Prompt(range(length), 4) for length in [5, 400, 6, 380, 7, 8]]
+    assert list(generator.batches(prompts, 10_000)) == [[1, 3, 5], [4, 2, 0]]
+
+
 def test_a_model_that_padding_disturbs_answers_one_at_a_time(llama, capsys):
     model, prompts = AutoModelForCausalLM.from_pretrained(llama), prompts_of([30, 4, 17])
     expected = [alone(model, prompt, [2]) for prompt in prompts]
