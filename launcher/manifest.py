@@ -176,6 +176,14 @@ def survey(folder: Path, manifest: Manifest) -> Survey:
     )
 
 
+def survey_as(kind: str, folder: Path) -> Survey:
+    """In a folder that is not one of ours of this kind, everything is foreign."""
+    written = read(folder)
+    if written and written.kind == kind:
+        return survey(folder, written)
+    return Survey(folder, foreign=sorted(path.name for path in folder.glob("*")))
+
+
 def remove(folder: Path, own: Iterable[str]) -> None:
     """Delete these files, the manifest, and the folders that this leaves empty.
 

@@ -33,7 +33,7 @@ def delete(run: RunFolder, kind: Kind) -> None:
         clear_partials(run.checkpoints)
         manifest.remove(run.checkpoints, _checkpoint_files(run))
         return
-    with output.claimed(run.merged):  # It also clears what a killed `clean` has left.
+    with output.place(run.merged).claimed():  # It also clears what a killed `clean` has left.
         if (found := report.survey(run.merged)).sizes and not (found.foreign or found.changed):
             # Half a model under its own name would make the run a failed one.
             leaving = run.merged.rename(atomic.partial_path(run.merged))

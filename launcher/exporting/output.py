@@ -2,22 +2,21 @@
 
 import json
 import os
-import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from launcher import atomic, locks, manifest
 from launcher.config.export import ExportConfig
 from launcher.config.schema import Config
-from launcher.errors import InputError, RunError
+from launcher.errors import InputError
 from launcher.exporting import report
 from launcher.exporting.report import ExportReport
 from launcher.inference.trained import result_fingerprint
 from launcher.merging.inputs import some
 from launcher.runs.folder import RunFolder
+from launcher.swapping import Place
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,10 @@ class ExportJob:
     def output(self) -> Path:
         return (self.elsewhere or self.run.exports / self.settings.name).resolve()
 
+    @property
+    def place(self) -> Place:
+        return Place(self.output, "export", report.survey, _is_weights)
+
     @cached_property
     def about(self) -> dict[str, str]:
         asked = self.settings.model_dump(mode="json", exclude={"llama_cpp"})
@@ -39,8 +42,8 @@ class ExportJob:
 
     def done(self) -> ExportReport | None:
         """The report, if this very export is there and whole."""
-        is_the_same = report.survey(self.output).about == self.about
-        if self.replace or not is_the_same or report.problem(self.output):
+        found = None if self.replace else report.survey(self.output)
+        if not found or found.about != self.about or report.damage(found):
             return None
         return report.read(self.output)
 
@@ -51,7 +54,7 @@ class ExportJob:
         if os.path.lexists(output) and not output.is_dir():
             raise InputError(f"{output} is a file. {advice}")
         found = report.survey(output)
-        damaged = [name for name in found.changed if name.endswith((".gguf", ".safetensors"))]
+        damaged = list(filter(_is_weights, found.changed))
         if yours := [name for name in (*found.foreign, *found.changed) if name not in damaged]:
             raise InputError(
                 f"{output} holds {some(yours)}, which no export wrote like that, so it is not "
@@ -69,32 +72,15 @@ class ExportJob:
     @contextmanager
     def staged(self) -> Iterator[tuple[Path, Path]]:
         """A folder that becomes the output if the block succeeds, and one for scratch files."""
-        output = self.output
-        with ExitStack() as stack:
-            try:
-                stack.enter_context(locks.held(lock_of(output), wait=False))
-            except locks.Busy:
-                raise RunError(f"Another export is writing {output}. Wait for it.") from None
-            for leftover in atomic.leftovers(output):
-                shutil.rmtree(leftover, ignore_errors=True)
-            folder, scratch, earlier = (atomic.partial_path(output) for _ in range(3))
-            for path in (folder, scratch):
-                path.mkdir()
-                stack.callback(shutil.rmtree, path, ignore_errors=True)
+        place = self.place
+        with place.claimed(), place.partial() as folder, place.partial() as scratch:
             yield folder, scratch
-            manifest.write(folder, report.KIND, None, **self.about)
-            for path in [*folder.rglob("*"), folder]:
-                atomic.sync(path)
-            own = self.removable()  # Asked again, for this may have taken an hour.
-            if output.exists():
-                output.rename(earlier)
-            folder.rename(output)
-            atomic.sync(output.parent)
-            manifest.remove(earlier, own)
+            place.seal(folder, report.KIND, self.about)
+            place.swap(folder, self.removable())  # Asked again, for this may have taken an hour.
 
 
-def lock_of(output: Path) -> Path:
-    return output.with_name(f".{output.name}.lock")
+def _is_weights(name: str) -> bool:
+    return name.endswith((".gguf", ".safetensors"))
 
 
 def jobs_of(run: RunFolder, config: Config) -> list[ExportJob]:

@@ -64,19 +64,20 @@ def read(folder: Path) -> ExportReport | None:
 
 
 def survey(folder: Path) -> Survey:
-    """In a folder that no export wrote, everything is foreign."""
-    written = manifest.read(folder)
-    if written and written.kind == KIND:
-        return manifest.survey(folder, written)
-    return Survey(folder, foreign=sorted(path.name for path in folder.glob("*")))
+    return manifest.survey_as(KIND, folder)
 
 
-def problem(folder: Path) -> str | None:
+def damage(found: Survey) -> str | None:
     """Why it is not as it was checked, if it is not."""
-    if not (found := survey(folder)).sizes:
+    folder = found.folder
+    if not found.sizes:
         return f"{folder} is not a finished export"
     lost = [name for name in (*found.missing, *found.changed) if name != CARD]
     return f"{folder / lost[0]} is missing or has changed since it was checked" if lost else None
+
+
+def problem(folder: Path) -> str | None:
+    return damage(survey(folder))
 
 
 def folders(run: RunFolder) -> list[Path]:

@@ -10,7 +10,7 @@ from launcher.artifacts import card
 from launcher.artifacts.damage import CARD
 from launcher.compat import needless
 from launcher.config.schema import Config
-from launcher.errors import InputError, RunError, is_out_of_room
+from launcher.errors import InputError
 from launcher.exporting import needs
 from launcher.exporting.output import ExportJob, jobs_of
 from launcher.exporting.report import REPORT_FILE, ExportReport
@@ -26,6 +26,8 @@ _MODULES = {"gguf": "gguf_model", "ollama": "ollama", "vllm": "vllm"}
 
 def export(jobs: Sequence[ExportJob]) -> Iterator[tuple[ExportJob, ExportReport, bool]]:
     """Of one run. Each comes with its report, and whether it had been done before."""
+    for job in jobs:
+        job.place.tidy()
     done = [job.done() for job in jobs]
     due = [job for job, report in zip(jobs, done, strict=True) if not report]
     for job in due:
@@ -72,17 +74,11 @@ def _written(job: ExportJob, reference: "Reference") -> ExportReport:
     from launcher.exporting.work import ExportWork
 
     report = ExportReport(launcher_version=__version__, name=job.settings.name)
-    try:
-        with job.staged() as (folder, scratch):
-            work = ExportWork(job, reference, folder, scratch, report)
-            import_module(f"launcher.exporting.{_MODULES[job.settings.format]}").export(work)
-            (folder / CARD).write_text(_card(work), encoding="utf-8")
-            text = report.model_dump_json(indent=2) + "\n"
-            (folder / REPORT_FILE).write_text(text, encoding="utf-8")
-    except OSError as error:
-        if not is_out_of_room(error):
-            raise
-        raise RunError(f"There is no room for {job.output}: {error.strerror}.") from None
+    with job.staged() as (folder, scratch):
+        work = ExportWork(job, reference, folder, scratch, report)
+        import_module(f"launcher.exporting.{_MODULES[job.settings.format]}").export(work)
+        (folder / CARD).write_text(_card(work), encoding="utf-8")
+        (folder / REPORT_FILE).write_text(report.model_dump_json(indent=2) + "\n", encoding="utf-8")
     return report
 
 

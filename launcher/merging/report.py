@@ -125,14 +125,10 @@ def read(folder: Path) -> MergeReport | None:
 
 
 def survey(folder: Path) -> Survey:
-    """In a folder that no merge wrote, everything is foreign."""
-    written = manifest.read(folder)
-    if written and written.kind == KIND:
-        return manifest.survey(folder, written)
-    report = None if written else read(folder)
+    report = None if manifest.read(folder) else read(folder)
     if report and manifest.are_inside(report.files):
         return merges.survey(folder / REPORT_FILE, report.files, report.fingerprint)
-    return Survey(folder, foreign=sorted(path.name for path in folder.glob("*")))
+    return manifest.survey_as(KIND, folder)
 
 
 def problem(folder: Path) -> str | None:

@@ -25,9 +25,9 @@ def check(job: MergeJob) -> MergeReport | None:
 def merge(job: MergeJob) -> tuple[MergeReport, bool]:
     """The report, and whether the merge had been done before."""
     if report := check(job):
-        output.tidy(job.output)
+        output.place(job.output).tidy()
         return report, True
-    with output.claimed(job.output):
+    with output.place(job.output).claimed():
         # Another merge may have ended meanwhile, or an earlier output been put back.
         if report := replacing.decide(job).done:
             return report, True

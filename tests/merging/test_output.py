@@ -13,6 +13,7 @@ import time
 import pytest
 import torch
 
+from launcher import swapping
 from launcher.config.merge import MergeConfig
 from launcher.errors import InputError, RunError
 from launcher.merging import output as outputs
@@ -69,7 +70,7 @@ def test_the_base_and_the_adapter_are_never_written_over(bases, lora, tmp_path):
 def test_a_merge_that_lost_its_lease_publishes_nothing(lora, tmp_path, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", flock_with(DVS))
     job = cases.job(lora, tmp_path / "merged")
-    with outputs.claimed(job.output), pytest.raises(RunError, match="took over its lock"):
+    with outputs.place(job.output).claimed(), pytest.raises(RunError, match="took over its lock"):
         shutil.rmtree(tmp_path / ".merged.lock.lease")
         with outputs.staged(job) as folder:
             (folder / "config.json").write_text("{}")
@@ -79,7 +80,8 @@ def test_a_merge_that_lost_its_lease_publishes_nothing(lora, tmp_path, monkeypat
 @pytest.mark.parametrize("number", [WORKS, DVS])
 def test_two_merges_do_not_write_one_output(lora, tmp_path, monkeypatch, number):
     monkeypatch.setattr(fcntl, "flock", flock_with(number))
-    with outputs.claimed(tmp_path / "merged"), pytest.raises(RunError, match="Another merge"):
+    claim = outputs.place(tmp_path / "merged").claimed()
+    with claim, pytest.raises(RunError, match="Another merge"):
         cases.merge(lora, tmp_path / "merged")
 
 
@@ -181,7 +183,7 @@ def test_without_an_atomic_swap_the_earlier_output_is_put_back(lora, tmp_path, m
     output = tmp_path / "merged"
     cases.merge(lora, output, dtype="float16")
     earlier = content(output)
-    monkeypatch.setattr(outputs, "_exchange", lambda *_: False)
+    monkeypatch.setattr(swapping, "_exchange", lambda *_: False)
     job = cases.job(lora, output, replace=True)
 
     def killed_between_the_renames():

@@ -7,10 +7,9 @@ import time
 
 import pytest
 
-from launcher import manifest
+from launcher import manifest, swapping
 from launcher.errors import InputError
 from launcher.merging import companions, stage
-from launcher.merging import output as outputs
 from tests import damage
 from tests.merging import cases
 
@@ -86,7 +85,7 @@ def test_a_file_that_arrives_during_the_merge_survives(lora, output, monkeypatch
 
     gguf.unlink()
     with monkeypatch.context() as patch:
-        arrives_before(outputs, "_exchange")
+        arrives_before(swapping, "_exchange")
         assert stage.merge(job)[0].dtype == "float16"
     assert gguf.read_text() == "mine"
 

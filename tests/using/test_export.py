@@ -190,6 +190,14 @@ def test_only_an_untouched_export_is_replaced(export):
     assert names(export.folder.parent) == {"out"}
 
 
+def test_an_export_that_a_kill_left_aside_is_put_back(export):
+    export(format="vllm", check=False)
+    export.folder.rename(export.folder.with_name(".out.earlier"))
+    export(format="vllm", check=False)
+    assert export.skipped
+    assert names(export.folder.parent) == {"out"}
+
+
 @pytest.mark.slow
 def test_vllm_is_asked_where_it_is_installed(export, tmp_path, monkeypatch):
     program = tmp_path / "vllm"
