@@ -15,7 +15,6 @@ from launcher.api.sweep import Sweep
 from launcher.api.sweep import require_no_failure as require_no_sweep_failure
 from launcher.config.layers import ConfigSource, Override
 from launcher.errors import InputError, as_run_errors
-from launcher.series.folder import run_at
 from launcher.stages.status import Status
 from launcher.sweeps.status import SweepStatus
 
@@ -88,7 +87,9 @@ def evaluate(
     `.metrics["candidate"]["loss"]`. If the run has a `slurm` section, this waits for a job.
     """
     path, other = Path(run).expanduser(), Path(against).expanduser() if against else None
-    with converted(run_at(path).submitted_file, overrides) as (_, layers):
+    around = (RunFolder(one) for one in path.resolve().parents[:4])  # of a checkpoint or a round
+    own = next((one for one in around if one.exists() and not RunFolder(path).exists()), None)
+    with converted((own or run_at(path)).submitted_file, overrides) as (_, layers):
         work = partial(_evaluate, path, layers, other)
         return isolated.call(work, "evaluating the run", PlainReporter(quiet))
 

@@ -67,12 +67,16 @@ class CheckReport(BaseModel):
 
 def schedule_in_words(config: Config, steps: int) -> str:
     train = config.train
-    parts = [f"{train.schedule} decay to {train.min_learning_rate:g}"]
-    if train.schedule == "constant":
+    over_rounds = config.federated and config.federated.schedule
+    parts = [f"{over_rounds or train.schedule} decay to {train.min_learning_rate:g}"]
+    if (over_rounds or train.schedule) == "constant":
         parts = ["constant"]
     if config.federated:  # Clients differ in their number of steps.
         warms_up = bool(train.warmup_steps or train.warmup_ratio)
-        parts[0] += " after a warm-up," * warms_up + " in each round"
+        if over_rounds:
+            parts[0] += " over the rounds" + ", with a warm-up in each" * warms_up
+        else:
+            parts[0] += " after a warm-up," * warms_up + " in each round"
     elif warmup := warmup_steps(train, steps):
         parts[0] += f" after {warmup:,} step{'s' * (warmup > 1)} of warm-up"
     if train.loraplus_ratio:
@@ -108,7 +112,9 @@ def plan_warnings(config: Config, report: CheckReport) -> Iterator[str]:
         )
     elif train.learning_rate >= 0.1:
         yield f"train.learning_rate: {train.learning_rate} is very high. 2e-4 is usual."
-    apart = config.federated and report.choice.engine.kind == "ddp"
+    apart = (
+        config.federated and not config.federated.is_pooled and report.choice.engine.kind == "ddp"
+    )
     if train.batch_size < topology.ranks and not apart:
         yield (
             f"train.batch_size: {train.batch_size} examples per step leave some of the "

@@ -31,7 +31,8 @@ class Shared:
 
 def inputs(config: Config) -> object:
     """What decides how the model's files and the rows are read."""
-    own = config.model_dump(mode="json", include={"model", "task", "data", "federated"})
+    own = config.model_dump(mode="json", include={"model", "task", "data"})
+    own["federated"] = bool(config.federated)
     return own, config.adapter.init_from, config.full, config.train.batch_size > 1
 
 

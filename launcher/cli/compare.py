@@ -28,9 +28,10 @@ def compare(
         print_json(found.model_dump(mode="json"))
     else:
         columns.show(table.of_runs(found))
-        if found.seeds:
+        more = table.of_seeds(found), table.of_rounds(found, 11), table.of_clients(found)
+        for one in (one for one in more if one.rows):
             out.print()
-            columns.show(table.of_seeds(found))
+            columns.show(one)
         best = "highest" if found.higher_is_better else "lowest"
         out.print(f"\n{table.total(len(found.runs), found.gpu_hours)}", end=" ")
         out.print(f"The {best} {found.metric} is first.")

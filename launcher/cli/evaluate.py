@@ -13,7 +13,9 @@ from launcher.cli.reporter import CommandReporter
 def evaluate(
     path: Annotated[
         Path,
-        typer.Argument(metavar="RUN", help="A run folder, one of its checkpoints, or a series."),
+        typer.Argument(
+            metavar="RUN", help="A run, a series, or a run's checkpoint, round or client."
+        ),
     ],
     overrides: Overrides = None,
     against: Annotated[
@@ -31,6 +33,4 @@ def evaluate(
         figures = (own.get(name) for own in evaluation.metrics.values())
         table.add_row(name, *("" if value is None else f"{value:.4f}" for value in figures))
     out.print(table)
-    out.print(
-        f"On {evaluation.rows:,} held-out rows, of which {evaluation.answered:,} were answered."
-    )
+    out.print(evaluation.basis)

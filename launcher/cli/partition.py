@@ -1,6 +1,6 @@
 from collections import Counter
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 from rich.table import Table
@@ -9,7 +9,8 @@ from launcher.cli.console import err, out, print_json, printable
 from launcher.cli.options import Json
 from launcher.config.data import Source
 from launcher.data import sources
-from launcher.federated.partition import PartitionOptions
+from launcher.errors import InputError
+from launcher.federated.partition import Method, PartitionOptions
 from launcher.federated.partition import partition as divide
 
 _SHOWN = 8
@@ -21,10 +22,15 @@ def partition(
     output: Annotated[Path, typer.Argument(help="The folder to make.")],
     split: Annotated[str | None, typer.Option(help="A split or slice, as train[:500].")] = None,
     subset: Annotated[str | None, typer.Option(help="The subset of a dataset.")] = None,
-    clients: Annotated[int, typer.Option(min=1, help="How many clients.")] = 10,
+    clients: Annotated[
+        int | None, typer.Option(min=1, help="How many clients: 10, unless --by column.")
+    ] = None,
     by: Annotated[
-        Literal["even", "shards", "dirichlet"],
-        typer.Option(help="At random, by shards of the sorted categories, or by a Dirichlet draw."),
+        Method,
+        typer.Option(
+            help="At random, by shards of the sorted categories, by a Dirichlet draw, or a client "
+            "for each value of the column."
+        ),
     ] = "even",
     column: Annotated[str, typer.Option(help="The column of the categories.")] = "category",
     shards: Annotated[int, typer.Option(min=1, help="The shards of each client.")] = 2,
@@ -33,10 +39,17 @@ def partition(
     test_size: Annotated[
         float, typer.Option(help="The share or number of rows for global_test.json.")
     ] = 0,
+    test_per_category: Annotated[
+        int, typer.Option(min=0, help="Or that many rows of each category.")
+    ] = 0,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="Decides every draw.")] = 0,
     json: Json = False,
 ) -> None:
-    options = PartitionOptions(clients, by, column, shards, alpha, min_rows, test_size, seed)
+    if clients and by == "column":
+        raise InputError("--clients: --by column makes a client of each value. Leave it out.")
+    options = PartitionOptions(
+        clients or 10, by, column, shards, alpha, min_rows, test_size, seed, test_per_category
+    )
     chosen = sources.select(Source(path=data, split=split, subset=subset))
     for note in chosen.notes:
         err.print(printable(note.removeprefix("data.train: ")))

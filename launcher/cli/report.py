@@ -32,6 +32,10 @@ def report(
         str | None,
         typer.Option(help="The held-out figure to rank several runs by, as for `compare`."),
     ] = None,
+    figures: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Also save each chart there, as PDF and as CSV."),
+    ] = None,
     json: Json = False,
 ) -> None:
     only = paths[0].resolve() if len(paths) == 1 else None
@@ -42,17 +46,25 @@ def report(
     target = (output or (paths[0] if only else Path()) / "report.html").absolute()
     seal.require_free(target)
     install.require("The report", needed=("matplotlib",))
+    from launcher.report import figures as files
     from launcher.report import many, page
 
+    if figures := figures and figures.expanduser().resolve():
+        if target.resolve().is_relative_to(figures):
+            raise InputError(f"--figures: the page is written to {figures}. Name another folder.")
+        files.replaced_files(figures)
     if comparison:
         sweep = SweepFolder(only) if only and SweepFolder(only).exists() else None
-        kept = seal.write(target, many.render(comparison, sweep))
+        text, charts = many.render(comparison, sweep)
     else:
         assert run
-        kept = seal.write(target, page.render(run), quoted_files(run))
+        text, charts = page.render(run)
+    kept = seal.write(target, text, quoted_files(run) if run else ())
+    if figures:
+        files.save(charts, figures)
     if kept:
         warn(f"The earlier page may have been edited, so it is kept as {kept}.")
     if json:
-        print_json({"report": target})
+        print_json({"report": target} | ({"figures": figures} if figures else {}))
     else:
-        out.print(str(target))
+        out.print("\n".join(map(str, filter(None, [target, figures]))))

@@ -1,14 +1,16 @@
 from pathlib import Path
+from statistics import fmean, pstdev
 from typing import Annotated, NoReturn
 
 import typer
 
 from launcher.cli import history, listing
-from launcher.cli.console import err, out, print_json, warn, warnings_to_stderr
+from launcher.cli.console import err, out, print_json, printable, warn, warnings_to_stderr
 from launcher.cli.options import Json
-from launcher.config.fields import format_duration
+from launcher.config.fields import format_duration, format_size
 from launcher.experiments import finding, table
 from launcher.runs.folder import RunFolder
+from launcher.runs.rounds import Figures
 from launcher.runs.sweep import SweepFolder
 from launcher.series.folder import Series
 from launcher.stages import status as runs
@@ -66,6 +68,8 @@ def show(now: runs.Status, json: bool) -> None:
         rows.append(("kernels", now.kernels_in_words))
     for one in now.rounds[:1] + now.rounds[1:][-10:]:
         rows.append((f"round {one.round}", _round(one, now.planned_rounds)))
+    if now.clients:
+        rows.append(("clients", _clients(now.clients)))
     if now.result_step is not None and not now.rounds:
         kept = ", which keep_best chose" * (now.result_step < now.step)
         rows.append(("result", f"step {now.result_step}{kept}"))
@@ -108,6 +112,19 @@ def _round(one: runs.RoundStatus, planned: int | None) -> str:
         parts.append(f"{len(one.left_out)} left out")
     if one.eval_loss is not None:
         parts.append(f"eval loss {one.eval_loss:.4f}")
+    if (worst := one.eval_metrics.get("eval_client_worst_loss")) is not None:
+        parts.append(f"worst client {worst:.4f}")
+    if one.bytes_sent:
+        parts.append(f"{format_size(one.bytes_sent)} sent")
     if one.aggregation_error is not None:
         parts.append(f"aggregation error {one.aggregation_error:.2%}")
     return ", ".join(parts)
+
+
+def _clients(clients: dict[str, Figures]) -> str:
+    losses = {name: figures["eval_loss"] for name, figures in clients.items()}
+    best, worst = (pick(losses, key=losses.__getitem__) for pick in (min, max))
+    return printable(
+        f"own eval loss {fmean(losses.values()):.4f} ± {pstdev(losses.values()):.4f}, from "
+        f"{losses[best]:.4f} ({best}) to {losses[worst]:.4f} ({worst})"
+    )

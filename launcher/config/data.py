@@ -22,6 +22,9 @@ COLUMNS = {
 """The parts of a row, each with the names under which it is found without configuration."""
 _OF_OTHER_TASKS = ("chosen", "rejected", "query", "pos", "neg", "pos_scores", "neg_scores")
 
+GLOBAL_TEST = "global_test"
+"""FedIT's name for the file of held-out rows beside its clients."""
+
 LongRows = Literal["truncate", "drop", "refuse", "split"]
 TemplateName = Literal[
     "alpaca",

@@ -79,7 +79,7 @@ def _train_conflicts(config: Config) -> Iterator[Conflict]:
                 f"cannot be given with train.{other}. Keep one.",
             )
     key = "early_stopping" if train.early_stopping else "keep_best"
-    if getattr(train, key) and not (config.data.eval or config.data.eval_size):
+    if getattr(train, key) and not (config.federated or config.holds_out):
         yield (
             (f"train.{key}", "data.eval", "data.eval_size"),
             "needs rows to evaluate on. Give data.eval or data.eval_size.",
@@ -89,10 +89,12 @@ def _train_conflicts(config: Config) -> Iterator[Conflict]:
             ("train.early_stopping", "train.eval_steps", "train.evals_per_epoch"),
             "needs evaluations during training. Give train.evals_per_epoch or train.eval_steps.",
         )
-    if train.min_learning_rate and train.schedule == "constant":
+    over_rounds = config.federated and config.federated.schedule
+    if train.min_learning_rate and (over_rounds or train.schedule) == "constant":
+        schedule = "federated.schedule" if over_rounds else "train.schedule"
         yield (
-            ("train.min_learning_rate", "train.schedule"),
-            "is where a decay ends, but train.schedule is constant. Use cosine or linear.",
+            ("train.min_learning_rate", schedule),
+            f"is where a decay ends, but {schedule} is constant. Use cosine or linear.",
         )
     elif train.min_learning_rate > train.learning_rate:
         yield (

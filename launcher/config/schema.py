@@ -1,5 +1,7 @@
 """A run's config. Each field is declared once; the reference page is made from this."""
 
+import os
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -15,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from launcher.config.data import DataConfig, LongRows
+from launcher.config.data import GLOBAL_TEST, DataConfig, LongRows, Source
 from launcher.config.export import Exports
 from launcher.config.federated import FederatedConfig
 from launcher.config.fields import Duration, LocalPath, PathOrName, Reference, Section, switched
@@ -249,6 +251,22 @@ class Config(Section):
     @property
     def merges(self) -> bool:
         return self.merge is not None and not self.full
+
+    @property
+    def holds_out(self) -> bool:
+        return bool(self.data.eval or self.data.eval_size or self.global_tests)
+
+    @property
+    def global_tests(self) -> list[Source]:
+        """The held-out rows in a folder of FedIT's layout, unless the config has others."""
+        found = []
+        for source in [] if self.data.eval or self.data.eval_size else self.data.sources("train"):
+            test = Path(source.path, f"{GLOBAL_TEST}.json")
+            if os.path.isfile(test) and (  # noqa: PTH113
+                self.federated or any(test.parent.glob("local_training_*"))
+            ):
+                found.append(Source(path=str(test), columns=source.columns))
+        return found
 
     @property
     def long_rows(self) -> LongRows:

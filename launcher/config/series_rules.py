@@ -11,7 +11,7 @@ from launcher.config.series import HIGHER_IS_BETTER, EvaluateConfig
 
 def conflicts(config: Config) -> Iterator[Conflict]:
     evaluate = config.evaluate or EvaluateConfig()
-    held_out = config.data.eval or config.data.eval_size or config.federated
+    held_out = config.holds_out or config.federated
     if config.evaluate and not (held_out or evaluate.command):
         yield (
             ("evaluate", "data.eval", "data.eval_size"),

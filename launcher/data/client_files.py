@@ -4,12 +4,11 @@ import os
 import re
 from pathlib import Path
 
-from launcher.config.data import DataConfig, Source
+from launcher.config.data import GLOBAL_TEST
 from launcher.data import formats
 from launcher.errors import InputError
 
 _FEDIT_CLIENT = re.compile(r"local_training_(\w.*)", re.IGNORECASE)
-GLOBAL_TEST = "global_test"
 GLOBAL_TRAINING = "global_training"
 
 
@@ -34,11 +33,10 @@ def of_clients(source: str, names: list[str]) -> list[str]:
     return chosen
 
 
-def default_eval(data: DataConfig) -> list[Source]:
-    """FedIT's held-out rows, in the folder of the clients, unless the config has others."""
-    paths = ((one, Path(one.path, f"{GLOBAL_TEST}.json")) for one in data.sources("train"))
-    found = [Source(path=str(path), columns=one.columns) for one, path in paths if path.is_file()]
-    return [] if data.eval or data.eval_size else found
+def are_also_pooled(names: list[str]) -> bool:
+    """Whether the clients' files come with the one that has all of their rows again."""
+    stems = [stem(Path(name)).lower() for name in names]
+    return GLOBAL_TRAINING in stems and any(map(_FEDIT_CLIENT.fullmatch, stems))
 
 
 def names(paths: list[Path]) -> list[str]:

@@ -76,7 +76,9 @@ def is_readable(name: str) -> bool:
 def is_description(name: str) -> bool:
     """It tells of the data, so nobody misses it among the rows."""
     own = PurePath(name).name
-    return own in _METADATA or own.upper().startswith(("README", "LICENSE", "_SUCCESS"))
+    return own in _METADATA or own.upper().startswith(
+        ("README", "LICENSE", "_SUCCESS", "PARTITION.YAML")
+    )
 
 
 def ending(name: str) -> str:

@@ -99,8 +99,9 @@ class Selector:
         return self._take(found, splits.choose(found, source, self.used_for, self.memo))
 
     def _take(self, found: Listing, choice: SplitChoice) -> Selection:
-        if are_clients := self.federated and self.used_for == "train":
-            for split, names in choice.splits.items():
+        are_clients = self.federated and self.used_for == "train"
+        for split, names in choice.splits.items():
+            if are_clients or client_files.are_also_pooled(names):
                 choice.splits[split] = client_files.of_clients(self.source.path, names)
         taken = slices.take(choice, found.fetch, self.pin, self.memo, self.max_rows, are_clients)
         used = [

@@ -13,7 +13,7 @@ from launcher.config.data import TEMPLATES, Source
 from launcher.config.locations import default_cache
 from launcher.config.schema import Config
 from launcher.config.task_types import DEFAULT
-from launcher.data import client_files, formats
+from launcher.data import formats
 from launcher.data.listing import data_files, some
 from launcher.data.memo import Memo
 from launcher.data.named_templates import shipped
@@ -43,7 +43,8 @@ def locate(config: Config, earlier: PinnedData | None = None, *, often: bool = F
         fingerprints={}, cache=root, commits=earlier.commits if earlier else {}, rules=2
     )
     sources = [(split, source) for split in _SPLITS for source in config.data.sources(split)]
-    for source in client_files.default_eval(config.data) if config.federated else []:
+    began_without = earlier and all(file.side == "train" for file in earlier.files)
+    for source in [] if began_without and not config.federated else config.global_tests:
         sources.append(("eval", source))
         data.notes.append(f"The global evaluation is on {source.path}.")
     problems: list[str] = []

@@ -7,7 +7,6 @@ from launcher.config.engine_request import EngineRequest
 from launcher.config.schema import AdapterConfig, Config
 from launcher.config.series import EvaluateConfig
 from launcher.config.slurm import Resources
-from launcher.data import client_files
 from launcher.errors import InputError
 from launcher.runs.plan import Plan, Strategy
 from launcher.sizing.memory import gpu_memory, host_memory
@@ -16,13 +15,8 @@ _ROOM_FOR_WEIGHTS = 0.75
 """The share of a GPU that the base may fill. A larger one stays in the host's memory."""
 
 
-def has_held_out_rows(config: Config) -> bool:
-    beside_clients = config.federated and client_files.default_eval(config.data)
-    return bool(config.data.eval or config.data.eval_size or beside_clients)
-
-
 def require_something_to_measure(config: Config) -> None:
-    if not (has_held_out_rows(config) or (config.evaluate and config.evaluate.command)):
+    if not (config.holds_out or (config.evaluate and config.evaluate.command)):
         raise InputError("evaluate: the run has no held-out rows. Give some with data.eval=FILE.")
 
 

@@ -16,11 +16,16 @@ Role = Literal["base", "current", "candidate"]
 OF_STAGE = "evaluation"
 OF_COMMAND = "evaluation-on-request"
 """Kept apart, so that a look at other rows never changes what the gate decides on."""
+OF_OTHER_ROWS = "evaluation-on-other-rows"
+OF_RESULT = OF_STAGE, OF_COMMAND, OF_OTHER_ROWS
 
 
-def of_command(step: int | None) -> str:
-    """A checkpoint's is kept apart again, since the report shows that of the result."""
-    return OF_COMMAND if step is None else f"evaluation-of-step-{step}"
+def of_command(run: RunFolder, part: Path | None, other_rows: bool) -> str:
+    """That of a checkpoint or a round is kept apart again, as the report shows the result's."""
+    if not part:
+        return OF_OTHER_ROWS if other_rows else OF_COMMAND
+    names = part.relative_to(run.path).parts
+    return "-".join(["evaluation-of", *names[names[0] == run.checkpoints.name :]])
 
 
 class Answer(BaseModel):
@@ -86,6 +91,13 @@ class Evaluation(Comparison):
     samples: list[AnswerSample]
     gpu_seconds: float
     time: float = Field(default_factory=time.time)
+    other_rows: str | None = None
+    """The settings of `data` that were not the run's own."""
+
+    @property
+    def basis(self) -> str:
+        answered = f", of which {self.answered:,} were answered" * bool(self.answered)
+        return f"On {self.rows:,} held-out rows{answered}."
 
     @property
     def names(self) -> list[str]:
@@ -110,5 +122,5 @@ def newest(run: RunFolder) -> Evaluation | None:
 
 def quoted_files(run: RunFolder) -> list[Path]:
     """The records with samples of the data."""
-    stored = {run.record_file(name): read(run, name) for name in (OF_STAGE, OF_COMMAND)}
+    stored = {run.record_file(name): read(run, name) for name in OF_RESULT}
     return [path for path, evaluation in stored.items() if evaluation and evaluation.samples]

@@ -37,20 +37,20 @@ def evaluate(
     config: Config,
     current: RunFolder | None,
     for_gate: bool = False,
-    step: int | None = None,
+    part: Path | None = None,
 ) -> tuple[Evaluation, list[Path]]:
     """With the data's files. The gate needs the rows that `current` was promoted on too.
 
-    With `step`, that checkpoint is the candidate.
+    With `part`, that checkpoint, round or client is the candidate.
     """
     started, settings = time.monotonic(), config.evaluate or EvaluateConfig()
     needs.require_something_to_measure(config)
     config = needs.on_one_rank(config)
-    models = subjects(run, config, current, step)
+    models = subjects(run, config, current, part)
     candidate, former = models["candidate"], current if for_gate else None
     with tempfile.TemporaryDirectory(prefix="launcher-evaluate-") as name:
         scratch, scores = Path(name), {role: Scores() for role in models}
-        if needs.has_held_out_rows(config):
+        if config.holds_out:
             scores = _scored(models, former, scratch)
         own, (earlier, problem) = scores["candidate"], _on_earlier_rows(scores)
         if settings.command:

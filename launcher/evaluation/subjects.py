@@ -1,5 +1,6 @@
 """The models to compare, each described as a run that starts from it."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,8 +18,8 @@ from launcher.evaluation.results import Role
 from launcher.merging import report
 from launcher.merging.inputs import result_fingerprint
 from launcher.plugins import Plugin
-from launcher.runs import delivery, length, result
-from launcher.runs.folder import RunFolder
+from launcher.runs import checksums, delivery, length, result
+from launcher.runs.folder import RunFolder, checkpoint_at
 from launcher.runs.plan import PinnedData, Plan
 from launcher.training import checkpoint_files
 
@@ -65,7 +66,7 @@ class Subject:
 
 
 def subjects(
-    run: RunFolder, config: Config, current: RunFolder | None, step: int | None = None
+    run: RunFolder, config: Config, current: RunFolder | None, part: Path | None = None
 ) -> dict[Role, Subject]:
     """All are given the held-out rows of `config`."""
     config, plan = frozen(config, run.plan())
@@ -79,7 +80,7 @@ def subjects(
     # A fresh adapter changes nothing, unless it is asked to start from random values.
     fresh = {k: v for k, v in config.adapter.model_dump().items() if not k.startswith("init_")}
     candidate, plain = (
-        _trained(run, config, data, plan.model, step),
+        _trained(run, config, data, plan.model, part),
         config.model_copy(update={"adapter": AdapterConfig(**fresh)}),
     )
     # Targets that were an initial adapter's say nothing about a fresh one.
@@ -97,10 +98,13 @@ def subjects(
 
 
 def _trained(
-    run: RunFolder, asked: Config, data: PinnedData, base: PinnedModel, step: int | None = None
+    run: RunFolder,
+    asked: Config,
+    data: PinnedData,
+    base: PinnedModel,
+    checkpoint: Path | None = None,
 ) -> Subject:
     """A model keeps the base, tokens and template that it was trained with."""
-    checkpoint = None if step is None else checkpoint_of(run, step)
     has_adapter, whole = (
         (True, checkpoint if run.config().full else None) if checkpoint else model_files(run)
     )
@@ -142,6 +146,26 @@ def checkpoint_of(run: RunFolder, step: int) -> Path:
     except ValueError as damage:
         raise InputError(f"{folder} is damaged: {damage}. Name another checkpoint.") from None
     return folder
+
+
+def part_at(path: Path) -> tuple[RunFolder, Path] | None:
+    """The run and the folder, if this is a checkpoint, a round or a client. Refuses damage."""
+    if found := checkpoint_at(path):
+        return found[0], checkpoint_of(*found)
+    named = re.fullmatch(r"(.*)/rounds/(\d+)(/adapter|/clients/[^/]+)?", str(path.resolve()))
+    if not (named and (run := RunFolder(Path(named[1]))).exists()):
+        return None
+    folder = run.rounds.folder(int(named[2])) / (named[3] or "/adapter")[1:]
+    if not (folder / checksums.WEIGHTS).is_file():
+        others = ", ".join(sorted(one.name for one in folder.parent.glob("[!.]*/"))[:20])
+        advice = (
+            f"That round's clients are {others}."
+            if folder.parent.name == "clients" and others
+            else (f"The run has finished {max(len(run.rounds.finished()) - 1, 0)} rounds.")
+        )
+        raise InputError(f"{path} holds no adapter. {advice}")
+    result.require_whole_part(run, folder)
+    return run, folder
 
 
 def require_result(run: RunFolder) -> None:

@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from launcher import manifest
+from launcher.config.federated import OVER_CLIENTS
 from launcher.config.schema import Config
 from launcher.errors import RunError
 from launcher.experiments.settings import digest
@@ -19,6 +20,7 @@ _NOT_THE_TEXT = {"train", "eval", "columns", "template", "transform", "shuffle",
 _THE_SPLIT = {"eval_size", "split_by", "train_on_eval", "max_rows"}
 _TASK = "task or loss"
 _SCORING = "evaluate section"
+_CLIENTS = "clients or their held-out rows"
 _ROWS = "held-out rows"
 
 
@@ -40,7 +42,7 @@ def groups(runs: Sequence[RunSummary], metric: str) -> list[Group]:
     A task's options change what its loss is. Its other metrics are there to compare across them.
     """
     known = [(run, run.config, run.plan) for run in runs if run.config and run.plan]
-    known = [one for one in known if one[0].metrics or one[1].data.eval or one[1].data.eval_size]
+    known = [one for one in known if one[0].metrics or one[1].holds_out]
     vocabulary = cache(_vocabulary)
     models = {(plan.model.fingerprint, plan.data.tokenizer) for _, _, plan in known}
     by_stage = metric != LOSS and not any(
@@ -51,6 +53,10 @@ def groups(runs: Sequence[RunSummary], metric: str) -> list[Group]:
         folder = plan.data.tokenizer or plan.model.path
         tokenizer = (vocabulary(folder) or plan.model.fingerprint) if len(models) > 1 else ""
         basis = _basis(config, plan, tokenizer, by_loss=metric == LOSS)
+        if metric.removeprefix("eval_").startswith(OVER_CLIENTS):
+            clients = [file.fingerprint for file in plan.data.files if file.side == "train"]
+            share = config.federated and config.federated.local_eval_size
+            basis[_CLIENTS] = digest([clients, share])
         scoring = config.evaluate if by_stage else None
         basis[_SCORING] = digest(scoring and scoring.model_dump(exclude={"gpus", "time"}))
         found.setdefault(digest(basis), Group(basis)).members.append(run)
@@ -64,12 +70,12 @@ def _basis(config: Config, plan: Plan, tokenizer: str, by_loss: bool) -> dict[st
     models = [model and model.fingerprint for model in (plan.model, plan.init_from)]
     code = {key: plugin.digest for key, plugin in config.plugins.items()}
     losses = {key: value for key, value in code.items() if key.startswith("task.")}
+    apart = [file for file in plan.data.files if file.side == "eval"]
     files = [
         [file.fingerprint, file.rows, file.columns, file.weight if data.eval else None]
-        for file in plan.data.files
-        if file.side == ("eval" if data.eval else "train")
+        for file in apart or plan.data.files
     ]
-    split = data.model_dump(include={"max_rows"} if data.eval else _THE_SPLIT)
+    split = data.model_dump(include={"max_rows"} if apart else _THE_SPLIT)
     text = data.model_dump(mode="json", exclude=_NOT_THE_TEXT | _THE_SPLIT)
     loss = [options, losses, models if task.has_reference_model else None]
     parts = {
@@ -96,7 +102,8 @@ def _joined(found: list[Group], prompts: bool) -> list[Group]:
     joined: dict[object, Group] = {}
     for number, group in enumerate(found):
         hashes = (_scored_tokens(run, prompts) for run in group.members if len(found) > 1)
-        same = [group.basis[name] for name in (_TASK, _SCORING, *[_ROWS] * (not prompts))]
+        alike = _TASK, _SCORING, _CLIENTS, *[_ROWS] * (not prompts)
+        same = [group.basis.get(name) for name in alike]
         first = joined.setdefault((*same, next(filter(None, hashes), number)), group)
         if first is not group:
             first.members += group.members

@@ -3,14 +3,15 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from statistics import fmean, stdev
 from typing import Any, get_args
 
 from pydantic import BaseModel
 
+from launcher.config.federated import directions
 from launcher.config.series import HIGHER_IS_BETTER
 from launcher.errors import InputError, did_you_mean
 from launcher.experiments import comparable, settings
+from launcher.experiments.federations import Federation, OverSeeds, federations
 from launcher.experiments.summary import LOSS, Outcome, RunSummary
 from launcher.runs.records import State
 
@@ -59,6 +60,8 @@ class Leaderboard(BaseModel):
     """The ranked runs, group by group, and then the others."""
     seeds: list[SeedGroup]
     """Best first. Empty unless some setting was run with several seeds."""
+    federations: list[Federation] = []
+    """The federated runs by round and by client, in the order of `runs`."""
     gpu_hours: float
     warnings: list[str]
 
@@ -104,11 +107,13 @@ def compare(summaries: Sequence[RunSummary], metric: str = LOSS) -> Leaderboard:
     if unranked := sum(run.outcome == "finished" and not run.rank for run in runs):
         advice = " Set data.eval or data.eval_size to measure it." * (name == LOSS)
         warnings.append(f"Finished runs without {name}, which have no rank: {unranked}.{advice}")
+    by_path = {str(one.run.path): one for one in summaries}
     return Leaderboard(
         metric=name,
         higher_is_better=higher,
         runs=runs,
         seeds=sorted(_seeds(runs), key=lambda one: (one.group, sign * one.mean[name])),
+        federations=federations([(by_path[run.path], run.settings) for run in runs]),
         gpu_hours=math.fsum(run.gpu_hours for run in runs),
         warnings=warnings,
     )
@@ -143,7 +148,8 @@ def _direction(summaries: Sequence[RunSummary], metric: str) -> tuple[str, bool]
     if not (colon and way in ("max", "min")):
         name, way = metric, ""
     name = f"eval_{name.removeprefix('eval_')}"
-    known = {f"eval_{key}": higher for key, higher in HIGHER_IS_BETTER.items()}
+    own = HIGHER_IS_BETTER | directions(HIGHER_IS_BETTER)
+    known = {f"eval_{key}": higher for key, higher in own.items()}
     names = sorted({key for one in summaries for key in one.metrics})
     if names and name not in (LOSS, *names):
         raise InputError(
@@ -172,16 +178,13 @@ def _seeds(runs: list[ComparedRun]) -> list[SeedGroup]:
         ranked = list({run.settings.get(settings.SEED): run for run in own if run.rank}.values())
         if not (group and ranked):
             continue
-        shared = (key for key in ranked[0].metrics if all(key in run.metrics for run in ranked))
-        columns = {key: [run.metrics[key] for run in ranked] for key in shared}
         found.append(
             SeedGroup(
                 group=group,
                 settings=others(own[0]),
                 paths=[run.path for run in ranked],
                 unfinished=sum(not run.rank for run in own),
-                mean={key: fmean(values) for key, values in columns.items()},
-                std={key: stdev(values) for key, values in columns.items() if len(values) > 1},
+                **dict(OverSeeds.of([run.metrics for run in ranked])),
             )
         )
     return found

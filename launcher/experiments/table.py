@@ -1,6 +1,7 @@
 """A comparison as rows of text, for the terminal and for the report."""
 
 import json
+import math
 import os
 import re
 from collections import Counter
@@ -9,7 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from launcher.config.federated import OVER_CLIENTS
+from launcher.config.fields import format_size
 from launcher.experiments.comparison import ComparedRun, Leaderboard, SeedGroup
+from launcher.experiments.federations import OverSeeds
 from launcher.experiments.settings import SEED
 
 _PATH = re.compile(r'(?:^|(?<="))/[^"]*')
@@ -69,6 +73,49 @@ def of_seeds(comparison: Leaderboard) -> TextTable:
     return TextTable(header, rows).without_empty_columns()
 
 
+def labels(comparison: Leaderboard) -> list[str]:
+    """A short name for each of its federations."""
+    found = comparison.federations
+    keys = [key for key in comparison.keys if len({_value(f.settings.get(key)) for f in found}) > 1]
+    if not keys:
+        return names([one.paths[0] for one in found])
+    columns = [_values([one.settings.get(key) for one in found]) for key in keys]
+    words = [
+        "" if key.endswith("aggregation") else f"{k} "
+        for key, k in zip(keys, _short(keys), strict=True)
+    ]
+    return [", ".join(map(str.__add__, words, own)) for own in zip(*columns, strict=True)]
+
+
+def of_rounds(comparison: Leaderboard, most: int) -> TextTable:
+    """The metric of each federation in up to `most` rounds, which are evenly spread."""
+    found, metric = comparison.federations, comparison.metric
+    scored = sorted({n for f in found for n, own in enumerate(f.rounds) if metric in own.mean})
+    step = max(1, math.ceil((len(scored) - 1) / (most - 1)))
+    rows = [
+        [str(n), *(_spread(f.rounds[n], metric) if n < len(f.rounds) else "" for f in found)]
+        for n in dict.fromkeys([*scored[::step], *scored[-1:]])
+    ]
+    sent = [sum(own.mean.get("bytes_sent", 0) for own in one.rounds) for one in found]
+    rows += [["sent", *(format_size(round(one)) if one else "-" for one in sent)]] * bool(rows)
+    return TextTable([f"{metric} by round", *labels(comparison)], rows)
+
+
+def of_clients(comparison: Leaderboard) -> TextTable:
+    """The metric of each federation on each client's own rows, and over all clients."""
+    found, name = comparison.federations, _without_clients(comparison.metric)
+    clients = dict.fromkeys(client for one in found for client in one.clients)
+    rows = [
+        [client, *(_spread(f.clients[client], name) if client in f.clients else "" for f in found)]
+        for client in clients
+    ]
+    for prefix in OVER_CLIENTS if clients else ():
+        key = f"eval_{prefix}{name.removeprefix('eval_')}"
+        newest = (next((r for r in reversed(f.rounds) if key in r.mean), None) for f in found)
+        rows.append([f"({prefix.split('_')[1]})", *(_spread(r, key) if r else "" for r in newest)])
+    return TextTable([f"{name} by client", *labels(comparison)], rows)
+
+
 def names(paths: Sequence[str]) -> list[str]:
     """Without the folders that all of them share."""
     shared = os.path.commonpath([Path(path).parent for path in paths]) if paths else ""
@@ -88,8 +135,13 @@ def total(runs: int, gpu_hours: float) -> str:
 
 
 def _metrics(comparison: Leaderboard) -> list[str]:
+    """Of those over clients, only the one to rank by: they have a table of their own."""
     found = (name for run in comparison.runs for name in run.metrics)
-    return list(dict.fromkeys([comparison.metric, *found]))
+    return list(dict.fromkeys([comparison.metric, *map(_without_clients, found)]))
+
+
+def _without_clients(metric: str) -> str:
+    return re.sub(f"^eval_({'|'.join(OVER_CLIENTS)})", "eval_", metric)
 
 
 def _short(keys: list[str]) -> list[str]:
@@ -125,6 +177,6 @@ def _steps(run: ComparedRun) -> str:
     return done if run.eval_step in (None, run.step) else f"{done} (scored at {run.eval_step})"
 
 
-def _spread(seeds: SeedGroup, metric: str) -> str:
+def _spread(seeds: SeedGroup | OverSeeds, metric: str) -> str:
     parts = seeds.mean.get(metric), seeds.std.get(metric)
     return " ± ".join(figure(part) for part in parts if part is not None)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from launcher.config.federated import SERVER_KEYS
 from launcher.config.schema import Config
 from launcher.data.batches import total_steps, warmup_steps
 from launcher.data.cache import Prepared
@@ -36,7 +37,7 @@ def expected_clients(config: Config, data: PinnedData, examples: int) -> list[Cl
 def require_suitable(config: Config, adapter: Any, everyone: list[Client]) -> None:
     """`adapter` is PEFT's config, which alone knows the kind and rank of `adapter.init_from`."""
     federated, kind = settings(config), adapter.peft_type.value.lower()
-    if federated.aggregation != "fedavg" and kind != "lora":
+    if federated.aggregation in ("ffa", "svd") and kind != "lora":
         raise InputError(
             f"federated.aggregation: {federated.aggregation} needs LoRA's two factors, which "
             f"{kind} adapters lack. Use fedavg."
@@ -62,10 +63,15 @@ def _rank_problems(ranks: dict[str, int], adapter: Any, everyone: list[Client]) 
 def summary(config: Config, everyone: list[Client]) -> tuple[int, str]:
     """The steps of the whole run, and a line for the plan."""
     federated, sizes = settings(config), [len(client.train) for client in everyone]
+    drawn = f"{per_round(federated, len(sizes)):,} of the {len(sizes):,} clients"
+    rounds = {
+        "centralized": f"each as long as {drawn} would train, on the rows of all",
+        "local": f"each of {drawn}, which train alone. The scores are means over their adapters, "
+        "and the result is the largest client's",
+    }.get(federated.aggregation, f"each of {drawn}, aggregated by {federated.aggregation}")
     return all_steps(config, everyone), (
-        f"Rounds: {federated.rounds:,}, each of {per_round(federated, len(sizes)):,} of the "
-        f"{len(sizes):,} clients, aggregated by {federated.aggregation}. A client trains on "
-        f"{min(sizes):,} to {max(sizes):,} examples."
+        f"Rounds: {federated.rounds:,}, {rounds}. A client trains on {min(sizes):,} to "
+        f"{max(sizes):,} examples."
     )
 
 
@@ -75,14 +81,17 @@ def plan_warnings(
     """`parallel` is how many clients can train at once."""
     federated = settings(config)
     drawn = per_round(federated, len(everyone))
+    if not federated.has_server_optimizer:
+        given = federated.model_dump(include={*SERVER_KEYS}, exclude_defaults=True)
+        yield from (f"federated.{key}: {federated.aggregation} has no use for it." for key in given)
     if len(everyone) == 1:
         yield "data.train: one file is one client, so nothing is averaged. `partition` splits it."
-    elif drawn == 1:
+    elif drawn == 1 and not federated.is_baseline:
         yield (
             f"federated.client_fraction: {federated.client_fraction} of {len(everyone)} clients is "
             "one client in a round, so nothing is averaged. Raise it."
         )
-    if drawn < parallel:
+    if drawn < parallel and not federated.is_pooled:
         yield (
             f"federated.client_fraction: a round has clients for {drawn} of the {parallel} ranks. "
             "The others are idle."
@@ -106,4 +115,5 @@ def stored_size(config: Config, plan: Plan) -> int:
     federated = settings(config)
     drawn = per_round(federated, sum(file.side == "train" for file in plan.data.files))
     copies = (federated.rounds * (drawn + 1) + 1) * (1 + federated.fedit_layout)
+    copies += 2 * federated.rounds * federated.has_server_optimizer
     return 4 * plan.size.trainable * copies

@@ -14,6 +14,10 @@ from launcher.data.client_files import names
 from launcher.data.mixing import up_to
 from launcher.errors import InputError
 from launcher.runs.plan import PinnedData
+from launcher.training.schedule import learning_rate
+
+POOLED = "all"
+"""The one client of the centralized baseline."""
 
 
 @dataclass(frozen=True)
@@ -83,9 +87,11 @@ def local_rounds(
 ) -> list[LocalRound]:
     """A round's local rounds, which depend on nothing but the config, the data and its number."""
     draw = np.random.RandomState([*divmod(config.train.seed, 2**32), number, len(everyone)])
-    drawn = draw.permutation(len(everyone))[: per_round(settings(config), len(everyone))]
-    planned = []
-    for client in (everyone[index] for index in sorted(drawn)):
+    indices = draw.permutation(len(everyone))[: per_round(settings(config), len(everyone))]
+    drawn, planned = [everyone[index] for index in sorted(indices)], []
+    if settings(config).is_pooled:
+        return [_pooled(config, everyone, drawn, number, steps_before)]
+    for client in drawn:
         train = local_training(config, client, number)
         steps = total_steps(train, len(client.train))
         planned.append(LocalRound(number, client, train, steps, steps_before))
@@ -93,17 +99,31 @@ def local_rounds(
     return planned
 
 
+def _pooled(
+    config: Config, everyone: list[Client], drawn: list[Client], number: int, steps_before: int
+) -> LocalRound:
+    """As many steps as the drawn clients would take, on the rows of all."""
+    steps = sum(total_steps(local_training(config, one, number), len(one.train)) for one in drawn)
+    rows, held_out = zip(*((one.train, one.held_out) for one in everyone), strict=True)
+    client = Client(POOLED, np.concatenate(rows), np.concatenate(held_out))
+    train = local_training(config, client, number).model_copy(update={"steps": steps})
+    return LocalRound(number, client, train, steps, steps_before)
+
+
 def local_training(config: Config, client: Client, number: int) -> TrainConfig:
-    train = config.train
-    return train.model_copy(
-        update={
-            "epochs": settings(config).local_epochs,
-            # The first round orders the rows as an ordinary run does, and each later one anew.
-            "seed": (train.seed + (number - 1) * 2**40) % 2**63,
-            "evals_per_epoch": None if train.eval_steps else train.evals_per_epoch or 1,
-            "keep_best": bool(len(client.held_out)),
-        }
-    )
+    train, federated = config.train, settings(config)
+    changes: dict[str, object] = {
+        "epochs": federated.local_epochs,
+        # The first round orders the rows as an ordinary run does, and each later one anew.
+        "seed": (train.seed + (number - 1) * 2**40) % 2**63,
+        "evals_per_epoch": None if train.eval_steps else train.evals_per_epoch or 1,
+        "keep_best": federated.local_keep_best and bool(len(client.held_out)),
+    }
+    if federated.schedule:
+        over_rounds = {"schedule": federated.schedule, "warmup_steps": 0, "warmup_ratio": 0}
+        rate = learning_rate(train.model_copy(update=over_rounds), number, federated.rounds)
+        changes |= {"learning_rate": rate, "schedule": "constant", "min_learning_rate": 0}
+    return train.model_copy(update=changes)
 
 
 def all_steps(config: Config, everyone: list[Client]) -> int:

@@ -66,8 +66,8 @@ class Journal:
         self.catch_up()
         self._local_rounds.clear()
         line: dict[str, Any] = {"step": record.step, "round": record.round, **record.evaluation}
-        if record.aggregation_error is not None:
-            line["aggregation_error"] = record.aggregation_error
+        line |= record.model_dump(include={"aggregation_error", "bytes_sent"}, exclude_none=True)
+        line |= {"by_client": record.by_client} if record.by_client else {}
         self._write(line | {"clients": list(record.weights), "left_out": list(record.left_out)})
 
     def _write(self, line: dict[str, Any]) -> None:

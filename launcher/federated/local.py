@@ -65,7 +65,11 @@ class LocalTraining:
         scratch = self.store.scratch(local_round, last.lineage)
         loop = self._own_loop(local_round, scratch)
         progress = loop.checkpoints.resume(local_round.train.keep_best)
-        tensors = self.store.weights(last, loop.checkpoints.adapter_format)
+        contents = loop.checkpoints.adapter_format
+        if self.settings.aggregation == "local":
+            tensors = self.store.own_weights(last, local_round.client.name, contents)
+        else:
+            tensors = self.store.weights(last, contents)
         self._prepare(loop, local_round, tensors, fresh=not progress.step)
         del tensors
         record = ClientRecord(
@@ -95,7 +99,7 @@ class LocalTraining:
         return replace(
             loop,
             examples=loop.examples.subset(client.train),
-            held_out=loop.examples.subset(client.held_out) or None,
+            held_out=loop.examples.subset(client.held_out) if local_round.train.keep_best else None,
             train=local_round.train,
             checkpoints=replace(loop.checkpoints, run=scratch),
             listeners=[

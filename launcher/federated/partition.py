@@ -2,38 +2,46 @@
 
 import json
 import math
+import re
 import unicodedata
 from collections import Counter
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import asdict, dataclass
+from itertools import count, islice
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+import yaml
 from numpy.typing import NDArray
 
 from launcher import atomic, manifest
+from launcher.config.data import GLOBAL_TEST
 from launcher.data import cells, formats, shapes
-from launcher.data.client_files import GLOBAL_TEST, GLOBAL_TRAINING
+from launcher.data.client_files import GLOBAL_TRAINING
 from launcher.data.rows import MAX_PROBLEMS
 from launcher.errors import InputError, did_you_mean
 from launcher.privacy import Readers
 from launcher.runs.plan import PinnedFile
 
 Index = NDArray[np.int64]
+Method = Literal["even", "shards", "dirichlet", "column"]
+RECORD = "partition.yaml"
+"""In a format that no source reads as rows."""
 _DRAWS = 1000
+_MOST_CLIENTS = 10_000
 
 
 @dataclass(frozen=True)
 class PartitionOptions:
     clients: int
-    by: Literal["even", "shards", "dirichlet"]
+    by: Method
     column: str
     shards: int
     alpha: float
     min_rows: int
     test_size: float
     seed: int
+    test_per_category: int = 0
 
 
 @dataclass(frozen=True)
@@ -50,33 +58,86 @@ def partition(
     _require_sensible(output, options)
     rows = _read(data, options)
     draw = np.random.RandomState(divmod(options.seed, 2**32))
-    train, test = _hold_out(rows, options.test_size, draw)
-    least = max(options.min_rows, options.shards if options.by == "shards" else 1)
-    if len(train) < options.clients * least:
-        raise InputError(
-            f"--clients: {len(train):,} rows are too few to give {options.clients:,} clients "
-            f"{least:,} each. Lower --clients."
-        )
     kinds = np.unique([(name or "").casefold() for name in rows.categories], return_inverse=True)[1]
-    if options.by == "even":
-        parts = np.array_split(train, options.clients)
-    elif options.by == "shards":
-        parts = _shards(train[np.argsort(kinds[train], kind="stable")], options, draw)
+    train, test = _hold_out(rows, kinds, options, draw)
+    if options.by == "column":
+        parts = _by_value(rows, _groups(train, kinds), options)
     else:
-        parts = _dirichlet(
-            [train[kinds[train] == k] for k in np.unique(kinds[train])], options, draw
-        )
-    files = {f"local_training_{number}": np.sort(part) for number, part in enumerate(parts)}
+        parts = {str(n): part for n, part in enumerate(_drawn(train, kinds, options, draw))}
+    files = {f"local_training_{name}": np.sort(part) for name, part in parts.items()}
     files |= {GLOBAL_TEST: np.sort(test)} if len(test) else {}
+    table = {
+        f"{name}.json": Counter(rows.categories[i] for i in own) for name, own in files.items()
+    }
     readers = Readers.of((file.path for file in data), output)
     with atomic.new_folder(output) as folder:
         readers.restrict(folder)
         for name, own in (files | {GLOBAL_TRAINING: np.sort(train)}).items():
             text = ",\n".join(rows.texts[number] for number in own)
             (folder / f"{name}.json").write_text(f"[\n{text}\n]\n", encoding="utf-8")
+        (folder / RECORD).write_text(_record(data, options, table), encoding="utf-8")
         manifest.write(folder, "partition")
         readers.restrict_all(folder)
-    return {f"{name}.json": Counter(rows.categories[i] for i in own) for name, own in files.items()}
+    return table
+
+
+def _record(
+    data: list[PinnedFile], options: PartitionOptions, table: dict[str, Counter[str | None]]
+) -> str:
+    clients = sum(name.startswith("local_") for name in table)
+    record = {
+        "format": 1,
+        "data": [
+            {"file": f.path.name, "xxh128": f.fingerprint, "rows": f.rows and [*f.rows]}
+            for f in data
+        ],
+        "options": asdict(options) | {"clients": clients},
+        "files": {
+            name: {"rows": own.total(), "categories": {k: n for k, n in own.most_common() if k}}
+            for name, own in table.items()
+        },
+    }
+    return yaml.safe_dump(record, sort_keys=False, allow_unicode=True)
+
+
+def _drawn(
+    train: Index, kinds: Index, options: PartitionOptions, draw: np.random.RandomState
+) -> list[Index]:
+    least = max(options.min_rows, options.shards if options.by == "shards" else 1)
+    if len(train) < options.clients * least:
+        raise InputError(
+            f"--clients: {len(train):,} rows are too few to give {options.clients:,} clients "
+            f"{least:,} each. Lower --clients."
+        )
+    if options.by == "even":
+        return np.array_split(train, options.clients)
+    if options.by == "shards":
+        return _shards(np.concatenate(_groups(train, kinds)), options, draw)
+    return _dirichlet(_groups(train, kinds), options, draw)
+
+
+def _groups(numbers: Index, kinds: Index) -> list[Index]:
+    """By category, each in the given order."""
+    ordered = numbers[np.argsort(kinds[numbers], kind="stable")]
+    return np.split(ordered, np.flatnonzero(np.diff(kinds[ordered])) + 1)
+
+
+def _by_value(rows: Rows, groups: list[Index], options: PartitionOptions) -> dict[str, Index]:
+    """Each client is named for its value, as far as a file can be."""
+    if len(groups) > _MOST_CLIENTS:
+        raise InputError(
+            f'--column: "{options.column}" has {len(groups):,} values, and a partition at most '
+            f"{_MOST_CLIENTS:,} clients. Name another column."
+        )
+    parts: dict[str, Index] = {}
+    for group in groups:
+        value = rows.categories[group[0]] or ""
+        if len(group) < options.min_rows:
+            raise InputError(f'--min-rows: "{value[:80]}" has only {len(group)} rows. Lower it.')
+        name = re.sub(r"[^\w-]+", "_", value.lower())[:48].strip("_-") or "client"
+        names = (f"{name}-{n}" if n > 1 else name for n in count(1))
+        parts[next(one for one in names if one not in parts)] = group
+    return parts
 
 
 def _require_sensible(output: Path, options: PartitionOptions) -> None:
@@ -85,6 +146,8 @@ def _require_sensible(output: Path, options: PartitionOptions) -> None:
         raise InputError(f"{output} exists, and is not an empty folder. Name a new one.")
     if not 0 < options.alpha < math.inf:
         raise InputError(f"--alpha: {options.alpha} must be a number above 0.")
+    if options.test_size and options.test_per_category:
+        raise InputError("--test-per-category: cannot be given with --test-size. Keep one.")
     if not (0 <= options.test_size < 1 or (options.test_size > 0 and options.test_size % 1 == 0)):
         raise InputError("--test-size: must be a share between 0 and 1, or a whole number of rows.")
 
@@ -97,10 +160,11 @@ def _read(data: list[PinnedFile], options: PartitionOptions) -> Rows:
 
     rows, problems = Rows([], []), []
     spellings: dict[str, str] = {}
+    needed = options.by != "even" or options.test_per_category > 0
     for file in data:
         for record in islice(formats.read(file.path, is_header), *file.rows or [None]):
             try:
-                text, name = _row(record.value, column, needed=options.by != "even")
+                text, name = _row(record.value, column, needed)
             except cells.BadRow as error:
                 problems.append(f"{file.path}:{record.line}: {error}")
                 if len(problems) == MAX_PROBLEMS or isinstance(error, cells.UnknownColumns):
@@ -129,14 +193,20 @@ def _row(value: Any, column: str, needed: bool) -> tuple[str, str | None]:
     return text, unicodedata.normalize("NFC", name) or None
 
 
-def _hold_out(rows: Rows, size: float, draw: np.random.RandomState) -> tuple[Index, Index]:
+def _hold_out(
+    rows: Rows, kinds: Index, options: PartitionOptions, draw: np.random.RandomState
+) -> tuple[Index, Index]:
     """Both splits, shuffled. The copies of a held-out row are held out too."""
-    order = draw.permutation(len(rows.texts))
-    count = int(size) if size >= 1 else math.ceil(round(size * len(order), 6))
-    chosen = {rows.texts[number] for number in order[:count]}
+    order, size = draw.permutation(len(rows.texts)), options.test_size
+    first = order[: int(size) if size >= 1 else math.ceil(round(size * len(order), 6))]
+    asked = f"--test-size: {size:g}"
+    if each := options.test_per_category:
+        first = np.concatenate([group[:each] for group in _groups(order, kinds)])
+        asked = f"--test-per-category: {each}"
+    chosen = {rows.texts[number] for number in first}
     held = np.array([rows.texts[number] in chosen for number in order])
     if held.all():
-        raise InputError(f"--test-size: {size:g} holds out all {len(order):,} rows. Lower it.")
+        raise InputError(f"{asked} holds out all {len(order):,} rows. Lower it.")
     return order[~held], order[held]
 
 

@@ -10,21 +10,21 @@ from launcher.config.schema import Config
 from launcher.distributed.main_rank import on_main, room_needed, warn
 from launcher.distributed.world import World
 from launcher.errors import RunError
-from launcher.events import Evaluated, Event
-from launcher.federated import clients, fedit
+from launcher.federated import clients, fedit, server_optimizer
 from launcher.federated.aggregation import aggregate
 from launcher.federated.clients import Client, LocalRound
-from launcher.federated.factors import factors_of
+from launcher.federated.factors import cut, factors_of
 from launcher.federated.journal import Journal
-from launcher.federated.local import ClientFailed, LocalTraining, begin_from
+from launcher.federated.local import ClientFailed, LocalTraining
+from launcher.federated.scoring import RoundScorer
 from launcher.federated.store import Store, damaged, digest
 from launcher.federated.team import Team
 from launcher.runs.folder import RunFolder, Setup
-from launcher.runs.rounds import RoundRecord, lineage
-from launcher.training.adapter import WEIGHTS
-from launcher.training.checkpoints import TrainState
+from launcher.runs.rounds import ClientRecord, OwnAdapter, RoundRecord, lineage
+from launcher.training.adapter import OPTIMIZER, WEIGHTS, save_weights
 from launcher.training.failures import no_gradient
 from launcher.training.loop import Loop
+from launcher.training.passes import Stopped
 
 
 class Server:
@@ -43,6 +43,8 @@ class Server:
         self.journal = Journal(self.store)
         self.team = Team(world, loop.control, 2 * max(config.train.hang_timeout, 1800))
         self.local = LocalTraining(loop, self.settings, self.layers, self.store, self._after_step)
+        on_all, metrics = replace(loop, world=world), config.task.measured(config)
+        self.scorer = RoundScorer(on_all, self.store, self.settings, everyone, metrics)
 
     def train(self) -> RoundRecord | None:
         """The last round, or None if a signal stopped the run."""
@@ -53,7 +55,7 @@ class Server:
             last = self._round(last)
         if last is None:
             return None
-        on_main(self.world, self._score)
+        on_main(self.world, self._require_progress)
         return last
 
     def _resume(self) -> RoundRecord | None:
@@ -145,67 +147,91 @@ class Server:
 
     def _aggregate(self, last: RoundRecord, local_rounds: list[LocalRound]) -> RoundRecord:
         self.journal.catch_up()
-        sizes, left_out, trained = {}, {}, False
-        for local_round in local_rounds:
-            if (own := self.store.client(local_round)) is None:
-                raise RunError(
-                    f"Rank 0 cannot see {self.store.client_folder(local_round)}. Submit again."
-                )
-            if own.left_out:
-                left_out[own.client] = own.left_out
-                reason = own.left_out[0].lower() + own.left_out[1:]
-                warn(self.world, f"client {own.client} is left out of round {own.round}: {reason}")
-            elif own.sha256 != digest(folder := self.store.client_folder(local_round)):
-                raise damaged(folder)
-            else:
-                sizes[own.client], trained = own.examples, trained or own.trained
-                if not own.trained:
-                    warn(self.world, f"no gradient moved client {own.client} in round {own.round}")
-            self.team.heartbeat()
-        number, total = last.round + 1, sum(sizes.values())
-        shares = {name: size / total for name, size in sizes.items()}
+        everyone = [self._finished(local_round) for local_round in local_rounds]
+        kept = [own for own in everyone if not own.left_out]
+        number, total = last.round + 1, sum(own.examples for own in kept)
+        shares = {own.client: own.examples / total for own in kept}
         tensors, error = self.store.weights(last, self.adapter_format), None
-        if shares:
-            folder = self.run.rounds.clients(number)
+        moments, alone = self.store.moments(last), dict(last.own)
+        if self.settings.aggregation == "local":
+            alone |= {c.client: OwnAdapter(round=number, sha256=c.sha256 or "") for c in kept}
+            tensors = self._of_the_largest(last.model_copy(update={"own": alone})) or tensors
+        elif shares:
+            folder, before = self.run.rounds.clients(number), tensors
             tensors, error = aggregate(
                 {folder / name / WEIGHTS: share for name, share in shares.items()},
-                tensors,
+                before,
                 self.layers,
                 self.settings.aggregation == "svd",
                 self.world.device,
                 self.team.heartbeat,
                 self.adapter_format.renaming,
             )
+            if self.settings.has_server_optimizer:
+                given = self.adapter_format.keys.values(), before, tensors, moments
+                tensors, moments = server_optimizer.step(self.settings, *given)
         weights = {name: tensors[key] for name, key in self.adapter_format.keys.items()}
         step = last.step + sum(local_round.steps for local_round in local_rounds)
-        record = self._write(number, last.lineage, step, weights)
-        record.weights, record.left_out, record.aggregation_error = shares, left_out, error
-        record.trained = trained
+        record = self._write(number, last.lineage, step, weights, moments)
+        record.weights, record.own = shares, alone
+        record.left_out = {own.client: own.left_out for own in everyone if own.left_out}
+        record.trained = any(own.trained for own in kept)
+        if not self.settings.is_baseline:
+            record.aggregation_error = error
+            record.bytes_sent = sum(self._size(tensors, own.client) for own in [*everyone, *kept])
         if self.settings.fedit_layout:
             fedit.write_round(self.store, number, list(shares))
         return record
 
+    def _finished(self, local_round: LocalRound) -> ClientRecord:
+        self.team.heartbeat()
+        folder = self.store.client_folder(local_round)
+        if (own := self.store.client(local_round)) is None:
+            raise RunError(f"Rank 0 cannot see {folder}. Submit again.")
+        if own.left_out:
+            reason = own.left_out[0].lower() + own.left_out[1:]
+            warn(self.world, f"client {own.client} is left out of round {own.round}: {reason}")
+        elif own.sha256 != digest(folder):
+            raise damaged(folder)
+        elif not own.trained:
+            warn(self.world, f"no gradient moved client {own.client} in round {own.round}")
+        return own
+
+    def _of_the_largest(self, record: RoundRecord) -> dict[str, Tensor]:
+        """Clients that train alone have no global adapter, so this one stands for theirs."""
+        trained = [client for client in self.everyone if client.name in record.own]
+        largest = max(trained, key=lambda client: len(client.train), default=None)
+        return self.store.own_weights(record, largest.name, self.adapter_format) if largest else {}
+
+    def _size(self, tensors: dict[str, Tensor], client: str) -> int:
+        """The bytes of what that client trains. A frozen factor follows from the seed."""
+        if rank := self.settings.client_ranks.get(client):
+            tensors = cut(tensors, self.layers, rank)
+        return sum(tensors[key].nbytes for key in self.adapter_format.keys.values())
+
     def _write(
-        self, number: int, parent: str, step: int, weights: dict[str, Tensor]
+        self,
+        number: int,
+        parent: str,
+        step: int,
+        weights: dict[str, Tensor],
+        moments: dict[str, Tensor] | None = None,
     ) -> RoundRecord:
         adapter = self.run.rounds.adapter(number)
         with atomic.new_folder(adapter) as folder:
             self.adapter_format.write(folder, weights)
+            if moments:
+                save_weights(moments, folder / OPTIMIZER)
             own = lineage(parent, digest(folder))
             manifest.write(folder, "round")
         return RoundRecord(round=number, parent=parent, lineage=own, step=step)
 
     def _close(self, record: RoundRecord) -> RoundRecord | None:
-        """Evaluate the global adapter on all ranks. A round is finished once it has its record."""
-        if self.loop.held_out is not None:
-            begin_from(self.loop, self.store.weights(record, self.adapter_format))
-            heard: list[Event] = []
-            loop = replace(self.loop, world=self.world, listeners=[heard.append])
-            loop.evaluate(TrainState(record.step))
-            if not heard:  # A signal has interrupted it.
-                return None
-            assert isinstance(heard[0], Evaluated)
-            record.evaluation = heard[0].metrics
+        """Score the round on all ranks. It is finished once it has its record."""
+        try:
+            self.scorer.add_figures(record)
+        except Stopped:
+            return None
 
         def write() -> None:
             self.store.close_round(record)
@@ -216,7 +242,7 @@ class Server:
         on_main(self.world, write)
         return record
 
-    def _score(self) -> None:
+    def _require_progress(self) -> None:
         records = self.run.rounds.finished()
         if not any(record.weights for record in records):
             client, reason = next(iter(records[1].left_out.items()))

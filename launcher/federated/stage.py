@@ -1,6 +1,8 @@
 """The train stage of a federated run, once the model is loaded."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 from launcher.data.cache import Prepared
 from launcher.distributed.main_rank import on_main
@@ -13,8 +15,11 @@ from launcher.runs import card
 from launcher.runs.folder import RunFolder
 from launcher.training.loop import Loop
 
+Deliver = Callable[[Callable[[Path], None]], None]
+"""Makes what the given function writes the run's result."""
 
-def federate(run: RunFolder, data: Prepared, loop: Loop, world: World) -> bool:
+
+def federate(run: RunFolder, data: Prepared, loop: Loop, world: World, deliver: Deliver) -> bool:
     """True once the adapter is there; False if a signal stopped the run, after it was saved."""
     config, plan = run.config(), run.plan()
     found = clients(config, plan.data, data.train)
@@ -27,7 +32,8 @@ def federate(run: RunFolder, data: Prepared, loop: Loop, world: World) -> bool:
     def finish() -> None:
         adapter, digest = run.rounds.adapter(last.round), server.store.checked_digest(last)
         companions = data.tokenizer_folder, card.of_run(run), data.stop_token_ids
-        server.adapter_format.publish(adapter, digest, run.adapter, *companions)
+        publish = server.adapter_format.publish
+        deliver(lambda target: publish(adapter, digest, target, *companions))
         emit(Finished(step=last.step, path=run.adapter))
 
     on_main(world, finish)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import BaseModel
+from safetensors.torch import load_file
 from torch import Tensor
 
 from launcher import atomic, manifest
@@ -22,7 +23,7 @@ from launcher.runs.rounds import (
     read,
 )
 from launcher.training import checkpoint_files
-from launcher.training.adapter import WEIGHTS, AdapterFormat
+from launcher.training.adapter import OPTIMIZER, WEIGHTS, AdapterFormat
 from launcher.training.leftovers import clear_partials, set_aside
 
 
@@ -92,6 +93,27 @@ class Store:
         self.checked_digest(record)
         return contents.read(self.run.rounds.adapter(record.round))
 
+    def first_round(self) -> RoundRecord:
+        if not (record := self.run.rounds.record(0)):
+            raise damaged(self.run.rounds.folder(0))
+        return record
+
+    def own_weights(
+        self, record: RoundRecord, client: str, contents: AdapterFormat
+    ) -> dict[str, Tensor]:
+        """What a client that trains alone has after that round."""
+        if not (own := record.own.get(client)):
+            return self.weights(record if not record.round else self.first_round(), contents)
+        if digest(folder := self.run.rounds.clients(own.round) / client) != own.sha256:
+            raise damaged(folder)
+        return contents.read(folder)
+
+    def moments(self, record: RoundRecord) -> dict[str, Tensor]:
+        """The server optimizer's state after that round."""
+        if not _as_listed(folder := self.run.rounds.adapter(record.round)):
+            raise damaged(folder)
+        return load_file(folder / OPTIMIZER) if (folder / OPTIMIZER).is_file() else {}
+
     def intact_rounds(self) -> list[RoundRecord]:
         """Each descends from the one before, and its adapter is as it was written."""
         records: list[RoundRecord] = []
@@ -103,6 +125,10 @@ class Store:
             expected = parent, lineage(parent, digest(adapter))
             if (record.parent, record.lineage) != expected or not _as_listed(adapter):
                 self._set_aside(adapter, "it is damaged, or from another run")
+                break
+            new = {name: own for name, own in record.own.items() if own.round == record.round}
+            folder = self.run.rounds.clients(record.round)
+            if any(digest(folder / name) != own.sha256 for name, own in new.items()):
                 break
             records.append(record)
             parent = record.lineage

@@ -45,6 +45,10 @@ STYLE: Any = {
 class Chart:
     title: str
     svg: Markup
+    figure: Figure
+    header: Sequence[str]
+    rows: Sequence[Sequence[object]]
+    """All of its points, of which the picture may have fewer."""
 
 
 @matplotlib.rc_context(STYLE)
@@ -68,7 +72,7 @@ def curve(
         axes.axvline(result, color=_GREEN, lw=1, label="result")
     if breaks or result:
         axes.legend()
-    return drawn(title, axes)
+    return drawn(title, axes, (unit, "value"), points)
 
 
 @matplotlib.rc_context(STYLE)
@@ -82,7 +86,7 @@ def history(title: str, runs: Sequence[tuple[int, str, float, float]]) -> Chart:
             axes.plot(*zip(*own, strict=True), color=colour, ls="", marker=marker, label=outcome)
     axes.margins(0.08, 0.12)
     axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=4, handletextpad=0.3)
-    return drawn(title, axes)
+    return drawn(title, axes, ("run", "outcome", "value", "to match"), runs)
 
 
 def finite(value: Any) -> bool:
@@ -103,9 +107,10 @@ def new_axes(unit: str, height: float = 2.3) -> Axes:
     return axes
 
 
-def drawn(title: str, axes: Axes) -> Chart:
+def drawn(title: str, axes: Axes, header: Sequence[str], rows: Sequence[Sequence[object]]) -> Chart:
     text, figure = io.StringIO(), axes.get_figure()
     assert isinstance(figure, Figure)
     unsigned = dict.fromkeys(["Creator", "Date", "Format", "Type"])
     figure.savefig(text, format="svg", transparent=True, metadata=unsigned)
-    return Chart(title, Markup(text.getvalue()[text.getvalue().index("<svg") :]))
+    svg = Markup(text.getvalue()[text.getvalue().index("<svg") :])
+    return Chart(title, svg, figure, header, rows)

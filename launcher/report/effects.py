@@ -62,7 +62,9 @@ def effect(title: str, key: str, points: Sequence[EffectPoint]) -> Chart:
     if not lines:
         axes.set_yticks([])
     _mark_above(axes, absent)
-    return drawn(title, axes)
+    keys = list(dict.fromkeys(name for point in points for name in point.settings))
+    rows = [[*(p.settings.get(name) for name in keys), p.value, p.fate] for p in points]
+    return drawn(title, axes, [*keys, "value", "state"], rows)
 
 
 def _lay_out(axes: Axes, key: str, values: list[Any]) -> tuple[list[float], bool]:

@@ -13,7 +13,8 @@ from launcher.errors import InputError
 from launcher.experiments import table
 from launcher.experiments.comparison import LOSS, ComparedRun, Leaderboard
 from launcher.experiments.settings import SEED, digest
-from launcher.report.charts import Chart, finite
+from launcher.report import rounds
+from launcher.report.charts import Chart, Points, finite
 from launcher.report.effects import EffectPoint, effect, in_words
 from launcher.report.overlays import COLOURS, GREY, OverlaidCurve, overlay
 from launcher.report.templates import template
@@ -55,7 +56,8 @@ class RunRow:
         return digest({key: value for key, value in self.settings.items() if key != SEED})
 
 
-def render(comparison: Leaderboard, sweep: SweepFolder | None) -> str:
+def render(comparison: Leaderboard, sweep: SweepFolder | None) -> tuple[str, list[Chart]]:
+    """The page, and its charts."""
     record = sweep.record() if sweep else None
     home = Path(os.path.commonpath([Path(run.path).parent for run in comparison.runs]))
     rows = _rows(comparison, home, sweep)
@@ -63,7 +65,15 @@ def render(comparison: Leaderboard, sweep: SweepFolder | None) -> str:
     linked = sweep.winner() if sweep else None
     winner = next((row for row in rows if linked and row.name == linked.path.name), None)
     ranked = [row for row in rows if row.run.rank]
-    return template("many.html").render(
+    legend, colours = _coloured(rows), {row.run.path: row.colour for row in rows}
+    named = zip(table.labels(comparison), comparison.federations, strict=True)
+    charts = {
+        "effects": list(_effects(rows, keys, comparison.metric)),
+        "rungs": list(_rungs(rows, record, comparison.metric)) if record else [],
+        "rounds": list(rounds.overlays([(n, colours[one.paths[0]], one) for n, one in named])),
+        "curves": list(_curves(rows, "train.batch_size" in comparison.keys)),
+    }
+    page = template("many.html").render(
         name=sweep.path.name if sweep else f"{len(rows)} runs in {home.name or home}",
         comparison=comparison,
         metric=comparison.metric.removeprefix("eval_"),
@@ -75,13 +85,14 @@ def render(comparison: Leaderboard, sweep: SweepFolder | None) -> str:
         best=winner if winner in ranked else next(iter(ranked), None),
         winner=winner,
         warnings=[*filter(None, [record and record.unranked]), *comparison.warnings],
-        legend=_coloured(rows),
-        effects=list(_effects(rows, keys, comparison.metric)),
-        rungs=list(_rungs(rows, record, comparison.metric)) if record else [],
-        curves=list(_curves(rows, "train.batch_size" in comparison.keys)),
+        legend=legend,
+        by_round=table.of_rounds(comparison, 21),
+        by_client=table.of_clients(comparison),
         version=__version__,
         written=time.time(),
+        **charts,
     )
+    return page, [chart for own in charts.values() for chart in own]
 
 
 def _rows(comparison: Leaderboard, home: Path, sweep: SweepFolder | None) -> list[RunRow]:
@@ -163,20 +174,25 @@ def _by_key(title: str, keys: list[str], points: list[EffectPoint]) -> Iterator[
 
 def _curves(rows: list[RunRow], by_tokens: bool) -> Iterator[Chart]:
     """With other batch sizes, a step is not the same amount of training."""
+    federated = all("round" in line for row in rows for line in row.lines)
     names = (name for row in rows for line in row.lines for name in metrics.held_out(line))
-    wanted = {name: f"Held-out {name[5:]}" for name in names}
+    wanted = {} if federated else {name: rounds.title_of(name) for name in names}
     wanted |= {"loss": "Training loss", "learning_rate": "Learning rate"}
+    unit = "round" if federated else "tokens" if by_tokens else "step"
     places = [_tokens_by_step(row) if by_tokens else None for row in rows]
     for key, title in wanted.items():
         curves = []
         for row, tokens in zip(rows, places, strict=True):
+            points: Points
             points = [(line["step"], line[key]) for line in row.lines if finite(line.get(key))]
-            if tokens:
-                points = [(tokens[step], value) for step, value in points if step in tokens]
+            if federated:
+                points = rounds.by_round(row.lines, key)
+            elif tokens:
+                points = [(tokens[int(step)], value) for step, value in points if step in tokens]
             if points:
                 curves.append(OverlaidCurve(row.number, row.name, row.colour, row.fate, points))
         if curves:
-            yield overlay(title, "tokens" if by_tokens else "step", curves, key == "learning_rate")
+            yield overlay(title, unit, curves, key == "learning_rate")
 
 
 def _tokens_by_step(row: RunRow) -> dict[int, int]:

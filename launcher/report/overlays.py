@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import matplotlib
 from markupsafe import Markup, escape
@@ -42,6 +42,7 @@ def overlay(title: str, unit: str, curves: Sequence[OverlaidCurve], rates: bool 
             ls="-" if curve.fate == "finished" else "--",
             marker="o" if len(xs) == 1 or (len(xs) <= 12 and curve.colour != GREY) else None,
             ms=2.5,
+            label=None if curve.colour == GREY else curve.name,
             gid=f"run-{curve.number}",
         )
         if curve.fate != "finished":
@@ -53,7 +54,8 @@ def overlay(title: str, unit: str, curves: Sequence[OverlaidCurve], rates: bool 
             axes.set_ylim(min(peaks) / 20, max(peaks) * 1.5)
     else:
         scale_to(axes, [y for curve in curves for _, y in curve.points])
-    return _named(drawn(title, axes), curves)
+    rows = [(curve.name, *point) for curve in curves for point in curve.points]
+    return _named(drawn(title, axes, ("run", unit, "value"), rows), curves)
 
 
 def mark(fate: str) -> tuple[str, str]:
@@ -83,4 +85,4 @@ def _named(chart: Chart, curves: Sequence[OverlaidCurve]) -> Chart:
         lambda found: f'<g class="run run-{found[1]}"><title>{names[int(found[1])]}</title>',
         str(chart.svg),
     )
-    return Chart(chart.title, Markup(svg))
+    return replace(chart, svg=Markup(svg))

@@ -3,9 +3,9 @@
 import time
 
 from launcher.config.fields import format_duration
-from launcher.evaluation.results import newest
+from launcher.evaluation import results
 from launcher.merging.report import read_complete
-from launcher.report import charts
+from launcher.report import charts, rounds
 from launcher.report.templates import template
 from launcher.runs import metrics
 from launcher.runs.folder import RunFolder
@@ -16,8 +16,12 @@ from launcher.series.history import RunEntry
 from launcher.stages.status import status
 from launcher.version import __version__
 
+_FROM_ZERO = "learning_rate", "speed", "mfu"
+_NO_COLUMN = "step", "by_client"
 
-def render(run: RunFolder) -> str:
+
+def render(run: RunFolder) -> tuple[str, list[charts.Chart]]:
+    """The page, and its charts."""
     now, series, lines = status(run), Series.of(run), metrics.read(run.metrics)
     entries = series.history().runs if series else []
     config = run.config()
@@ -27,9 +31,11 @@ def render(run: RunFolder) -> str:
         for entry in entries
         if series
     }
-    rounds = [line for line in lines if "round" in line and "eval_loss" in line]
+    ends = [line for line in lines if "round" in line and "clients" in line]
     kept = None if now.result_step == now.step else now.result_step
-    return template("page.html").render(
+    curves = _curves(lines, [attempt.from_step for attempt in now.attempts[1:]], kept)
+    history = _history(entries)
+    page = template("page.html").render(
         name=f"{series.path.name} / {run.path.name}" if series else run.path.name,
         now=now,
         config=config,
@@ -39,20 +45,25 @@ def render(run: RunFolder) -> str:
         tokens=sum(line.get("tokens", 0) for line in lines if "loss" in line),
         speed=metrics.summary([line for line in reversed(lines) if "loss" in line]),
         gpu_hours=usage.gpu_hours(run),
-        charts=_curves(lines, [attempt.from_step for attempt in now.attempts[1:]], kept),
+        charts=curves,
         kept=kept,
-        rounds=rounds,
-        round_keys=list(dict.fromkeys(key for line in rounds for key in line if key != "step")),
-        evaluation=newest(run),
+        rounds=ends,
+        round_keys=[
+            k for k in dict.fromkeys(k for line in ends for k in line) if k not in _NO_COLUMN
+        ],
+        clients_before=ends[0].get("by_client", {}) if ends else {},
+        evaluation=results.newest(run),
+        on_other_rows=results.read(run, results.OF_OTHER_ROWS),
         merge=read_complete(run.merged),
         entry=next((entry for entry in entries if entry.name == run.path.name), None),
         entries=entries,
         current=series and series.current(),
         hours=hours,
-        history=_history(entries),
+        history=history,
         version=__version__,
         written=time.time(),
     )
+    return page, [*curves, *filter(None, [history])]
 
 
 def _curves(lines: list[Line], breaks: list[int], kept: int | None) -> list[charts.Chart]:
@@ -61,26 +72,26 @@ def _curves(lines: list[Line], breaks: list[int], kept: int | None) -> list[char
         for line in lines
         if "loss" in line
     ]
-    evaluations = [line for line in lines if "eval_loss" in line]
-    unit = "round" if evaluations and all("round" in line for line in evaluations) else "step"
-    names = dict.fromkeys(key for line in evaluations for key in line if key.startswith("eval_"))
+    names = dict.fromkeys(key for line in lines for key in metrics.held_out(line))
+    federated = any("round" in line for line in lines)
     wanted = [
-        ("Training loss", steps, "step", "loss"),
-        *((f"Held-out {name[5:]}", evaluations, unit, name) for name in names),
-        ("Learning rate", steps, "step", "learning_rate"),
-        ("Tokens per second", steps, "step", "speed"),
-        ("Share of the GPUs' peak FLOPs (MFU)", steps, "step", "mfu"),
+        ("Training loss", steps, "loss"),
+        *((rounds.title_of(name), lines, name) for name in names),
+        ("Learning rate", steps, "learning_rate"),
+        ("Tokens per second", steps, "speed"),
+        ("Share of the GPUs' peak FLOPs (MFU)", steps, "mfu"),
     ]
-    from_zero = "learning_rate", "speed", "mfu"
-    return [
-        charts.curve(title, points, x, breaks * (x == "step"), y in from_zero, kept)
-        for title, source, x, y in wanted
-        if (
-            points := [
-                (line[x], line[y]) for line in source if x in line and charts.finite(line.get(y))
-            ]
-        )
-    ]
+    found = []
+    for title, source, key in wanted:
+        points: charts.Points
+        points = [(line["step"], line[key]) for line in source if charts.finite(line.get(key))]
+        # By step, these would string the clients into one line.
+        if by_round := federated and (key == "loss" or key in names):
+            points = rounds.by_round(source, key)
+        if points:
+            unit, marks = ("round", []) if by_round else ("step", breaks)
+            found.append(charts.curve(title, points, unit, marks, key in _FROM_ZERO, kept))
+    return found
 
 
 def _history(entries: list[RunEntry]) -> charts.Chart | None:

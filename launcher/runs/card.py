@@ -21,6 +21,8 @@ def of_run(run: RunFolder, step: int | None = None) -> Card:
     config, plan = run.config(), run.plan()
     if rounds := run.rounds.finished():
         before, after = rounds[0].evaluation, rounds[-1].evaluation
+        if rounds[-1].own:  # Those are means over several adapters.
+            after = {}
     else:
         made = delivery.read(run)
         step = step or (made.step if made else None)
@@ -62,7 +64,7 @@ def _settings(config: Config, step: int | None) -> dict[str, Any]:
         | {"template": data.template if data.template in TEMPLATES else None},
         "train": {"steps": step}
         | {k: v for k, v in train.items() if k in _ALWAYS or (v and k in _IF_GIVEN)},
-        "federated": config.federated.model_dump(include={"rounds", "aggregation"})
+        "federated": config.federated.model_dump(include={"rounds", "aggregation", "schedule"})
         if config.federated
         else {},
     }

@@ -21,6 +21,7 @@ _FREE = {
     "adapter.allow_other_base",
     "model.trust_remote_code",
     "federated.leave_out_non_finite",
+    "federated.score_clients_every",
     *_EVALUATIONS,
     "train.checkpoint_steps",
     "train.checkpoints_per_epoch",
@@ -75,7 +76,10 @@ def changed_content(before: Plan, after: Plan) -> list[str]:
 
 
 def _settings(config: Config) -> dict[str, Any]:
-    picks_best = config.train.keep_best or (config.federated and config.federated.local_eval_size)
+    local = (
+        config.federated and config.federated.local_keep_best and config.federated.local_eval_size
+    )
+    picks_best = config.train.keep_best or local
     free = _FREE - (_EVALUATIONS if picks_best or config.train.early_stopping else set())
     dump = config.model_dump(mode="json", include=_DECISIVE)
     dump["data"]["long_rows"] = config.long_rows

@@ -9,6 +9,8 @@ from pydantic import BaseModel, Field, ValidationError
 
 ROUND_RECORD = "round.json"
 CLIENT_RECORD = "client.json"
+Figures = dict[str, float]
+"""By their names in metrics.jsonl."""
 
 
 class ClientRecord(BaseModel):
@@ -30,6 +32,15 @@ class ClientRecord(BaseModel):
     """False if no gradient moved the adapter, so that at most weight decay changed it."""
 
 
+class OwnAdapter(BaseModel):
+    """The newest of a client that trains alone."""
+
+    round: int
+    sha256: str
+    evaluation: Figures = Field(default_factory=dict)
+    """On the global held-out rows."""
+
+
 class RoundRecord(BaseModel):
     format: Literal[1] = 1
     round: int
@@ -41,7 +52,12 @@ class RoundRecord(BaseModel):
     weights: dict[str, float] = Field(default_factory=dict)
     left_out: dict[str, str] = Field(default_factory=dict)
     aggregation_error: float | None = None
-    evaluation: dict[str, float] = Field(default_factory=dict)
+    evaluation: Figures = Field(default_factory=dict)
+    by_client: dict[str, Figures] = Field(default_factory=dict)
+    """On each client's own held-out rows."""
+    bytes_sent: int | None = None
+    """To the round's clients and back, were they apart."""
+    own: dict[str, OwnAdapter] = Field(default_factory=dict)
     trained: bool = True
     """False if no gradient moved the adapter, so that at most weight decay changed it."""
 

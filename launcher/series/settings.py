@@ -8,7 +8,6 @@ from launcher.config.loading import Loaded
 from launcher.config.merge import MergeConfig
 from launcher.config.series import EvaluateConfig
 from launcher.errors import InputError
-from launcher.evaluation import needs
 from launcher.runs.folder import RunFolder
 from launcher.series.folder import Series
 
@@ -25,9 +24,9 @@ def for_series(loaded: Loaded) -> Loaded:
         problems["output"] = "holds a single run. A series needs a folder of its own."
     if series.link.exists() and not (series.link.is_symlink() and series.exists()):
         problems["output"] = f"{series.link} is not the launcher's link. Move it away."
-    if not (needs.has_held_out_rows(config) or evaluate.command):
+    if not (config.holds_out or evaluate.command):
         problems["data"] = "the gate needs held-out rows. Give data.eval or data.eval_size."
-    elif not needs.has_held_out_rows(config) and config.retrain.gate.metric == "loss":
+    elif not config.holds_out and config.retrain.gate.metric == "loss":
         problems["retrain.gate.metric"] = "without held-out rows, name one of evaluate.command's."
     for source in (*config.data.sources("train"), *config.data.sources("eval")):
         root, recursive, _ = source.path.partition("/**")
@@ -43,7 +42,7 @@ def for_series(loaded: Loaded) -> Loaded:
 def require_enough_rows(loaded: Loaded, data: "Summary") -> None:
     config, rows = loaded.config, data.eval_rows or data.eval_examples
     least = config.retrain.gate.min_rows
-    if needs.has_held_out_rows(config) and rows < least:
+    if config.holds_out and rows < least:
         key = "data.eval_size" if config.data.eval_size else "data.eval"
         raise InputError(
             f"{loaded.place(key)}: {key}: the gate would judge on {'' if data.exact else 'about '}"

@@ -9,7 +9,7 @@ from typing import get_args
 
 from launcher import atomic, leases, manifest
 from launcher.config.trackers import Tracker
-from launcher.evaluation.results import OF_COMMAND, OF_STAGE
+from launcher.evaluation.results import OF_RESULT
 from launcher.migrations import rounds
 from launcher.runs import checksums, seal
 from launcher.runs.folder import RunFolder
@@ -18,9 +18,9 @@ from launcher.series.folder import COPY
 
 _LOGGERS = "|".join(("STAGE", *get_args(Tracker)))
 _RECORDS = (
-    f"{_LOGGERS}|{OF_STAGE}|{OF_COMMAND}|{COPY}"
+    f"{_LOGGERS}|{'|'.join(OF_RESULT)}|{COPY}"
     "|config|plan|plugins|submission|setup|federation|stock|warnings|ending|delivery"
-    r"|evaluation-of-step-\d+"
+    r"|evaluation-of-(step-\d+|rounds-\d+-(adapter|clients-[^/]+))"
 )
 _LISTED = ("rounds/", "fedit/", "data/tokens/")
 """Where the folders with a manifest of their own lie."""

@@ -169,7 +169,8 @@ def refuse_conflicts(run: RunFolder, loaded: Loaded, plan: Plan | None, restart:
 
 
 def _refuse_changes(run: RunFolder, loaded: Loaded, changes: list[str], now: Status) -> None:
-    others = [one for one in changes if extension.key_of(one) not in extension.MAY_CHANGE]
+    free = extension.may_change(loaded.config)
+    others = [one for one in changes if extension.key_of(one) not in free]
     if isinstance(loaded, extension.Extending):
         if changes and not others and now.active:
             raise InputError(
@@ -183,17 +184,17 @@ def _refuse_changes(run: RunFolder, loaded: Loaded, changes: list[str], now: Sta
         f"That would alter the result of the run in {run.path}. Undo it, choose another "
         "output, or give --restart, which sets that run aside and deletes nothing."
     ]
-    is_length = any(extension.key_of(one) in extension.LENGTH for one in changes)
+    is_length = any(
+        extension.key_of(one) in extension.length_keys(loaded.config) for one in changes
+    )
     if is_length and length.extension(run):
         advice.append(
             "The run was extended. Give the length that it has now to resume it, or a greater one "
             "with --extend."
         )
-    elif is_length and not (loaded.config.federated or Series.of(run) or SweepFolder.of(run)):
-        advice.append(
-            "To train it further with the new length, give `submit --extend`. To end it where it "
-            "is, use `finish`."
-        )
+    elif is_length and not (Series.of(run) or SweepFolder.of(run)):
+        ending = " To end it where it is, use `finish`." * (not loaded.config.federated)
+        advice.append(f"To train it further with the new length, give `submit --extend`.{ending}")
     raise InputError(*(f"{loaded.place(extension.key_of(c))}: {c}" for c in changes), *advice)
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from launcher.config.loading import Loaded
+from launcher.config.schema import Config
 from launcher.errors import InputError
 from launcher.merging import inputs
 from launcher.runs import checksums, delivery, identity, length
@@ -15,12 +16,16 @@ from launcher.training import checkpoint_files
 if TYPE_CHECKING:
     from launcher.checks.report import CheckReport
 
-LENGTH = ("train.steps", "train.epochs")
-MAY_CHANGE = (
-    *LENGTH,
-    *("train.early_stopping", "train.keep_best", "train.eval_steps", "train.evals_per_epoch"),
-)
-"""They decide where training ends and which step is delivered, but not what a step is."""
+_ENDINGS = ("train.early_stopping", "train.keep_best", "train.eval_steps", "train.evals_per_epoch")
+
+
+def length_keys(config: Config) -> tuple[str, ...]:
+    return ("federated.rounds",) if config.federated else ("train.steps", "train.epochs")
+
+
+def may_change(config: Config) -> tuple[str, ...]:
+    """They decide where training ends and which step is delivered, but not what a step is."""
+    return (*length_keys(config), *(() if config.federated else _ENDINGS))
 
 
 @dataclass(frozen=True)
@@ -37,21 +42,16 @@ def asked_for(loaded: Loaded, restart: bool) -> Extending:
             f"{loaded.place('output')}: output: {run.path} holds no run to extend. Name the "
             "folder of one, or leave out --extend."
         )
-    require_own_length(run, "--extend", "Start a new run with adapter.init_from.")
+    require_own_length(run, "--extend")
     return Extending(**vars(loaded))
 
 
-def require_own_length(run: RunFolder, what: str, instead: str) -> None:
+def require_own_length(run: RunFolder, what: str) -> None:
     """Refuse the runs whose length is not theirs alone to change."""
     if Series(run.path).exists() or Series.of(RunFolder(run.path.resolve())):
         raise InputError(
             f"{what}: {run.path} belongs to a series, whose gate judges each model as its config "
             "trains it. Change the length in the config, and `retrain`."
-        )
-    if run.config().federated:
-        raise InputError(
-            f"{what}: {run.path} is federated, so its length is its number of rounds, which "
-            f"cannot change once it has begun. {instead}"
         )
 
 
@@ -64,7 +64,7 @@ def begins(run: RunFolder, loaded: Loaded) -> bool:
     if not isinstance(loaded, Extending):
         return False
     changes = identity.changed_settings(run.config(), loaded.config)
-    if any(key_of(change) in MAY_CHANGE for change in changes):
+    if any(key_of(change) in may_change(loaded.config) for change in changes):
         return True
     made = None if length.is_extending(run) else delivery.read(run)
     if made and not made.ended_by:
@@ -80,6 +80,13 @@ def require_checkpoints(run: RunFolder, loaded: Loaded) -> None:
             f"--extend: {run.path} has no checkpoint to go on from. Leave out --extend, and it "
             "trains from the start with the new length."
         )
+    if loaded.config.federated:
+        if not run.rounds.finished():
+            raise InputError(
+                f"--extend: {run.rounds.path} was deleted. Restore it, or start a new run from the "
+                "result with adapter.init_from."
+            )
+        return
     if not _is_there(run, last):
         raise InputError(
             f"--extend: {checkpoint_files.folder_of(run, last)} was cleaned or deleted, and with "
@@ -95,6 +102,13 @@ def require_checkpoints(run: RunFolder, loaded: Loaded) -> None:
 
 
 def require_more_steps(run: RunFolder, loaded: Loaded, report: "CheckReport") -> None:
+    if federated := loaded.config.federated:
+        if federated.rounds <= (rounds := len(run.rounds.finished()) - 1):
+            raise InputError(
+                f"{loaded.place('federated.rounds')}: federated.rounds: the run has done {rounds}, "
+                "and --extend needs more than that."
+            )
+        return
     train, done = loaded.config.train, run.saved_step()
     key = "train.steps" if train.steps else "train.epochs"
     if report.steps <= done and (train.steps or report.data.exact):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from launcher import atomic, events, manifest
 from launcher.artifacts.damage import CARD
-from launcher.evaluation.results import OF_COMMAND, OF_STAGE
+from launcher.evaluation.results import OF_RESULT
 from launcher.exporting import report as export_report
 from launcher.merging import report as merge_report
 from launcher.runs import delivery, length, stored
@@ -16,12 +16,16 @@ from launcher.runs.delivery import Delivery
 from launcher.runs.folder import RunFolder
 
 
-def deliver(run: RunFolder, made: Delivery, publish: Callable[[Path], None]) -> None:
-    """`publish` writes and checks the result at the path that it is given."""
+def deliver(run: RunFolder, made: Delivery | None, publish: Callable[[Path], None]) -> None:
+    """`publish` writes and checks the result at the path that it is given.
+
+    A federation's result is no single step, so nothing is `made`.
+    """
     extension = length.extension(run)
     if not extension or extension.delivered:
         # Before the result appears, which would otherwise not be believed with steps left to do.
-        run.write(delivery.RECORD, made)
+        if made:
+            run.write(delivery.RECORD, made)
         publish(run.result)
         return
     place = run.result.resolve()  # It may be a link to a larger disk.
@@ -35,7 +39,8 @@ def deliver(run: RunFolder, made: Delivery, publish: Callable[[Path], None]) -> 
         _replace(run, place, staged)
     with suppress(OSError):
         staged.parent.rmdir()
-    run.write(delivery.RECORD, made)
+    if made:
+        run.write(delivery.RECORD, made)
     length.store_extension(run, extension.model_copy(update={"delivered": True}))
 
 
@@ -54,7 +59,7 @@ def _replace(run: RunFolder, place: Path, staged: Path) -> None:
 
 
 def _retire_what_was_made_from_it(run: RunFolder) -> None:
-    for name in (OF_STAGE, OF_COMMAND):
+    for name in OF_RESULT:
         stored.remove(run.record_file(name))
     # The merge stage replaces its own output, once the new one is checked.
     if not run.config().merges and run.merged.is_dir() and merge_report.survey(run.merged).sizes:

@@ -16,6 +16,7 @@ from launcher.runs import delivery, faults, locks, logs, metrics, pausing, store
 from launcher.runs.attempts import Mailbox
 from launcher.runs.folder import RunFolder, Setup
 from launcher.runs.records import Attempt, Fault, Stage, StageRecord, State
+from launcher.runs.rounds import Figures
 from launcher.series import usage
 from launcher.stages import endings, table
 from launcher.stages.stored_jobs import CannotTell, JobSurvey, StoredJobs
@@ -36,6 +37,13 @@ class RoundStatus(BaseModel):
     aggregation_error: float | None
     clients: list[str]
     left_out: list[str]
+    eval_metrics: Figures = {}
+    bytes_sent: int | None = None
+
+    @property
+    def figures(self) -> Figures:
+        more = self.model_dump(include={"aggregation_error", "bytes_sent"}, exclude_none=True)
+        return self.eval_metrics | more
 
 
 class ExportStatus(ExportReport):
@@ -65,6 +73,8 @@ class Status(BaseModel):
     """Of a federated run, the last that is finished."""
     planned_rounds: int | None = None
     rounds: list[RoundStatus] = []
+    clients: dict[str, Figures] = {}
+    """The newest figures on each client's own held-out rows."""
     tokens_per_second: float | None
     mfu: float | None
     """The share of the GPUs' peak FLOPs that the last steps used, where that peak is known."""
@@ -170,6 +180,8 @@ def status(run: RunFolder, strict: bool = False, survey: JobSurvey | None = None
             aggregation_error=record.aggregation_error,
             clients=list(record.weights),
             left_out=list(record.left_out),
+            eval_metrics=record.evaluation,
+            bytes_sent=record.bytes_sent,
         )
         for record in finished
     ]
@@ -191,6 +203,7 @@ def status(run: RunFolder, strict: bool = False, survey: JobSurvey | None = None
         round=rounds[-1].round if rounds else None,
         planned_rounds=setup.rounds if setup else None,
         rounds=rounds,
+        clients=next((one.by_client for one in reversed(finished) if one.by_client), {}),
         eval_loss=figures.get("eval_loss"),
         eval_step=evaluation["step"] if evaluation and figures else None,
         eval_metrics=figures,

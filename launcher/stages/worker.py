@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from launcher import events
@@ -53,7 +54,7 @@ def _train(
     every_row = range(len(data.train)) if config.federated else None
     replace(loop, world=world).start(_start_file(run, config, plan), every_row)
     if config.federated:
-        return federate(run, data, loop, world)
+        return federate(run, data, loop, world, partial(deliver, run, None))
     loop.callbacks = callbacks
     if plan.defaults > 1:  # A run of the first release stays as it began.
         loop.train = with_steps_to_choose_from(config.train, loop.steps)

@@ -9,6 +9,7 @@ import xxhash
 
 from launcher.checks.report import CheckReport
 from launcher.cluster import prefix
+from launcher.config.federated import directions
 from launcher.config.schema import Config
 from launcher.data.cache import Prepared
 from launcher.errors import InputError, did_you_mean
@@ -29,7 +30,7 @@ def refuse_settings(sweep: LoadedSweep) -> None:
     if settings.metric == NONE:
         if settings.halving:
             raise InputError(f"{halving} needs a metric to rank by, but sweep.metric is none.")
-    elif not all(one.data.eval or one.data.eval_size or one.federated for one in configs):
+    elif not all(one.holds_out or one.federated for one in configs):
         raise InputError(
             f"{place('sweep')}: sweep: ranks its trials on held-out rows, and there are none. Add "
             "data.eval_size: 0.05 or data.eval, or set sweep.metric: none to pick no winner."
@@ -64,7 +65,8 @@ def choose(sweep: LoadedSweep, reports: list[CheckReport], record: SweepRecord) 
 
 
 def _direction(sweep: LoadedSweep, metric: str) -> bool:
-    configs = {repr(trial.loaded.config.task): trial.loaded.config for trial in sweep.trials}
+    every = (trial.loaded.config for trial in sweep.trials)
+    configs = {repr((one.task, one.federated)): one for one in every}
     for config in configs.values():
         work = partial(_metrics, config)
         is_custom = config.task.is_custom
@@ -80,7 +82,9 @@ def _direction(sweep: LoadedSweep, metric: str) -> bool:
 
 
 def _metrics(config: Config) -> Mapping[str, bool]:
-    return dict(config.task.measured(config))
+    own = dict(config.task.measured(config))
+    by_client = config.federated and config.federated.local_eval_size
+    return own | directions({"loss": False} | own) if by_client else own
 
 
 def _difference(

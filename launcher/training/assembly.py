@@ -62,7 +62,7 @@ def build(
     everyone = world
     on_main(everyone, lambda: run.write("setup", setup))
     kernels = RunKernels(run, world, control, compiles(config, plan.size, data.train, world))
-    if config.federated and choice.engine.kind == "ddp":
+    if config.federated and not config.federated.is_pooled and choice.engine.kind == "ddp":
         world = world.alone()  # Each rank has the whole model, and trains clients of its own.
 
     model, weights = load(

@@ -198,7 +198,7 @@ class Loop:
 
     def evaluate(self, progress: TrainState) -> dict[str, float] | None:
         """If it is interrupted, it leaves no trace, and is done again on resume."""
-        if figures := self._figures(progress.step):
+        if figures := self.figures(progress.step):
             progress.eval_losses[progress.step] = figures["eval_loss"]
             emit(Evaluated(step=progress.step, metrics=figures), *self.listeners)
         return figures
@@ -208,12 +208,13 @@ class Loop:
             return
         figures = {} if self.held_out is None else known
         if figures is None and not self.stopping:
-            figures = self._figures(step)
+            figures = self.figures(step)
         if figures is not None:
             on_main(self.world, partial(pausing.note, self.rules.run, step, figures))
             self.rules.noted.add(step)
 
-    def _figures(self, step: int) -> dict[str, float] | None:
+    def figures(self, step: int) -> dict[str, float] | None:
+        """Of the held-out rows. Nothing if a signal interrupts it."""
         try:
             parts, weights = self.score(step)
         except Stopped:

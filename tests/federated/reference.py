@@ -3,6 +3,7 @@
 It shares no code with the launcher, and aggregates on whole matrices.
 """
 
+import math
 from dataclasses import dataclass, field
 
 import peft
@@ -53,8 +54,14 @@ def federate(folder, clients, held_out, config):
     adapter = peft.get_peft_model_state_dict(model := model_of(None))
     result = Result([adapter], [loss(model, tokenizer, held_out)])
     shares = {name: len(rows) / sum(map(len, clients.values())) for name, rows in clients.items()}
-    for _ in range(settings.rounds):
+    server = _Server(adapter, settings)
+    for number in range(settings.rounds):
         own = {}
+        if settings.schedule == "cosine":
+            low, high = config.train.min_learning_rate, config.train.learning_rate
+            rate = low + (high - low) * math.cos(math.pi / 2 * number / settings.rounds) ** 2
+            flat = {"schedule": "constant", "min_learning_rate": 0, "learning_rate": rate}
+            train = train.model_copy(update=flat)
         for name, rows in clients.items():
             model = model_of(adapter, settings.client_ranks.get(name, rank))
             result.losses += _train(model, tokenizer, rows, train, settings)
@@ -65,10 +72,36 @@ def federate(folder, clients, held_out, config):
         result.errors.append(
             float(missed / sum(one.square().sum() for one in exact.values())) ** 0.5
         )
+        adapter = server.after(adapter)
         result.adapters.append(adapter)
         result.clients.append(own)
         result.eval_losses.append(loss(model_of(adapter), tokenizer, held_out))
     return result
+
+
+class _Server:
+    """Descends along the old adapter less the clients' mean, as a gradient."""
+
+    def __init__(self, adapter, settings):
+        self.name, self.betas = settings.aggregation, settings.server_betas
+        self.weights = {key: one.detach().double().clone() for key, one in adapter.items()}
+        self.sgd = torch.optim.SGD(self.weights.values(), lr=1, momentum=self.betas[0])
+        self.m, self.v = dict.fromkeys(adapter, 0.0), dict.fromkeys(adapter, 1e-6)
+
+    def after(self, mean):
+        if self.name not in ("fedavgm", "fedadam", "fedyogi"):
+            return mean
+        for key, weight in self.weights.items():
+            weight.grad = g = weight - mean[key]
+            if self.name != "fedavgm":
+                self.m[key] += (1 - self.betas[0]) * (g - self.m[key])
+                gap = g * g - self.v[key]
+                pull = gap if self.name == "fedadam" else torch.copysign(g * g, gap)
+                self.v[key] += (1 - self.betas[1]) * pull
+                weight -= 0.01 * self.m[key] / (self.v[key] ** 0.5 + 1e-3)
+        if self.name == "fedavgm":
+            self.sgd.step()
+        return {key: one.float() for key, one in self.weights.items()}
 
 
 def _train(model, tokenizer, rows, train, settings):

@@ -79,5 +79,8 @@ def assert_same(run, other, tolerance=1e-5):
             "tokens_per_second",
             "mfu",
         }:
+            if key == "by_client":
+                torch.testing.assert_close(ours[key], theirs[key], atol=1e-4, rtol=0)
+                continue
             is_number = isinstance(theirs[key], float)
             assert ours[key] == (pytest.approx(theirs[key], abs=1e-4) if is_number else theirs[key])

@@ -44,6 +44,12 @@ def test_only_local_files_are_clients_and_global_test_is_held_out(tmp_path, llam
     assert (by_glob.data.examples, by_glob.data.eval_examples, by_glob.steps) == (18, 0, 30)
 
 
+def test_without_the_section_the_clients_rows_are_trained_once(tmp_path, llama):
+    pooled = {"global_training.json": json.dumps([r for rows in CLIENTS.values() for r in rows])}
+    data = checked(tmp_path, llama, "federated=null", "train.keep_best=true", files=pooled).data
+    assert (data.examples, data.eval_examples) == (18, 5)
+
+
 def test_an_evaluation_without_held_out_rows_is_refused_before_training(tmp_path, llama):
     with pytest.raises(InputError, match="evaluate: the run has no held-out rows"):
         checked(tmp_path, llama, f"data.train={tmp_path}/clients/*l_t*", "evaluate=true")

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 
 import pytest
+import yaml
 
 from launcher import manifest
 from launcher.cli.app import main
@@ -124,3 +125,18 @@ def test_earlier_partition_is_neither_mixed_in_nor_lost(partition, tmp_path):
 def test_only_the_rows_of_a_slice_are_shared_out(partition):
     assert partition("--split=train[10%:20%]", "--clients=2")["global_training"] == ROWS[24:48]
     assert "rows 25 to 48" in partition.said
+
+
+def test_each_value_of_a_column_is_a_client_and_the_draw_is_recorded(partition, tmp_path):
+    names = ["North", "north ", "../up", "up", "..", "Süd/Ost"]
+    rows = [row | {"site": names[n % 6]} for n, row in enumerate(ROWS)]
+    data, output = tiny.write_jsonl(tmp_path / "sites.jsonl", rows), tmp_path / "out"
+    options = "--by=column", "--column=site", "--test-per-category=10", "--seed=7"
+    files = partition(*options, data=data, output=output)
+    sizes = {name.removeprefix("local_training_"): len(own) for name, own in files.items()}
+    clients = {"north": 70, "up": 30, "up-2": 30, "client": 30, "süd_ost": 30}
+    assert sizes == clients | {"global_test": 50, "global_training": 190}
+    assert {row["site"] for row in files["local_training_north"]} == {"North", "north "}
+    record = yaml.safe_load((output / "partition.yaml").read_text())
+    assert (record["options"]["seed"], record["options"]["clients"]) == (7, 5)
+    assert record["files"]["local_training_north.json"] == {"rows": 70, "categories": {"North": 70}}

@@ -15,31 +15,31 @@ from launcher.data import rows, sources
 from launcher.errors import RunError
 from launcher.evaluation import needs, results, stage
 from launcher.evaluation.results import Evaluation
-from launcher.evaluation.subjects import checkpoint_of, model_files, require_result
-from launcher.runs.folder import RunFolder, checkpoint_at
+from launcher.evaluation.subjects import model_files, part_at, require_result
+from launcher.runs.folder import RunFolder
 from launcher.series.folder import Series
 
 
 def evaluate(
     path: Path, overrides: Sequence[Override], against: Path | None, reporter: Reporter
 ) -> Evaluation:
-    run, step = checkpoint_at(path) or (_trained_run(path), None)
-    record = results.of_command(step)
+    run, part = part_at(path) or (_trained_run(path), None)
     current = RunFolder.open(against.resolve()) if against else _current_beside(run)
     config = finished.config_of(run, overrides)
+    other_rows = _other_rows(run.config(), config)
+    record = results.of_command(run, part, bool(other_rows))
     for one in filter(None, (run, current)):
         finished.require_trust(one, config)
     needs.require_something_to_measure(config)
     if finished.needs_a_job(config):
-        candidate = run.path if step is None else checkpoint_of(run, step)
-        for one in filter(None, (run if step is None else None, current)):
+        for one in filter(None, (None if part else run, current)):
             model_files(one)
         if config.data != run.config().data:  # This fetches it too, which the job could not.
             _check_rows(config)
         resources, memory = needs.resources(config), needs.memory(config, run.plan())
         paths = {one.path: "the run" for one in filter(None, (run, current))}
         prefix.verify(resources, paths | {run.plan().model.path: "the model"}, reporter.warn)
-        arguments = ["evaluate", str(candidate), *finished.as_arguments(overrides)]
+        arguments = ["evaluate", str(part or run.path), *finished.as_arguments(overrides)]
         arguments += ["--against", str(current.path)] if current else []
         reporter.say("Waiting for a job to do this. Give slurm=null to evaluate on this machine.")
         earlier = run.read(record, Evaluation)
@@ -50,7 +50,8 @@ def evaluate(
     else:
         install.require("Evaluating on this machine")
         with contextlib.redirect_stdout(sys.stderr):
-            evaluation, data = stage.evaluate(run, config, current, step=step)
+            evaluation, data = stage.evaluate(run, config, current, part=part)
+        evaluation.other_rows = other_rows
         with contextlib.suppress(PermissionError):  # someone else's run
             results.write(run, record, evaluation, data)
     if evaluation.trained_on:
@@ -59,6 +60,12 @@ def evaluate(
             "training data too, so the scores look better than they are."
         )
     return evaluation
+
+
+def _other_rows(own: Config, asked: Config) -> str | None:
+    before, now = (one.data.model_dump(mode="json", exclude={"cache"}) for one in (own, asked))
+    changed = (key for key in now if now[key] != before[key] and now[key] is not None)
+    return ", ".join(f"data.{key}={now[key]}" for key in changed) or None
 
 
 @prefix.through

@@ -18,7 +18,12 @@ from launcher.stages.status import Status, status
 def finish(path: Path, overrides: Sequence[Override], reporter: Reporter) -> Submitted:
     """A run that is under way is only told. Any other is submitted again, and takes no step."""
     run = run_at(path)
-    require_own_length(run, "finish", "`cancel` it, and `merge` the adapter of a round.")
+    require_own_length(run, "finish")
+    if run.config().federated:
+        raise InputError(
+            f"finish: {run.path} is federated, and delivers only its last round. `cancel` it, and "
+            "`merge` the adapter of a round."
+        )
     with locks.submitting(run):
         now = status(run, strict=True)
         trains = now.stage in ("prepare", "train") and now.state != "completed"
