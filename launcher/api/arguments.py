@@ -34,7 +34,7 @@ def converted(
     if converter.datasets:
         # The config says where the files go, so it is first loaded with stand-ins for them.
         data = load_data(*layers)
-        for source in (*data.sources("train"), *data.sources("eval")):
+        for source in data.all_sources:
             if source.path in converter.datasets:
                 key, dataset = converter.datasets[source.path]
                 file = dataset_files.write(dataset, key, data.cache or default_cache())

@@ -15,6 +15,8 @@ from launcher.api.sweep import Sweep
 from launcher.api.sweep import require_no_failure as require_no_sweep_failure
 from launcher.config.layers import ConfigSource, Override
 from launcher.errors import InputError, as_run_errors
+from launcher.runs.folder import RunFolder
+from launcher.series.folder import run_at
 from launcher.stages.status import Status
 from launcher.sweeps.status import SweepStatus
 

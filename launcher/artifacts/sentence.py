@@ -15,7 +15,7 @@ from launcher.config.task import Pooling
 from launcher.errors import InputError
 
 MODULES = "modules.json"
-_MODEL = "config_sentence_transformers.json"
+MODEL = "config_sentence_transformers.json"
 _FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 _TRANSFORMER = [f"sentence_{family}_config.json" for family in _FAMILIES]
 _POOLINGS: dict[Pooling, tuple[str, str]] = {
@@ -82,7 +82,7 @@ class SentenceFiles:
 
     @cached_property
     def model(self) -> ModelSettings:
-        return self._parsed(_MODEL, ModelSettings)
+        return self._parsed(MODEL, ModelSettings)
 
     @cached_property
     def transformer(self) -> TransformerSettings:
@@ -182,7 +182,30 @@ def save(
     switches = {switch: name == pooling for name, (_, switch) in _POOLINGS.items()}
     write(folder / "1_Pooling" / "config.json", {"word_embedding_dimension": dimension, **switches})
     write(folder / _TRANSFORMER[0], transformer)
-    write(folder / _MODEL, model)
+    write(folder / MODEL, model)
+
+
+def save_cross_encoder(
+    folder: Path, prompt: str, max_length: int, lower_case: bool, refuse: bool
+) -> None:
+    """Its scores are the logits. With `refuse`, that library does not load it, and says why."""
+    module = {"idx": 0, "name": "0", "path": "", "type": "sentence_transformers.models.Transformer"}
+    write(folder / MODULES, [module])
+    transformer = {
+        "transformer_task": "sequence-classification",
+        # Otherwise a tokenizer's chat template would be put around each pair.
+        "modality_config": {"text": {"method": "forward", "method_output_name": "logits"}},
+        "module_output_name": "scores",
+        "max_seq_length": max_length,
+        "do_lower_case": lower_case,
+    }
+    write(folder / _TRANSFORMER[0], transformer)
+    model: Settings = {"model_type": "CrossEncoder", "activation_fn": "torch.nn.Identity"}
+    model |= {"prompts": {"query": prompt}, "default_prompt_name": "query"} if prompt else {}
+    if refuse:
+        reason = "No release scores as this model was trained. Use the code in its README.md."
+        model["requirements"] = {"sentence-transformers": {"specifier": "<0", "reason": reason}}
+    write(folder / MODEL, model)
 
 
 def write(path: Path, content: Any) -> None:

@@ -25,14 +25,51 @@ model = SentenceTransformer(path{options})
 query = model.encode_query(["What do herons eat?"])
 print(model.similarity(query, model.encode_document(["Mostly fish.", "It rains."])))
 """
-_PAIR = """inputs = tokenizer({query!r}, {passage!r}, return_tensors="pt")
-print(model(**inputs).logits[0, 0].item())
+_CROSS = """from sentence_transformers import CrossEncoder
+
+{here}
+model = CrossEncoder(path{options})
+print(model.rank("What do herons eat?", ["Mostly fish.", "It rains."]))
 """
-_ASK = """parts = [{query!r}, "\\n", {passage!r}, "\\n", {question!r}, "Yes"]
-*parts, yes = tokenizer(parts, add_special_tokens=False)["input_ids"]
-start = [] if tokenizer.bos_token_id in (None, tokenizer.pad_token_id) else [tokenizer.bos_token_id]
-print(model(torch.tensor([sum(parts, start)])).logits[0, -1, yes[0]].item())
+_PAIR = """
+
+def cut(text, most):
+    ids = tokenizer.encode(text, add_special_tokens=False)
+    return tokenizer.decode(ids[:most]) if most and len(ids) > most else text
+
+
+@torch.no_grad()
+def score(query, passages):
+    query = cut({query_instruction!r} + query, {query_max_length})
+    passages = [cut({passage_instruction!r} + text, {passage_max_length}) for text in passages]
+    options = dict(truncation=True, max_length={max_length}, return_tensors="pt")
+    return [model(**tokenizer(query, text, **options)).logits[0, 0].item() for text in passages]
 """
+_ASK = """
+
+def ids(text):
+    return tokenizer.encode(text, add_special_tokens=False)
+
+
+@torch.no_grad()
+def score(query, passages):
+    bos = [tokenizer.bos_token_id] * (tokenizer.bos_token_id not in (None, tokenizer.pad_token_id))
+    newline, question = ids("\\n"), ids({question!r})
+    room = {max_length} - len(bos + 2 * newline + question) - 1
+    offered = [ids("B: " + {passage_instruction!r} + text) for text in passages]
+    asked = ids("A: " + {query_instruction!r} + query)[:{query_max_length}]
+    asked = asked[: max(room * 3 // 4, room - max(map(len, offered)))]
+    kept = [own[:{passage_max_length}][: room - len(asked)] for own in offered]
+    pairs = [bos + asked + newline + own + newline + question for own in kept]
+    return [model(torch.tensor([one])).logits[0, -1, ids("Yes")[0]].item() for one in pairs]
+"""
+_SCORE = '\n\nprint(score("What do herons eat?", ["Mostly fish.", "It rains."]))\n'
+_BEYOND_CROSS_ENCODER = (
+    "question",
+    "passage_instruction",
+    "query_max_length",
+    "passage_max_length",
+)
 
 
 class Usage(NamedTuple):
@@ -47,14 +84,16 @@ def usage(folder: Path, base: Path) -> Usage:
     library = {"library_name": "peft" if adapter else "transformers"}
     options = ", trust_remote_code=True" * ("auto_map" in settings)
     if reranker := _settings(folder, RERANKER):
-        query = reranker["query_instruction"] + "What do herons eat?"
-        passage = reranker["passage_instruction"] + "Mostly fish."
-        if question := reranker["question"]:
-            use = _ASK.format(query=f"A: {query}", passage=f"B: {passage}", question=question)
-            code = "import torch\n" + _loading(_generating(settings), folder, options) + use
+        if reranker["question"]:
+            code = _loading(_generating(settings), folder, options) + _ASK.format(**reranker)
         else:
             code = _loading(kinds.CLASSES["SEQ_CLS"], folder, options, ", num_labels=1")
-            code += _PAIR.format(query=query, passage=passage)
+            code += _PAIR.format(**reranker)
+        code = f"import torch\n{code}{_SCORE}"
+        has_files = _settings(folder, sentence.MODEL).get("model_type") == "CrossEncoder"
+        if has_files and not (adapter or any(map(reranker.get, _BEYOND_CROSS_ENCODER))):
+            library["library_name"] = "sentence-transformers"
+            code = _CROSS.format(here=HERE, options=options)
         task = "text-ranking"
     elif (folder / sentence.MODULES).is_file():
         library["library_name"] = "peft" if adapter else "sentence-transformers"

@@ -89,7 +89,8 @@ class BiEncoderUsage:
             include={"model_args", "model_kwargs"}, exclude_none=True
         )
         transformer |= self.lengths | {"do_lower_case": self.lower_case}
-        model = own.model.model_dump(exclude=_OF_THE_FILE, exclude_none=True)
+        of_pairs = () if "Pooling" in own.modules else ("requirements", "activation_fn")
+        model = own.model.model_dump(exclude={*_OF_THE_FILE, *of_pairs}, exclude_none=True)
         # Whoever asks for the passages' prompt by another of its names gets the trained one too.
         before = own.prompt(*_OF_PASSAGES)
         names = ["document", *(name for name in _OF_PASSAGES if own.prompt(name) == before != "")]
@@ -128,18 +129,24 @@ class RerankerUsage:
         crosses = not asks and "Pooling" not in base.modules
         prompt = base.prompt(base.model.default_prompt_name) if crosses else ""
         longest = _max_length(config, model)
+        keeps_length = crosses and not (config.data.max_length and base.read(RERANKER))
         return cls(
             question=task.question or own.get("question") or QUESTION if asks else None,
             query_instruction=_given(task.query_instruction, own.get("query_instruction", prompt)),
             passage_instruction=_given(task.passage_instruction, own.get("passage_instruction")),
             query_max_length=task.query_max_length or own.get("query_max_length"),
             passage_max_length=task.passage_max_length or own.get("passage_max_length"),
-            max_length=min(longest, (crosses and base.length()) or longest),
+            max_length=min(longest, (keeps_length and base.length()) or longest),
             lower_case=bool(base.transformer.do_lower_case),
         )
 
     def save(self, folder: Path) -> None:
         sentence.write(folder / RERANKER, {"format": 1, **asdict(self)})
+        # It would load, and give other scores without a word.
+        refusal = bool(self.question or self.passage_instruction)
+        sentence.save_cross_encoder(
+            folder, self.query_instruction, self.max_length, self.lower_case, refusal
+        )
 
 
 def _options(config: Config) -> Any:

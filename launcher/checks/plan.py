@@ -33,6 +33,7 @@ from launcher.evaluation.needs import require_something_to_measure
 from launcher.exporting import needs as export_needs
 from launcher.exporting.stage import is_done as is_exported
 from launcher.federated import checks as federation
+from launcher.mining import needs as mining
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import PinnedData, Plan, Topology
 from launcher.runs.size import ModelSize
@@ -258,6 +259,8 @@ def _check_inputs(request: Request, problems: Problems, shared: Shared) -> Check
     with problems.gathered():
         init_from = once("adapter", partial(_pin_adapter, config, earlier))
     with problems.gathered():
+        other_models = once("other models", partial(mining.pin_models, config, earlier))
+    with problems.gathered():
         kept = earlier.model if earlier else None
         model = once("model", partial(hub.pin_base, config, earlier=kept))
         problems.add(base.model_problems(config, model))
@@ -271,7 +274,7 @@ def _check_inputs(request: Request, problems: Problems, shared: Shared) -> Check
         with problems.gathered():
             disk.require_writable(data.cache.parent, "data.cache")
             # A token takes five bytes there, and stands for about four of text.
-            disk.require_room(data.cache, sources.text_size(data.files) * 5 // 4, "data.cache")
+            disk.require_room(data.cache, sources.text_size(data.inputs) * 5 // 4, "data.cache")
         problems.stop_if_any()
 
     with imports.quickly():
@@ -314,6 +317,7 @@ def _check_inputs(request: Request, problems: Problems, shared: Shared) -> Check
         launcher_version=__version__,
         model=model,
         init_from=init_from,
+        other_models=other_models,
         data=data,
         engine=engine,
         size=size,
@@ -323,6 +327,11 @@ def _check_inputs(request: Request, problems: Problems, shared: Shared) -> Check
         longest=_longest(config, model, summary),
         defaults=1 if older else 2,
     )
+
+    with problems.gathered():
+        if config.task.mining:
+            once("mining", partial(mining.require_usable, config, plan))
+    problems.stop_if_any()
 
     def count() -> ModelSize:
         given = form, site(config), plan.longest, plan.end_tokens
@@ -400,6 +409,9 @@ def _has_begun(config: Config) -> bool:
 
 
 def _longest(config: Config, model: PinnedModel, data: Summary) -> int:
+    if config.task.mining:  # Its rows have yet to get their negatives.
+        most = min(kinds.max_length(config, model), 2 * data.longest)
+        return max(most * config.task.sequences_together, data.longest)
     if data.exact:
         return data.longest
     allowed = kinds.max_length(config, model) * config.task.sequences_together
@@ -484,10 +496,12 @@ def output_size(config: Config, plan: Plan, topology: Topology) -> int:
 
 
 def _needed_by_nodes(config: Config, plan: Plan) -> dict[str, list[Path]]:
+    in_a_job = sources.is_large(plan.data) or config.task.mining
     return {
         "the output": [config.output],
         "the model": [plan.model.path],
         "the first adapter": [plan.init_from.path] if plan.init_from else [],
-        "the data": [file.path for file in plan.data.files] if sources.is_large(plan.data) else [],
+        **{f"the model of {key}": [one.path] for key, one in plan.other_models.items()},
+        "the data": [file.path for file in plan.data.inputs] if in_a_job else [],
         "the data cache": [plan.data.cache.parent],
     }

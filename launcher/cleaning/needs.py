@@ -80,7 +80,7 @@ class Needs:
         return [
             (model.path.resolve(), run)
             for run, plan in self.plans.items()
-            for model in (plan.model, plan.init_from)
+            for model in (plan.model, plan.init_from, *plan.other_models.values())
             if model
         ]
 

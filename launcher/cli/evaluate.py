@@ -8,6 +8,7 @@ from launcher.api.workflows import evaluate as workflow
 from launcher.cli.console import out, print_json
 from launcher.cli.options import Json, Overrides
 from launcher.cli.reporter import CommandReporter
+from launcher.runs.metrics import in_words
 
 
 def evaluate(
@@ -31,6 +32,6 @@ def evaluate(
     table = Table("", *evaluation.metrics, box=None, pad_edge=False)
     for name in evaluation.names:
         figures = (own.get(name) for own in evaluation.metrics.values())
-        table.add_row(name, *("" if value is None else f"{value:.4f}" for value in figures))
+        table.add_row(name, *("" if value is None else in_words(name, value) for value in figures))
     out.print(table)
     out.print(evaluation.basis)

@@ -10,6 +10,7 @@ from launcher.cli.options import Json
 from launcher.config.fields import format_duration, format_size
 from launcher.experiments import finding, table
 from launcher.runs.folder import RunFolder
+from launcher.runs.metrics import in_words
 from launcher.runs.rounds import Figures
 from launcher.runs.sweep import SweepFolder
 from launcher.series.folder import Series
@@ -75,7 +76,7 @@ def show(now: runs.Status, json: bool) -> None:
         rows.append(("result", f"step {now.result_step}{kept}"))
     if now.eval_loss is not None and not now.rounds:
         others = {name[5:]: v for name, v in now.eval_metrics.items() if name != "eval_loss"}
-        more = "".join(f", {name} {value:.4f}" for name, value in others.items())
+        more = "".join(f", {name} {in_words(name, value)}" for name, value in others.items())
         rows.append(("eval loss", f"{now.eval_loss:.4f} at step {now.eval_step}{more}"))
     if now.gpu_hours:
         rows.append(("GPU-hours", table.hours(now.gpu_hours)))

@@ -88,6 +88,7 @@ def check_request(config: Config, every: bool = False) -> None:
     if side_jobs.is_inline(config):
         return
     wanted = {
+        "mine": config.task.mining and side_jobs.of_mining(config),
         "merge": config.merges and side_jobs.of_merge(config),
         "evaluate": (every or config.evaluate) and side_jobs.of_evaluation(config),
         "export": bool(config.export) and side_jobs.of_small_job(config),

@@ -66,8 +66,9 @@ def one_task(resources: Resources) -> list[str]:
 def paths_of(config: Config) -> Paths:
     """What the host and the job's Python must both see, as far as the config names it."""
     named = {"model.name": config.model.name, "adapter.init_from": config.adapter.init_from}
-    pairs = [*named.items(), ("data.template", config.data.template)]
-    for split in ("train", "eval"):
+    pairs = [*named.items(), *config.task.other_models.items()]
+    pairs.append(("data.template", config.data.template))
+    for split in ("train", "eval", "corpus"):
         pairs += [(f"data.{split}", source.path) for source in config.data.sources(split)]
     local = {Path(name): key for key, name in pairs if name and name.startswith("/")}
     cache = config.data.cache

@@ -1,5 +1,7 @@
 """The `data:` section."""
 
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
@@ -20,7 +22,10 @@ COLUMNS = {
     "reasoning": (),
 }
 """The parts of a row, each with the names under which it is found without configuration."""
-_OF_OTHER_TASKS = ("chosen", "rejected", "query", "pos", "neg", "pos_scores", "neg_scores")
+_OF_OTHER_TASKS = (
+    *("chosen", "rejected", "query", "pos", "neg", "pos_scores", "neg_scores", "label"),
+    *("title", "id"),
+)
 
 GLOBAL_TEST = "global_test"
 """FedIT's name for the file of held-out rows beside its clients."""
@@ -79,6 +84,15 @@ class Source(Section):
         return columns and _by_part(columns)
 
 
+def judged_splits(source: Source) -> list[str]:
+    """Those of a folder in BEIR's layout. Any other source has none."""
+    folder = Path(source.path)
+    with suppress(OSError):
+        if (folder / "corpus.jsonl").is_file() and (folder / "queries.jsonl").is_file():
+            return sorted(path.stem for path in folder.glob("qrels/[!.]*.tsv"))
+    return []
+
+
 class DataConfig(Section):
     """The rows to train and evaluate on."""
 
@@ -90,6 +104,9 @@ class DataConfig(Section):
     eval_size: int | float | None = None
     """The fraction (0.05) or number (200) of training rows to hold out for evaluation. Give this or
     `eval`."""
+    corpus: PathOrName | Source | list[PathOrName | Source] | None = None
+    """For search, [the passages](search.md#the-corpus) that held-out queries and `task.mine`
+    search, given in the same ways as `train`."""
     max_rows: PositiveInt | None = None
     """Use only this many rows from the start of each source, also of `eval`, and in a federated run
     of each client. They are counted before `transform` and `eval_size` apply."""
@@ -132,17 +149,21 @@ class DataConfig(Section):
     """The folder for tokenized data, which all nodes must be able to read. The default is
     `HF_HOME/launcher`."""
 
-    def sources(self, split: Literal["train", "eval"]) -> list[Source]:
+    def sources(self, split: Literal["train", "eval", "corpus"]) -> list[Source]:
         given = getattr(self, split) or []
         listed = given if isinstance(given, list) else [given]
         return [Source(path=item) if isinstance(item, str) else item for item in listed]
+
+    @property
+    def all_sources(self) -> list[Source]:
+        return [*self.sources("train"), *self.sources("eval"), *self.sources("corpus")]
 
     @field_validator("columns")
     @classmethod
     def _parts(cls, columns: dict[str, str]) -> dict[str, str]:
         return _by_part(columns)
 
-    @field_validator("train", "eval")
+    @field_validator("train", "eval", "corpus")
     @classmethod
     def _not_empty(cls, value: Any) -> Any:
         if value in ("", []) or (isinstance(value, list) and "" in value):

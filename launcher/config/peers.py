@@ -49,6 +49,7 @@ _SAME = {
     "train.checkpoint_steps": "save_steps",
     "train.keep_checkpoints": "save_total_limit",
     "train.keep_best": "load_best_model_at_end",
+    "data.corpus": "evaluate.corpus task.mine.corpus",
     "federated.local_epochs": "federated.epochs",
     "engine.activation_checkpointing": "gradient_checkpointing",
     "engine.config": "deepspeed",

@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from launcher.config.data import GLOBAL_TEST, DataConfig, LongRows, Source
+from launcher.config.data import GLOBAL_TEST, DataConfig, LongRows, Source, judged_splits
 from launcher.config.export import Exports
 from launcher.config.federated import FederatedConfig
 from launcher.config.fields import Duration, LocalPath, PathOrName, Reference, Section, switched
@@ -254,11 +254,11 @@ class Config(Section):
 
     @property
     def holds_out(self) -> bool:
-        return bool(self.data.eval or self.data.eval_size or self.global_tests)
+        return bool(self.data.eval or self.data.eval_size or self.implied_eval)
 
     @property
-    def global_tests(self) -> list[Source]:
-        """The held-out rows in a folder of FedIT's layout, unless the config has others."""
+    def implied_eval(self) -> list[Source]:
+        """The held-out rows of a folder in FedIT's or BEIR's layout, if the config has none."""
         found = []
         for source in [] if self.data.eval or self.data.eval_size else self.data.sources("train"):
             test = Path(source.path, f"{GLOBAL_TEST}.json")
@@ -266,7 +266,19 @@ class Config(Section):
                 self.federated or any(test.parent.glob("local_training_*"))
             ):
                 found.append(Source(path=str(test), columns=source.columns))
+            elif self.task.takes_corpus:
+                trained = (source.split or "").partition("[")[0]
+                left = sorted({"dev", "test"}.intersection(judged_splits(source)) - {trained})
+                found += [Source(path=source.path, split=name) for name in left[:1]]
         return found
+
+    @property
+    def corpus(self) -> list[Source]:
+        """A BEIR folder brings its own, unless the config has another."""
+        if self.data.corpus or not (self.task.searches_corpus or self.task.mining):
+            return self.data.sources("corpus")
+        folders = {one.path: None for one in self.data.all_sources if judged_splits(one)}
+        return [Source(path=folder) for folder in folders]
 
     @property
     def long_rows(self) -> LongRows:

@@ -89,9 +89,19 @@ def evaluation_gpus(config: Config) -> int:
 
 
 def of_evaluation(config: Config) -> SideJob:
+    return _of_inference(
+        config, evaluation_gpus(config), (config.evaluate or EvaluateConfig()).time
+    )
+
+
+def of_mining(config: Config) -> SideJob:
+    return _of_inference(config, min(config.slurm.gpus_per_node, 1) if config.slurm else 0, None)
+
+
+def _of_inference(config: Config, gpus: int, time: int | None) -> SideJob:
     """One that needs a GPU stays on training's kind of node, unless the side jobs have GPUs."""
-    slurm, gpus = config.slurm or SlurmConfig(), evaluation_gpus(config)
-    shared, time = slurm.side_resources, (config.evaluate or EvaluateConfig()).time
+    slurm = config.slurm or SlurmConfig()
+    shared = slurm.side_resources
     changes: dict[str, Any] = {"computes_on_gpus": gpus > 0}
     if gpus and not (shared and shared.gpus_per_node):
         job = in_the_train_job(config)

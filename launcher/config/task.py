@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 from pydantic import ConfigDict
 
 from launcher.config.fields import Conflict, Section
+from launcher.config.mining import RETRIEVER, TEACHER, MineConfig
 
 if TYPE_CHECKING:
     from launcher.config.schema import Config
@@ -67,6 +68,37 @@ class TaskSpec(Section):
     """Whether long texts are cut by default, as whoever uses the model will cut them."""
     reads_sentence_modules: ClassVar[bool] = False
     """Whether it needs the base's sentence-transformers modules."""
+    takes_corpus: ClassVar[bool] = False
+    """Whether its rows are queries with passages, so that it can have `data.corpus`."""
+    reranks: ClassVar[bool] = False
+    """Whether it orders the passages that a retriever has found."""
+    query_metric: ClassVar[str | None] = None
+    """By which the report lists the queries that gained and lost most."""
+
+    @property
+    def mining(self) -> MineConfig | None:
+        """The settings of its mine stage."""
+        return None
+
+    @property
+    def searches_corpus(self) -> bool:
+        """Whether an evaluation on these very rows embeds the corpus."""
+        return self.takes_corpus and not (self.reranks or self.mining)
+
+    @property
+    def other_models(self) -> dict[str, str]:
+        """Those that it names, by key."""
+        mine = self.mining
+        named = {RETRIEVER: mine.model, TEACHER: mine.teacher} if mine else {}
+        return {key: name for key, name in named.items() if name}
+
+    @property
+    def loss_options(self) -> dict[str, Any]:
+        """Those that define the held-out loss."""
+        options = self.model_dump(mode="json", exclude={"type", *self.model_options})
+        if self.takes_corpus:
+            options["mine"] = self.mining and self.mining.teacher
+        return options
 
     @property
     def name(self) -> str:

@@ -111,6 +111,9 @@ def conflicts(config: "Config") -> Iterator[Conflict]:
             f"split is for rows of plain text, but a row of {task.name} means nothing in pieces. "
             "Use truncate or drop.",
         )
+    if config.data.corpus and not task.takes_corpus:
+        owners = " and ".join(name for name, spec in BUILT_IN.items() if spec.takes_corpus)
+        yield ("data.corpus", "task.type"), f"is for {owners}, not {task.name}. Leave it out."
     for key, advice in task.refused_data_keys.items():
         if getattr(config.data, key):
             yield (f"data.{key}", "task.type"), f"is not used by {task.name}. {advice}"

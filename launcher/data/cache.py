@@ -4,6 +4,8 @@ ids.bin, trained.bin    the tokens of all examples, end to end
 rows.npy                where each example lies in those, and where it came from
 parts.npy               the sequences within the rows, for tasks whose rows have several
 train.npy, eval.npy     the rows of each split, repeated or thinned by their source's weight
+corpus.bin, corpus.npy  the tokens and the passages of a corpus, if held-out queries search one
+queries.jsonl           the start of each row's query, if rows have one
 cache.json              the format, the source files and what the tokenizer added
 summary.json            the counts that the plan shows
 tokenizer/              the tokenizer, with the new tokens and the template that was used
@@ -12,7 +14,7 @@ tokenizer/              the tokenizer, with the new tokens and the template that
 
 import copy
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from enum import IntEnum
 from functools import cached_property
 from pathlib import Path
@@ -37,8 +39,14 @@ ROW = np.dtype(
 )
 """Rows with the same `prompt` are never split. `data.split_by` says what that hash is taken of."""
 PART = np.dtype(
-    [("length", "<i4"), ("role", "i1"), ("score", "<f4"), ("text", "<u8"), ("query", "<u8")]
+    [
+        *(("length", "<i4"), ("role", "i1"), ("score", "<f4"), ("text", "<u8"), ("query", "<u8")),
+        *(("rank", "<i2"), ("is_labelled", "?")),
+    ]
 )
+PASSAGE = np.dtype([("length", "<i4"), ("text", "<u8"), ("body", "<u8"), ("is_first", "?")])
+"""With the hashes of its text with and without the title, and whether it is no copy."""
+MISSED = -1
 
 
 class Role(IntEnum):
@@ -67,6 +75,10 @@ class Part(NamedTuple):
     """In retrieval, a hash of its characters. Texts that differ may have the same tokens."""
     query: int = 0
     """Likewise of the query that it belongs to."""
+    rank: int = 0
+    """Among a retriever's candidates, from 1, or `MISSED`. 0 if there was no retriever."""
+    is_labelled: bool = False
+    """Its role is a label to predict, and not only an order among the query's passages."""
 
 
 def cut(ids: NDArray[Any], mask: NDArray[np.bool_], table: NDArray[np.void]) -> list[Part]:
@@ -119,6 +131,11 @@ class Examples:
         ids, mask = np.asarray(self._ids[slice(*span)]), np.asarray(self._trained[slice(*span)])
         return cut(ids, mask, parts[slice(*ends.searchsorted(span, "right"))])
 
+    @property
+    def has_labels(self) -> bool:
+        parts = self._parts[0]
+        return "is_labelled" in (parts.dtype.names or ()) and bool(parts["is_labelled"].any())
+
     def positives_of(self, query: int) -> set[int]:
         """The texts that these examples give as that query's positives, if there are several."""
         queries, texts = self._positives
@@ -163,6 +180,30 @@ class Examples:
         return f"{self._files[row['file']]}:{row['line']}"
 
 
+class Corpus:
+    """Its files are read piece by piece. Mapped, they would come to count as memory."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def chunks(self, size: int, without: Collection[int]) -> Iterator[list[Part]]:
+        """The different passages, but for those with these hashes."""
+        known = np.array(list(without), np.uint64)
+        table = np.load(self._folder / "corpus.npy", mmap_mode="r")
+        with (
+            (self._folder / "corpus.bin").open("rb") as tokens,
+            (self._folder / "corpus.npy").open("rb") as passages,
+        ):
+            passages.seek(table.offset)
+            while len(own := np.fromfile(passages, PASSAGE, size)):
+                ends = own["length"].cumsum(dtype=np.int64)
+                ids, mask = np.fromfile(tokens, ID, ends[-1]), np.zeros(0, np.bool_)
+                new = own["is_first"] & ~np.isin(own["text"], known) & ~np.isin(own["body"], known)
+                spans = zip((ends - own["length"])[new].tolist(), ends[new].tolist(), strict=True)
+                if parts := [Part(ids[start:end], mask) for start, end in spans]:
+                    yield parts
+
+
 class Prepared:
     def __init__(self, folder: Path) -> None:
         if not self.exists(folder):
@@ -180,6 +221,7 @@ class Prepared:
         self.stop_token_ids: list[int] = about["stop_token_ids"]
         self.train = Examples(folder, "train", about["files"])
         self.eval = Examples(folder, "eval", about["files"]) or None
+        self.corpus = Corpus(folder) if (folder / "corpus.npy").exists() else None
 
     @property
     def longest(self) -> int:

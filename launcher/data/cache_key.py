@@ -19,7 +19,7 @@ from launcher.runs.plan import PinnedData
 _TOKENIZER_FILES = re.compile(
     r"token|vocab|merges|chat_template|^config\.json$|\.(model|py|jinja)$"
 )
-_IN_THE_FILES = {"train", "eval", "columns", "template", "transform", "max_rows"}
+_IN_THE_FILES = {"train", "eval", "corpus", "columns", "template", "transform", "max_rows"}
 """The settings that count by what they were resolved to."""
 
 
@@ -56,7 +56,7 @@ def _key(config: Config, model: PinnedModel, data: PinnedData) -> str:
             formats.suffix(file.path),
             file.model_dump(exclude={"path", "size", "modified", "transformed"}),
         ]
-        for file in data.files
+        for file in data.inputs
     ]
     settings = config.data.model_dump(mode="json", exclude={*_IN_THE_FILES, "shuffle", "cache"})
     settings["long_rows"] = config.long_rows

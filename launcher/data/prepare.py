@@ -20,10 +20,11 @@ from launcher.artifacts.pinned import PinnedModel
 from launcher.artifacts.settings import token_ids
 from launcher.config.data import DataConfig
 from launcher.config.schema import Config
-from launcher.data import mixing, rows, sources, summary, workers
+from launcher.data import corpus, mixing, rows, sources, summary, workers
 from launcher.data.cache import FORMAT, PART, ROW, Examples, Prepared, row_ends
 from launcher.data.encoders import AnyEncoder, encoder_for
 from launcher.data.formats import Record
+from launcher.data.retrieval_tokens import RetrievalEncoder
 from launcher.data.sources import is_large
 from launcher.data.summary import Summary
 from launcher.data.tokenizer import adapter_stop_ids
@@ -31,6 +32,7 @@ from launcher.data.tokens import Encoded, RowStats, Tally
 from launcher.errors import InputError
 from launcher.privacy import Readers
 from launcher.runs.plan import PinnedData
+from launcher.runs.queries import TEXTS
 
 _BATCH = 2**17
 _SAMPLE = 2**21
@@ -43,7 +45,7 @@ Log = Callable[[str], None] | None
 
 def prepare(config: Config, model: PinnedModel, data: PinnedData, log: Log = None) -> Prepared:
     """The cache for this data, written first if it is missing or damaged."""
-    readers = Readers.of((file.path for file in data.files if file.path.exists()), data.cache)
+    readers = Readers.of((file.path for file in data.inputs if file.path.exists()), data.cache)
     if not Prepared.exists(data.cache):
         try:
             with locks.held(data.cache.with_suffix(".lock")):
@@ -191,6 +193,10 @@ def _write(folder: Path, config: Config, encoder: AnyEncoder, data: PinnedData, 
     result.eval_rows = len(np.unique(table["prompt"][splits["eval"]]))
     result.also_held_out = shared
     result.warnings += warnings
+    if data.corpus and config.task.searches_corpus:
+        assert isinstance(encoder, RetrievalEncoder)
+        result.notes.append(corpus.write(folder, encoder, data.corpus))
+        sources.verify(data)
     (folder / "summary.json").write_text(result.model_dump_json(), encoding="utf-8")
 
 
@@ -219,6 +225,9 @@ def _write_tokens(
             trained.write(encoded.trained.tobytes())
             tables.append(encoded.rows)
             parts.append(encoded.parts)
+            if encoded.queries:
+                with (folder / TEXTS).open("a", encoding="utf-8") as texts:
+                    texts.writelines(json.dumps(text[:300]) + "\n" for text in encoded.queries)
             report.add(encoded.report)
             done = before[encoded.file] + read.get(encoded.file, 1) * data.files[encoded.file].used
             progress.update(bar, completed=done, refresh=True)

@@ -11,7 +11,17 @@ from typing import Any, NamedTuple
 import xxhash
 
 from launcher.data import columns as find_columns
-from launcher.data.cells import BadRow, as_text, fold, is_blank, listed
+from launcher.data import meanings
+from launcher.data.cells import (
+    BadRow,
+    UnknownColumns,
+    as_text,
+    fold,
+    is_blank,
+    listed,
+    number,
+    truth,
+)
 from launcher.data.ledger import Ledger, left_over
 
 _NAMES = {
@@ -26,6 +36,12 @@ _KNOWN = {name for names in _NAMES.values() for name in names}
 _NUMBERED = re.compile(r"negative_\d+")
 _ASKING = ("query", "prompt")
 _UNLABELLED = ("text", "texts", "passage", "passages", "document", "documents")
+_LABELLED = _NAMES | {
+    "pos": (*_NAMES["pos"], *_UNLABELLED, "doc", "docs", "response"),
+    "label": ("label", "labels", "relevant", "is_relevant", "clicked", "click"),
+}
+_NO_NEGATIVE = "the row has no negative that differs from its positives"
+_RANKS = "pos_ranks"
 _PASSAGES = re.compile("neg|^pos")
 
 
@@ -41,25 +57,96 @@ class Query(NamedTuple):
     negatives: list[Passage]
 
 
-def parse(value: Any, columns: dict[str, str], ledger: Ledger | None = None) -> Query:
+class Labelled(Query):
+    """Its passages were labelled 1 and 0. It may lack either kind."""
+
+
+class Retrieved(Query):
+    """Its negatives are a retriever's top passages, in that order."""
+
+    ranks: list[int]
+    """Of its positives and then its negatives, from 1. 0 for a positive that was not among them."""
+
+
+def parse(
+    value: Any, columns: dict[str, str], ledger: Ledger | None = None, reranks: bool = False
+) -> Query:
+    """Only a reranker reads labels and ranks."""
     ledger = ledger or Ledger()
     record = ledger.open(value, columns)
+    if reranks and (names := _labelled_names(record, columns)):
+        return _labelled(record, names, columns, ledger)
     names = find_columns.require(record, _NAMES, columns, ("query", "pos"))
     query = as_text(record[names["query"]], names["query"])
     positives, negatives = _passages(record, names, "pos"), _passages(record, names, "neg")
     if not query.strip() or not positives:
         raise BadRow(f'"{names["pos" if query.strip() else "query"]}" is empty.')
-    relevant = {passage.text for passage in positives}
+    relevant = {text_hash(passage.text) for passage in positives}
     prompt = record[names["prompt"]] if "prompt" in names else ""
     row = Query(
         query,
         as_text(prompt, "prompt") or None,
         positives,
-        [passage for passage in negatives if passage.text not in relevant],
+        [passage for passage in negatives if text_hash(passage.text) not in relevant],
     )
+    if reranks and not is_blank(record.get(_RANKS)):
+        row, names = _retrieved(row, record[_RANKS]), names | {_RANKS: _RANKS}
     if len(names) < len(record):
         _leave(record, names, row, columns, ledger)
     return row
+
+
+def text_hash(text: str) -> int:
+    """Texts are the same if they differ only in white space."""
+    return xxhash.xxh3_64_intdigest(" ".join(text.split()).encode())
+
+
+def _labelled_names(keys: Iterable[str], columns: dict[str, str]) -> dict[str, str]:
+    """Nothing unless these are a query with labelled passages, and no negatives apart."""
+    keys = [key for key in keys if not isinstance(keys, dict) or not is_blank(keys[key])]
+    names = find_columns.find(keys, _LABELLED, columns)
+    is_whole = {"query", "pos", "label"} <= names.keys()
+    return names if is_whole and "neg" not in names and not _numbered(keys) else {}
+
+
+def _labelled(
+    record: dict[str, Any], names: dict[str, str], columns: dict[str, str], ledger: Ledger
+) -> Labelled:
+    passage, label = names["pos"], names["label"]
+    texts = [as_text(item, passage) for item in _items(record[passage], str)]
+    cells = _items(record[label], object)
+    if odd := [cell for cell in cells if truth(cell) is None]:
+        raise BadRow(
+            f'"{label}" must be 0 or 1, but is {repr(odd[0])[:40]}. data.transform can map grades.'
+        )
+    if len(cells) != len(texts):
+        raise BadRow(f'"{label}" has {len(cells)} labels for {len(texts)} passages.')
+    pairs = [(text, truth(cell)) for text, cell in zip(texts, cells, strict=True) if text.strip()]
+    query = as_text(record[names["query"]], names["query"])
+    if not (pairs and query.strip()):
+        raise BadRow(f'"{passage if query.strip() else names["query"]}" is empty.')
+    good, bad = ([Passage(t, None) for t, own in pairs if own == one] for one in (True, False))
+    prompt = as_text(record[names["prompt"]], "prompt") if "prompt" in names else None
+    row = Labelled(query, prompt, good, bad)
+    # The label says what a score or a grade beside it would.
+    rest = {k: v for k, v in record.items() if not meanings.of_name(k) & {"score", "relevance"}}
+    ledger.unused.update(record.keys() - rest.keys() - set(names.values()))
+    _leave(rest, names, row, columns, ledger)
+    return row
+
+
+def _retrieved(row: Query, cell: Any) -> Retrieved:
+    given = [0 if item is None else number(item) for item in _items(cell, object)]
+    count = len(row.negatives) + sum(map(bool, given))
+    taken = {rank for rank in given if rank in range(1, count + 1)}
+    if len(given) != len(row.positives) or len(taken) + given.count(0) != len(given):
+        raise BadRow(f'"{_RANKS}" needs a rank or null for each positive, with none twice.')
+    if count >= 2**15:
+        raise BadRow(f"the row has {count:,} candidates, and may have {2**15 - 1:,}.")
+    retrieved = Retrieved(*row)
+    retrieved.ranks = [int(rank or 0) for rank in given]
+    retrieved.ranks += [rank for rank in range(1, count + 1) if rank not in taken]
+    return retrieved
 
 
 class Search(NamedTuple):
@@ -91,9 +178,14 @@ def parse_search(record: dict[str, Any], columns: dict[str, str]) -> Search:
     return Search(asked, query, prompt or None, passages)
 
 
-def require_negative(row: Query, who: str) -> None:
+def require_negative(row: Query, stands_alone: bool) -> None:
+    if not row.negatives and stands_alone:
+        raise BadRow(f"{_NO_NEGATIVE}; a file named no_in_batch_neg needs one.")
     if not row.negatives:
-        raise BadRow(f"the row has no negative that differs from its positives; {who} needs one.")
+        raise UnknownColumns(
+            f"{_NO_NEGATIVE}; a reranker needs one. To have them found, set task.mine.model to a "
+            'retriever. Or give rows with a "label" of 0 or 1.'
+        )
 
 
 def require_scores(row: Query) -> None:
@@ -113,7 +205,13 @@ def content_hash(row: Query) -> int:
 
 
 def is_header(names: Iterable[str], columns: dict[str, str]) -> bool:
-    return find_columns.find(names, _NAMES, columns).keys() >= {"query", "pos"}
+    names = list(names)
+    is_pair = find_columns.find(names, _NAMES, columns).keys() >= {"query", "pos"}
+    return is_pair or bool(_labelled_names(names, columns))
+
+
+def has_labels(record: dict[str, Any]) -> bool:
+    return bool(_labelled_names(record, {}))
 
 
 def leave_scores(record: dict[str, Any], columns: dict[str, str], ledger: Ledger) -> None:
@@ -141,7 +239,7 @@ def _leave(
     ledger.warnings |= {name: "See data.columns." for name in left if _PASSAGES.search(fold(name))}
 
 
-def _numbered(record: dict[str, Any]) -> list[str]:
+def _numbered(record: Iterable[str]) -> list[str]:
     return [key for key in record if _NUMBERED.fullmatch(fold(key))]
 
 

@@ -1,17 +1,19 @@
 """Tokenizes a query with its passages: apart for a bi-encoder, and in pairs for a reranker."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import repeat, zip_longest
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from launcher.artifacts import usage
 from launcher.artifacts.kinds import max_length
 from launcher.artifacts.pinned import PinnedModel
 from launcher.config.schema import Config
 from launcher.data import retrieval
-from launcher.data.cache import Part, Role
+from launcher.data.cache import MISSED, Part, Role
 from launcher.data.cells import BadRow
 from launcher.data.formats import Record
 from launcher.data.reader import Reader
@@ -85,6 +87,7 @@ class RetrievalEncoder:
     def encode(self, file: int, records: list[Record]) -> Encoded:
         reader = Reader(self._config, self._files[file])
         report, rows, problems = RowStats(unused=reader.ledger.unused), [], []
+        queries = []
         path = self._files[file].path
         asking = Role.LONE_QUERY if retrieval.stands_alone(path) else Role.QUERY
         for record in records:
@@ -97,11 +100,12 @@ class RetrievalEncoder:
             if parts:
                 drawn = self._drawn(parts, report)
                 rows.append(Sequences(record.line, reader.hashes(row), drawn, parts))
+                queries.append(row.text)
                 if self._is_unreadable(row, parts):
                     held_out = self._files[file].side == "eval"
                     tally = report.unreadable_held_out if held_out else report.unreadable
                     tally.add((file, record.line))
-        return Encoded.of(file, rows, report, problems)
+        return replace(Encoded.of(file, rows, report, problems), queries=queries)
 
     def _parts(
         self, row: retrieval.Query, asking: Role, report: RowStats, place: tuple[int, int]
@@ -111,7 +115,7 @@ class RetrievalEncoder:
         texts = [own.passage_instruction + passage.text for passage in passages]
         roles = [Role.POSITIVE] * len(row.positives) + [Role.NEGATIVE] * len(row.negatives)
         scores = [passage.score or 0.0 for passage in passages]
-        asked, *hashes = (xxhash.xxh3_64_intdigest(text.encode()) for text in [query, *texts])
+        asked, *hashes = map(retrieval.text_hash, [query, *texts])
         if isinstance(own, usage.BiEncoderUsage):
             roles, scores, hashes = [asking, *roles], [0.0, *scores], [asked, *hashes]
         sequences, uncut = self._sequences(query, texts)
@@ -127,12 +131,27 @@ class RetrievalEncoder:
             (report.dropped if self._policy == "drop" else report.truncated).add(place)
             if self._policy == "drop":
                 return []
+        ranks = [rank or MISSED for rank in getattr(row, "ranks", ())] or [0] * len(roles)
+        is_labelled = isinstance(row, retrieval.Labelled)
+        about = zip(roles, scores, hashes, repeat(asked), ranks, repeat(is_labelled))
         return [
-            Part(
-                np.array(ids), np.array(mask or [0] * len(ids), np.bool_), role, score, text, asked
-            )
-            for (ids, mask), role, score, text in zip(sequences, roles, scores, hashes, strict=True)
+            Part(np.array(ids), np.array(mask or [0] * len(ids), np.bool_), *rest)
+            for (ids, mask), rest in zip(sequences, about, strict=True)
         ]
+
+    def alone(
+        self, side: str, texts: Sequence[str], instructions: Sequence[str | None] = ()
+    ) -> list[list[int]]:
+        """A bi-encoder's tokens of many texts, on the side "query" or "passage". They are cut."""
+        usual, most = (getattr(self._usage, f"{side}_{n}") for n in ("instruction", "max_length"))
+        whole = [(own or usual) + text for text, own in zip_longest(texts, instructions)]
+        options = {"return_attention_mask": False, "return_token_type_ids": False}
+        if not whole:
+            return []
+        return list(self.tokenizer(whole, truncation=True, max_length=most, **options)["input_ids"])
+
+    def passage_hash(self, text: str) -> int:
+        return retrieval.text_hash(self._usage.passage_instruction + text)
 
     def in_use(self, query: str, instruction: str | None, passages: list[str]) -> list[Part]:
         """A bi-encoder's query and then its passages, or a reranker's pairs. Long texts are cut."""
@@ -154,7 +173,7 @@ class RetrievalEncoder:
         unknown = self.tokenizer.unk_token_id
         if unknown is None or not any(unknown in part.ids for part in parts):
             return False
-        texts = [row.text, row.positives[0].text]
+        texts = [row.text, (row.positives + row.negatives)[0].text]
         known = ([token for token in ids if token != unknown] for ids in self._ids(texts))
         return any(
             2 * len("".join(self.tokenizer.decode(ids).split())) < len("".join(text.split()))
@@ -229,6 +248,7 @@ class RetrievalEncoder:
     def _drawn(self, parts: list[Part], report: RowStats) -> int:
         """The tokens that a step takes of this row on average."""
         most: dict[int, int] = {Role.NEGATIVE: self._task.group_size - 1}
+        most |= dict.fromkeys(Role, self._task.group_size) if parts[0].is_labelled else {}
         average = largest = 0.0
         for role in {part.role for part in parts}:
             lengths = sorted((len(part.ids) for part in parts if part.role == role), reverse=True)

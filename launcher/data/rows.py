@@ -10,7 +10,7 @@ import xxhash
 
 from launcher.config.schema import Config
 from launcher.config.task_types import spec_of
-from launcher.data import formats, preferences, shapes, sources
+from launcher.data import formats, passages, preferences, shapes, sources
 from launcher.data.cells import BadRow, UnknownColumns, fold
 from launcher.data.formats import Record
 from launcher.data.prompts import prompt_hash
@@ -59,6 +59,8 @@ def records(file: PinnedFile) -> Iterator[Record]:
 
 
 def _header_rule(file: PinnedFile) -> formats.IsHeader:
+    if file.side == "corpus":
+        return lambda names: passages.is_header(names, file.columns)
     spec = spec_of(file.task)
     is_header = resolve_name(spec.row_format).is_header
 
@@ -84,7 +86,7 @@ def transformed(
     config: Config, file: PinnedFile, limit: float | None = None
 ) -> Iterator[tuple[Record, list[Record]]]:
     """Each record with those that `data.transform` makes of it, up to about `limit` characters."""
-    transform = Transform(config.plugins["data.transform"]) if config.data.transform else None
+    transform = Transform(config.plugins["data.transform"]) if file.transformed else None
     size, any_kept = 0, False
     for record in records(file):
         made = transform(record) if transform else [record]
@@ -146,6 +148,8 @@ def check_rows(config: Config, data: PinnedData) -> list[str]:
             unused[f'{file.path}: the column "{name}" is not used. {advice}'] = None
         if empty and not next(records(file), None):
             problems.add(file, None, BadRow("has no rows."))
+    for file in data.corpus[:_FILES_SAMPLED]:
+        _check_passages(file, problems)
     problems.report()
     if seen:
         _check_columns_exist(data, list(seen))
@@ -170,6 +174,19 @@ def check_rows(config: Config, data: PinnedData) -> list[str]:
     return warnings
 
 
+def _check_passages(file: PinnedFile, problems: BadRows) -> None:
+    size = 0
+    for record in records(file):
+        try:
+            passages.parse(record.value, file.columns)
+        except BadRow as error:
+            problems.add(file, record.line, error)
+        if (size := size + record.size + 1) > _CHECKED:
+            return
+    if not size:
+        problems.add(file, None, BadRow("has no rows."))
+
+
 def _check_columns_exist(data: PinnedData, seen: list[str]) -> None:
     """A misspelt name would otherwise pass wherever the rows also have a usual shape."""
     named = {(part, name) for file in data.files for part, name in file.columns.items()}
@@ -186,7 +203,7 @@ def _check_columns_exist(data: PinnedData, seen: list[str]) -> None:
 def hashed(config: Config, file: PinnedFile) -> Iterator[tuple[int, int, Record]]:
     """The records, after the two hashes that the cache knows them by."""
     reader = Reader(config, file)
-    return ((*reader.hashes(row), record) for row, record in _good(config, file))
+    return ((*reader.hashes(row), record) for row, record in good(config, file))
 
 
 def prompts(config: Config, file: PinnedFile) -> Iterator[int | None]:
@@ -201,7 +218,7 @@ def prompts(config: Config, file: PinnedFile) -> Iterator[int | None]:
 
 def contents(config: Config, file: PinnedFile) -> Iterator[int]:
     """Hashes of whole rows. Those of `hashed` may stand for a prompt or a query alone."""
-    for row, _ in _good(config, file):
+    for row, _ in good(config, file):
         text = json.dumps(_content(row), sort_keys=True, default=str)
         yield xxhash.xxh3_64_intdigest(text.encode())
 
@@ -213,7 +230,7 @@ def _content(row: object) -> object:
     return row[:3] if isinstance(row, shapes.Conversation) and not row.options else row
 
 
-def _good(config: Config, file: PinnedFile) -> Iterator[tuple[object, Record]]:
+def good(config: Config, file: PinnedFile) -> Iterator[tuple[object, Record]]:
     """Bad rows are left to the checks."""
     reader = Reader(config, file)
     for record in _kept(config, file):

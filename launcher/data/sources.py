@@ -13,7 +13,7 @@ from launcher.config.data import TEMPLATES, Source
 from launcher.config.locations import default_cache
 from launcher.config.schema import Config
 from launcher.config.task_types import DEFAULT
-from launcher.data import formats
+from launcher.data import beir, formats
 from launcher.data.listing import data_files, some
 from launcher.data.memo import Memo
 from launcher.data.named_templates import shipped
@@ -26,7 +26,7 @@ from launcher.runs.plan import PinnedData, PinnedFile
 LARGE = 16 * 2**20
 """Up to this many bytes of text are tokenized on the spot, in some seconds."""
 
-Split = Literal["train", "eval"]
+Split = Literal["train", "eval", "corpus"]
 _SPLITS: tuple[Split, ...] = ("train", "eval")
 
 
@@ -44,12 +44,22 @@ def locate(config: Config, earlier: PinnedData | None = None, *, often: bool = F
     )
     sources = [(split, source) for split in _SPLITS for source in config.data.sources(split)]
     began_without = earlier and all(file.side == "train" for file in earlier.files)
-    for source in [] if began_without and not config.federated else config.global_tests:
+    for source in [] if began_without and not config.federated else config.implied_eval:
         sources.append(("eval", source))
-        data.notes.append(f"The global evaluation is on {source.path}.")
+        held_out = f"the {source.split} judgments of " * bool(source.split) + source.path
+        data.notes.append(f"The {'global ' * bool(config.federated)}evaluation is on {held_out}.")
+    sources += [("corpus", source) for source in config.corpus]
     problems: list[str] = []
     for number, (split, source) in enumerate(sources):
-        columns = config.data.columns if source.columns is None else source.columns
+        is_corpus = split == "corpus"
+        try:
+            source = beir.resolved(source, split, root) if config.task.takes_corpus else source
+        except InputError as error:
+            problems += error.problems
+            continue
+        columns = source.columns or {}
+        if source.columns is None and not is_corpus:
+            columns = config.data.columns
         pin = partial(
             _pin,
             split,
@@ -57,7 +67,7 @@ def locate(config: Config, earlier: PinnedData | None = None, *, often: bool = F
             source.weight,
             columns,
             config.task.name,
-            bool(config.data.transform),
+            bool(config.data.transform) and not is_corpus,
         )
         asked = f"{source.path}@{source.revision or 'main'}"
         clients = {file.path for file in data.files if file.side == "train"}
@@ -71,12 +81,13 @@ def locate(config: Config, earlier: PinnedData | None = None, *, often: bool = F
                 data.rules, found = 1, Selection(list(map(pin, paths)), notes=[note])
             else:
                 federated, most = bool(config.federated), config.data.max_rows
+                federated, most = (False, None) if is_corpus else (federated, most)
                 selector = Selector(source, split, pin, memo, federated, clients, ours, most)
                 found = selector.select(data.commits.get(asked))
         except InputError as error:
             problems += error.problems
             continue
-        data.files += found.files
+        (data.corpus if is_corpus else data.files).extend(found.files)
         data.notes += found.notes
         data.left_out += found.left_out
         data.strays += found.strays
@@ -89,7 +100,7 @@ def locate(config: Config, earlier: PinnedData | None = None, *, often: bool = F
         problems += error.problems
     if problems:
         raise InputError(*problems)
-    used = {str(file.path) for file in data.files}
+    used = {str(file.path) for file in data.inputs}
     data.left_out = [name for name in dict.fromkeys(data.left_out) if name not in used]
     data.strays = [name for name in dict.fromkeys(data.strays) if name not in used]
     data.fingerprints = {f"{file.side}:{file.path}": file.fingerprint for file in data.files}
@@ -157,7 +168,7 @@ def _pin(
 def verify(data: PinnedData) -> None:
     """Refuse files whose content is no longer what was checked."""
     problems = []
-    for file in data.files:
+    for file in data.inputs:
         try:
             status = file.path.stat()
             untouched = (status.st_size, status.st_mtime_ns) == (file.size, file.modified)
@@ -179,7 +190,7 @@ def text_size(files: list[PinnedFile]) -> int:
 
 def is_large(data: PinnedData) -> bool:
     """Whether to tokenize in a job of its own, and to check only a sample before the queue."""
-    return text_size(data.files) > LARGE
+    return text_size(data.inputs) > LARGE
 
 
 def _template(name: str | None) -> str | None:
@@ -201,10 +212,10 @@ def _template(name: str | None) -> str | None:
 
 
 def needs_hub(config: Config) -> bool:
-    return any(is_hub_name(one.path) for split in _SPLITS for one in config.data.sources(split))
+    return any(is_hub_name(one.path) for one in config.data.all_sources)
 
 
 def takes_time(config: Config) -> bool:
     """Whether `locate` may download files, or import `datasets`."""
-    sources = (source for split in _SPLITS for source in config.data.sources(split))
+    sources = config.data.all_sources
     return needs_hub(config) or any(one.split or Path(one.path).is_dir() for one in sources)

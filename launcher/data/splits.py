@@ -15,6 +15,7 @@ from launcher.errors import did_you_mean
 _USUAL = {
     "train": ("train", "training"),
     "eval": ("validation", "valid", "val", "dev", "eval", "test", "testing"),
+    "corpus": ("corpus", "train"),
 }
 _GLOB = "Name the files that you mean, with a glob or a list."
 

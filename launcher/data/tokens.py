@@ -94,6 +94,8 @@ class Encoded:
     report: RowStats
     problems: list[tuple[int, BadRow]]
     parts: NDArray[np.void] = field(default_factory=lambda: np.zeros(0, PART))
+    queries: list[str] = field(default_factory=list)
+    """Of each row, if it has one."""
 
     @classmethod
     def of(

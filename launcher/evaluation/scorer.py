@@ -126,6 +126,7 @@ def _scored(loop: Loop, rows: _HeldOut, name: Path) -> Scores:
         raise InputError("its rows are tokenized unlike the base's, which is their reference.")
     loop = replace(loop, examples=rows.data.train, held_out=examples)
     loop.start(start, trained=[])
+    loop.task.search_in(rows.data.corpus)
     parts, weights = loop.score(0)
     table = examples.rows
     prompts = table["prompt"].tolist()

@@ -10,6 +10,7 @@ from launcher import events
 from launcher.cluster import environment, topology
 from launcher.config.schema import Config
 from launcher.config.series import Command, EvaluateConfig
+from launcher.data import mined
 from launcher.errors import InputError, RunError
 from launcher.evaluation import command, needs, results
 from launcher.evaluation.paired import difference
@@ -17,6 +18,7 @@ from launcher.evaluation.results import OF_STAGE, AnswerSample, Comparison, Eval
 from launcher.evaluation.subjects import ScoringRequest, Subject, subjects
 from launcher.runs import warnings
 from launcher.runs.folder import RunFolder
+from launcher.runs.metrics import POOL_SIZE, in_words
 from launcher.runs.plan import PinnedData
 from launcher.runs.records import Fault
 
@@ -29,7 +31,7 @@ def evaluate_run(run: RunFolder, current: RunFolder | None) -> None:
     evaluation, data = evaluate(run, run.config(), current, for_gate=True)
     results.write(run, OF_STAGE, evaluation, data)
     for role, metrics in evaluation.metrics.items():
-        print(f"{role}: " + ", ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
+        print(f"{role}: " + ", ".join(f"{n} {in_words(n, value)}" for n, value in metrics.items()))
 
 
 def evaluate(
@@ -58,7 +60,7 @@ def evaluate(
                 models, scores, candidate.config, candidate.plan.data, scratch, settings.command
             )
         if settings.command and former and earlier and earlier["candidate"].has_other_rows:
-            rows = former.config(), former.plan().data
+            rows = mined.for_scoring(former, former.config(), former.plan().data)
             if config.retrain.gate.metric not in earlier["candidate"].metrics:
                 _by_command(models, earlier, *rows, scratch, settings.command)
     evaluation = Evaluation(
@@ -73,7 +75,7 @@ def evaluate(
         samples=_samples(scores),
         gpu_seconds=(time.monotonic() - started) * topology.planned(config).gpus,
     )
-    return evaluation, [file.path for file in candidate.plan.data.files]
+    return evaluation, [file.path for file in candidate.plan.data.inputs]
 
 
 def _by_command(
@@ -106,7 +108,7 @@ def _on_earlier_rows(scores: dict[Role, Scores]) -> tuple[dict[Role, Scores], st
 
 def _compared(scores: dict[Role, Scores]) -> Comparison:
     own, rival = scores["candidate"], scores.get("current") or scores["base"]
-    shared = [name for name in own.by_prompt if name in rival.by_prompt]
+    shared = [name for name in own.by_prompt if name in rival.by_prompt and name != POOL_SIZE]
     found = {name: difference(own.by_prompt[name], rival.by_prompt[name]) for name in shared}
     return Comparison(
         metrics={role: theirs.metrics for role, theirs in scores.items()},

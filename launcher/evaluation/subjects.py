@@ -11,7 +11,7 @@ from launcher.artifacts import hub
 from launcher.artifacts.pinned import PinnedModel
 from launcher.config.data import DataConfig
 from launcher.config.schema import AdapterConfig, Config
-from launcher.data import sources, transform
+from launcher.data import mined, sources, transform
 from launcher.errors import InputError
 from launcher.evaluation.needs import frozen, unquantized
 from launcher.evaluation.results import Role
@@ -58,10 +58,10 @@ class Subject:
     def rows_of(self, run: RunFolder) -> RunRows:
         """That run's data, as this model is asked."""
         asked = self.config.data.model_dump(include=_HOW_IT_IS_ASKED)
-        data, own = run.plan().data, self.plan.data
+        (config, data), own = mined.for_scoring(run, run.config(), run.plan().data), self.plan.data
         mine = {"template": own.template, "tokenizer": own.tokenizer, "cache": data.cache.parent}
-        settings = run.config().data.model_copy(update=asked)
-        code = {key: one for key, one in run.config().plugins.items() if key == transform.KEY}
+        settings = config.data.model_copy(update=asked)
+        code = {key: one for key, one in config.plugins.items() if key == transform.KEY}
         return RunRows(settings=settings, data=data.model_copy(update=mine), plugins=code)
 
 
@@ -75,7 +75,16 @@ def subjects(
         data = sources.locate(config)
         # Nothing is trained here, so it does not matter if no row would be left for that.
         settings = config.data.model_copy(update={"train_on_eval": True})
-        config = config.model_copy(update={"data": settings})
+        config = mined.without_mining(config.model_copy(update={"data": settings}))
+        if run.config().task.mining and config.data.eval:  # Its own rows may lack negatives.
+            trained = mined.for_scoring(run, run.config(), plan.data)[1].files
+            data.files = [one for one in trained if one.side == "train"] + [
+                one.model_copy(update={"source": len(trained) + one.source})
+                for one in data.files
+                if one.side == "eval"
+            ]
+    else:
+        config, data = mined.for_scoring(run, config, data)
     data = data.model_copy(update={"tokenizer": _tokenizer(run)})
     # A fresh adapter changes nothing, unless it is asked to start from random values.
     fresh = {k: v for k, v in config.adapter.model_dump().items() if not k.startswith("init_")}

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from launcher import manifest
 from launcher.config.federated import OVER_CLIENTS
+from launcher.config.mining import RETRIEVER
 from launcher.config.schema import Config
 from launcher.errors import RunError
 from launcher.experiments.settings import digest
@@ -16,11 +17,12 @@ from launcher.experiments.summary import LOSS, RunSummary
 from launcher.runs.plan import Plan
 
 _VOCABULARY = re.compile(r"tokenizer\.(json|model)|vocab\.(json|txt)|merges\.txt|.*\.model")
-_NOT_THE_TEXT = {"train", "eval", "columns", "template", "transform", "shuffle", "cache"}
+_NOT_THE_TEXT = {"train", "eval", "corpus", "columns", "template", "transform", "shuffle", "cache"}
 _THE_SPLIT = {"eval_size", "split_by", "train_on_eval", "max_rows"}
 _TASK = "task or loss"
 _SCORING = "evaluate section"
 _CLIENTS = "clients or their held-out rows"
+_POOL = "corpus or retriever"
 _ROWS = "held-out rows"
 
 
@@ -66,7 +68,7 @@ def groups(runs: Sequence[RunSummary], metric: str) -> list[Group]:
 
 def _basis(config: Config, plan: Plan, tokenizer: str, by_loss: bool) -> dict[str, str]:
     task, data = config.task, config.data
-    options = task.model_dump(mode="json", exclude={"type", *task.model_options})
+    options = task.loss_options
     models = [model and model.fingerprint for model in (plan.model, plan.init_from)]
     code = {key: plugin.digest for key, plugin in config.plugins.items()}
     losses = {key: value for key, value in code.items() if key.startswith("task.")}
@@ -81,10 +83,19 @@ def _basis(config: Config, plan: Plan, tokenizer: str, by_loss: bool) -> dict[st
     parts = {
         _TASK: [task.name, loss if by_loss else None],
         _ROWS: [files, split, code.get("data.transform")],
+        _POOL: pool(config, plan),
         "tokenizer": [tokenizer, config.model.new_tokens],
         "template, loss mask or length limit": [text, plan.data.template or data.template],
     }
     return {name: digest(value) for name, value in parts.items()}
+
+
+def pool(config: Config, plan: Plan) -> object:
+    """What a held-out query is ranked among, besides the held-out rows' passages."""
+    corpus, mine = [[one.fingerprint, one.rows] for one in plan.data.corpus], config.task.mining
+    if not (mine and config.task.reranks):
+        return corpus
+    return corpus, plan.other_models.get(RETRIEVER, plan.model).fingerprint, mine.depth
 
 
 def _vocabulary(folder: Path) -> str | None:
@@ -102,7 +113,7 @@ def _joined(found: list[Group], prompts: bool) -> list[Group]:
     joined: dict[object, Group] = {}
     for number, group in enumerate(found):
         hashes = (_scored_tokens(run, prompts) for run in group.members if len(found) > 1)
-        alike = _TASK, _SCORING, _CLIENTS, *[_ROWS] * (not prompts)
+        alike = _TASK, _SCORING, _CLIENTS, _POOL, *[_ROWS] * (not prompts)
         same = [group.basis.get(name) for name in alike]
         first = joined.setdefault((*same, next(filter(None, hashes), number)), group)
         if first is not group:

@@ -11,7 +11,7 @@ from launcher.experiments.summary import RunSummary
 SEED = "train.seed"
 _UNSHOWN = {"version", "output", "sweep", "retrain", "trackers", "data.cache"}
 """They say where things go, and every run may have its own."""
-_SPLITS: Final = ("train", "eval")
+_SPLITS: Final = ("train", "eval", "corpus")
 _NEVER_SWITCHED = {"model", "task", "data", "adapter", "train", "engine"}
 
 
@@ -61,7 +61,7 @@ def _settings(run: RunSummary) -> Iterator[tuple[str, Any]]:
         yield from ((key, value) for key, value in named if key not in _UNSHOWN)
 
 
-def _sources(run: RunSummary, split: Literal["train", "eval"]) -> Any:
+def _sources(run: RunSummary, split: Literal["train", "eval", "corpus"]) -> Any:
     """As short as a user would write them. A series' snapshots are named from their run."""
     assert run.config
     found = []
@@ -81,7 +81,7 @@ def _contents(run: RunSummary) -> dict[str, str]:
         found["adapter.init_from"] = plan.init_from.fingerprint if plan.init_from else ""
         found["data.template"] = digest(plan.data.template)
         for split in _SPLITS:
-            files = [file.fingerprint for file in plan.data.files if file.side == split]
+            files = [file.fingerprint for file in plan.data.inputs if file.side == split]
             found[f"data.{split}"] = digest(files)
     return found
 

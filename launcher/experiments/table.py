@@ -15,6 +15,7 @@ from launcher.config.fields import format_size
 from launcher.experiments.comparison import ComparedRun, Leaderboard, SeedGroup
 from launcher.experiments.federations import OverSeeds
 from launcher.experiments.settings import SEED
+from launcher.runs.metrics import in_words
 
 _PATH = re.compile(r'(?:^|(?<="))/[^"]*')
 
@@ -42,7 +43,7 @@ def of_runs(comparison: Leaderboard) -> TextTable:
             str(run.rank or "-"),
             name,
             *(own if run.settings else [""] * len(keys)),
-            *(figure(run.metrics.get(metric)) for metric in metrics),
+            *(figure(run.metrics.get(metric), metric) for metric in metrics),
             _steps(run),
             hours(run.gpu_hours),
             run.outcome,
@@ -122,8 +123,8 @@ def names(paths: Sequence[str]) -> list[str]:
     return [str(Path(path).relative_to(shared)) for path in paths]
 
 
-def figure(value: float | None) -> str:
-    return "" if value is None else f"{value:.4f}"
+def figure(value: float | None, name: str = "") -> str:
+    return "" if value is None else in_words(name, value)
 
 
 def hours(value: float) -> str:
@@ -179,4 +180,4 @@ def _steps(run: ComparedRun) -> str:
 
 def _spread(seeds: SeedGroup | OverSeeds, metric: str) -> str:
     parts = seeds.mean.get(metric), seeds.std.get(metric)
-    return " ± ".join(figure(part) for part in parts if part is not None)
+    return " ± ".join(figure(part, metric) for part in parts if part is not None)

@@ -9,6 +9,7 @@ from launcher.data.cache import Examples
 from launcher.federated.clients import Client
 from launcher.federated.local import begin_from
 from launcher.federated.store import Store
+from launcher.runs.metrics import POOL_SIZE
 from launcher.runs.rounds import Figures, RoundRecord
 from launcher.training.loop import Loop
 from launcher.training.passes import Stopped
@@ -73,8 +74,9 @@ class RoundScorer:
 
 def _over_clients(clients: list[Figures], higher_is_better: Mapping[str, bool]) -> Figures:
     """Each client counts alike, however many rows it has."""
-    found = {}
-    for key in clients[0] if clients else ():
+    found: Figures = {}
+    shared = (key for one in clients[:1] for key in one if all(key in own for own in clients))
+    for key in (key for key in shared if key != f"eval_{POOL_SIZE}"):
         name, values = key.removeprefix("eval_"), [one[key] for one in clients]
         worst = min if higher_is_better.get(name) else max
         figures = zip(OVER_CLIENTS, (fmean(values), worst(values), pstdev(values)), strict=True)

@@ -20,6 +20,7 @@ from launcher.federated.scoring import RoundScorer
 from launcher.federated.store import Store, damaged, digest
 from launcher.federated.team import Team
 from launcher.runs.folder import RunFolder, Setup
+from launcher.runs.metrics import in_words
 from launcher.runs.rounds import ClientRecord, OwnAdapter, RoundRecord, lineage
 from launcher.training.adapter import OPTIMIZER, WEIGHTS, save_weights
 from launcher.training.failures import no_gradient
@@ -236,7 +237,9 @@ class Server:
         def write() -> None:
             self.store.close_round(record)
             self.journal.end_round(record)
-            figures = "".join(f"  {name} {value:.4f}" for name, value in record.evaluation.items())
+            figures = "".join(
+                f"  {name} {in_words(name, value)}" for name, value in record.evaluation.items()
+            )
             print(f"round {record.round}/{self.settings.rounds}{figures}", flush=True)
 
         on_main(self.world, write)

@@ -5,21 +5,30 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from launcher.artifacts import sentence
+import numpy as np
+
 from launcher.artifacts.usage import BiEncoderUsage
 from launcher.data import retrieval
 from launcher.data.cache import Part
 from launcher.data.cells import BadRow, UnknownColumns, shown
 from launcher.data.retrieval_tokens import PairEncoder, RetrievalEncoder
+from launcher.errors import RunError
 from launcher.inference.predictor import Computation, Decoding, EncodedRow, Layout, SequenceResult
 from launcher.inference.trained import Trained
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
     from launcher.inference.loading import LoadedModel
 
 _TOKENS_AT_ONCE = 8192
+_TOKENS_ON_A_CPU = 1024
+"""More would not fit its caches."""
+
+
+Forward = tuple[Callable[[Sequence[Part]], "Tensor"], bool]
+"""What gives a batch its results, and whether that takes several sequences."""
 
 
 class _SearchPredictor:
@@ -29,6 +38,13 @@ class _SearchPredictor:
         self._trained, self._rows = trained, decoding.batch_size
         self._encoder = self.encoder_class(trained.config, trained.plan.model, trained.plan.data)
         self.new_token_ids = self._encoder.new_token_ids
+
+    def start(self, loaded: "LoadedModel", parts: Sequence[Part]) -> Computation:
+        forward, takes_several = self._forward(loaded)
+        return _Passes(parts, forward, self._rows if takes_several else 1)
+
+    def _forward(self, loaded: "LoadedModel") -> Forward:
+        raise NotImplementedError
 
     def _parts(self, row: retrieval.Search) -> list[Part]:
         texts = [[one] if isinstance(one, str) else one for one in row.passages.values()]
@@ -49,24 +65,27 @@ class EmbeddingPredictor(_SearchPredictor):
             raise BadRow("the tokenizer makes no token of one of its texts.")
         return EncodedRow(_layout(texts), parts, [*row.names.values(), *row.passages])
 
-    def start(self, loaded: "LoadedModel", parts: Sequence[Part]) -> Computation:
+    def _forward(self, loaded: "LoadedModel") -> Forward:
         from torch.nn import functional
 
         from launcher.tasks.pooling import Pooled
 
         trained = self._trained
-        used = BiEncoderUsage.of(trained.config, trained.plan.model, trained.files)
-        saved = sentence.SentenceFiles(trained.files, "RUN", str(trained.files))
+        used = BiEncoderUsage.of(trained.config, trained.plan.model, trained.plan.data.tokenizer)
+        normalizes = self._normalizes(used)
         pooled = Pooled(loaded.model, used.pooling, loaded.dtype, loaded.device)
         pooled.choose_batching(pooled)
 
         def embed(batch: Sequence[Part]) -> "Tensor":
             """As sentence-transformers does, which cuts an embedding after it has normalized it."""
             vectors = pooled(pooled.batch(batch))
-            vectors = functional.normalize(vectors) if "Normalize" in saved.modules else vectors
-            return vectors[:, : saved.model.truncate_dim]
+            vectors = functional.normalize(vectors) if normalizes else vectors
+            return vectors[:, : used.own.model.truncate_dim]
 
-        return _Passes(parts, embed, 1 if pooled.batcher.mode == "single" else self._rows)
+        return embed, pooled.batcher.mode != "single"
+
+    def _normalizes(self, used: BiEncoderUsage) -> bool:
+        return "Normalize" in used.own.modules
 
 
 class ScorePredictor(_SearchPredictor):
@@ -82,20 +101,78 @@ class ScorePredictor(_SearchPredictor):
         parts = self._parts(row) if any(one != [] for one in row.passages.values()) else []
         return EncodedRow(_layout(row.passages), parts, [*row.names.values(), *row.passages])
 
-    def start(self, loaded: "LoadedModel", parts: Sequence[Part]) -> Computation:
+    def _forward(self, loaded: "LoadedModel") -> Forward:
         from launcher.tasks.reranker import Classifier
         from launcher.tasks.sft import Sft
 
         trained, given = self._trained, (loaded.model, loaded.dtype, loaded.device)
         if trained.config.task.model_kind(trained.plan.model) == "SEQ_CLS":
-            return _Passes(parts, Classifier(*given), self._rows)
+            return Classifier(*given), True
         scorer = Sft(*given)
         scorer.verify(scorer.module)
 
         def score(batch: Sequence[Part]) -> "Tensor":
             return scorer.samples_of([batch], logits=True).run(scorer.module, [[0]], 0)
 
-        return _Passes(parts, score, 1 if scorer.batcher.mode == "single" else self._rows)
+        return score, scorer.batcher.mode != "single"
+
+
+class _Loaded(_SearchPredictor):
+    """A model that is loaded at once, for a caller that wants tensors."""
+
+    def __init__(self, trained: Trained, device: "torch.device") -> None:
+        from launcher.inference.loading import LoadedModel
+
+        super().__init__(trained, Decoding(batch_size=_TOKENS_AT_ONCE))
+        loaded, self.device = LoadedModel.of(trained, self.new_token_ids, device), device
+        loaded.merge_where_exact()
+        self._run, takes_several = self._forward(loaded)
+        self._rows = self._rows if takes_several else 1
+
+    def _outputs(self, parts: Sequence[Part]) -> "Tensor":
+        import torch
+
+        tokens = _TOKENS_AT_ONCE if self.device.type != "cpu" else _TOKENS_ON_A_CPU
+        batches = list(_Passes(parts, self._run, self._rows, tokens).batches())
+        with torch.no_grad():
+            outputs = torch.cat([self._run([parts[n] for n in one]).float() for one in batches])
+        if not outputs.isfinite().all():
+            raise RunError(f"{self._trained.plan.model.name} gives values that are not finite.")
+        return outputs[torch.tensor([*itertools.chain(*batches)]).argsort().to(self.device)]
+
+
+class Retriever(_Loaded, EmbeddingPredictor):
+    """The products of its embeddings are its similarities."""
+
+    def __init__(self, trained: Trained, device: "torch.device", heeds_rows: bool) -> None:
+        """With `heeds_rows`, a query's instruction takes the place of the model's."""
+        super().__init__(trained, device)
+        self._heeds_rows = heeds_rows
+
+    def queries(self, asked: Sequence[tuple[str, str | None]]) -> "Tensor":
+        texts, instructions = zip(*asked, strict=True)
+        return self._embedded(self._encoder.alone("query", texts, instructions * self._heeds_rows))
+
+    def passages(self, texts: Sequence[str]) -> "Tensor":
+        return self._embedded(self._encoder.alone("passage", texts))
+
+    def _embedded(self, sequences: list[list[int]]) -> "Tensor":
+        from torch.nn import functional
+
+        no_mask = np.zeros(0, np.bool_)
+        vectors = self._outputs([Part(np.array(ids or [0]), no_mask) for ids in sequences])
+        return functional.normalize(vectors) if self._by_cosine else vectors
+
+    def _normalizes(self, used: BiEncoderUsage) -> bool:
+        self._by_cosine = used.normalize
+        return False
+
+
+class Teacher(_Loaded, ScorePredictor):
+    def scores(self, rows: Sequence[tuple[str, list[str]]]) -> "Tensor":
+        """Of each query's passages, one after another."""
+        pairs = (self._encoder.in_use(query, None, passages) for query, passages in rows)
+        return self._outputs([*itertools.chain(*pairs)])
 
 
 @dataclass(frozen=True)
@@ -103,12 +180,13 @@ class _Passes:
     parts: Sequence[Part]
     forward: Callable[[Sequence[Part]], "Tensor"]
     rows: int
+    tokens: int = _TOKENS_AT_ONCE
 
     def batches(self) -> Iterator[list[int]]:
         lengths = [len(part.ids) for part in self.parts]
         order, start = sorted(range(len(lengths)), key=lambda n: -lengths[n]), 0
         while start < len(order):
-            size = max(1, min(self.rows, _TOKENS_AT_ONCE // lengths[order[start]]))
+            size = max(1, min(self.rows, self.tokens // lengths[order[start]]))
             yield order[start : (start := start + size)]
 
     def results(self, batch: list[int]) -> list[SequenceResult]:

@@ -46,3 +46,10 @@ def freeze_offset(model: nn.Module, kind: Kind) -> None:
     for module in model.modules() if kind == "SEQ_CLS" else ():
         if isinstance(module, nn.Linear) and module.out_features == 1 and module.bias is not None:
             module.bias.requires_grad_(False)
+
+
+def train_offset(model: nn.Module) -> None:
+    """Labels do give that bias a gradient."""
+    for module in model.modules():
+        if isinstance(module, nn.Linear) and module.out_features == 1 and module.bias is not None:
+            module.bias.requires_grad_(module.weight.requires_grad)

@@ -54,8 +54,8 @@ def _print(chart: Chart, target: Path) -> None:
     named = dict(zip(*reversed(axes.get_legend_handles_labels()), strict=True))
     if named and not axes.get_legend():
         labels = list(named)[:_MOST_IN_A_LEGEND]
-        place = {"loc": "upper left", "bbox_to_anchor": (1, 1), "fontsize": 8}
-        axes.legend([named[one] for one in labels], labels, **place).set_in_layout(True)
+        handles = [named[one] for one in labels]
+        axes.legend(handles, labels, loc="upper left", bbox_to_anchor=(1, 1), fontsize=8)
     chart.figure.set_layout_engine("none")
     undated = {"CreationDate": None}
     chart.figure.savefig(target, format="pdf", bbox_inches="tight", metadata=undated)

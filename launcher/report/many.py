@@ -176,7 +176,11 @@ def _curves(rows: list[RunRow], by_tokens: bool) -> Iterator[Chart]:
     """With other batch sizes, a step is not the same amount of training."""
     federated = all("round" in line for row in rows for line in row.lines)
     names = (name for row in rows for line in row.lines for name in metrics.held_out(line))
-    wanted = {} if federated else {name: rounds.title_of(name) for name in names}
+    wanted = (
+        {}
+        if federated
+        else {name: rounds.title_of(name) for name in filter(rounds.is_curve, names)}
+    )
     wanted |= {"loss": "Training loss", "learning_rate": "Learning rate"}
     unit = "round" if federated else "tokens" if by_tokens else "step"
     places = [_tokens_by_step(row) if by_tokens else None for row in rows]

@@ -3,11 +3,12 @@
 import time
 
 from launcher.config.fields import format_duration
+from launcher.data import mined
 from launcher.evaluation import results
 from launcher.merging.report import read_complete
 from launcher.report import charts, rounds
 from launcher.report.templates import template
-from launcher.runs import metrics
+from launcher.runs import metrics, queries
 from launcher.runs.folder import RunFolder
 from launcher.runs.metrics import Line
 from launcher.series import usage
@@ -34,7 +35,7 @@ def render(run: RunFolder) -> tuple[str, list[charts.Chart]]:
     ends = [line for line in lines if "round" in line and "clients" in line]
     kept = None if now.result_step == now.step else now.result_step
     curves = _curves(lines, [attempt.from_step for attempt in now.attempts[1:]], kept)
-    history = _history(entries)
+    history, changes = _history(entries), queries.read(run)
     page = template("page.html").render(
         name=f"{series.path.name} / {run.path.name}" if series else run.path.name,
         now=now,
@@ -54,6 +55,9 @@ def render(run: RunFolder) -> tuple[str, list[charts.Chart]]:
         clients_before=ends[0].get("by_client", {}) if ends else {},
         evaluation=results.newest(run),
         on_other_rows=results.read(run, results.OF_OTHER_ROWS),
+        query_metric=changes.metric if changes else None,
+        queries=changes.by_step.get(now.eval_step or 0, []) if changes else [],
+        mining=run.read(mined.RECORD, mined.Mining) if config.task.mining else None,
         merge=read_complete(run.merged),
         entry=next((entry for entry in entries if entry.name == run.path.name), None),
         entries=entries,
@@ -72,7 +76,9 @@ def _curves(lines: list[Line], breaks: list[int], kept: int | None) -> list[char
         for line in lines
         if "loss" in line
     ]
-    names = dict.fromkeys(key for line in lines for key in metrics.held_out(line))
+    names = dict.fromkeys(
+        key for line in lines for key in metrics.held_out(line) if rounds.is_curve(key)
+    )
     federated = any("round" in line for line in lines)
     wanted = [
         ("Training loss", steps, "loss"),

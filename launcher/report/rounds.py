@@ -5,15 +5,21 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 import matplotlib
+import numpy as np
 
 from launcher.config.federated import OVER_CLIENTS
 from launcher.experiments.federations import Federation
 from launcher.report.charts import STYLE, Chart, Points, drawn, finite, new_axes
-from launcher.runs.metrics import Line
+from launcher.runs.metrics import POOL_SIZE, Line
 
 Labelled = tuple[str, str, Federation]
 """With its name and its colour."""
 _IN_WORDS = ("Mean client's {}", "Worst client's {}", "Standard deviation of the clients' {}")
+
+
+def is_curve(key: str) -> bool:
+    """Whether it is a held-out figure that training changes."""
+    return key.startswith("eval_") and POOL_SIZE not in key and "retriever_" not in key
 
 
 def title_of(key: str) -> str:
@@ -37,7 +43,7 @@ def by_round(lines: Sequence[Line], key: str) -> Points:
 def overlays(federations: Sequence[Labelled]) -> Iterator[Chart]:
     keys = (key for *_, one in federations for figures in one.rounds for key in figures.mean)
     for key in dict.fromkeys(keys):
-        if key.startswith("eval_"):
+        if is_curve(key):
             yield _overlay(title_of(key), key, federations)
 
 
@@ -57,9 +63,7 @@ def _overlay(title: str, key: str, federations: Sequence[Labelled]) -> Chart:
         marker = "o" if len(xs) <= 12 else None
         axes.plot(xs, means, color=colour, lw=1.5, marker=marker, ms=2.5, label=name)
         if None not in spreads:
-            edges = (
-                [mean + sign * std for _, mean, std in rows if std is not None] for sign in (-1, 1)
-            )
-            axes.fill_between(xs, *edges, color=colour, alpha=0.18, lw=0)
+            middle, reach = np.array(means), np.array(spreads)
+            axes.fill_between(xs, middle - reach, middle + reach, color=colour, alpha=0.18, lw=0)
         table += [(name, *row, len(one.paths)) for row in rows]
     return drawn(f"{title} by round", axes, ("setting", "round", "mean", "std", "seeds"), table)

@@ -17,6 +17,12 @@ def template(name: str) -> jinja2.Template:
         lstrip_blocks=True,
     )
     pages.filters["date"] = lambda when: time.strftime("%Y-%m-%d %H:%M", time.localtime(when))
-    pages.filters["figure"] = lambda value: f"{value:.4g}" if isinstance(value, float) else value
+    pages.filters["figure"] = _figure
     pages.filters["size"] = format_size
     return pages.get_template(name)
+
+
+def _figure(value: object) -> object:
+    if not isinstance(value, float):
+        return value
+    return f"{value:,.0f}" if 1000 <= value < 1e9 else f"{value:.4g}"

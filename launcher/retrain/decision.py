@@ -18,6 +18,7 @@ from launcher.series import promotion, recovery
 from launcher.series.folder import Series
 from launcher.series.history import RunEntry
 from launcher.stages.status import Status, status
+from launcher.stages.table import BEFORE_TRAINING
 
 Action = Literal[
     "started", "continued", "under way", "unchanged", "too few rows", "held", "given up"
@@ -203,6 +204,7 @@ class _Decider:
         if not gated or not (before := snapshot.files_of(self.series.run(gated[-1].name))):
             return None
         files = [part.file for part in found.parts if part.file.side == "train"]
+        before = [file for file in before if file.side != "corpus"]
         unchanged = {file.fingerprint for file in files} & {file.fingerprint for file in before}
         changed = ([f for f in own if f.fingerprint not in unchanged] for own in (files, before))
         now, then = (snapshot.distinct_rows(self.config, own) for own in changed)
@@ -210,5 +212,7 @@ class _Decider:
 
 
 def _reached(run: RunFolder, now: Status) -> tuple[int, int]:
-    stages = sum(stage.state == "completed" and stage.name != "prepare" for stage in now.stages)
+    stages = sum(
+        stage.state == "completed" and stage.name not in BEFORE_TRAINING for stage in now.stages
+    )
     return stages, run.saved_step()

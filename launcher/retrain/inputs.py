@@ -13,6 +13,7 @@ from launcher.config.schema import Config
 from launcher.data import sources
 from launcher.data.listing import some
 from launcher.errors import InputError
+from launcher.mining import needs as mining
 from launcher.retrain import snapshot
 from launcher.retrain.snapshot import FilePrefix
 from launcher.runs import identity
@@ -55,8 +56,11 @@ def find(config: Config) -> Found:
     ]
     assert config.evaluate
     evaluate = config.evaluate.model_dump(exclude_defaults=True, exclude={"gpus", "time"})
+    contents = [part.fingerprint() for part in parts]
+    # Another retriever finds other rows.
+    contents += [one.fingerprint for one in mining.pin_models(config, weights=False).values()]
     inputs = Inputs(
-        data=snapshot.fingerprint([p.file for p in parts], [p.fingerprint() for p in parts]),
+        data=snapshot.fingerprint([part.file for part in parts], contents),
         base=_digest(base.fingerprint, start and start.fingerprint),
         settings=_digest(data.template, config.data.eval_size, merge, *exports),
         evaluation=_digest(evaluate, config.retrain.gate.model_dump(exclude_defaults=True)),

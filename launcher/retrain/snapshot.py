@@ -75,12 +75,12 @@ def folder(run: RunFolder) -> Path:
 def files_of(run: RunFolder) -> list[PinnedFile]:
     """What is still there of a run's snapshot."""
     plan = run.stored_plan()
-    return [file for file in plan.data.files if file.path.exists()] if plan else []
+    return [file for file in plan.data.inputs if file.path.exists()] if plan else []
 
 
 def parts(data: PinnedData) -> tuple[list[FilePrefix], list[str]]:
     """What there is to train on now, and warnings of what is left for later."""
-    found = [_whole_rows(file) for file in data.files]
+    found = [_whole_rows(file) for file in data.inputs]
     warnings = [
         f"{part.file.path}: its last row is unfinished or has no line break, and is left for later."
         for part in found
@@ -109,7 +109,7 @@ def take(
     known = {file.fingerprint: file.path for file in earlier}
     files: list[PinnedFile] = []
     contents, originals = {}, {}
-    sources: dict[str, list[Source]] = {"train": [], "eval": []}
+    sources: dict[str, list[Source]] = {"train": [], "eval": [], "corpus": []}
     for number, group in groupby(found, lambda part: part.file.source):
         place, own = folder(run) / f"source-{number}", list(group)
         root = os.path.commonpath([part.file.path.parent for part in own])
@@ -136,6 +136,7 @@ def take(
     copied = {
         "train": sources["train"],
         "eval": sources["eval"] or None,
+        "corpus": sources["corpus"] or None,
         # Every run has other data, so a shared cache would only grow.
         "cache": data.cache or folder(run) / "tokens",
     }
@@ -145,7 +146,8 @@ def take(
 @prefix.through
 def row_hashes(config: Config, files: list[PinnedFile]) -> list[int]:
     """Those by which rows are split."""
-    return [prompt for file in files for _, prompt, _ in rows.hashed(config, file)]
+    own = (file for file in files if file.side != "corpus")
+    return [prompt for file in own for _, prompt, _ in rows.hashed(config, file)]
 
 
 @prefix.through

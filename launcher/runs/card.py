@@ -56,6 +56,8 @@ def _settings(config: Config, step: int | None) -> dict[str, Any]:
     options |= {
         key.removeprefix("task."): Path(one).name for key, one in config.task.references.items()
     }
+    if mine := config.task.mining:  # Its models may be named by their paths too.
+        options["mine"] = mine.model_dump(include={"negatives", "ranks", "pick", "margin"})
     train, data = config.train.model_dump(mode="json"), config.data
     sections = {
         "task": {"type": config.task.name} | options,

@@ -125,6 +125,10 @@ class RunFolder:
         return self.path / "export"
 
     @property
+    def mined(self) -> Path:
+        return self.path / "mined"
+
+    @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 

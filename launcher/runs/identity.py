@@ -16,6 +16,7 @@ _FREE = {
     "model.hub_name",
     "data.train",
     "data.eval",
+    "data.corpus",
     "data.cache",
     "adapter.init_from",
     "adapter.allow_other_base",
@@ -51,12 +52,13 @@ def changed_content(before: Plan, after: Plan) -> list[str]:
     for key, old, new in (
         ("model.name", before.model, after.model),
         ("adapter.init_from", before.init_from, after.init_from),
+        *((key, before.other_models.get(key), new) for key, new in after.other_models.items()),
     ):
         if hub.differ(old, new) if old and new else old or new:
             was, now = (f"{m.name} ({m.fingerprint[:8]})" if m else "unset" for m in (old, new))
             change = f"was {was} and is now {now}" if was != now else "its weights were edited"
             changes.append(f"{key}: {change}.")
-    for split in ("train", "eval"):
+    for split in ("train", "eval", "corpus"):
         old_files, new_files = (_files(plan, split) for plan in (before, after))
         for what, part in (
             ("content", "fingerprint"),
@@ -98,7 +100,7 @@ def _flat(dump: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _files(plan: Plan, split: str) -> list[PinnedFile]:
-    return [file for file in plan.data.files if file.side == split]
+    return [file for file in plan.data.inputs if file.side == split]
 
 
 def _shown(value: Any) -> str:

@@ -16,6 +16,8 @@ from launcher.runs.folder import Setup
 
 Line = dict[str, Any]
 
+POOL_SIZE = "pool_size"
+"""How many passages a query was ranked among. It goes with the metrics, but is none."""
 _BLOCK = 2**16
 
 
@@ -78,6 +80,11 @@ def held_out(line: Line) -> dict[str, float]:
     """The figures of an evaluation's line, such as `eval_loss`."""
     named = {key: value for key, value in line.items() if key.startswith("eval_")}
     return {key: value for key, value in named.items() if isinstance(value, int | float)}
+
+
+def in_words(name: str, value: float) -> str:
+    """A held-out figure."""
+    return f"{value:,.0f}" if name.removeprefix("eval_") == POOL_SIZE else f"{value:.4f}"
 
 
 def _newest_first(metrics: Path, key: str) -> Iterator[Line]:

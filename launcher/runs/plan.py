@@ -18,10 +18,10 @@ class PinnedFile(BaseModel):
     """A file of rows on disk, as it was when it was hashed."""
 
     path: Path
-    side: Literal["train", "eval"]
+    side: Literal["train", "eval", "corpus"]
     """Its split. The name is part of `check --json`, and of the token cache's key."""
     source: int
-    """Which of the config's sources gave it, counting through `train` and then `eval`."""
+    """Which of the config's sources gave it, counting through `train`, `eval` and `corpus`."""
     weight: float
     columns: dict[str, str]
     fingerprint: str
@@ -49,6 +49,7 @@ class PinnedData(BaseModel):
     """By source file, in order: `train:PATH` or `eval:PATH` to a hash of its content."""
     cache: Path
     files: list[PinnedFile] = Field(default_factory=list)
+    corpus: list[PinnedFile] = Field(default_factory=list)
     template: str | None = None
     """The text of the user's template file."""
     tokenizer: Path | None = None
@@ -65,6 +66,10 @@ class PinnedData(BaseModel):
     """About what else in the choice of files may not be meant."""
     rules: int = 1
     """By which its files were chosen: the launcher's first, or (2) those of `datasets`."""
+
+    @property
+    def inputs(self) -> list[PinnedFile]:
+        return self.files + self.corpus
 
 
 class Topology(BaseModel):
@@ -99,6 +104,8 @@ class Plan(BaseModel):
     launcher_version: str
     model: PinnedModel
     init_from: PinnedModel | None = None
+    other_models: dict[str, PinnedModel] = Field(default_factory=dict)
+    """Those that the task names, by key."""
     data: PinnedData
     engine: EngineRequest
     size: ModelSize
@@ -115,6 +122,11 @@ class Plan(BaseModel):
     defaults: int = 1
     """Whose defaults the keys have that the config leaves out: the first release's, or later."""
     warnings: list[str] = Field(default_factory=list)
+
+    @property
+    def inputs(self) -> list[PinnedModel | PinnedFile]:
+        models = self.model, self.init_from, *self.other_models.values()
+        return [*filter(None, models), *self.data.inputs]
 
     @model_validator(mode="before")
     @classmethod

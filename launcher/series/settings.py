@@ -28,7 +28,7 @@ def for_series(loaded: Loaded) -> Loaded:
         problems["data"] = "the gate needs held-out rows. Give data.eval or data.eval_size."
     elif not config.holds_out and config.retrain.gate.metric == "loss":
         problems["retrain.gate.metric"] = "without held-out rows, name one of evaluate.command's."
-    for source in (*config.data.sources("train"), *config.data.sources("eval")):
+    for source in config.data.all_sources:
         root, recursive, _ = source.path.partition("/**")
         if config.output.is_relative_to(root if recursive else source.path):
             problems["output"] = f"lies inside {source.path}, so runs would count as new data."

@@ -20,9 +20,10 @@ _LOGGERS = "|".join(("STAGE", *get_args(Tracker)))
 _RECORDS = (
     f"{_LOGGERS}|{'|'.join(OF_RESULT)}|{COPY}"
     "|config|plan|plugins|submission|setup|federation|stock|warnings|ending|delivery"
+    "|mining|mining-fault|queries"
     r"|evaluation-of-(step-\d+|rounds-\d+-(adapter|clients-[^/]+))"
 )
-_LISTED = ("rounds/", "fedit/", "data/tokens/")
+_LISTED = ("rounds/", "fedit/", "mined/", "data/tokens/")
 """Where the folders with a manifest of their own lie."""
 _NAMES = "|".join(
     (
@@ -35,6 +36,7 @@ _NAMES = "|".join(
         r"tensorboard/events\.out\.tfevents\.\d+\.([0-9a-f]{8}|.+\.\d+\.\d+)",
         rf"data/tokens/[0-9a-f]{{32}}(-\d+)?\.lock({leases.FILE})?",
         r"checkpoints/round-\d+-[0-9a-f]{8}/[^/]+/metrics\.jsonl",
+        r"checkpoints/mining-[0-9a-f]{32}/[\w -]+\.pt",
         r"rounds/\d+/round\.json|fedit/adapter_config\.json",
     )
 )
@@ -89,7 +91,7 @@ def _listed(run: RunFolder, names: list[str]) -> Iterator[str]:
 
 def _snapshot(run: RunFolder) -> Iterator[str]:
     plan = run.read("plan", Plan)
-    for file in plan.data.files if plan else []:
+    for file in plan.data.inputs if plan else []:
         # The plan names the place where the series was at the time.
         place = re.search(rf".*/{re.escape(run.path.name)}/(data/source-\d+/.+)", str(file.path))
         copy = run.path / place[1] if place else None

@@ -230,7 +230,7 @@ def _refuse_restart(run: RunFolder, now: Status, plan: Plan | None) -> None:
 
 
 def _inputs_inside(run: RunFolder, plan: Plan) -> Path | None:
-    inputs = [pinned.path for pinned in (plan.model, plan.init_from, *plan.data.files) if pinned]
+    inputs = [pinned.path for pinned in plan.inputs]
     moved = entries(run)
     moved += [entry.resolve() for entry in moved if not entry.is_symlink()]
     inside = (

@@ -169,11 +169,10 @@ def _outcome(run: RunFolder, stage: Stage, place: _Place) -> StageOutcome:
 
 def _done(run: RunFolder, stage: Stage, place: _Place) -> StageOutcome:
     spec, config = table.spec(stage), run.config()
-    lacking = (
-        spec.needs if spec.needs and table.spec(spec.needs).wanted(config, run.plan()) else None
-    )
-    if lacking and (outcome := _done(run, lacking, place)).state != "completed":
-        return outcome
+    for earlier in spec.needs:
+        lacks = table.spec(earlier).is_lacking(run)
+        if lacks and (outcome := _done(run, earlier, place)).state != "completed":
+            return outcome
     if place.job and place.steps and not spec.has_ranks:
         resources = side_jobs.in_the_train_job(config) if place.inline else spec.resources(config)
         return step.carry_out(run, stage, place.job, resources)

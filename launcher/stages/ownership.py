@@ -78,7 +78,7 @@ def source_around(config: Config) -> str | None:
     """The folder or pattern of rows that the run's own files would become part of."""
     run = RunFolder(config.output.resolve())
     own = (run.metrics, run.record_file("plan"), run.adapter / "adapter_config.json")
-    for source in (*config.data.sources("train"), *config.data.sources("eval")):
+    for source in config.data.all_sources:
         path = Path(source.path)
         if path.is_absolute():
             root = next(folder for folder in (path, *path.parents) if folder.exists())

@@ -15,6 +15,7 @@ from launcher.cluster.scripts import JobRequest
 from launcher.config import side_jobs
 from launcher.config.schema import Config
 from launcher.config.side_jobs import SideJob
+from launcher.data import mined
 from launcher.errors import InputError
 from launcher.exporting import report as export_report
 from launcher.merging import report as merge_report
@@ -26,6 +27,8 @@ from launcher.series.folder import Series, rival
 
 if TYPE_CHECKING:
     from launcher.checks.report import CheckReport
+
+BEFORE_TRAINING = ("prepare", "mine")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,8 +44,10 @@ class StageSpec:
     comes before them."""
     resources: Callable[[Config], SideJob] = side_jobs.of_small_job
     """Those of its own job, unless it has ranks."""
-    needs: Stage | None = None
-    """An earlier stage whose output may have been purged since. It is then done again."""
+    needs: tuple[Stage, ...] = ()
+    """Earlier stages whose output may have been purged since. They are then done again."""
+    is_lacking: Callable[[RunFolder], bool] = lambda run: False
+    """Whether a stage that needs it has to do it now."""
     outputs: Callable[[RunFolder], list[Path]] = lambda run: []
     """What it publishes in the run folder. `--restart` sets these aside."""
     damage: Callable[[RunFolder], str | None] = lambda run: None
@@ -76,6 +81,36 @@ def _prepare(run: RunFolder) -> None:
         events.warn(warning)
     if not run.saved_step():
         require_trainable(config, plan, plan.topology or topology.planned(config))
+
+
+def _mine_request(job: JobRequest, config: Config, report: "CheckReport") -> JobRequest:
+    from launcher.mining import needs
+
+    return replace(job, cpus=needs.CPUS, memory=needs.memory(report.plan))
+
+
+def _lacks_mined_rows(run: RunFolder) -> bool:
+    if not (config := run.config()).task.mining:
+        return False
+    from launcher.mining.stage import is_done
+
+    return not is_done(run, config, run.plan())
+
+
+def _is_mined(run: RunFolder, config: Config) -> bool:
+    """Were the data new, training would find the rows lacking, and mine them itself."""
+    is_the_same = completed(run, "mine") and run.config().task == config.task
+    return _is_trained(run, config) or (is_the_same and not _lacks_mined_rows(run))
+
+
+def _mine(run: RunFolder) -> None:
+    from launcher.mining.stage import mine
+
+    mine(run)
+
+
+def _mined(run: RunFolder) -> list[Path]:
+    return [run.mined] * mined.is_folder(run)
 
 
 def _train_request(job: JobRequest, config: Config, report: "CheckReport") -> JobRequest:
@@ -191,6 +226,19 @@ STAGES = [
         request=lambda job, *_: replace(job, cpus=8, memory=8 * 2**30),
         is_done=_is_trained,  # A trained run needs no tokens, even if their cache is gone.
         work=_prepare,
+        is_lacking=lambda run: _lacks_tokens(run.config(), run.plan()),
+        listed_when_done=False,
+    ),
+    StageSpec(
+        name="mine",
+        wanted=lambda config, _: bool(config.task.mining),
+        request=_mine_request,
+        is_done=_is_mined,
+        work=_mine,
+        resources=side_jobs.of_mining,
+        needs=("prepare",),
+        is_lacking=_lacks_mined_rows,
+        outputs=_mined,
         listed_when_done=False,
     ),
     StageSpec(
@@ -199,7 +247,7 @@ STAGES = [
         request=_train_request,
         is_done=_is_trained,
         work=_check_data,
-        needs="prepare",
+        needs=BEFORE_TRAINING,
         outputs=lambda run: [run.result],
         damage=_result_damage,
         has_ranks=True,

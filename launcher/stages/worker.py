@@ -8,6 +8,7 @@ from pathlib import Path
 from launcher import events
 from launcher.cluster.topology import idle_gpus
 from launcher.config.schema import Config, TrainConfig
+from launcher.data import mined
 from launcher.data.batches import with_steps_to_choose_from
 from launcher.data.cache import Prepared
 from launcher.distributed.control import Control
@@ -19,6 +20,7 @@ from launcher.runs import card, length, warnings
 from launcher.runs.delivery import Delivery
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Plan
+from launcher.runs.queries import QueryRecorder
 from launcher.stages.replacement import deliver
 from launcher.training.adapter import WEIGHTS
 from launcher.training.assembly import build
@@ -49,13 +51,16 @@ def _train(
     run: RunFolder, config: Config, world: World, control: Control, callbacks: Callbacks | None
 ) -> bool:
     plan = run.plan()
-    data = Prepared(plan.data.cache)
+    data = Prepared(mined.tokens(run, config, plan))
     loop = build(run, config, plan, data, world, control)
     every_row = range(len(data.train)) if config.federated else None
     replace(loop, world=world).start(_start_file(run, config, plan), every_row)
     if config.federated:
         return federate(run, data, loop, world, partial(deliver, run, None))
     loop.callbacks = callbacks
+    if data.eval and (metric := config.task.query_metric):
+        numbers = data.eval.numbers(range(len(data.eval))).tolist()
+        loop.on_queries = QueryRecorder(run, metric, data.folder, numbers)
     if plan.defaults > 1:  # A run of the first release stays as it began.
         loop.train = with_steps_to_choose_from(config.train, loop.steps)
     loop.rules = on_main(world, lambda: StopRules.read(run, config.train.early_stopping))

@@ -96,7 +96,7 @@ def task_of(data: PinnedData, retriever: str | None) -> str:
     others = [name for name in first if fold(name) != "answer"]
     has_negative = columns.find(others, {"neg": ("neg", "negative", "negatives", "negative_1")}, {})
     if retrieval.is_header(first if has_negative else others, {}):
-        return "embedding"
+        return "reranker" if retrieval.has_labels(first) else "embedding"
     return "sft"
 
 

@@ -84,7 +84,7 @@ def _refuse_restart(folder: SweepFolder, report: "SweepReport | None") -> None:
     if is_under_way(folder) or any(status(run, strict=True).active for run in runs):
         raise InputError(f"{folder.path} is under way. Cancel it before --restart.")
     for plan in (one.plan for one in report.reports) if report else ():
-        for pinned in filter(None, (plan.model, plan.init_from, *plan.data.files)):
+        for pinned in plan.inputs:
             if pinned.path.resolve().is_relative_to(folder.trials.resolve()):
                 raise InputError(
                     f"{pinned.path} is part of the sweep that --restart sets aside. Copy it out."

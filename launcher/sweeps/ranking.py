@@ -13,6 +13,7 @@ from launcher.config.federated import directions
 from launcher.config.schema import Config
 from launcher.data.cache import Prepared
 from launcher.errors import InputError, did_you_mean
+from launcher.experiments.comparable import pool
 from launcher.runs.sweep import SweepRecord
 from launcher.sweeps.loading import LoadedSweep
 
@@ -101,6 +102,7 @@ def _difference(
         digest(report.plan.data.cache) if exact else _held_out_settings(config, report)
         for config, report in pairs
     ]
+    aspects["has the trials search different passages"] = [pool(c, r.plan) for c, r in pairs]
     for cause, values in aspects.items():
         if any(value != values[0] for value in values):
             return _to_blame(sweep, values), cause
@@ -113,7 +115,7 @@ def _loss(config: Config, report: CheckReport) -> object:
         config.model.quantize,
         *(m and m.fingerprint for m in (plan.model, plan.init_from)),
     ]
-    return task.model_dump(exclude=set(task.model_options)), task.has_reference_model and reference
+    return task.type, task.loss_options, task.has_reference_model and reference
 
 
 def _held_out_digest(folder: Path) -> str:

@@ -12,6 +12,7 @@ from launcher.sweeps import scores
 from launcher.sweeps.decision import decide
 
 _TRAINING = ("prepare", "train")
+"""A trial that mines does so as a part of `train`, which needs it."""
 
 
 def next_round(sweep: SweepFolder) -> list[RunFolder]:
@@ -65,7 +66,7 @@ def stages_left(run: RunFolder, won: bool) -> list[Stage]:
 def never_given(winner: RunFolder) -> list[Stage]:
     """Its later stages that no job or process has been made responsible for."""
     config, plan, listed = winner.config(), winner.plan(), winner.submission().stages
-    later = (one for one in table.STAGES if one.name not in (*_TRAINING, *listed))
+    later = (one for one in table.STAGES if one.name not in (*_TRAINING, "mine", *listed))
     wanted = (one.name for one in later if one.wanted(config, plan))
     return [stage for stage in wanted if not table.completed(winner, stage)]
 

@@ -31,7 +31,7 @@ class EmbeddingSpec(RetrievalSpec):
     metrics = dict.fromkeys(["recall@1", "recall@10", "recall@100", "mrr", "ndcg@10"], True)
     learning_rates = (1e-4, 2e-5)
     model_options = RetrievalSpec.model_options | {"pooling", "normalize"}
-    in_batch_negatives = reads_sentence_modules = True
+    reads_sentence_modules = True
 
     @property
     def sequences_per_example(self) -> int:
@@ -50,7 +50,7 @@ class EmbeddingSpec(RetrievalSpec):
         yield from super().conflicts(config)
 
     def row_problem(self, config: "Config", row: Any) -> str | None:
-        if row.negatives or config.train.batch_size > 1:
+        if row.negatives or config.train.batch_size > 1 or self.mine:
             return None
         return (
             "the row has no negative, and with train.batch_size 1 no other row gives it one, so it "

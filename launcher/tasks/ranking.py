@@ -30,18 +30,33 @@ def ranks(positives: Tensor, negatives: Tensor) -> list[int]:
     return [1 + n + count for n, count in enumerate(ahead.tolist())]
 
 
-def scored(
-    joined: Joined, losses: Tensor, ranks: Sequence[Sequence[int]], names: Iterable[str]
-) -> dict[str, Tensor]:
-    """Each example's part, from the loss of each query and the ranks of its positives."""
-    figures = {"loss": losses.cpu().double()}
-    for name in names:
-        figures[name] = torch.tensor([_metric(name, own) for own in ranks], dtype=torch.float64)
-    weights = torch.tensor(joined.weights)
-    return {name: values[joined.places] * weights for name, values in figures.items()}
+def of_queries(ranks: Sequence[Sequence[float]], names: Iterable[str]) -> dict[str, Tensor]:
+    """From the ranks of each one's positives. A query without any has NaN."""
+    return {
+        name: torch.tensor(
+            [_metric(name, own) if own else math.nan for own in ranks], dtype=torch.float64
+        )
+        for name in names
+    }
 
 
-def _metric(name: str, ranks: Sequence[int]) -> float:
+def parts(joined: Joined, figures: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Each example's part of the queries' figures. A metric is the mean of those that have it."""
+    weights, found = torch.tensor(joined.weights), {}
+    for name, values in figures.items():
+        own = values.cpu().double()[joined.places]
+        counted = weights * (~own.isnan() if name != "loss" else 1)
+        if total := int(counted.sum()):
+            found[name] = own.masked_fill(counted == 0, 0) * (int(weights.sum()) / total)
+    return found
+
+
+def by_query(joined: Joined, values: Tensor) -> list[float | None]:
+    own = zip(values[joined.places].tolist(), joined.weights, strict=True)
+    return [value if weight and not math.isnan(value) else None for value, weight in own]
+
+
+def _metric(name: str, ranks: Sequence[float]) -> float:
     if name == "mrr":
         return 1 / ranks[0]
     kind, cut = name.split("@")
@@ -51,5 +66,5 @@ def _metric(name: str, ranks: Sequence[int]) -> float:
     return _gain(found) / _gain(range(1, min(len(ranks), int(cut)) + 1))
 
 
-def _gain(ranks: Iterable[int]) -> float:
+def _gain(ranks: Iterable[float]) -> float:
     return sum(1 / math.log2(rank + 1) for rank in ranks)

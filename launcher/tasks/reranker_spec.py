@@ -16,7 +16,7 @@ class RerankerSpec(RetrievalSpec):
     predictor = "launcher.inference.search:ScorePredictor"
     metrics = dict.fromkeys(["mrr", "ndcg@10"], True)
     model_options = RetrievalSpec.model_options | {"question"}
-    in_batch_negatives = False
+    reranks = True
 
     @property
     def sequences_per_example(self) -> int:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from pydantic import PositiveInt
 
 from launcher.config.fields import Conflict
+from launcher.config.mining import TEACHER, MineConfig, MineOrSwitch
 from launcher.config.task import TaskSpec
 from launcher.errors import InputError
 
@@ -19,6 +20,8 @@ class RetrievalSpec(TaskSpec):
     negatives."""
     distill: bool = False
     """Also learn from the rows' `pos_scores` and `neg_scores`."""
+    mine: MineOrSwitch = None
+    """`true`, or a mapping of options, adds hard negatives to the rows before training."""
     query_instruction: str | None = None
     """The text that is put directly before each query. The default is the model's own."""
     passage_instruction: str | None = None
@@ -33,22 +36,26 @@ class RetrievalSpec(TaskSpec):
     refused_data_keys: ClassVar[Mapping[str, str]] = dict.fromkeys(
         ("template", "system_prompt"), "Set task.query_instruction for text before a query."
     )
-    takes_encoder_models = truncates = True
-    in_batch_negatives: ClassVar[bool]
-    """Whether the passages of a step's other rows are a query's negatives too."""
+    takes_encoder_models = truncates = takes_corpus = True
+    query_metric: ClassVar[str] = "ndcg@10"
+
+    @property
+    def mining(self) -> MineConfig | None:
+        return self.mine
 
     def parse_row(self, config: "Config", file: Any, value: Any, ledger: Any) -> Any:
         from launcher.data import retrieval
 
-        row = retrieval.parse(value, file.columns, ledger)
-        if not self.in_batch_negatives:
-            retrieval.require_negative(row, f"a {self.name}")
-        elif not row.negatives and retrieval.stands_alone(file.path):
-            retrieval.require_negative(row, "a file named no_in_batch_neg")
-        if self.distill:
-            retrieval.require_scores(row)
-        else:
+        row = retrieval.parse(value, file.columns, ledger, self.reranks)
+        is_alone = not row.negatives and retrieval.stands_alone(file.path)
+        if type(row) is retrieval.Query and (is_alone or (self.reranks and not self.mine)):
+            retrieval.require_negative(row, is_alone)
+        if self.distill and isinstance(row, retrieval.Labelled):
+            raise retrieval.UnknownColumns('task.distill needs rows with "pos", and no label.')
+        if not self.distill:
             retrieval.leave_scores(value, file.columns, ledger)
+        elif not (self.mine and self.mine.teacher):
+            retrieval.require_scores(row)
         return row
 
     def cache_key(self, config: "Config", model: Any, data: Any) -> list[Any]:
@@ -59,14 +66,37 @@ class RetrievalSpec(TaskSpec):
         return [self.model_dump(exclude={"temperature"}), model.fingerprint, alone]
 
     def conflicts(self, config: "Config") -> Iterator[Conflict]:
-        if self.group_size == 1 and (config.train.batch_size == 1 or not self.in_batch_negatives):
+        if self.group_size == 1 and (config.train.batch_size == 1 or self.reranks):
             yield ("task.group_size",), "1 leaves a query no negative, so nothing would be learnt."
+        if self.mine:
+            yield from self._mining_conflicts(config, self.mine)
+        elif config.data.corpus and self.reranks:
+            yield ("data.corpus",), "a reranker needs a retriever for it. Set task.mine.model."
+        elif config.data.corpus and not (config.holds_out or config.federated):
+            yield ("data.corpus",), "nothing would search it. Give data.eval or data.eval_size."
+
+    def _mining_conflicts(self, config: "Config", mine: MineConfig) -> Iterator[Conflict]:
+        if config.federated:
+            yield ("task.mine", "federated"), "would hand the clients each other's passages."
+        if config.long_rows != "truncate":
+            yield ("data.long_rows", "task.mine"), "must be truncate, as mined texts may be long."
+        if self.distill and mine.negatives and not mine.teacher:
+            yield ("task.distill", "task.mine"), f"needs scores for the negatives. Set {TEACHER}."
+        if mine.teacher and not self.distill:
+            yield (TEACHER, "task.distill"), "is only learnt from with task.distill: true."
+        if self.distill and self.reranks and not mine.teacher and not mine.negatives:
+            yield ("task.distill", "task.mine"), f"needs the candidates' scores. Set {TEACHER}."
+        if not (mine.negatives or mine.teacher or self.reranks):
+            yield ("task.mine.negatives",), "0 leaves nothing to mine. Leave task.mine out."
 
     def check_batches(self, config: "Config", batches: Iterable[Any]) -> None:
         """An odd step without a negative, such as an epoch's last, is harmless."""
         from launcher.data.queries import Row, has_negative
 
-        tried, without = 0, []
+        if self.mine and self.mine.negatives:
+            return
+        tried, without, labels = 0, [], set[int]()
+        plain = False
         for examples, indices, step in batches:
             rows = [Row.of(examples, index) for index in indices]
             drawn = [
@@ -74,7 +104,14 @@ class RetrievalSpec(TaskSpec):
                 for row, index in zip(rows, indices, strict=True)
             ]
             tried += 1
+            labels |= {one.role for group in drawn for one in group if one.is_labelled}
+            plain |= not all(row.is_labelled for row in rows)
             without += [examples.origin(indices[0])] * (not has_negative(rows, drawn))
+        if len(labels) == 1 and not plain:
+            raise InputError(
+                "data.train: all the labels that were tried are the same, so they teach nothing. "
+                "Add rows with the other label. If all are 1, task.mine finds negatives."
+            )
         if 2 * len(without) > tried:
             shuffle = "" if config.data.shuffle else " set data.shuffle: true,"
             raise InputError(

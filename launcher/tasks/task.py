@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from launcher.artifacts.pinned import PinnedModel
 from launcher.config.schema import Config
-from launcher.data.cache import Examples, Prepared
+from launcher.data.cache import Corpus, Examples, Prepared
 from launcher.distributed.world import World
 from launcher.runs.batching import Batching, Mode
 
@@ -69,6 +69,10 @@ class EvaluationWork:
     """From one row of output for every sample: each example's part of `loss` and other metrics."""
     weights: Sequence[int]
     """Each example's part of what the sums of those are divided by."""
+    search: Callable[[Tensor, Callable[[Samples], Tensor]], None] | None = None
+    """It comes before `score`, with the same outputs and a way to get those of further samples."""
+    by_query: Callable[[], Sequence[float | None]] | None = None
+    """After `score`: the task's `query_metric` of each example that stands for its query."""
 
 
 def batching_warnings(batching: Batching) -> list[str]:
@@ -93,6 +97,10 @@ class Task(Protocol):
         world: World,
     ) -> None:
         """Note what the untrained model says of the `needed` examples. `file` outlives a job."""
+        return None
+
+    def search_in(self, corpus: Corpus | None) -> None:
+        """Later evaluations search this one, and not that of the data which it was built with."""
         return None
 
     def count(self, examples: Examples, indices: Sequence[int]) -> int:

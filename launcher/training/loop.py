@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -59,6 +59,8 @@ class Loop:
     proximal: ProximalTerm | None = None
     callbacks: Callbacks | None = None
     rules: StopRules | None = None
+    on_queries: Callable[[int, Sequence[float | None]], None] | None = None
+    """Rank 0 gives it each evaluation's step, and its figures by query."""
     stopping: bool = False
     """Whether the ranks have agreed to stop."""
     save_due: bool = False
@@ -230,8 +232,12 @@ class Loop:
         self.task.module.eval()
         evaluation = self.task.evaluation(examples)
         outputs = self.passes.outputs(evaluation.samples, self._stop_requested)
+        if evaluation.search:
+            evaluation.search(outputs, partial(self.passes.outputs, stopping=self._stop_requested))
         parts = {name: values.tolist() for name, values in evaluation.score(outputs).items()}
         self._total(parts["loss"], examples, list(range(len(examples))), "evaluation", step)
+        if self.on_queries and evaluation.by_query:
+            on_main(self.world, partial(self.on_queries, step, evaluation.by_query()))
         return parts, list(evaluation.weights)
 
     def _stop_requested(self) -> bool:

@@ -10,7 +10,7 @@ from launcher import atomic, events
 from launcher.distributed.main_rank import room_needed
 from launcher.distributed.world import World
 from launcher.events import Evaluated, Event, Listener, Step
-from launcher.runs.metrics import read
+from launcher.runs.metrics import in_words, read
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class MetricsPrinter:
             figures += [f"{event.tokens_per_second:.0f} tokens/s"]
             figures += [] if event.mfu is None else [f"MFU {event.mfu:.0%}"]
         elif isinstance(event, Evaluated):
-            figures = [f"{name} {value:.4f}" for name, value in event.metrics.items()]
+            figures = [f"{name} {in_words(name, value)}" for name, value in event.metrics.items()]
         else:
             return
         parts = [time.strftime("%F %T"), f"step {event.step}/{self.steps}", *figures, self.label]

@@ -28,7 +28,8 @@ def known_tokenizer():
 def trained(folder, tokenizer, architecture, sizes=(), overrides=(), **sections):
     from transformers import AutoTokenizer
 
-    sizes = {"vocab_size": 49152, "hidden_size": 64, "head_dim": 16, **dict(sizes)}
+    sizes = {"vocab_size": 49152, "hidden_size": 64, **dict(sizes)}
+    sizes |= {"head_dim": 16} if architecture != "falcon" else {}  # Its config derives that.
     base = tiny.model(folder / "base", architecture, **sizes)
     AutoTokenizer.from_pretrained(tokenizer).save_pretrained(base)
     run = new_run(folder, base, steps=12, adapter={"use_rslora": True}, **sections)
@@ -46,7 +47,7 @@ def exported(run, *settings):
     [
         ("qwen3", {}),
         ("granite", {}),
-        ("falcon", {"head_dim": None}),
+        ("falcon", {}),
         ("lfm2", {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
     ],
 )

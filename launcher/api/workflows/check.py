@@ -29,7 +29,7 @@ def public(report: "CheckReport") -> dict[str, Any]:
         "targets": targets and targets.model_dump(include={"adapted", "experts", "left_out"}),
         **data.public(),
         "files": [
-            f.model_dump(mode="json", include={"path", "side", "rows"}) for f in pinned.files
+            f.model_dump(mode="json", include={"path", "side", "rows"}) for f in pinned.inputs
         ],
         "files_left_out": pinned.left_out,
         "steps": report.steps,

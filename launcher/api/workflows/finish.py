@@ -13,6 +13,7 @@ from launcher.runs.folder import RunFolder
 from launcher.series.folder import run_at
 from launcher.stages.extension import require_own_length
 from launcher.stages.status import Status, status
+from launcher.stages.table import BEFORE_TRAINING
 
 
 def finish(path: Path, overrides: Sequence[Override], reporter: Reporter) -> Submitted:
@@ -26,7 +27,7 @@ def finish(path: Path, overrides: Sequence[Override], reporter: Reporter) -> Sub
         )
     with locks.submitting(run):
         now = status(run, strict=True)
-        trains = now.stage in ("prepare", "train") and now.state != "completed"
+        trains = now.stage in (*BEFORE_TRAINING, "train") and now.state != "completed"
         if asks := trains and not length.is_finishing(run):
             length.request_finish(run, _trained_steps(run, now))
     if now.active or now.state == "completed":

@@ -16,7 +16,7 @@ from launcher.config.sweep import SweepConfig
 from launcher.errors import InputError
 from launcher.runs.records import Stage
 from launcher.runs.sweep import SweepFolder
-from launcher.stages import requests
+from launcher.stages import requests, table
 
 if TYPE_CHECKING:
     from launcher.checks.report import CheckReport
@@ -150,7 +150,7 @@ class Planner:
 
     @property
     def _later(self) -> list[Stage]:
-        wanted = (stage for stage in self._stages if stage not in ("prepare", "train"))
+        wanted = (stage for stage in self._stages if stage not in (*table.BEFORE_TRAINING, "train"))
         return [] if self.settings.metric == "none" else sorted(wanted, key=requests.place)
 
     @property

@@ -1,0 +1,1 @@
+"""The mine stage: hard negatives for the training rows, and candidates for a reranker's scores."""
