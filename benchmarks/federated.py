@@ -1,6 +1,6 @@
 """Federated runs on CPUs: the aggregations side by side, and memory by the number of clients.
 
-python -m benchmarks.federated quality DOLLY.jsonl [--aggregation NAME]...
+python -m benchmarks.federated quality DOLLY.jsonl [--aggregation NAME]... [--figures FOLDER]
 python -m benchmarks.federated memory [--aggregation NAME]...
 """
 
@@ -22,8 +22,10 @@ TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{{ m['content'] }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-TRAINED, HELD_OUT = 3, 2
-"""Rows of each category."""
+CATEGORIES = ("brainstorming", "classification", "general_qa", "open_qa")
+ROWS, HELD_OUT = 14, 3
+"""Of each category: in all, and held out both by its client and for the global score."""
+AGGREGATIONS = ["fedavg", "fedavgm", "fedadam", "ffa", "svd", "centralized", "local"]
 TOLERANCE = 0.1
 
 
@@ -40,44 +42,36 @@ def partition(rows: list[dict[str, str]], folder: Path, *options: str) -> str:
     return str(folder)
 
 
-def submit(folder: Path, config: dict[str, Any]) -> tuple[list[dict[str, Any]], int]:
-    """The rounds, and the peak of resident memory in a rank."""
-    folder.mkdir()
+def configured(folder: Path, config: dict[str, Any]) -> Path:
+    folder.mkdir(exist_ok=True)
     (folder / "template.jinja").write_text(TEMPLATE)
     config["data"] |= {"template": "template.jinja", "cache": "cache"}
     (folder / "run.yaml").write_text(json.dumps({"output": "run"} | config))
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    peak = turns.launcher(folder / "run.yaml", folder / "run").finish()
-    status = subprocess.check_output([*LAUNCHER, "status", folder / "run", "--json"])
-    return json.loads(status)["rounds"], peak
+    return folder / "run.yaml"
 
 
-def quality(folder: Path, dolly: Path, aggregations: list[str]) -> bool:
+def quality(folder: Path, dolly: Path, aggregations: list[str], figures: Path) -> None:
     by_category = defaultdict(list)
     rows = map(json.loads, dolly.read_bytes().splitlines())
     for row in sorted(rows, key=lambda row: len("".join(row.values()))):
         if len(row["response"]) >= 30:
             by_category[row["category"]].append(row)
-    shortest = [own[: TRAINED + HELD_OUT] for own in by_category.values()]
-    options = (f"--clients={len(shortest)}", "--by=shards", "--shards=1")
-    clients = partition([row for own in shortest for row in own[::2]], folder / "clients", *options)
-    held_out = write_rows(folder / "held_out.jsonl", [r for own in shortest for r in own[1::2]])
-    fell = []
-    for name in aggregations:
-        config = {
-            "model": {"name": MODEL},
-            "data": {"train": clients, "eval": held_out},
-            "adapter": {"r": 8, "lora_alpha": 16},
-            "train": {"batch_size": 2, "learning_rate": 1e-3, "schedule": "constant"},
-            "federated": {"rounds": 3, "aggregation": name},
-        }
-        rounds, _ = submit(folder / name, config)
-        losses = [one["eval_loss"] for one in rounds]
-        errors = [one["aggregation_error"] for one in rounds[1:]]
-        print(f"{name:<8}held-out loss", *(f"{loss:.4f}" for loss in losses), end="  ")
-        print("aggregation error", *(f"{error:.1%}" for error in errors), flush=True)
-        fell.append(losses == sorted(set(losses), reverse=True))
-    return all(fell)
+    shortest = [row for name in CATEGORIES for row in by_category[name][:ROWS]]
+    options = "--by=column", f"--test-per-category={HELD_OUT}"
+    config = {
+        "model": {"name": MODEL},
+        "data": {"train": partition(shortest, folder / "clients", *options)},
+        "adapter": {"r": 8, "lora_alpha": 16},
+        "train": {"batch_size": 4, "learning_rate": 5e-4},
+        "federated": {"rounds": 4, "schedule": "constant", "local_eval_size": HELD_OUT},
+        "sweep": {"grid": {"federated.aggregation": aggregations, "train.seed": [0, 1]}},
+    }
+    config["federated"] |= {"local_keep_best": False, "score_clients_every": 0}
+    subprocess.run([*LAUNCHER, "submit", configured(folder, config)], check=True)
+    subprocess.run([*LAUNCHER, "compare", folder / "run"], check=True)
+    page = f"--output={figures}.html"
+    subprocess.run([*LAUNCHER, "report", folder / "run", page, "--figures", figures], check=True)
 
 
 def memory(folder: Path, aggregations: list[str]) -> bool:
@@ -105,7 +99,8 @@ def memory(folder: Path, aggregations: list[str]) -> bool:
                 "data": {"train": data},
                 "federated": {"rounds": 1, "aggregation": name},
             }
-            peaks.append(submit(folder / f"{name}-{count}", config)[1])
+            file = configured(folder / f"{name}-{count}", config)
+            peaks.append(turns.launcher(file, file.with_name("run")).finish())
         ratios.append(peaks[1] / peaks[0])
         few, many = (peak >> 20 for peak in peaks)
         print(f"{name:<8}10 clients {few} MiB  100 clients {many} MiB  ratio {ratios[-1]:.3f}")
@@ -116,15 +111,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["quality", "memory"])
     parser.add_argument("dolly", type=Path, nargs="?", help="databricks-dolly-15k, as JSON Lines")
-    parser.add_argument("--aggregation", action="append", choices=["fedavg", "ffa", "svd"])
+    parser.add_argument("--aggregation", action="append", choices=[*AGGREGATIONS, "fedyogi"])
+    parser.add_argument("--figures", type=Path, default=Path("federated-figures"))
     options = parser.parse_args()
     if options.what == "quality" and not options.dolly:
         parser.error("quality needs the data's path")
-    aggregations = options.aggregation or ["fedavg", "ffa", "svd"]
     with tempfile.TemporaryDirectory() as name:
         if options.what == "quality":
-            sys.exit(not quality(Path(name), options.dolly, aggregations))
-        sys.exit(not memory(Path(name), aggregations))
+            quality(Path(name), options.dolly, options.aggregation or AGGREGATIONS, options.figures)
+        else:
+            sys.exit(not memory(Path(name), options.aggregation or ["fedavg", "ffa", "svd"]))
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from launcher.data.retrieval import Labelled, Query
 from launcher.errors import InputError, RunError
 from launcher.inference.search import Retriever, Teacher
 from launcher.mining import needs, rows
-from launcher.mining.rows import Asked, MinedRow
+from launcher.mining.rows import MinedQuery, MinedRow
 from launcher.mining.stage import FAULT
 from launcher.privacy import Readers
 from launcher.runs import faults, warnings
@@ -28,18 +28,18 @@ from launcher.runs.plan import Plan, Topology
 if TYPE_CHECKING:
     import torch
 
-    from launcher.mining.progress import Progress
+    from launcher.mining.progress import MiningProgress
 
 
 def mine(run: RunFolder, device: "torch.device") -> None:
-    from launcher.mining.progress import Progress
+    from launcher.mining.progress import MiningProgress
     from launcher.mining.search import search
 
     config, plan = run.config(), run.plan()
     settings, data, fingerprint = config.task.mining, plan.data, needs.fingerprint(config, plan)
     assert settings
     sources.verify(data)
-    progress = Progress.of(run, fingerprint, [file.path for file in data.inputs])
+    progress = MiningProgress.of(run, fingerprint, [file.path for file in data.inputs])
     found, queries = rows.read(config, data)
     size = 0
     if queries:
@@ -78,7 +78,7 @@ def _with_negatives(config: Config, found: list[MinedRow]) -> list[MinedRow]:
     return kept
 
 
-def _add_scores(found: list[MinedRow], teacher: Teacher, progress: "Progress") -> None:
+def _add_scores(found: list[MinedRow], teacher: Teacher, progress: "MiningProgress") -> None:
     def pairs(some: Sequence[Query]) -> "torch.Tensor":
         return teacher.scores([(r.text, [p.text for p in r.positives + r.negatives]) for r in some])
 
@@ -91,7 +91,7 @@ def _add_scores(found: list[MinedRow], teacher: Teacher, progress: "Progress") -
             side[:] = [passage._replace(score=next(scores)) for passage in side]
 
 
-def _summary(queries: list[Asked], size: int, wanted: int) -> str:
+def _summary(queries: list[MinedQuery], size: int, wanted: int) -> str:
     counts = [len(one.found) for one in queries if not one.is_held_out]
     if short := sum(count < wanted for count in counts):
         events.warn(

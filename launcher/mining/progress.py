@@ -21,12 +21,12 @@ Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
-class Progress:
+class MiningProgress:
     folder: Path
     readers: Readers
 
     @classmethod
-    def of(cls, run: RunFolder, fingerprint: str, data: Sequence[Path]) -> "Progress":
+    def of(cls, run: RunFolder, fingerprint: str, data: Sequence[Path]) -> "MiningProgress":
         folder = run.checkpoints / f"mining-{fingerprint}"
         for other in set(run.checkpoints.glob("mining-" + "[0-9a-f]" * 32)) - {folder}:
             shutil.rmtree(other, ignore_errors=True)

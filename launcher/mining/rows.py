@@ -26,7 +26,7 @@ def key(text: str) -> int:
 
 
 @dataclass
-class Asked:
+class MinedQuery:
     """A query of one split, which may have several rows."""
 
     row: Query
@@ -45,18 +45,18 @@ class MinedRow:
     row: Query
     file: int
     is_held_out: bool
-    asked: Asked | None
+    asked: MinedQuery | None
     """None for a row that stays as it is."""
     ids: list[str | None] = field(default_factory=list)
     ranks: list[int | None] | None = None
     """Of its positives among the retriever's candidates."""
 
 
-def read(config: Config, data: PinnedData) -> tuple[list[MinedRow], list[Asked]]:
+def read(config: Config, data: PinnedData) -> tuple[list[MinedRow], list[MinedQuery]]:
     """With the queries to search for."""
     held_out = Prepared(data.cache).eval if config.data.eval_size else None
     prompts = set(held_out.rows["prompt"].tolist() if held_out else ())
-    found, queries = [], dict[object, Asked]()
+    found, queries = [], dict[object, MinedQuery]()
     positives: dict[int, dict[int, str]] = {}
     for number, file in enumerate(data.files):
         reader, stands_alone = Reader(config, file), retrieval.stands_alone(file.path)
@@ -68,7 +68,7 @@ def read(config: Config, data: PinnedData) -> tuple[list[MinedRow], list[Asked]]
             asked = None
             if not stands_alone and (config.task.reranks or not is_held_out):
                 name = is_held_out, row.instruction, row.text
-                asked = queries.setdefault(name, Asked(row, is_held_out, known))
+                asked = queries.setdefault(name, MinedQuery(row, is_held_out, known))
                 asked.negatives |= {key(one.text): one.text for one in row.negatives}
             found.append(MinedRow(row, number, is_held_out, asked))
     return found, [one for one in queries.values() if one.positives]

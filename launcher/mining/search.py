@@ -18,8 +18,8 @@ from launcher.config.mining import MineConfig
 from launcher.data import corpus
 from launcher.inference.search import Retriever
 from launcher.mining import progress as kept
-from launcher.mining.progress import Progress
-from launcher.mining.rows import Asked, key
+from launcher.mining.progress import MiningProgress
+from launcher.mining.rows import MinedQuery, key
 from launcher.runs.plan import PinnedFile
 
 SECONDS_BETWEEN_SAVES = 60
@@ -38,7 +38,7 @@ class _Pool:
     """For each passage of the corpus, whether it is no copy of an earlier or an own one."""
 
     @classmethod
-    def of(cls, queries: list[Asked], files: list[PinnedFile]) -> "_Pool":
+    def of(cls, queries: list[MinedQuery], files: list[PinnedFile]) -> "_Pool":
         own: dict[int, str] = {}
         for asked in queries:
             own |= asked.positives | asked.negatives
@@ -79,12 +79,12 @@ class _Best:
 
 
 def search(
-    queries: list[Asked],
+    queries: list[MinedQuery],
     files: list[PinnedFile],
     retriever: Retriever,
     settings: MineConfig,
     seed: int,
-    progress: Progress,
+    progress: MiningProgress,
 ) -> int:
     """Fill each query's `found`. Returns the number of passages."""
     pool, device = _Pool.of(queries, files), retriever.device
@@ -120,7 +120,11 @@ def search(
 
 
 def _limits(
-    queries: list[Asked], vectors: Tensor, own: Tensor, places: dict[int, int], margin: float | None
+    queries: list[MinedQuery],
+    vectors: Tensor,
+    own: Tensor,
+    places: dict[int, int],
+    margin: float | None,
 ) -> Tensor:
     """The highest score that each query's passages may have."""
     limits = torch.full((len(queries),), math.inf)
@@ -133,7 +137,7 @@ def _limits(
 
 def _search_own(
     best: _Best,
-    queries: list[Asked],
+    queries: list[MinedQuery],
     own: Tensor,
     places: dict[int, int],
     in_corpus: dict[int, str | None] | None,
@@ -164,7 +168,7 @@ def _search_own(
 
 
 def _chosen(
-    asked: Asked, numbers: np.ndarray, settings: MineConfig, last: int, seed: int
+    asked: MinedQuery, numbers: np.ndarray, settings: MineConfig, last: int, seed: int
 ) -> list[int]:
     numbers = numbers[numbers >= 0]
     if asked.is_held_out:
@@ -177,7 +181,7 @@ def _chosen(
 
 
 def _fill(
-    queries: list[Asked], chosen: list[list[int]], pool: _Pool, files: list[PinnedFile]
+    queries: list[MinedQuery], chosen: list[list[int]], pool: _Pool, files: list[PinnedFile]
 ) -> None:
     texts = dict(enumerate((text, pool.ids.get(name)) for name, text in pool.own.items()))
     wanted = {number for own in chosen for number in own}

@@ -85,9 +85,9 @@ def drawn(monkeypatch):
     """The axes of each chart, by its title."""
     found, draw = {}, effects.drawn
 
-    def note(title, axes):
+    def note(title, axes, *table):
         found[title] = axes
-        return draw(title, axes)
+        return draw(title, axes, *table)
 
     for module in (effects, overlays):
         monkeypatch.setattr(module, "drawn", note)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from launcher.data.cache import Prepared
+from launcher.data.cache import Part, Prepared
 from launcher.data.queries import Row
 from launcher.tasks.embedding import Embedding
 from tests import tiny
@@ -47,7 +47,8 @@ def test_classification_rows_have_only_their_own_negatives(llama, tmp_path):
 
 
 def test_each_step_draws_its_own_group_from_all_of_a_rows_passages():
-    row = Row(None, ["p1", "p2"], ["n1", "n2", "n3", "n4"], set())
+    passages = [Part((), (), text=number) for number in range(6)]
+    row = Row(None, passages[:2], passages[2:], set())
     groups = [row.drawn(3, 0, step, 5) for step in range(400)]
     assert all(g[0] in row.positives and len({*g[1:]} & {*row.negatives}) == 2 for g in groups)
     drawn = Counter(passage for group in groups for passage in group)

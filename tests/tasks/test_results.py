@@ -9,7 +9,6 @@ import torch
 from sklearn.metrics import ndcg_score
 from transformers import AutoModelForSequenceClassification
 
-from launcher.data.queries import Joined
 from launcher.merging.stage import merge_run
 from launcher.tasks import ranking
 from tests.matrix import slow_except
@@ -116,5 +115,5 @@ def test_a_bi_encoder_trains_and_merges_new_tokens(tmp_path):
 
 def test_a_model_that_scores_all_alike_is_ranked_last():
     ranks = ranking.ranks(torch.zeros(2), torch.zeros(10))
-    figures = ranking.scored(Joined([], [0], [1]), torch.zeros(1), [ranks], ["mrr", "ndcg@10"])
+    figures = ranking.of_queries([ranks], ["mrr", "ndcg@10"])
     assert (figures["mrr"].item(), figures["ndcg@10"].item()) == (1 / 11, 0)
