@@ -78,9 +78,9 @@ def model(folder, architecture="llama", **settings):
         "eos_token_id": 2,
         "initializer_range": 0.1,
     }
-    config = AutoConfig.for_model(
-        architecture, **common | ARCHITECTURES.get(architecture, _DECODER) | settings
-    )
+    settings = common | ARCHITECTURES.get(architecture, _DECODER) | settings
+    given = {key: value for key, value in settings.items() if value is not ...}
+    config = AutoConfig.for_model(architecture, **given)
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer().save_pretrained(folder)

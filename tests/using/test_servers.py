@@ -28,8 +28,7 @@ def known_tokenizer():
 def trained(folder, tokenizer, architecture, sizes=(), overrides=(), **sections):
     from transformers import AutoTokenizer
 
-    sizes = {"vocab_size": 49152, "hidden_size": 64, **dict(sizes)}
-    sizes |= {"head_dim": 16} if architecture != "falcon" else {}  # Its config derives that.
+    sizes = {"vocab_size": 49152, "hidden_size": 64, "head_dim": 16, **dict(sizes)}
     base = tiny.model(folder / "base", architecture, **sizes)
     AutoTokenizer.from_pretrained(tokenizer).save_pretrained(base)
     run = new_run(folder, base, steps=12, adapter={"use_rslora": True}, **sections)
@@ -47,7 +46,7 @@ def exported(run, *settings):
     [
         ("qwen3", {}),
         ("granite", {}),
-        ("falcon", {}),
+        ("falcon", {"head_dim": ...}),  # Its config derives that.
         ("lfm2", {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
     ],
 )
