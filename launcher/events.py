@@ -38,6 +38,11 @@ class Step(Event):
     """The optimizer has taken a step."""
 
     kind = "step"
+    NAMES: ClassVar = (
+        *("loss", "grad_norm", "learning_rate", "tokens", "seconds", "peak_memory"),
+        *("tokens_per_second", "mfu", "epoch"),
+    )
+    """Of the figures that all tasks have."""
     loss: float
     grad_norm: float
     learning_rate: float
@@ -49,6 +54,8 @@ class Step(Event):
     """The FLOPs that the step needed, as a share of its GPUs' peak. None if that is not known."""
     epoch: float | None = None
     """How many passes over the data are done, such as 1.25."""
+    task_metrics: dict[str, float] = field(default_factory=dict)
+    """The task's own figures, such as GRPO's `reward`."""
 
     @property
     def tokens_per_second(self) -> float:
@@ -57,10 +64,10 @@ class Step(Event):
     @property
     def metrics(self) -> dict[str, float]:
         """The figures, by their names in metrics.jsonl."""
-        names = ["loss", "grad_norm", "learning_rate", "tokens", "seconds", "peak_memory"]
-        names += ["tokens_per_second", "mfu", "epoch"]
-        figures = {name: getattr(self, name) for name in names}
-        return {name: value for name, value in figures.items() if value is not None}
+        figures = {name: getattr(self, name) for name in self.NAMES}
+        return {
+            name: value for name, value in figures.items() if value is not None
+        } | self.task_metrics
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -92,21 +92,20 @@ class Plugin(BaseModel):
                 place, body = f"{file.path}:{node.lineno}", getattr(node, "body", [])
         return f"{key}: {place}: {'.'.join(names)} {problem}"
 
+    def last_own(self, frames: Iterable[traceback.FrameSummary]) -> traceback.FrameSummary | None:
+        own = {str(file.path) for file in self.modules.values()}
+        return next((frame for frame in [*frames][::-1] if frame.filename in own), None)
+
     @contextmanager
     def running(self, key: str, kind: type[Exception] = InputError) -> Iterator[None]:
         """An exception that passed through the user's code becomes `kind`, with their own line."""
         try:
             yield
         except (Exception, SystemExit) as error:
-            own = {str(file.path) for file in self.modules.values()}
-            frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename in own]
-            if (
-                not frames
-                or isinstance(error, MemoryError)
-                or "OutOfMemory" in type(error).__name__
-            ):
+            where = self.last_own(traceback.extract_tb(error.__traceback__))
+            if not where or isinstance(error, MemoryError) or "OutOfMemory" in type(error).__name__:
                 raise
-            where, cause = frames[-1], f"{type(error).__name__}: {error}"
+            cause = f"{type(error).__name__}: {error}"
             raise kind(
                 f"{key}: {where.filename}:{where.lineno}: {cause}\n    {where.line}"
             ) from None

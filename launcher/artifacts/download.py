@@ -36,7 +36,7 @@ _USUAL = (
     *("spiece.model", "spm.model", "sentencepiece.model", "sentencepiece.bpe.model"),
     *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
     *("modules.json", "config_sentence_transformers.json", "sentence_bert_config.json"),
-    *("reranker_config.json", "LICENSE", "NOTICE"),
+    *("reranker_config.json", "classifier_config.json", "LICENSE", "NOTICE"),
 )
 """Tried whatever the hub lists, if it lists anything."""
 _MODULES = ("modules.json", "*sentence_*.json", "[1-9]_*/config.json")

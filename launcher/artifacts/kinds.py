@@ -4,7 +4,7 @@ from typing import Any
 
 from launcher.artifacts.files import read_settings
 from launcher.artifacts.pinned import PinnedModel
-from launcher.artifacts.settings import of_text
+from launcher.artifacts.settings import of_text, token_ids
 from launcher.compat.transformers import has_masked_lm
 from launcher.config.schema import Config
 from launcher.config.task import ModelKind as Kind
@@ -64,6 +64,14 @@ def max_length(config: Config, model: PinnedModel) -> int:
     """The most tokens in an example. A model such as Mamba has no bound of its own."""
     bounds = (config.data.max_length, positions(read_settings(model.path)))
     return min(filter(None, bounds), default=2**31 - 1)
+
+
+def pad_token(model: PinnedModel) -> int:
+    """A decoder that has none needs one to be a classifier."""
+    settings = read_settings(model.path)
+    keys = ("pad_token_id", "eos_token_id")
+    named = token_ids(*(one.get(key) for key in keys for one in (of_text(settings), settings)))
+    return next((token for token in named if token >= 0), 0)
 
 
 def saved_as(settings: dict[str, Any], ending: str) -> bool:

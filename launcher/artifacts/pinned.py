@@ -4,6 +4,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from launcher.artifacts.heads import ClassifierHead
+
 
 class PinnedModel(BaseModel):
     """A model or adapter whose files are on disk, so that jobs need no network."""
@@ -20,6 +22,11 @@ class PinnedModel(BaseModel):
     """Of the sizes and times of those files, if it has any."""
     digest: str | None = None
     """Of all their content. If that is slow to take, the first job does it."""
+    head: ClassifierHead | None = None
+    """The one that a run gives it, if its task has labels or scores answers."""
+
+    def with_head_of(self, other: "PinnedModel") -> "PinnedModel":
+        return self.model_copy(update={"head": other.head})
 
     def at(self, other: Path | None) -> "PinnedModel":
         """To be looked for there, if it is no longer where it was."""

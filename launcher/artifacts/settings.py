@@ -32,3 +32,7 @@ def token_ids(*settings: int | Iterable[int] | dict[str, list[int]] | None) -> l
         elif one is not None:
             found += [one] if isinstance(one, int) else one
     return list(dict.fromkeys(found))
+
+
+def set_pad_token(settings: dict[str, Any], token: int | None) -> None:
+    settings["pad_token_id"] = (settings.get("text_config") or settings)["pad_token_id"] = token

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from launcher.artifacts import kinds, sentence
 from launcher.artifacts.card import fenced
 from launcher.artifacts.files import read_settings
+from launcher.artifacts.heads import ClassifierHead
 from launcher.artifacts.usage import RERANKER
 
 HERE = 'path = "."  # this folder, or its name on the hub'
@@ -17,6 +18,13 @@ _CONTINUE = 'inputs = tokenizer("Once upon a time", return_tensors="pt")\n'
 _GENERATE = """settings = GenerationConfig.from_pretrained(path)
 tokens = model.generate(**inputs, generation_config=settings, max_new_tokens=64)
 print(tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
+"""
+_CLASSIFY = """classify = pipeline("text-classification", model=model, tokenizer=tokenizer)
+print(classify("Herons eat fish.", truncation=True, top_k=None{options}))
+"""
+_REWARD = """messages = [{"role": "user", "content": "Hello!"}]
+messages.append({"role": "assistant", "content": "Hi."})
+print(model(**tokenizer.apply_chat_template(messages, return_tensors="pt")).logits.item())
 """
 _EMBED = """from sentence_transformers import SentenceTransformer
 
@@ -95,6 +103,14 @@ def usage(folder: Path, base: Path) -> Usage:
             library["library_name"] = "sentence-transformers"
             code = _CROSS.format(here=HERE, options=options)
         task = "text-ranking"
+    elif head := ClassifierHead.saved_in(folder):
+        own = ", ".join(f"{key}={value!r}" for key, value in head.settings.items())
+        own = f",\n    ignore_mismatched_sizes=True, {own}"
+        more = ", pipeline" * (not head.scores_answers)
+        code = _loading(kinds.CLASSES["SEQ_CLS"], folder, options, own, more)
+        raw = ', function_to_apply="none"' * (head.problem == "regression")
+        code += _REWARD if head.scores_answers else _CLASSIFY.format(options=raw)
+        task = "text-classification"
     elif (folder / sentence.MODULES).is_file():
         library["library_name"] = "peft" if adapter else "sentence-transformers"
         task, code = "sentence-similarity", _EMBED.format(here=HERE, options=options)

@@ -266,6 +266,10 @@ def _check_inputs(request: Request, problems: Problems, shared: Shared) -> Check
         problems.add(base.model_problems(config, model))
     problems.stop_if_any()
     assert topology
+    with problems.gathered():
+        head = once("head", partial(config.task.head, config, model, located, init_from))
+        model = model.model_copy(update={"head": head})
+    problems.stop_if_any()
     data = once(
         "key", lambda: cache_key.pin(config, model, located, None if begun_on else init_from)
     )
@@ -294,7 +298,7 @@ def _check_inputs(request: Request, problems: Problems, shared: Shared) -> Check
         targets = begun.targets if begun and not hub.differ(begun.model, model) else None
         # The dry run may be that of another alpha.
         adapter = None if config.full else peft_config(config, init_from)
-        form: tuple[object, ...] = shape(config), pinned, new_token_ids
+        form: tuple[object, ...] = shape(config), pinned, new_token_ids, repr(head)
         examine = partial(dry_run.examine, config, model, init_from, new_token_ids, targets, older)
         found = shared.once("dry run", form, examine)
         if targets and targets != found.targets:
@@ -394,6 +398,9 @@ def _check_inputs(request: Request, problems: Problems, shared: Shared) -> Check
 
     with problems.gathered():
         exports.require_servable(config, plan, adapted)
+    problems.stop_if_any()
+    with problems.gathered():
+        report.warnings += once("task", partial(config.task.warnings, config, plan), config.task)
     problems.stop_if_any()
     report.warnings += warnings_of_tools
     report.run_time = speed.run_time(

@@ -24,7 +24,7 @@ COLUMNS = {
 """The parts of a row, each with the names under which it is found without configuration."""
 _OF_OTHER_TASKS = (
     *("chosen", "rejected", "query", "pos", "neg", "pos_scores", "neg_scores", "label"),
-    *("title", "id"),
+    *("title", "id", "text_pair"),
 )
 
 GLOBAL_TEST = "global_test"

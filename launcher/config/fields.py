@@ -6,7 +6,7 @@ from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, PlainSerializer
 
 
 class Section(BaseModel):
@@ -91,6 +91,17 @@ Duration = Annotated[
 Size = Annotated[
     int, BeforeValidator(parse_size, json_schema_input_type=str), PlainSerializer(_exact_size)
 ]
+
+
+def _compiles(pattern: str | None) -> str | None:
+    try:
+        re.compile(pattern or "")
+    except re.error as error:
+        raise ValueError(f"is not a regular expression: {error}.") from None
+    return pattern
+
+
+Pattern = Annotated[str | None, AfterValidator(_compiles)]
 
 
 def switched(value: Any) -> Any:

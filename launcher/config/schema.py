@@ -291,7 +291,7 @@ class Config(Section):
         task, adapter = info.data.get("task"), info.data.get("adapter")
         if "learning_rate" in train.model_fields_set or not (task and adapter):
             return train
-        rate = task.learning_rates[adapter.type == "none"]
+        rate = task.learning_rate(adapter.type == "none")
         return train.model_copy(update={"learning_rate": rate})
 
     @field_validator("merge", mode="before")

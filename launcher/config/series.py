@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator
 
-from launcher.config.fields import Duration, LocalPath, Section, switched
+from launcher.config.fields import Duration, LocalPath, Pattern, Section, switched
 from launcher.config.task_types import BUILT_IN
 
 HIGHER_IS_BETTER = {"loss": False, "exact_match": True} | {
@@ -49,7 +49,7 @@ class EvaluateConfig(Section):
     max_new_tokens: PositiveInt | None = None
     """The maximum length of a generated answer. The default is twice the length of the row's own
     answer, plus 32 tokens."""
-    answer_pattern: str | None = None
+    answer_pattern: Pattern = None
     """A regular expression that extracts the part of an answer that `exact_match` compares: its
     last match, or that match's first group."""
     command: UserCommand = None
@@ -59,15 +59,6 @@ class EvaluateConfig(Section):
     none."""
     time: Duration | None = None
     """The evaluation job's time limit. The default is `slurm.time`."""
-
-    @field_validator("answer_pattern")
-    @classmethod
-    def _compiles(cls, pattern: str | None) -> str | None:
-        try:
-            re.compile(pattern or "")
-        except re.error as error:
-            raise ValueError(f"is not a regular expression: {error}.") from None
-        return pattern
 
 
 EvaluateOrSwitch = Annotated[

@@ -23,7 +23,7 @@ def conflicts(config: Config) -> Iterator[Conflict]:
         yield ("retrain.gate.export", "export"), "needs an `export:` section whose check is on."
     yield from _commands(config, evaluate)
     if not config.task.is_custom:  # Its metrics are known only once `check` has imported it.
-        yield from gate_conflicts(config, config.task.metrics)
+        yield from gate_conflicts(config, config.task.measured(config))
 
 
 def gate_conflicts(config: Config, metrics: Mapping[str, bool]) -> Iterator[Conflict]:

@@ -61,8 +61,8 @@ class TaskSpec(Section):
     """Whether `evaluate` has the model answer held-out rows, for `exact_match`."""
     converses: ClassVar[bool] = False
     """Whether its model writes text after a prompt, and so is one to chat with and to export."""
-    has_reference_model: ClassVar[bool] = False
-    """Whether its loss is relative to the base, so that models compare only on the same tokens."""
+    has_telling_columns: ClassVar[bool] = True
+    """Whether rows that fit it, and not the run's task, were likely meant for it."""
     takes_encoder_models: ClassVar[bool] = False
     truncates: ClassVar[bool] = False
     """Whether long texts are cut by default, as whoever uses the model will cut them."""
@@ -74,6 +74,14 @@ class TaskSpec(Section):
     """Whether it orders the passages that a retriever has found."""
     query_metric: ClassVar[str | None] = None
     """By which the report lists the queries that gained and lost most."""
+
+    @property
+    def has_reference_model(self) -> bool:
+        """Whether its held-out loss is relative to the base. Then only equal tokens compare."""
+        return False
+
+    def learning_rate(self, full: bool) -> float:
+        return self.learning_rates[full]
 
     @property
     def mining(self) -> MineConfig | None:
@@ -95,7 +103,7 @@ class TaskSpec(Section):
     @property
     def loss_options(self) -> dict[str, Any]:
         """Those that define the held-out loss."""
-        options = self.model_dump(mode="json", exclude={"type", *self.model_options})
+        options = self.dump_without_folders(exclude={"type", *self.model_options})
         if self.takes_corpus:
             options["mine"] = self.mining and self.mining.teacher
         return options
@@ -104,6 +112,18 @@ class TaskSpec(Section):
     def name(self) -> str:
         """`type` without the folder of a user's file, which may move."""
         return PurePath(self.type).name
+
+    def dump_without_folders(self, exclude: set[str] | None = None) -> dict[str, Any]:
+        """The user's code goes by its file's name, since it counts by its source, and may move."""
+        names = {one: PurePath(one).name for one in self.references.values()}
+
+        def short(value: Any) -> Any:
+            if isinstance(value, list):
+                return [short(item) for item in value]
+            return names.get(value, value) if isinstance(value, str) else value
+
+        dump = self.model_dump(mode="json", exclude=exclude)
+        return {key: short(value) for key, value in dump.items()}
 
     def is_comparable_with(self, other: "TaskSpec") -> bool:
         """A user's task is known by its class, so its file may be renamed."""
@@ -150,8 +170,16 @@ class TaskSpec(Section):
         """Why a well-formed training row would teach nothing."""
         return None
 
+    def head(self, config: "Config", model: Any, data: Any, init_from: Any) -> Any:
+        """The `ClassifierHead` that its rows call for, if any. Raises `InputError`."""
+        return None
+
     def try_user_code(self, config: "Config", model: Any, data: Any, vocabulary: int) -> None:
         """Raise `InputError` if it fails on a few rows or tokens. This may import torch."""
 
     def check_batches(self, config: "Config", batches: Iterable[Any]) -> None:
         """Raise `InputError` if these steps, as (examples, indices, step), would teach nothing."""
+
+    def warnings(self, config: "Config", plan: Any) -> list[str]:
+        """What shows once the `Plan` is whole. It may raise `InputError`, and import torch."""
+        return []

@@ -6,6 +6,7 @@ parts.npy               the sequences within the rows, for tasks whose rows have
 train.npy, eval.npy     the rows of each split, repeated or thinned by their source's weight
 corpus.bin, corpus.npy  the tokens and the passages of a corpus, if held-out queries search one
 queries.jsonl           the start of each row's query, if rows have one
+cells.jsonl             what else a task keeps of each row, such as its label
 cache.json              the format, the source files and what the tokenizer added
 summary.json            the counts that the plan shows
 tokenizer/              the tokenizer, with the new tokens and the template that was used
@@ -47,6 +48,7 @@ PART = np.dtype(
 PASSAGE = np.dtype([("length", "<i4"), ("text", "<u8"), ("body", "<u8"), ("is_first", "?")])
 """With the hashes of its text with and without the title, and whether it is no copy."""
 MISSED = -1
+CELLS = "cells.jsonl"
 
 
 class Role(IntEnum):
@@ -60,6 +62,8 @@ class Role(IntEnum):
     NEGATIVE = 6
     SEQUENCE = 7
     """Of a user's task, which alone knows what it stands for."""
+    TEXT = 8
+    PROMPT = 9
 
 
 class Part(NamedTuple):
@@ -70,7 +74,7 @@ class Part(NamedTuple):
     """The labels for a language model, and the second segment for a classifier."""
     role: int = Role.WHOLE
     score: float = 0.0
-    """A teacher's, or the target that a user's task gave it."""
+    """A teacher's, a pair's margin, or the target that a user's task gave it."""
     text: int = 0
     """In retrieval, a hash of its characters. Texts that differ may have the same tokens."""
     query: int = 0
@@ -130,6 +134,17 @@ class Examples:
         span = self._ends[i] - self.lengths[i], self._ends[i]
         ids, mask = np.asarray(self._ids[slice(*span)]), np.asarray(self._trained[slice(*span)])
         return cut(ids, mask, parts[slice(*ends.searchsorted(span, "right"))])
+
+    @cached_property
+    def _cells(self) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+        text = np.memmap(self._folder / CELLS, np.uint8, mode="r")
+        starts = range(0, len(text), 2**24)
+        ends = (np.flatnonzero(text[at : at + 2**24] == ord("\n")) + at + 1 for at in starts)
+        return text, np.concatenate([[0], *ends])
+
+    def cells(self, i: int) -> Any:
+        text, starts = self._cells
+        return json.loads(text[slice(*starts[self._index[i] :][:2])].tobytes())
 
     @property
     def has_labels(self) -> bool:

@@ -70,6 +70,7 @@ def _key(config: Config, model: PinnedModel, data: PinnedData) -> str:
     if data.tokenizer:
         parts.append(_companions(data.tokenizer))
     parts += config.task.cache_key(config, model, data)
+    parts += [model.head.model_dump()] if model.head else []
     return xxhash.xxh3_128_hexdigest(
         json.dumps([parts, content, settings], sort_keys=True).encode()
     )

@@ -14,7 +14,8 @@ _OBJECTIONS = {
     "media": "holds an image, a sound or a video, but only text can be trained on.",
     "weight": "gives the row a weight, but all rows of a source count alike. Remove rows of "
     "weight 0, and put the others in sources of their own, each with its weight.",
-    "class": "labels the text, but the text alone would be trained on, and no classifier.",
+    "class": "labels the text, but the text alone would be trained on. For a classifier, set "
+    "task.type: classification.",
     "verdict": "speaks against learning this row as it stands. Remove such rows.",
     "relevance": "does not say 1 or true, but every pair is trained as a match. Keep only the "
     "matching pairs, or give the others as negatives.",
@@ -115,6 +116,16 @@ class Ledger:
         setting = f"ignore_columns: [{', '.join(map(spelt, ignore))}]"
         advice = f"\nTo train without it, set under data: in the config\n  {setting}"
         return UnknownColumns(text + advice, uses, ignore)
+
+
+class LenientLedger(Ledger):
+    """A column that would spoil training is merely carried along here."""
+
+    def leave(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def leave_fields(self, *_: Any, **__: Any) -> None:
+        pass
 
 
 def left_over(

@@ -24,9 +24,9 @@ class PreferenceEncoder(Encoder):
             except BadRow as error:
                 problems.append((record.line, error))
                 continue
-            parsed.append((record.line, reader.hashes(row), sides, own))
+            parsed.append((record.line, reader.hashes(row), self._score(record), sides, own))
         batch = self._batch(sample for *_, sides, _ in parsed for side in sides for sample in side)
-        for line, hashes, sides, own in parsed:
+        for line, hashes, score, sides, own in parsed:
             try:
                 parts = self._parts(sides, batch, own, (file, line))
             except BadRow as error:
@@ -35,9 +35,13 @@ class PreferenceEncoder(Encoder):
             report.add(own)
             if parts:
                 labels = sum(int(np.count_nonzero(part.mask)) for part in parts)
+                parts = [part._replace(score=score) for part in parts]
                 rows.append(Sequences(line, hashes, labels, parts))
         problems.sort(key=lambda problem: problem[0])
         return Encoded.of(file, rows, report, problems)
+
+    def _score(self, record: Record) -> float:
+        return 0.0
 
     def _sides(
         self, row: preferences.Preference, record: Record, own: RowStats, place: tuple[int, int]

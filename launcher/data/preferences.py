@@ -7,7 +7,16 @@ from typing import Any, NamedTuple
 from launcher.config.data import COLUMNS
 from launcher.data import columns as find_columns
 from launcher.data import meanings, shapes
-from launcher.data.cells import BadRow, UnknownColumns, as_text, fold, listed
+from launcher.data.cells import (
+    BadRow,
+    UnknownColumns,
+    as_object,
+    as_text,
+    fold,
+    is_blank,
+    listed,
+    number,
+)
 from launcher.data.ledger import Ledger, left_over
 from launcher.data.shapes import Conversation
 from launcher.data.turns import speakers
@@ -73,6 +82,17 @@ def parse(value: Any, columns: dict[str, str], ledger: Ledger | None = None) -> 
             + (f"they differ in turn {shared + 1}." if shortest else "the row has none.")
         )
     return Preference(*(s._replace(trained=[n for n in s.trained if n >= shared]) for s in sides))
+
+
+def margin(ignored: Collection[str], value: Any) -> tuple[dict[str, Any], float | None]:
+    """The record without its margin, and that."""
+    record = as_object(value)
+    name = next((name for name in record if fold(name) == "margin"), None)
+    if name is None or "margin" in map(fold, ignored):
+        return record, None
+    if (amount := number(record[name])) is None and not is_blank(record[name]):
+        raise BadRow(f'"{name}" must be a number.')
+    return {key: cell for key, cell in record.items() if key != name}, amount
 
 
 def content_hash(row: Preference) -> int:

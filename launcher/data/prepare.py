@@ -21,7 +21,7 @@ from launcher.artifacts.settings import token_ids
 from launcher.config.data import DataConfig
 from launcher.config.schema import Config
 from launcher.data import corpus, mixing, rows, sources, summary, workers
-from launcher.data.cache import FORMAT, PART, ROW, Examples, Prepared, row_ends
+from launcher.data.cache import CELLS, FORMAT, PART, ROW, Examples, Prepared, row_ends
 from launcher.data.encoders import AnyEncoder, encoder_for
 from launcher.data.formats import Record
 from launcher.data.retrieval_tokens import RetrievalEncoder
@@ -228,6 +228,9 @@ def _write_tokens(
             if encoded.queries:
                 with (folder / TEXTS).open("a", encoding="utf-8") as texts:
                     texts.writelines(json.dumps(text[:300]) + "\n" for text in encoded.queries)
+            if encoded.cells:
+                with (folder / CELLS).open("a", encoding="utf-8") as cells:
+                    cells.writelines(f"{text}\n" for text in encoded.cells)
             report.add(encoded.report)
             done = before[encoded.file] + read.get(encoded.file, 1) * data.files[encoded.file].used
             progress.update(bar, completed=done, refresh=True)

@@ -4,7 +4,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from launcher.config.schema import Config
-from launcher.config.task_types import BUILT_IN, DEFAULT
+from launcher.config.task_types import BUILT_IN
 from launcher.data import formats
 from launcher.data.cells import BadRow, UnknownColumns
 from launcher.data.formats import Record
@@ -66,12 +66,9 @@ class Reader:
         tasks = [
             name
             for name, spec in BUILT_IN.items()
-            if name != DEFAULT and resolve_name(spec.row_format).is_header(record, {})
+            if spec.has_telling_columns and resolve_name(spec.row_format).is_header(record, {})
         ]
         if tasks and not columns:
-            alike = (
-                name for name in tasks if BUILT_IN[name].row_format == BUILT_IN[tasks[0]].row_format
-            )
             raise UnknownColumns(
-                f"these are rows for task.type {' or '.join(alike)}, but that is {self._file.task}."
+                f"these are rows for task.type {' or '.join(tasks)}, but that is {self._file.task}."
             ) from None

@@ -96,6 +96,8 @@ class Encoded:
     parts: NDArray[np.void] = field(default_factory=lambda: np.zeros(0, PART))
     queries: list[str] = field(default_factory=list)
     """Of each row, if it has one."""
+    cells: list[str] = field(default_factory=list)
+    """What else the task keeps of each row, as JSON."""
 
     @classmethod
     def of(
@@ -222,6 +224,13 @@ class Encoder:
         sample = self._renderer.samples(row, cells, set(), set())[-1]
         ids, trained = self._batch([sample]).masked(sample)
         return sample.text[: sample.spans[-1][0]], ids[: trained.argmax()]
+
+    def whole(self, row: shapes.Conversation) -> list[int]:
+        """Up to the end of its last answer, whatever that is."""
+        last = max(n for n, turn in enumerate(row.messages) if turn["role"] == "assistant")
+        cells = [message["content"] for message in row.messages]
+        sample = self._renderer.samples(row._replace(trained=[last]), cells, set(), set())[-1]
+        return self._batch([sample]).masked(sample)[0]
 
     def opening(self, text: str) -> tuple[str, list[int]]:
         """A plain text without its end."""

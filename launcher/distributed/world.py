@@ -1,12 +1,14 @@
 """The ranks of an attempt, as one of them sees them."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from launcher.runs.plan import Topology
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,13 @@ class World:
     def alone(self) -> "World":
         """This rank working by itself. Nothing that is given this world waits for the others."""
         return World(0, Topology(nodes=1, ranks_per_node=1, gpus=self.topology.gpus), self.device)
+
+    def all_gather(self, own: Value) -> list[Value]:
+        """Every rank's, in their order."""
+        everyone = [own] * self.size
+        if self.size > 1:
+            dist.all_gather_object(everyone, own)
+        return everyone
 
     def all_reduce(self, tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM) -> None:
         if self.size > 1:

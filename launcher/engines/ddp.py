@@ -37,6 +37,7 @@ class Ddp:
         move_buffers(module, world.device)
         self.ranks = world.size
         self.optimizer = Optimizer(module, train, world, replicas=world.size)
+        self.names, self.shards_model = [*self.optimizer.parameters], False
         self.wrapped = module if world.size == 1 else _replicate(module, world)
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -66,10 +67,15 @@ class Ddp:
     def shard(self, name: str, part: Part) -> Shard:
         return Shard(0, self.optimizer.held(name, part))
 
+    def set_weights(self, source: Callable[[str], Tensor]) -> None:
+        for name in self.names:
+            self.optimizer.tensor(name, "weight").copy_(source(name))
+
     def restore(self, source: Source, step: int) -> None:
         self.optimizer.reset(step)
-        for name in self.optimizer.parameters:
-            for part in ("weight", *MOMENTS):
+        self.set_weights(lambda name: source(name, "weight"))
+        for name in self.names:
+            for part in MOMENTS:
                 self.optimizer.tensor(name, part).copy_(source(name, part))
 
 

@@ -37,6 +37,10 @@ class Shard(NamedTuple):
 class Engine(Protocol):
     """Every rank makes every call, in the same order."""
 
+    names: list[str]
+    """Of the trainable parameters."""
+    shards_model: bool
+
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         """Call the wrapped module."""
 
@@ -60,6 +64,9 @@ class Engine(Protocol):
 
         It is what `read` is checked against, so it must not communicate or share code with that.
         """
+
+    def set_weights(self, source: Callable[[str], Tensor]) -> None:
+        """The trainable weights that a forward pass uses. A step must find the trained ones."""
 
     def restore(self, source: Source, step: int) -> None:
         """Set all trainable weights, and the optimizer's state after so many steps."""

@@ -1,5 +1,6 @@
 """FSDP2, layer by layer. It is applied here because accelerate would give DDP on a CPU."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -79,6 +80,7 @@ class Fsdp:
         exchange_unused_gradients(module)
         self.module = module
         self.optimizer = Optimizer(module, train, world, replicas=world.size // self.shards)
+        self.names, self.shards_model = [*self.optimizer.parameters], True
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         with handing_back_weights(not self.module.training):
@@ -110,14 +112,19 @@ class Fsdp:
         own = share(shape.numel(), self.place, self.shards, shape[1:].numel())
         return Shard(own.start, self.optimizer.held(name, part))
 
-    def restore(self, source: Source, step: int) -> None:
+    def set_weights(self, source: Callable[[str], Tensor]) -> None:
         # A forward pass without a backward leaves gathered weights behind, which would be stale.
         for unit in self.module.modules():
             if isinstance(unit, FSDPModule):
                 unit.reshard()
+        for name in self.names:
+            local(self.optimizer.tensor(name, "weight")).copy_(self._own(source(name)))
+
+    def restore(self, source: Source, step: int) -> None:
+        self.set_weights(lambda name: source(name, "weight"))
         self.optimizer.reset(step)
-        for name in self.optimizer.parameters:
-            for part in ("weight", *MOMENTS):
+        for name in self.names:
+            for part in MOMENTS:
                 local(self.optimizer.tensor(name, part)).copy_(self._own(source(name, part)))
 
     def _own(self, whole: Tensor) -> Tensor:

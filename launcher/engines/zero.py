@@ -5,6 +5,7 @@ float32 as under the other engines, and the loss scale is the loop's.
 """
 
 import weakref
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -53,6 +54,7 @@ class Zero:
         self.world = world
         self.partitioned = request.zero_stage == 3
         self.parameters, self.full = trainable(module), is_full(module)
+        self.names, self.shards_model = [*self.parameters], self.partitioned
         settings = deepspeed_config(request, train, hidden, world.topology.gpus)
         move_buffers(module, world.device)
         if self.partitioned:
@@ -135,13 +137,18 @@ class Zero:
         return Shard(start, padded[: max(internals.whole_shape(parameter).numel() - start, 0)])
 
     @torch.no_grad()
+    def set_weights(self, source: Callable[[str], Tensor]) -> None:
+        for name, parameter in self.parameters.items():
+            with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):
+                parameter.copy_(source(name))
+
+    @torch.no_grad()
     def restore(self, source: Source, step: int) -> None:
         internals.reset_adam(self.optimizer, self.partitioned, MOMENTS, step)
+        # The model's copy of a weight and the optimizer's are set apart.
+        self.set_weights(lambda name: source(name, "weight"))
         for name, parameter in self.parameters.items():
             weight = source(name, "weight")
-            # The model's copy of a weight and the optimizer's are set apart.
-            with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):
-                parameter.copy_(weight)
             if self.partitioned:
                 fragments.safe_set_local_fp32_param(parameter, self._slice(weight))
             else:

@@ -10,8 +10,8 @@ from launcher.artifacts.settings import token_ids
 from launcher.config.schema import Config
 from launcher.config.series import EvaluateConfig
 from launcher.data.cache import Examples, Prepared, row_ends
+from launcher.data.matching import matches
 from launcher.engines.engine import language_model
-from launcher.evaluation.matching import matches
 from launcher.evaluation.results import Answer
 from launcher.models import towers
 from launcher.models.generation import Prompt, TextGenerator

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 
 from launcher.evaluation.paired import ByPrompt, Difference
 from launcher.privacy import Readers
-from launcher.runs import queries
+from launcher.runs import exhibits, queries
 from launcher.runs.folder import RunFolder
 
 Role = Literal["base", "current", "candidate"]
@@ -125,4 +125,4 @@ def quoted_files(run: RunFolder) -> list[Path]:
     """The records with samples of the data."""
     stored = {run.record_file(name): read(run, name) for name in OF_RESULT}
     quoting = [path for path, evaluation in stored.items() if evaluation and evaluation.samples]
-    return quoting + [run.record_file(queries.RECORD)] * bool(queries.read(run))
+    return quoting + [run.record_file(one.RECORD) for one in (queries, exhibits) if one.read(run)]

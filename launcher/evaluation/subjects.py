@@ -103,6 +103,7 @@ def subjects(
     found: dict[Role, Subject] = {"base": base}
     if current:
         found["current"] = _trained(current, config, data, plan.model)
+        found["current"].plan.other_models = plan.other_models  # Rivals have the same judge.
     return found | {"candidate": candidate}
 
 
@@ -138,8 +139,9 @@ def _trained(
     if not whole:
         plan.init_from = hub.pin(str(checkpoint or run.adapter), adapter=True, key=name)
         return Subject(name, config, plan, None)
-    served = _as_it_lies(whole)
-    plan.model = plan.model if has_adapter else hub.pin(str(whole), key=str(run.path))
+    served = _as_it_lies(whole).with_head_of(plan.model)
+    if not has_adapter:
+        plan.model = hub.pin(str(whole), key=str(run.path)).with_head_of(served)
     return Subject(name, unquantized(config), plan, whole, served)
 
 

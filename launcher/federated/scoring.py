@@ -11,8 +11,8 @@ from launcher.federated.local import begin_from
 from launcher.federated.store import Store
 from launcher.runs.metrics import POOL_SIZE
 from launcher.runs.rounds import Figures, RoundRecord
+from launcher.tasks.task import Stopped
 from launcher.training.loop import Loop
-from launcher.training.passes import Stopped
 
 
 @dataclass(frozen=True)

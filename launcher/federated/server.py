@@ -22,10 +22,10 @@ from launcher.federated.team import Team
 from launcher.runs.folder import RunFolder, Setup
 from launcher.runs.metrics import in_words
 from launcher.runs.rounds import ClientRecord, OwnAdapter, RoundRecord, lineage
+from launcher.tasks.task import Stopped
 from launcher.training.adapter import OPTIMIZER, WEIGHTS, save_weights
 from launcher.training.failures import no_gradient
 from launcher.training.loop import Loop
-from launcher.training.passes import Stopped
 
 
 class Server:

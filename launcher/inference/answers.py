@@ -10,8 +10,9 @@ from launcher.artifacts import kinds
 from launcher.artifacts.files import read_settings
 from launcher.data.cache import Part
 from launcher.data.cells import BadRow
+from launcher.data.questions import question
 from launcher.inference.predictor import Computation, Decoding, EncodedRow, SequenceResult
-from launcher.inference.prompts import Prompter, question
+from launcher.inference.prompts import Prompter
 from launcher.inference.trained import Trained
 
 if TYPE_CHECKING:

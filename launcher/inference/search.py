@@ -1,8 +1,7 @@
 """A bi-encoder's predictions are embeddings, and a reranker's are scores."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +12,8 @@ from launcher.data.cache import Part
 from launcher.data.cells import BadRow, UnknownColumns, shown
 from launcher.data.retrieval_tokens import PairEncoder, RetrievalEncoder
 from launcher.errors import RunError
-from launcher.inference.predictor import Computation, Decoding, EncodedRow, Layout, SequenceResult
+from launcher.inference.passes import TOKENS_AT_ONCE, SortedPasses
+from launcher.inference.predictor import Computation, Decoding, EncodedRow, Layout
 from launcher.inference.trained import Trained
 
 if TYPE_CHECKING:
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
     from launcher.inference.loading import LoadedModel
 
-_TOKENS_AT_ONCE = 8192
 _TOKENS_ON_A_CPU = 1024
 """More would not fit its caches."""
 
@@ -41,7 +40,7 @@ class _SearchPredictor:
 
     def start(self, loaded: "LoadedModel", parts: Sequence[Part]) -> Computation:
         forward, takes_several = self._forward(loaded)
-        return _Passes(parts, forward, self._rows if takes_several else 1)
+        return SortedPasses(parts, forward, self._rows if takes_several else 1)
 
     def _forward(self, loaded: "LoadedModel") -> Forward:
         raise NotImplementedError
@@ -102,7 +101,7 @@ class ScorePredictor(_SearchPredictor):
         return EncodedRow(_layout(row.passages), parts, [*row.names.values(), *row.passages])
 
     def _forward(self, loaded: "LoadedModel") -> Forward:
-        from launcher.tasks.reranker import Classifier
+        from launcher.tasks.classifier import Classifier
         from launcher.tasks.sft import Sft
 
         trained, given = self._trained, (loaded.model, loaded.dtype, loaded.device)
@@ -123,7 +122,7 @@ class _Loaded(_SearchPredictor):
     def __init__(self, trained: Trained, device: "torch.device") -> None:
         from launcher.inference.loading import LoadedModel
 
-        super().__init__(trained, Decoding(batch_size=_TOKENS_AT_ONCE))
+        super().__init__(trained, Decoding(batch_size=TOKENS_AT_ONCE))
         loaded, self.device = LoadedModel.of(trained, self.new_token_ids, device), device
         loaded.merge_where_exact()
         self._run, takes_several = self._forward(loaded)
@@ -132,8 +131,8 @@ class _Loaded(_SearchPredictor):
     def _outputs(self, parts: Sequence[Part]) -> "Tensor":
         import torch
 
-        tokens = _TOKENS_AT_ONCE if self.device.type != "cpu" else _TOKENS_ON_A_CPU
-        batches = list(_Passes(parts, self._run, self._rows, tokens).batches())
+        tokens = TOKENS_AT_ONCE if self.device.type != "cpu" else _TOKENS_ON_A_CPU
+        batches = list(SortedPasses(parts, self._run, self._rows, tokens).batches())
         with torch.no_grad():
             outputs = torch.cat([self._run([parts[n] for n in one]).float() for one in batches])
         if not outputs.isfinite().all():
@@ -173,26 +172,6 @@ class Teacher(_Loaded, ScorePredictor):
         """Of each query's passages, one after another."""
         pairs = (self._encoder.in_use(query, None, passages) for query, passages in rows)
         return self._outputs([*itertools.chain(*pairs)])
-
-
-@dataclass(frozen=True)
-class _Passes:
-    parts: Sequence[Part]
-    forward: Callable[[Sequence[Part]], "Tensor"]
-    rows: int
-    tokens: int = _TOKENS_AT_ONCE
-
-    def batches(self) -> Iterator[list[int]]:
-        lengths = [len(part.ids) for part in self.parts]
-        order, start = sorted(range(len(lengths)), key=lambda n: -lengths[n]), 0
-        while start < len(order):
-            size = max(1, min(self.rows, self.tokens // lengths[order[start]]))
-            yield order[start : (start := start + size)]
-
-    def results(self, batch: list[int]) -> list[SequenceResult]:
-        values = self.forward([self.parts[number] for number in batch]).float().cpu().numpy()
-        # With the few digits that tell a float32 from its neighbours.
-        return [SequenceResult(one.astype(str).astype(float).tolist()) for one in values]
 
 
 def _layout(texts: dict[str, str | list[str]]) -> Layout:

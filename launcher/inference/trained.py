@@ -53,6 +53,7 @@ class Trained:
             assert whole
             plan.model = hub.pin(str(whole), key=str(run.path))
             config = _as_stored(config, whole)
+        plan.model = plan.model.with_head_of(run.plan().model)
         changes = {
             "adapter": AdapterConfig(type=config.adapter.type if has_adapter else "none"),
             "data": config.data.model_copy(update=_IN_THE_SAVED_TEMPLATE),

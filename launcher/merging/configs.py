@@ -7,7 +7,7 @@ from jinja2 import TemplateError
 
 from launcher.artifacts import quantization
 from launcher.artifacts.files import read_settings
-from launcher.artifacts.settings import set_dtype, set_vocabulary, token_ids
+from launcher.artifacts.settings import set_dtype, set_pad_token, set_vocabulary, token_ids
 from launcher.compat.transformers import mark_as_edited
 from launcher.merging.inputs import MergeJob
 from launcher.merging.placement import Placement
@@ -29,6 +29,10 @@ def model_config(
         config.pop("num_labels", None)
         config["id2label"] = placement.base.model.config.id2label
         config["label2id"] = placement.base.model.config.label2id
+    if head := job.head:
+        config.pop("num_labels", None)
+        config |= head.settings
+        set_pad_token(config, head.pad_token_id)
     if placement.new_head:
         config["architectures"] = [type(placement.base.model).__name__]
     # T5 reads the setting as "scale the decoder's output", and unties what is stored apart anyway.

@@ -12,6 +12,7 @@ from launcher import manifest
 from launcher.artifacts import hub, quantization
 from launcher.artifacts.files import ADAPTER_FILES, read_settings
 from launcher.artifacts.header import entries
+from launcher.artifacts.heads import ClassifierHead
 from launcher.artifacts.pinned import PinnedModel
 from launcher.config.merge import MergeConfig
 from launcher.errors import InputError
@@ -78,6 +79,13 @@ class MergeJob:
     def weighted(self) -> bool:
         """Whether it is anything but one adapter as it was trained."""
         return [adapter.weight for adapter in self.adapters] != [1.0]
+
+    @property
+    def head(self) -> ClassifierHead | None:
+        """What the outputs mean, if the adapters are a classifier's of ours."""
+        saved = (ClassifierHead.saved_in(one.folder) for one in self.adapters)
+        planned = (one.run.plan().model.head for one in self.adapters if one.run)
+        return next(filter(None, saved), None) or next(filter(None, planned), None)
 
     @cached_property
     def copies(self) -> dict[str, Path]:

@@ -36,7 +36,7 @@ _FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-robert
 _TASKS = {
     *("modules.json", "config_sentence_transformers.json", "router_config.json"),
     *(f"sentence_{family}_config.json" for family in _FAMILIES),
-    "reranker_config.json",
+    *("reranker_config.json", "classifier_config.json"),
 }
 _OF_A_MODULE = {
     *_TOKENIZER,

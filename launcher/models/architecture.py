@@ -33,7 +33,10 @@ def settings(config: Config, model: PinnedModel) -> PreTrainedConfig:
     architecture = AutoConfig.from_pretrained(
         model.path, trust_remote_code=config.model.trust_remote_code, local_files_only=True
     )
-    if kinds.kind(config, model) == "SEQ_CLS":
+    if model.head:
+        architecture.update(model.head.settings)
+        architecture.get_text_config().pad_token_id = model.head.pad_token_id
+    elif kinds.kind(config, model) == "SEQ_CLS":
         architecture.num_labels, architecture.problem_type = 1, None
     for part in (architecture, architecture.get_text_config()):
         for key, value in vars(part).items():

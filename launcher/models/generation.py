@@ -1,14 +1,14 @@
 """Generating answers. An answer depends on its prompt and its seed, and not on its batch.
 
 transformers' `generate` prepares each model's inputs and cache. The tokens are chosen here, and a
-row that has ended leaves the batch.
+row that has ended leaves the batch. A prompt that several rows have is read once.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -39,6 +39,13 @@ class Sampling:
     temperature: float = 0
     """0 is greedy."""
     top_p: float = 1
+
+
+class Sampled(NamedTuple):
+    ids: list[int]
+    has_ended: bool
+    entropy: float
+    """Summed over the distributions that its tokens were drawn from. 0 if they were greedy."""
 
 
 GREEDY = Sampling()
@@ -86,11 +93,21 @@ class TextGenerator:
         self, prompts: Sequence[Prompt], on_token: OnToken | None = None
     ) -> list[list[int]]:
         """The answers to one batch. One that has ended by itself has its stop token."""
+        return [answer.ids for answer in self.sample(prompts, on_token, entropy=False)]
+
+    def sample(
+        self, prompts: Sequence[Prompt], on_token: OnToken | None = None, entropy: bool = True
+    ) -> list[Sampled]:
         if len(prompts) > 1 and not self._pads:
-            return [self.generate([prompt], on_token)[0] for prompt in prompts]
+            return [self.sample([prompt], on_token, entropy)[0] for prompt in prompts]
         shrinks = len(prompts) > 1 and self._shrinks
-        self._decode(decoding := _Decoding(self, prompts, on_token), shrinks)
-        return decoding.answers
+        self._decode(decoding := _Decoding(self, prompts, on_token, entropy), shrinks)
+        each = zip(decoding.answers, decoding.entropies.tolist(), strict=True)
+        return [Sampled(ids, self.has_ended(ids), summed) for ids, summed in each]
+
+    def try_out(self) -> bool:
+        """Whether it can batch. Without this call, the first batch finds out."""
+        return self._pads
 
     def has_ended(self, answer: Sequence[int]) -> bool:
         return bool(answer) and answer[-1] in self.stops
@@ -119,6 +136,7 @@ class TextGenerator:
                 max_new_tokens=max(decoding.limits),
                 do_sample=False,
                 use_cache=True,
+                synced_gpus=False,
                 prefill_chunk_size=chunk,
                 logits_processor=[decoding.choose],
                 stopping_criteria=[decoding.ended],
@@ -137,9 +155,13 @@ class TextGenerator:
         return False
 
     def _is_as_alone(self, shrinks: bool) -> bool:
-        """Whether a padded row, whose neighbour ends early, gets the logits that it has alone."""
+        """Whether a padded row gets the logits that it has alone, beside a twin and another row
+        that both end early."""
         short, long = Prompt(range(5, 9), 3), Prompt(range(9, 18), 1)
-        trials = _TrialDecoding(self, [short]), _TrialDecoding(self, [long, short])
+        trials = (
+            _TrialDecoding(self, [short]),
+            _TrialDecoding(self, [long, Prompt(short.ids, 2), short]),
+        )
         for trial in trials:
             self._decode(trial, shrinks)
         alone, together = (torch.stack(trial.last_logits) for trial in trials)
@@ -150,12 +172,21 @@ class _Decoding:
     """One batch on its way. `generate` sees all of its rows, and the model those that go on."""
 
     def __init__(
-        self, owner: TextGenerator, prompts: Sequence[Prompt], on_token: OnToken | None = None
+        self,
+        owner: TextGenerator,
+        prompts: Sequence[Prompt],
+        on_token: OnToken | None = None,
+        entropy: bool = False,
     ) -> None:
         self.prompts, self.limits = prompts, [owner._allowed(prompt) for prompt in prompts]
         self.answers: list[list[int]] = [[] for _ in prompts]
         self._owner, self._on_token = owner, on_token
-        self._going = self._cached = list(range(len(prompts)))
+        self.entropies, self._entropy = torch.zeros(len(prompts), device=owner.device), entropy
+        self._going = list(range(len(prompts)))
+        first: dict[tuple[int, ...], int] = {}
+        self._sources = [first.setdefault((*one.ids,), n) for n, one in enumerate(prompts)]
+        """For each row, the one in the cache that stands for it."""
+        self._cached = list(first.values())
         self._noise = [
             torch.Generator(owner.device).manual_seed(prompt.seed)
             for prompt in (prompts if owner.sampling.temperature else ())
@@ -178,11 +209,12 @@ class _Decoding:
 
     def cut(self, _: nn.Module, args: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         device, rows = self._owner.device, len(self.prompts)
-        if self._going and self._going != self._cached:
-            kept = torch.tensor([self._cached.index(row) for row in self._going], device=device)
+        if self.answers[0] and self._going and self._going != self._cached:
+            places = {row: place for place, row in enumerate(self._cached)}
+            kept = torch.tensor([places[self._sources[row]] for row in self._going], device=device)
             [cache] = (one for one in inputs.values() if isinstance(one, Cache))
             cache.reorder_cache(kept)
-            self._cached = self._going
+            self._cached, self._sources = self._going, list(range(rows))
         if len(self._cached) == rows:
             return args, inputs
         return args, {
@@ -192,9 +224,8 @@ class _Decoding:
 
     def fill(self, _: nn.Module, __: Any, output: Any) -> None:
         if len(self._cached) < len(self.prompts):
-            logits = output.logits.new_zeros(len(self.prompts), *output.logits.shape[1:])
-            logits[self._cached] = output.logits
-            output.logits = logits
+            places = {row: place for place, row in enumerate(self._cached)}
+            output.logits = output.logits[[places.get(source, 0) for source in self._sources]]
 
     def _goes_on(self, row: int) -> bool:
         answer = self.answers[row]
@@ -205,15 +236,17 @@ class _Decoding:
         sampling = self._owner.sampling
         if not sampling.temperature:
             return logits
-        scores = logits / sampling.temperature
+        scores = logits[self._going] / sampling.temperature
+        if self._entropy:
+            log_probs = scores.log_softmax(1).clamp_(min=-1e4)
+            self.entropies[self._going] -= (log_probs.exp() * log_probs).sum(1)
         if sampling.top_p < 1:
             ordered, places = scores.softmax(1).sort(1, descending=True)
             is_beyond = ordered.cumsum(1) - ordered >= sampling.top_p
             scores = scores.masked_fill(is_beyond.scatter(1, places, is_beyond), -torch.inf)
-        for row in self._going:
-            noise = torch.empty_like(scores[row]).exponential_(generator=self._noise[row])
-            scores[row] -= noise.log()
-        return scores
+        for row, own in zip(self._going, scores, strict=True):
+            logits[row] = own - torch.empty_like(own).exponential_(generator=self._noise[row]).log()
+        return logits
 
 
 class _TrialDecoding(_Decoding):

@@ -1,7 +1,7 @@
 """Cross-entropy from hidden states, with only one chunk of the logits in memory at a time."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -31,6 +31,12 @@ class Head:
             scale *= getattr(config, key, None) or 1
         cap = getattr(config, "final_logit_softcapping", None)
         return cls(model.get_output_embeddings(), config.vocab_size, scale, cap)
+
+    def at(self, temperature: float) -> "Head":
+        """Whose logits are divided by that."""
+        return replace(
+            self, scale=self.scale / temperature, cap=self.cap and self.cap / temperature
+        )
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.finish(self.layer(hidden))

@@ -1,14 +1,17 @@
 """Gathering what a run's folder knows into the page."""
 
 import time
+from collections import Counter
+from typing import Any
 
 from launcher.config.fields import format_duration
 from launcher.data import mined
 from launcher.evaluation import results
+from launcher.events import Step
 from launcher.merging.report import read_complete
 from launcher.report import charts, rounds
 from launcher.report.templates import template
-from launcher.runs import metrics, queries
+from launcher.runs import exhibits, metrics, queries
 from launcher.runs.folder import RunFolder
 from launcher.runs.metrics import Line
 from launcher.series import usage
@@ -18,6 +21,7 @@ from launcher.stages.status import status
 from launcher.version import __version__
 
 _FROM_ZERO = "learning_rate", "speed", "mfu"
+_MOST_LABELS = 30
 _NO_COLUMN = "step", "by_client"
 
 
@@ -36,6 +40,7 @@ def render(run: RunFolder) -> tuple[str, list[charts.Chart]]:
     kept = None if now.result_step == now.step else now.result_step
     curves = _curves(lines, [attempt.from_step for attempt in now.attempts[1:]], kept)
     history, changes = _history(entries), queries.read(run)
+    shown = exhibits.read(run) or exhibits.Exhibits()
     page = template("page.html").render(
         name=f"{series.path.name} / {run.path.name}" if series else run.path.name,
         now=now,
@@ -58,6 +63,8 @@ def render(run: RunFolder) -> tuple[str, list[charts.Chart]]:
         query_metric=changes.metric if changes else None,
         queries=changes.by_step.get(now.eval_step or 0, []) if changes else [],
         mining=run.read(mined.RECORD, mined.Mining) if config.task.mining else None,
+        confusion=_confusion(shown.by_step.get(now.eval_step or 0), run),
+        answers={n: one.answers for n, one in shown.spread(6, now.step).items() if one.answers},
         merge=read_complete(run.merged),
         entry=next((entry for entry in entries if entry.name == run.path.name), None),
         entries=entries,
@@ -70,6 +77,30 @@ def render(run: RunFolder) -> tuple[str, list[charts.Chart]]:
     return page, [*curves, *filter(None, [history])]
 
 
+def _is_the_tasks(key: str) -> bool:
+    return key not in (*Step.NAMES, "step", "speed", "round", "client", "local_step")
+
+
+def _confusion(exhibit: exhibits.Exhibit | None, run: RunFolder) -> dict[str, Any] | None:
+    """Of many labels, the most frequent."""
+    if not (exhibit and (counts := exhibit.confusion) and (head := run.plan().model.head)):
+        return None
+    given = Counter[str]()
+    for own in counts.values():
+        given.update(own)
+    if is_square := head.problem == "single_label":
+        given.update({label: sum(own.values()) for label, own in counts.items()})
+    frequent = given if is_square else Counter({k: sum(own.values()) for k, own in counts.items()})
+    kept = dict(frequent.most_common(_MOST_LABELS))
+    labels = [label for label in dict.fromkeys([*head.labels, *counts]) if label in kept]
+    return {
+        "is_square": is_square,
+        "columns": labels if is_square else list(given),
+        "rows": {label: counts.get(label, {}) for label in labels},
+        "left_out": len(frequent) - len(labels),
+    }
+
+
 def _curves(lines: list[Line], breaks: list[int], kept: int | None) -> list[charts.Chart]:
     steps = [
         {**line, "speed": line["tokens"] / line["seconds"]} if line.get("seconds") else line
@@ -80,7 +111,9 @@ def _curves(lines: list[Line], breaks: list[int], kept: int | None) -> list[char
         key for line in lines for key in metrics.held_out(line) if rounds.is_curve(key)
     )
     federated = any("round" in line for line in lines)
+    own = dict.fromkeys(key for line in steps for key in line if _is_the_tasks(key))
     wanted = [
+        *((f"Training {key}", steps, key) for key in own),
         ("Training loss", steps, "loss"),
         *((rounds.title_of(name), lines, name) for name in names),
         ("Learning rate", steps, "learning_rate"),

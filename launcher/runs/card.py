@@ -50,12 +50,10 @@ def of_result(facts: Card, folder: Path) -> str:
 
 def _settings(config: Config, step: int | None) -> dict[str, Any]:
     # A user's task may have anything among its options, and their code is named by its path.
-    options = config.task.model_dump(
-        mode="json", exclude={"type", *(config.task.model_extra or ())}
-    )
-    options |= {
-        key.removeprefix("task."): Path(one).name for key, one in config.task.references.items()
-    }
+    options = config.task.dump_without_folders(exclude={"type", *(config.task.model_extra or ())})
+    for key, name in config.task.other_models.items():
+        if (option := key.removeprefix("task.")) in options and name.startswith("/"):
+            options[option] = Path(name).name
     if mine := config.task.mining:  # Its models may be named by their paths too.
         options["mine"] = mine.model_dump(include={"negatives", "ranks", "pick", "margin"})
     train, data = config.train.model_dump(mode="json"), config.data

@@ -14,6 +14,7 @@ _FREE = {
     "model.name",
     "model.revision",
     "model.hub_name",
+    "task.reward_model",
     "data.train",
     "data.eval",
     "data.corpus",
@@ -28,6 +29,7 @@ _FREE = {
     "train.checkpoints_per_epoch",
     "train.checkpoint_interval",
     "train.keep_checkpoints",
+    "task.reward_timeout",
     "train.retries",
     "train.hang_timeout",
 }
@@ -84,6 +86,7 @@ def _settings(config: Config) -> dict[str, Any]:
     picks_best = config.train.keep_best or local
     free = _FREE - (_EVALUATIONS if picks_best or config.train.early_stopping else set())
     dump = config.model_dump(mode="json", include=_DECISIVE)
+    dump["task"] = config.task.dump_without_folders()
     dump["data"]["long_rows"] = config.long_rows
     return {key: value for key, value in _flat(dump) if key not in free} | _code(config)
 

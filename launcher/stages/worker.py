@@ -18,6 +18,7 @@ from launcher.errors import InputError, RunError
 from launcher.federated.stage import federate
 from launcher.runs import card, length, warnings
 from launcher.runs.delivery import Delivery
+from launcher.runs.exhibits import ExhibitRecorder
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Plan
 from launcher.runs.queries import QueryRecorder
@@ -58,6 +59,7 @@ def _train(
     if config.federated:
         return federate(run, data, loop, world, partial(deliver, run, None))
     loop.callbacks = callbacks
+    loop.on_exhibit = ExhibitRecorder(run, [data.folder / "ids.bin"])
     if data.eval and (metric := config.task.query_metric):
         numbers = data.eval.numbers(range(len(data.eval))).tolist()
         loop.on_queries = QueryRecorder(run, metric, data.folder, numbers)

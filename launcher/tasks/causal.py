@@ -91,26 +91,27 @@ class CausalLoss(nn.Module):
         logits: bool = False,
         summed: bool = True,
         token_loss: TokenLoss | None = None,
+        temperature: float = 1,
     ) -> Tensor:
         """Each example's summed loss; or else each label's `logits`, or its loss not `summed`."""
         with autocast(batch.labels.device, self.dtype):
             outputs = self.batcher.run(self._outputs, batch.sequences, batch.predictors)
             if self.head is None:
-                own = outputs.float()
+                own = outputs.float() if temperature == 1 else outputs.float() / temperature
                 if logits:
                     return own
                 losses = functional.cross_entropy(own, batch.labels, reduction="none")
                 if token_loss:
                     losses = token_loss(-losses, token_facts(batch.labels, batch.label_counts), own)
             else:
-                keys = batch.sequences.keys
+                keys, head = batch.sequences.keys, self.head.at(temperature)
                 with dropout.of_tokens(None if keys is None else keys[batch.predictors]):
                     if logits:
-                        return self.head.logits(outputs)
+                        return head.logits(outputs)
                     if token_loss:
-                        losses = _custom_losses(self.head, outputs, batch, token_loss)
+                        losses = _custom_losses(head, outputs, batch, token_loss)
                     else:
-                        losses = self.head.losses(outputs, batch.labels, batch.most_labels)
+                        losses = head.losses(outputs, batch.labels, batch.most_labels)
         if not summed:
             return losses
         return torch.stack([part.sum() for part in losses.split(batch.label_counts)])

@@ -5,7 +5,7 @@ needs no second model, costs nothing in later epochs, and is right whatever the 
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,12 +18,22 @@ from torch.nn import functional
 from launcher import atomic, events
 from launcher.data.cache import Examples
 from launcher.distributed.main_rank import on_main
-from launcher.distributed.world import World
 from launcher.errors import RunError
 from launcher.models.transfer import on_device
+from launcher.tasks import ranking
 from launcher.tasks.dpo_spec import DpoSpec
+from launcher.tasks.reference_free import ReferenceFree
 from launcher.tasks.sft import Sft
-from launcher.tasks.task import EvaluationWork, Forward, Samples, Task, TaskInputs, Work
+from launcher.tasks.task import (
+    EvaluationWork,
+    Forward,
+    Needed,
+    Runner,
+    Samples,
+    Task,
+    TaskInputs,
+    Work,
+)
 
 PAIRS_PER_RANK = 64
 SAVE_SECONDS = 60
@@ -36,7 +46,10 @@ _SEAL = len(_FORMAT) + 16
 def build(given: TaskInputs) -> Task:
     options = given.config.task
     assert isinstance(options, DpoSpec)
-    return Dpo(Sft(given.model, given.dtype, given.world.device), options.beta)
+    language = Sft(given.model, given.dtype, given.world.device)
+    if not options.has_reference_model:
+        return ReferenceFree(language, options)
+    return Dpo(language, options.beta)
 
 
 class Dpo(Task):
@@ -51,14 +64,8 @@ class Dpo(Task):
         self.batching = self.language.batching
         return warnings
 
-    def start(
-        self,
-        outputs: Callable[[Samples], Tensor],
-        needed: Callable[[], list[tuple[Examples, list[int]]]],
-        file: Path,
-        world: World,
-    ) -> None:
-        splits = needed()
+    def start(self, runner: Runner, needed: Needed, file: Path) -> None:
+        splits, world = needed(), runner.world
         self.reference = on_main(world, lambda: _read(file, splits[0][0].cached_rows))
         saved_at, size = on_main(world, time.monotonic), PAIRS_PER_RANK * world.size
         for examples, indices in splits:
@@ -66,7 +73,7 @@ class Dpo(Task):
             missing = np.array(indices, np.int64)[unknown].tolist()
             for start in range(0, len(missing), size):
                 some, done = missing[start : start + size], min(start + size, len(missing))
-                summed = outputs(self._apart(examples, some)).view(-1, 2)
+                summed = runner.outputs(self._apart(examples, some)).view(-1, 2)
                 self.reference[examples.numbers(some)] = summed.cpu().numpy()
                 late = on_main(world, time.monotonic) - saved_at > SAVE_SECONDS
                 if late or done == len(missing):
@@ -86,10 +93,8 @@ class Dpo(Task):
 
         def score(summed: Tensor) -> dict[str, Tensor]:
             margins = self._margins(summed, examples, everything)
-            # Until the model has moved, a margin's sign is that of its rounding error.
-            tied = margins.abs() <= 1e-5 * self.beta * summed.view(-1, 2).sum(1)
-            right = (margins > 0).double().masked_fill(tied, 0.5)
-            return {"loss": -functional.logsigmoid(margins), "accuracy": right, "margin": margins}
+            figures = ranking.of_pairs(margins, self.beta * summed.view(-1, 2).sum(1))
+            return {"loss": -functional.logsigmoid(margins), **figures}
 
         return EvaluationWork(self._apart(examples, everything), score, [1] * len(examples))
 

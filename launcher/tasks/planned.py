@@ -7,8 +7,8 @@ import torch
 from launcher.artifacts.kinds import Kind
 from launcher.models.batchable import without_votes
 from launcher.runs.batching import Batching
+from launcher.tasks.classifier import Classifier
 from launcher.tasks.pooling import Pooled
-from launcher.tasks.reranker import Classifier
 from launcher.tasks.sft import Sft
 
 

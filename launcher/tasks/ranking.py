@@ -68,3 +68,9 @@ def _metric(name: str, ranks: Sequence[float]) -> float:
 
 def _gain(ranks: Iterable[float]) -> float:
     return sum(1 / math.log2(rank + 1) for rank in ranks)
+
+
+def of_pairs(margins: Tensor, sizes: Tensor) -> dict[str, Tensor]:
+    """A margin within the rounding error of values of these `sizes` is a tie, and counts half."""
+    right = (margins > 0).double().masked_fill(margins.abs() <= 1e-5 * sizes, 0.5)
+    return {"accuracy": right, "margin": margins}

@@ -3,26 +3,22 @@
 import math
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from launcher.config.schema import Config
 from launcher.data.cache import MISSED, Examples, Part, Role
 from launcher.data.queries import Joined, Row
-from launcher.models import dropout, purpose
-from launcher.models.batcher import row_numbers
-from launcher.models.lengths import OwnLengths
-from launcher.models.precision import autocast
+from launcher.models import purpose
 from launcher.models.transfer import on_device
-from launcher.runs.batching import Batching
 from launcher.runs.metrics import POOL_SIZE
-from launcher.tasks import padding, ranking
+from launcher.tasks import ranking
+from launcher.tasks.classifier import Classifier
 from launcher.tasks.reranker_spec import RerankerSpec
 from launcher.tasks.sft import Sft
-from launcher.tasks.task import EvaluationWork, Forward, MicroStep, Samples, Task, TaskInputs, Work
+from launcher.tasks.task import EvaluationWork, Forward, Samples, Task, TaskInputs, Work
 
 
 def build(given: TaskInputs) -> Task:
@@ -30,35 +26,6 @@ def build(given: TaskInputs) -> Task:
         purpose.train_offset(given.model)
     scorer = Classifier if given.config.task.model_kind(given.base) == "SEQ_CLS" else Sft
     return Reranker(scorer(given.model, given.dtype, given.world.device), given.config)
-
-
-class Classifier(nn.Module):
-    batching = Batching(mode="padded", reason="a classifier gives one score for each row")
-
-    def __init__(self, model: Any, dtype: torch.dtype, device: torch.device) -> None:
-        super().__init__()
-        self.model: Any = model
-        self.dtype, self.device = dtype, device
-        self.own_lengths = OwnLengths(model.get_base_model())
-
-    def forward(self, parts: Sequence[Part]) -> Tensor:
-        base = self.model.get_base_model()
-        parts = parts or [padding.filler(base)]
-        inputs, lengths = padding.padded(parts, base, self.device), [len(one.ids) for one in parts]
-        rows = row_numbers(inputs["input_ids"])
-        with (
-            autocast(self.device, self.dtype),
-            self.own_lengths.of(lengths, rows),
-            dropout.of_tokens(padding.padded_keys(parts, self.device)),
-        ):
-            logits: Tensor = base(**inputs).logits
-        return logits[:, 0].float()
-
-    def samples_of(self, samples: Sequence[Sequence[Part]]) -> Samples:
-        def run(forward: Forward, micro_step: MicroStep, rank: int) -> Tensor:
-            return forward([part for number in micro_step[rank] for part in samples[number]])
-
-        return Samples([[len(part.ids) for part in sample] for sample in samples], run, "padded")
 
 
 class Reranker(Task):
@@ -135,7 +102,7 @@ class Reranker(Task):
 
 
 def _binary(scores: Tensor, group: Sequence[Part]) -> Tensor:
-    labels = on_device([float(part.role == Role.POSITIVE) for part in group], scores.device)
+    labels = on_device([int(part.role == Role.POSITIVE) for part in group], scores.device)
     return functional.binary_cross_entropy_with_logits(scores, labels.to(scores.dtype))
 
 

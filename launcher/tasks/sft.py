@@ -37,10 +37,11 @@ class Sft(Task):
         dtype: torch.dtype,
         device: torch.device,
         token_loss: TokenLoss | None = None,
+        loss: CausalLoss | None = None,
     ) -> None:
         """A `token_loss` is for training alone, so that evaluations of all runs compare."""
         self.token_loss = token_loss
-        self.loss = CausalLoss(model, dtype)
+        self.loss = loss or CausalLoss(model, dtype)
         self.module: nn.Module = self.loss
         self.batcher = self.loss.batcher
         self.shares = False

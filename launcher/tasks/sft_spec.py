@@ -19,6 +19,7 @@ class SftSpec(TaskSpec):
     implementation = "launcher.tasks.sft:build"
     predictor = "launcher.inference.answers:AnswerPredictor"
     is_default = trains_on_prompts = splits_documents = generates_answers = converses = True
+    has_telling_columns = False
 
     @property
     def references(self) -> dict[str, str]:

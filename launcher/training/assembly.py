@@ -83,7 +83,7 @@ def build(
     follow_passes(model.get_base_model(), control, world.device)
     for warning in expert_warnings(model) + grouping_warnings(model, world.device):
         warn(world, warning)
-    task = task_for(config, plan.model, data, model, dtype, world)
+    task = task_for(config, plan, data, model, dtype, world)
     meter = FlopMeter.of(model, task.module, dtype, world.device)
     contents = (
         ModelFormat.of(model, task.module, weights, plan.model.path)

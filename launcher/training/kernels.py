@@ -1,11 +1,8 @@
 """A run's kernels: whether they are compiled, and the ranks' common verdict on them."""
 
-from collections.abc import Iterable
 from importlib.util import find_spec
-from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from launcher import events
@@ -68,7 +65,8 @@ class RunKernels:
         """After the task's own probe, in whose passes they were tried. Gives those that are on."""
         if self._wanted and not self._admission.tried:
             self._one_pass(task, engine, examples)
-        verdicts, failures = zip(*self._of_all_ranks(), strict=True)
+        everyone = self._world.all_gather((self._admission.verdicts, self._failure))
+        verdicts, failures = zip(*everyone, strict=True)
         names, failed = self._admission.conclude(verdicts)
         for name, why in failed.items():
             warn(
@@ -82,15 +80,9 @@ class RunKernels:
             warn(self._world, _not_compiled(self._failure))
         return names
 
-    def _of_all_ranks(self) -> Iterable[Any]:
-        everyone: list[Any] = [(self._admission.verdicts, self._failure)] * self._world.size
-        if self._world.size > 1:
-            dist.all_gather_object(everyone, everyone[0])
-        return everyone
-
     @torch.no_grad()
     def _one_pass(self, task: Task, engine: Engine, examples: Examples) -> None:
-        samples = task.work(examples, [int(examples.lengths.argmin())], 0).samples
+        samples = task.trial(examples, int(examples.lengths.argmin()))
         # A federation's ranks may each have an engine of their own, but all run the same sample.
         samples.run(engine.forward, [[0]], 0)
 

@@ -27,11 +27,12 @@ from launcher.engines.engine import Engine, ProximalTerm
 from launcher.errors import InputError
 from launcher.events import Evaluated, Listener, Saved, Step, emit
 from launcher.runs import pausing
-from launcher.tasks.task import Task
+from launcher.runs.exhibits import Exhibit
+from launcher.tasks.task import Stopped, Task
 from launcher.training.callbacks import Callbacks
 from launcher.training.checkpoints import Checkpoints, TrainState
 from launcher.training.failures import not_finite
-from launcher.training.passes import Passes, Stopped
+from launcher.training.passes import Passes
 from launcher.training.peak_memory import peak_memory
 from launcher.training.schedule import learning_rate
 from launcher.training.stopping import StopRules
@@ -61,6 +62,8 @@ class Loop:
     rules: StopRules | None = None
     on_queries: Callable[[int, Sequence[float | None]], None] | None = None
     """Rank 0 gives it each evaluation's step, and its figures by query."""
+    on_exhibit: Callable[[int, Exhibit], None] | None = None
+    """Rank 0 gives it those of the evaluations, or without held-out rows those of some steps."""
     stopping: bool = False
     """Whether the ranks have agreed to stop."""
     save_due: bool = False
@@ -97,7 +100,7 @@ class Loop:
             return splits
 
         self.task.module.eval()
-        self.task.start(self.passes.outputs, needed, file, self.world)
+        self.task.start(self.passes, needed, file)
 
     def run(self, progress: TrainState) -> bool:
         """Train from `progress` on. False if a signal or a pause stopped that, after saving."""
@@ -159,8 +162,12 @@ class Loop:
     def _step(self, progress: TrainState) -> None:
         started, step = time.perf_counter(), progress.step + 1
         indices = step_examples(self.train, len(self.examples), step, self.shuffle)
-        work = self.task.work(self.examples, indices, step)
-        count = self.task.count(self.examples, indices)
+        try:
+            work = self.task.work(self.examples, indices, step)
+        except Stopped:
+            self.stopping = True
+            return
+        count = work.count or self.task.count(self.examples, indices)
         rate = learning_rate(self.train, step, self.steps)
         self.task.module.train()
         while True:
@@ -183,7 +190,7 @@ class Loop:
         progress.step, progress.had_gradient = step, progress.had_gradient or norm > 0
         if self.rules and self.finish_seen:
             self.rules.finish_at = step
-        tokens = sum(map(sum, work.samples.lengths))
+        tokens, figures = work.tokens or sum(map(sum, work.samples.lengths)), work.figures()
         seconds = time.perf_counter() - started
         event = Step(
             step=step,
@@ -195,8 +202,15 @@ class Loop:
             seconds=seconds,
             peak_memory=self.peak_memory,
             mfu=None if math.isnan(self.seconds_at_peak) else self.seconds_at_peak / seconds,
+            task_metrics=figures,
         )
         emit(event, *self.listeners)
+        if self.held_out is None and (step == self.steps or not (step - 1) % -(-self.steps // 10)):
+            self._show(step, work.exhibit)
+
+    def _show(self, step: int, exhibit: Exhibit | None) -> None:
+        if exhibit and self.on_exhibit:
+            on_main(self.world, partial(self.on_exhibit, step, exhibit))
 
     def evaluate(self, progress: TrainState) -> dict[str, float] | None:
         """If it is interrupted, it leaves no trace, and is done again on resume."""
@@ -220,6 +234,7 @@ class Loop:
         try:
             parts, weights = self.score(step)
         except Stopped:
+            self.stopping = True
             return None
         figures = {name: math.fsum(values) / sum(weights) for name, values in parts.items()}
         return {f"eval_{name}": figures[name] for name in ("loss", *figures)}
@@ -231,13 +246,16 @@ class Loop:
         assert examples is not None
         self.task.module.eval()
         evaluation = self.task.evaluation(examples)
-        outputs = self.passes.outputs(evaluation.samples, self._stop_requested)
+        outputs = torch.zeros(0)
+        if evaluation.samples:
+            outputs = self.passes.outputs(evaluation.samples, self._stop_requested)
         if evaluation.search:
             evaluation.search(outputs, partial(self.passes.outputs, stopping=self._stop_requested))
         parts = {name: values.tolist() for name, values in evaluation.score(outputs).items()}
         self._total(parts["loss"], examples, list(range(len(examples))), "evaluation", step)
         if self.on_queries and evaluation.by_query:
             on_main(self.world, partial(self.on_queries, step, evaluation.by_query()))
+        self._show(step, evaluation.exhibit)
         return parts, list(evaluation.weights)
 
     def _stop_requested(self) -> bool:

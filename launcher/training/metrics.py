@@ -32,6 +32,7 @@ class MetricsPrinter:
         if isinstance(event, Step):
             figures = [] if event.epoch is None else [f"epoch {event.epoch:.2f}"]
             figures += [f"loss {event.loss:.4f}", f"rate {event.learning_rate:.3g}"]
+            figures += [f"{name} {value:.4f}" for name, value in [*event.task_metrics.items()][:1]]
             figures += [f"grad norm {event.grad_norm:.3g}"]
             figures += [f"{event.tokens_per_second:.0f} tokens/s"]
             figures += [] if event.mfu is None else [f"MFU {event.mfu:.0%}"]

@@ -24,7 +24,7 @@ from launcher import events
 from launcher.artifacts import quantization
 from launcher.artifacts.card import Card
 from launcher.artifacts.files import read_settings, weight_files
-from launcher.artifacts.settings import set_dtype, set_vocabulary
+from launcher.artifacts.settings import set_dtype, set_pad_token, set_vocabulary
 from launcher.compat.transformers import (
     CHANGED,
     conversions,
@@ -268,6 +268,9 @@ def _settings(base: PreTrainedModel, files: Path) -> dict[str, Any]:
         for key in ("num_labels", "problem_type"):
             settings.pop(key, None)
         settings |= {"id2label": base.config.id2label, "label2id": base.config.label2id}
+        if base.config.problem_type:
+            settings["problem_type"] = base.config.problem_type
+            set_pad_token(settings, base.config.pad_token_id)
     quantization.strip(settings)
     return settings
 

@@ -1,7 +1,9 @@
 """Takes a task's samples through the model, in micro-batches spread over the ranks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +14,7 @@ from launcher.distributed.world import World
 from launcher.engines.engine import Engine
 from launcher.models import dropout
 from launcher.models.transfer import on_device
-from launcher.tasks.task import Samples, Work
+from launcher.tasks.task import Samples, Stopped, Work
 
 ASSIGNED_PER_RANK = 256
 """Without gradients, this many samples are assigned at a time, because that is slow for many."""
@@ -22,10 +24,6 @@ SCORES_AT_ONCE = 2**22
 _MicroStep = list[list[int]]
 
 
-class Stopped(Exception):
-    """The ranks agreed to stop in the middle of a pass."""
-
-
 @dataclass(frozen=True)
 class Passes:
     engine: Engine
@@ -33,10 +31,31 @@ class Passes:
     world: World
     control: Control
 
-    def backward(self, work: Work, examples: int, count: int, scale: float, seed: int) -> Tensor:
-        """Add the gradient of the summed loss over `count`. Each example's loss is on one rank."""
+    @property
+    def in_step(self) -> bool:
+        return self.engine.shards_model
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.engine.forward(*args, **kwargs)
+
+    def weights(self) -> dict[str, Tensor]:
+        read = self.engine.read
+        return {one: read(one, "weight").detach().to("cpu", copy=True) for one in self.engine.names}
+
+    @contextmanager
+    def using(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
+        own = self.weights()
+        self.engine.set_weights(weights.__getitem__)
+        yield
+        self.engine.set_weights(own.__getitem__)
+
+    def backward(self, work: Work, examples: int, count: float, scale: float, seed: int) -> Tensor:
+        """Add the gradient of the summed loss over `count`. Gives this rank's part of each."""
         losses = torch.zeros(examples, device=self.world.device)
-        micro_steps = self._micro_steps(work.samples, range(len(work.samples.lengths)))
+        numbers = range(len(work.samples.lengths))
+        # An engine steps only on gradients, so a step without samples takes an idle pass for zeros.
+        idle: _MicroStep = [[] for _ in range(self.world.size)]
+        micro_steps = self._micro_steps(work.samples, numbers) if numbers else [idle]
         grads = None
         # A joint loss needs all outputs before any gradient (Gao et al. 2021, gradient caching).
         # Those of the first micro-step come from its real pass, which may be the only one.
@@ -48,7 +67,7 @@ class Passes:
             ]
         for micro_step in micro_steps:
             own = micro_step[self.world.rank]
-            places = on_device(own, self.world.device)
+            places = on_device([(work.owners or numbers)[n] for n in own], self.world.device)
             with self.engine.accumulating(micro_step is micro_steps[-1]):
                 outputs = self._run(work.samples, micro_step, seed)
                 if work.joint:
@@ -58,7 +77,8 @@ class Passes:
                     summed = (outputs[: len(own)] * grads[places]).sum()
                 elif own:
                     own_losses = work.losses(outputs, own)
-                    losses[places], summed = own_losses.detach(), own_losses.sum()
+                    losses.index_add_(0, places, own_losses.detach().to(losses.dtype))
+                    summed = own_losses.sum()
                 else:
                     summed = outputs.sum() * 0
                 self.engine.backward(summed / count, scale)

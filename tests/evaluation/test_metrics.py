@@ -3,9 +3,9 @@ from pathlib import Path
 import pytest
 
 from launcher.config.series import Command
+from launcher.data.matching import matches
 from launcher.errors import InputError, RunError
 from launcher.evaluation.command import measure
-from launcher.evaluation.matching import matches
 from launcher.evaluation.results import Scores
 from launcher.evaluation.stage import make_comparable
 from launcher.evaluation.subjects import Subject

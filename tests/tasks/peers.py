@@ -18,10 +18,10 @@ def gradients(run, step):
     return {key: 10 * both[0] - 9 * earlier[key][0] for key, both in load_file(now).items()}
 
 
-def assert_step(run, model, loss, step=1):
+def assert_step(run, model, loss, step=1, tolerance=1e-4):
     """`model` is a PEFT model with the values that the step started from."""
     loss.backward()
-    own = {name: one.grad for name, one in model.named_parameters() if one.requires_grad}
+    own = {name: one.grad for name, one in model.named_parameters() if one.grad is not None}
     expected = peft.get_peft_model_state_dict(
         model, model.state_dict() | own, save_embedding_layers=False
     )
@@ -34,8 +34,8 @@ def assert_step(run, model, loss, step=1):
     loss_error = abs(runs.column(run, "loss")[step - 1] - loss.item())
     error = max(float((ours[key] - expected[key]).abs().max()) for key in ours)
     print(f"loss {loss.item():.4f} +-{loss_error:.1e}; gradients {largest:.1e} +-{error:.1e}")
-    assert loss_error <= 1e-4
-    assert error <= 1e-4 * min(largest, 1)
+    assert loss_error <= tolerance
+    assert error <= tolerance * min(largest, 1)
 
 
 def first_adapter(folder, model, task_type, **options):

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from launcher.artifacts import hub
 from launcher.config.engine_request import EngineRequest
 from launcher.config.schema import Config
-from launcher.data import cache_key
+from launcher.data import cache_key, sources
 from launcher.data.prepare import prepare
 from launcher.distributed.control import Control
 from launcher.mining.needs import pin_models
@@ -74,6 +74,7 @@ def new_run(folder, base, rows=ROWS, held_out=HELD_OUT, **sections):
     config = Config(output=folder / "run", **merged)
     model, first = hub.pin(str(base)), config.adapter.init_from
     first = first and hub.pin(first, adapter=True)
+    model.head = config.task.head(config, model, sources.locate(config), first)
     plan = Plan(
         launcher_version=__version__,
         model=model,

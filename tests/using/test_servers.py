@@ -46,7 +46,7 @@ def exported(run, *settings):
     [
         ("qwen3", {}),
         ("granite", {}),
-        ("falcon", {"head_dim": ...}),  # Its config derives that.
+        ("falcon", {"head_dim": ..., "num_kv_heads": 1}),  # Its config derives the first.
         ("lfm2", {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
     ],
 )
