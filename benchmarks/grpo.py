@@ -50,7 +50,8 @@ trainer = trl.GRPOTrainer(
 )
 trainer.train()
 lengths = [line["completions/mean_length"] for line in trainer.state.log_history[1:steps]]
-json.dump([(ends[-1] - ends[0]) / (steps - 1), sum(lengths) / len(lengths)], open(folder + "/o", "w"))
+with open(folder + "/peer.json", "w") as file:
+    json.dump([(ends[-1] - ends[0]) / (steps - 1), sum(lengths) / len(lengths)], file)
 """
 
 
@@ -80,7 +81,7 @@ def ours(folder: Path, most: int, steps: int) -> tuple[float, float]:
 
 def theirs(folder: Path, most: int, steps: int, checkpointing: bool) -> tuple[float, float]:
     quietly(sys.executable, "-c", PEER, folder, most, steps, int(checkpointing))
-    seconds, length = json.loads((folder / "o").read_text())
+    seconds, length = json.loads((folder / "peer.json").read_text())
     return seconds, length
 
 

@@ -19,6 +19,8 @@ class ClassifierHead(BaseModel):
     """The name of each output."""
     pad_token_id: int | None = None
     """A decoder is read at its last other token."""
+    from_marks: bool = False
+    """Whether its rows list a 0 or 1 for every label, and not the labels themselves."""
     scores_answers: bool = False
     """It is a reward model, which reads a conversation in its chat template."""
 

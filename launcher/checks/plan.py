@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from launcher import imports, install
 from launcher.artifacts import hub, kinds, quantization
-from launcher.artifacts.files import read_settings
+from launcher.artifacts.files import read_settings, weight_files
 from launcher.artifacts.pinned import PinnedModel
 from launcher.checks import base, disk, services, speed
 from launcher.checks.problems import Problems
@@ -339,7 +339,8 @@ def _check_inputs(request: Request, problems: Problems, shared: Shared) -> Check
 
     def count() -> ModelSize:
         given = form, site(config), plan.longest, plan.end_tokens
-        return shared.once("size", given, partial(counted, config, plan, topology, adapted))
+        size = shared.once("size", given, partial(counted, config, plan, topology, adapted))
+        return size.model_copy(update={"beside": _held_beside(config, other_models)})
 
     plan.size = count()
     warnings += summary.warnings + found.warnings
@@ -408,6 +409,16 @@ def _check_inputs(request: Request, problems: Problems, shared: Shared) -> Check
     )
     report.warnings += plan_warnings(config, report)
     return report
+
+
+def _held_beside(config: Config, models: dict[str, PinnedModel]) -> int:
+    """About how many parameters they have, if the ranks load them."""
+    return sum(
+        path.stat().st_size // (4 if read_settings(one.path).get("dtype") == "float32" else 2)
+        for one in models.values()
+        for path in weight_files(one.path)
+        if config.task.holds_other_models
+    )
 
 
 def _has_begun(config: Config) -> bool:

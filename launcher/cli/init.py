@@ -19,6 +19,9 @@ def init(
     model: Annotated[
         str | None, typer.Option(help="The base model: a folder, or its name on the hub.")
     ] = None,
+    task: Annotated[
+        str | None, typer.Option(help="The task.type, where the rows and the model do not tell.")
+    ] = None,
     source: Annotated[
         Path | None, typer.Option("--from", help="An axolotl or LLaMA-Factory config to import.")
     ] = None,
@@ -28,7 +31,7 @@ def init(
     output: Annotated[Path, typer.Option(help="The file to write.")] = Path("run.yaml"),
     json: Json = False,
 ) -> None:
-    written = workflow.init(data, model, source, gpus, output)
+    written = workflow.init(data, model, source, gpus, output, task)
     if json:
         print_json(written.public())
         return

@@ -64,6 +64,8 @@ class TaskSpec(Section):
     has_telling_columns: ClassVar[bool] = True
     """Whether rows that fit it, and not the run's task, were likely meant for it."""
     takes_encoder_models: ClassVar[bool] = False
+    holds_other_models: ClassVar[bool] = False
+    """Whether every rank loads its `other_models`."""
     truncates: ClassVar[bool] = False
     """Whether long texts are cut by default, as whoever uses the model will cut them."""
     reads_sentence_modules: ClassVar[bool] = False

@@ -41,8 +41,13 @@ def head_for(
         )
     if len(names) < 1 + (problem == "single_label"):
         raise InputError(f"data.train: its only labels are {shown(names)}, which teaches nothing.")
-    _require_known(config, data, Targets(problem, names), names, is_given=bool(given))
-    return ClassifierHead(problem=problem, labels=names, pad_token_id=kinds.pad_token(model))
+    marks = census.marks if problem == "multi_label" else None
+    if marks and marks != len(names):
+        raise InputError(f"data.train: its rows mark {marks} labels, but there are {len(names)}.")
+    pad = kinds.pad_token(model)
+    head = ClassifierHead(problem=problem, labels=names, pad_token_id=pad, from_marks=bool(marks))
+    _require_known(config, data, Targets(head), names, is_given=bool(given))
+    return head
 
 
 def _labels(
@@ -70,7 +75,7 @@ def _continued(
 ) -> list[str]:
     if not (own := ClassifierHead.saved_in(init_from.path)):
         return names
-    is_known = problem == "regression" or not any(map(Targets(problem, own.labels).unknown, names))
+    is_known = problem == "regression" or not any(map(Targets(own).unknown, names))
     if own.problem != problem or not (own.labels == names if is_given else is_known):
         raise InputError(
             f"adapter.init_from: its head is for {own.problem} with {shown(own.labels)}, but this "

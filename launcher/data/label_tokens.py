@@ -63,7 +63,7 @@ class LabelEncoder:
     def encode(self, file: int, records: list[Record]) -> Encoded:
         reader = Reader(self._config, self._files[file])
         report, rows, problems, cells = RowStats(unused=reader.ledger.unused), [], [], []
-        targets = self._head and Targets(self._head.problem, self._head.labels)
+        targets = self._head and Targets(self._head)
         for record in records:
             try:
                 row = reader.parse(record)

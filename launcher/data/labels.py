@@ -1,12 +1,12 @@
 """Rows of a text, or of a pair of texts, with a label; and the head that those labels call for."""
 
 import json
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import xxhash
 
-from launcher.artifacts.heads import Problem
+from launcher.artifacts.heads import ClassifierHead, Problem
 from launcher.data import columns as find_columns
 from launcher.data import meanings
 from launcher.data.cells import BadRow, UnknownColumns, as_text, fold, listed, number, shown
@@ -95,12 +95,12 @@ class Census:
     def __init__(self, labels: Iterable[str | list[str]]) -> None:
         self._names: dict[str, str] = {}
         self._sizes = set[int | None]()
-        self._are_numbers, self._are_whole = True, True
+        self._count, self._numbers, self._are_whole = 0, 0, True
         for label in labels:
             self._sizes.add(len(label) if isinstance(label, list) else None)
             for one in label if isinstance(label, list) else [label]:
                 amount = number(one)
-                self._are_numbers &= amount is not None
+                self._count, self._numbers = self._count + 1, self._numbers + (amount is not None)
                 self._are_whole &= amount is None or amount.is_integer()
                 if len(self._names) <= MOST_LABELS:
                     key = key_of(one)
@@ -111,15 +111,22 @@ class Census:
     def problem(self) -> Problem:
         if self._sizes - {None}:
             return "multi_label"
-        return "regression" if self._are_numbers and not self._are_whole else "single_label"
+        # A word among fractions is a mistake, but a fraction among words may be a version.
+        is_amount = not self._are_whole and self._numbers > self._count - self._numbers
+        return "regression" if is_amount else "single_label"
+
+    @property
+    def marks(self) -> int | None:
+        """If each row's list has a 0 or 1 for every label, their number."""
+        [size, *others] = self._sizes or [None]
+        return size if size and size > 1 and not others and self._names.keys() <= {*"01"} else None
 
     @property
     def names(self) -> list[str]:
         """In the order of numbers, or of the alphabet."""
-        [size, *others] = self._sizes or [None]
-        if size and size > 1 and not others and self._names.keys() <= {"0", "1"}:
-            return [str(place) for place in range(size)]  # Each list has a 0 or 1 for each label.
-        keys = sorted(self._names, key=float) if self._are_numbers else sorted(self._names)
+        if self.marks:
+            return [str(place) for place in range(self.marks)]
+        keys = sorted(self._names, key=float if self._numbers == self._count else str)
         return [self._names[key] for key in keys]
 
 
@@ -128,8 +135,9 @@ class Targets:
 
     UNKNOWN = -1
 
-    def __init__(self, problem: Problem, names: Sequence[str]) -> None:
-        self._problem, self._names = problem, names
+    def __init__(self, head: ClassifierHead) -> None:
+        self._problem, self._marks, names = head.problem, head.from_marks, head.labels
+        self._size = len(names)
         self._numbers = {key_of(name): place for place, name in enumerate(names)}
         if not any(number(name) is not None for name in names):  # Rows may count them from 0.
             self._numbers |= {str(place): place for place in range(len(names))}
@@ -142,12 +150,13 @@ class Targets:
                 raise BadRow(f"the label {shown([str(label)])} is no number that can be trained.")
             return [amount]
         keys = key_of(label if isinstance(label, list) else [label])
-        if len(keys) == len(self._names) > 1 and set(keys) <= {"0", "1"}:
+        if self._marks and len(keys) == self._size and set(keys) <= {"0", "1"}:
             return [place for place, key in enumerate(keys) if key == "1"]
         return sorted({self._numbers.get(key, self.UNKNOWN) for key in keys})
 
     def unknown(self, label: str | list[str]) -> list[str]:
-        if self._problem == "regression" or self.UNKNOWN not in self.of(label):
+        """Raises `BadRow`, as `of` does."""
+        if self.UNKNOWN not in self.of(label) or self._problem == "regression":
             return []
         names = label if isinstance(label, list) else [label]
         return [name for name in names if key_of(name) not in self._numbers]

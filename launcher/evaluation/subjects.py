@@ -127,7 +127,7 @@ def _trained(
     settings = {
         "model": own.model.model_copy(update=asked.model.model_dump(include={"trust_remote_code"})),
         "task": asked.task.model_copy(
-            update=own.task.model_dump(include={*own.task.model_options})
+            update={key: getattr(own.task, key) for key in own.task.model_options}
         ),
         "adapter": AdapterConfig() if whole else AdapterConfig(type=own.adapter.type),
         "data": asked.data.model_copy(update=own.data.model_dump(include=_HOW_IT_IS_ASKED)),

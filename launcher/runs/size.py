@@ -54,6 +54,8 @@ class ModelSize(BaseModel):
     """Of the base."""
     trainable: int
     largest_layer: int
+    beside: int = 0
+    """The parameters of other models that every rank holds whole, such as a reward model."""
     layers: int
     hidden: int
     vocabulary: int

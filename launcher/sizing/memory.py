@@ -114,7 +114,7 @@ def estimate(
     tokens = micro_batch_tokens(config, size, topology, choice, longest_example)
     savings = _savings(size, choice)
     return Estimate(
-        weights=round(_weights(config, size, topology, engine)),
+        weights=round(_weights(config, size, topology, engine)) + size.beside * value,
         training=round(training),
         activations=activations.peak(config, size, value, tokens, longest_example, savings),
         runtime=GPU_RUNTIME if topology.gpus else _CPU_RUNTIME,

@@ -21,10 +21,14 @@ from launcher.runs.plan import PinnedData
 from launcher.starter import survey
 from launcher.starter.draft import Draft, Line, path_from
 from launcher.starter.survey import Lengths, RowSurvey
+from launcher.tasks.grpo_spec import GrpoSpec
 
 _TASKS = {
     "sft": "supervised fine-tuning",
     "dpo": "the rows have a chosen and a rejected answer",
+    "classification": "the rows have a text and a label",
+    "reward": "the model scores a chosen answer above a rejected one",
+    "grpo": "the model learns from the rewards of its own answers",
     "embedding": "or reranker, to score each query together with a passage",
     "reranker": "the model scores each query together with a passage",
 }
@@ -36,7 +40,7 @@ _LONGEST_PIECE = 4096
 _USUAL_PASSAGE = 512
 
 
-def draft(given: str, model_name: str, file: Path) -> Draft:
+def draft(given: str, model_name: str, file: Path, task: str | None = None) -> Draft:
     """`file` is where it will be written. Paths are given from the working directory."""
     folder = file.parent.resolve()
     options = _source(given)
@@ -52,7 +56,7 @@ def draft(given: str, model_name: str, file: Path) -> Draft:
 
     data = survey.pinned(configured("sft"))
     model, unknown = _model(model_name)
-    task = survey.task_of(data, _retriever(model) if model else None)
+    task = task or survey.task_of(data, _retriever(model) if model else None)
     settings: dict[str, Any] = {"eval": _with_options(source, other_split)}
     data = survey.with_held_out(configured(task, **settings)) or data
     held_out = [file.path for file in data.files if file.side == "eval"]
@@ -86,6 +90,7 @@ def draft(given: str, model_name: str, file: Path) -> Draft:
         Line("output", output),
         Line("model.name", model_as_written, todo=unknown),
         Line("task.type", task, "plain text is trained whole" if found.texts else _TASKS[task]),
+        *_reward_lines(config, found),
         Line("data.train", train, rows if found.rows else "", todo=refused or ""),
         *of_columns.values(),
     ]
@@ -107,6 +112,18 @@ def draft(given: str, model_name: str, file: Path) -> Draft:
     notes = [f'The column "{name}" is not used. {said}' for name, said in found.warnings.items()]
     heading = "Written by `launcher init`. `launcher check` shows the plan, and `submit` trains."
     return Draft(heading, lines, notes=[*data.warnings, *notes])
+
+
+def _reward_lines(config: Config, found: RowSurvey) -> list[Line]:
+    if not isinstance(config.task, GrpoSpec):
+        return []
+    own = "Name your own reward functions, as file.py:name."
+    match = "An answer must equal the row's own. To compare a part of it, set the pattern below."
+    return [
+        Line("task.rewards", config.task.rewards, todo=match if found.answered else own),
+        Line("task.answer_pattern", r"(-?\d+)", "compares the last number", off=True),
+        Line("task.max_new_tokens", config.task.max_new_tokens, "of an answer"),
+    ]
 
 
 def _source(text: str) -> dict[str, str]:
@@ -248,7 +265,8 @@ def _length_lines(
         return []
     # Rows that were not read may be longer. Of those that were, only the largest were tokenized.
     room = 1.1 if found.whole and not is_guess else 2
-    wanted = (int(lengths.longest * room) // _LENGTH_STEP + 1) * _LENGTH_STEP
+    answer = getattr(config.task, "max_new_tokens", 0)
+    wanted = ((int(lengths.longest * room) + answer) // _LENGTH_STEP + 1) * _LENGTH_STEP
     among = "" if found.whole else " of a sample"
     longest = f"the longest row{among} has {lengths.longest:,} tokens"
     if is_guess:

@@ -10,12 +10,24 @@ from pathlib import Path
 from typing import Any
 
 from launcher.artifacts.pinned import PinnedModel
+from launcher.config.data import COLUMNS
 from launcher.config.schema import Config
-from launcher.data import columns, formats, preferences, retrieval, rows, shapes, sources
+from launcher.data import (
+    columns,
+    formats,
+    labels,
+    meanings,
+    preferences,
+    retrieval,
+    rows,
+    shapes,
+    sources,
+)
 from launcher.data.cells import BadRow, UnknownColumns, fold
 from launcher.data.encoders import encoder_for
 from launcher.data.formats import Record
 from launcher.data.prompts import prompt_hash
+from launcher.data.questions import Question
 from launcher.data.reader import Reader
 from launcher.data.selection import is_hub_name
 from launcher.data.tokens import RowStats
@@ -41,6 +53,8 @@ class RowSurvey:
     """The good ones of both splits."""
     texts: int = 0
     """Those that are plain text."""
+    answered: int = 0
+    """Those that are questions with an answer to compare with."""
     largest: list[tuple[int, int, int, Record]] = field(default_factory=list)
     """A heap of the size in bytes, a serial number, the file's number and the record."""
     objection: UnknownColumns | None = None
@@ -84,20 +98,30 @@ def read_as(config: Config, data: PinnedData) -> PinnedData:
 
 def task_of(data: PinnedData, retriever: str | None) -> str:
     """`retriever` is the task that the model was made for, unless it is a language model."""
-    if retriever:
-        return retriever
-    kinds = (shapes, preferences, retrieval)
+    kinds = (shapes, preferences, retrieval, labels)
     every = formats.read(data.files[0].path, lambda row: any(k.is_header(row, {}) for k in kinds))
     first: dict[str, Any] = next((r.value for r in every if isinstance(r.value, dict)), {})
     first = {name: cell for name, cell in first.items() if cell is not None}
     if preferences.is_header(first, {}):
-        return "dpo"
+        return "reward" if retriever == "reranker" else retriever or "dpo"
+    if _has_classes(first):
+        return "classification"
+    if retriever:
+        return retriever
     # For a language model, a question with only its answer is one to learn to answer.
     others = [name for name in first if fold(name) != "answer"]
     has_negative = columns.find(others, {"neg": ("neg", "negative", "negatives", "negative_1")}, {})
     if retrieval.is_header(first if has_negative else others, {}):
         return "reranker" if retrieval.has_labels(first) else "embedding"
     return "sft"
+
+
+def _has_classes(row: dict[str, Any]) -> bool:
+    """A score beside a text, or a category beside an answer, may only describe the row."""
+    if not labels.is_header(row, {}) or retrieval.is_header(row, {}):
+        return False
+    is_answered = columns.find(row, COLUMNS, {}).keys() & {"messages", "completion"}
+    return not is_answered and any("class" in meanings.of_name(name) for name in row)
 
 
 def of(config: Config, data: PinnedData) -> RowSurvey:
@@ -114,6 +138,7 @@ def of(config: Config, data: PinnedData) -> RowSurvey:
             continue
         found.rows += 1
         found.texts += isinstance(row, str)
+        found.answered += isinstance(row, Question) and row.expected is not None
         if file.side == "train":
             found.hashes.append((reader.hashes(row)[0], prompt_hash(row)))
         kept += (size := _size(row))
@@ -145,6 +170,10 @@ def _size(row: Any) -> int:
     """The bytes of its longest sequence, with some for a template's words around each turn."""
     if isinstance(row, preferences.Preference):
         return max(map(_size, row))
+    if isinstance(row, Question):
+        return _size(row.asked)
+    if isinstance(row, labels.LabelledText):
+        return sum(map(_size, row.text))
     if isinstance(row, shapes.Conversation):
         return sum(_size(text) + 32 for text in row.texts)
     if isinstance(row, retrieval.Query):

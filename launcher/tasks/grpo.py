@@ -29,6 +29,7 @@ from launcher.tasks.rewards import AnswerGroup, Scored, Scorer
 from launcher.tasks.sampling import Policy, Sampler
 from launcher.tasks.sft import Sft
 from launcher.tasks.task import (
+    BetweenSteps,
     EvaluationWork,
     Forward,
     MicroStep,
@@ -206,7 +207,7 @@ class Grpo(Task):
         found = [Scored()] * len(groups)
         for rank, theirs in enumerate(world.all_gather(own)):
             if isinstance(theirs, InputError):
-                raise theirs
+                raise BetweenSteps(*theirs.problems)
             found[rank :: world.size] = theirs
         return found
 

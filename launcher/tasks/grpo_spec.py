@@ -68,7 +68,8 @@ class GrpoSpec(TaskSpec):
     model_options = frozenset(
         {"samples", "temperature", "top_p", "loss", "scale_rewards", "beta", "reward_timeout"}
     )
-    converses, has_telling_columns = True, False
+    converses = holds_other_models = True
+    has_telling_columns = False
 
     @property
     def reward_names(self) -> list[str]:

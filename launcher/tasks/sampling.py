@@ -77,12 +77,12 @@ class Sampler:
 
     def _room(self, runner: Runner) -> int:
         """How many tokens a batch's cache may have. It is copied as it grows or loses rows."""
-        if (device := runner.world.device).type != "cuda":
-            return _CACHE_ON_A_CPU // self._bytes_a_token
-        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        fitting: int = (torch.cuda.mem_get_info(device)[0] + unused) // 3 // self._bytes_a_token
-        # After running out of memory, the next attempt has a lower budget.
-        return min(fitting, 16 * runner.token_budget)
+        free = _CACHE_ON_A_CPU
+        if (device := runner.world.device).type == "cuda":
+            unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+            free = (torch.cuda.mem_get_info(device)[0] + unused) // 3
+        # It has the room of the activations. After running out of memory, the budget is lower.
+        return int(min(free // self._bytes_a_token, 16 * runner.token_budget))
 
     @contextmanager
     def _in_step(self, runner: Runner) -> Iterator[None]:

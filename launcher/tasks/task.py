@@ -18,6 +18,7 @@ from launcher.config.schema import Config
 from launcher.data.cache import Corpus, Examples, Prepared
 from launcher.distributed.control import Control
 from launcher.distributed.world import World
+from launcher.errors import InputError
 from launcher.runs.batching import Batching, Mode
 from launcher.runs.exhibits import Exhibit
 
@@ -31,6 +32,10 @@ Needed = Callable[[], list[tuple[Examples, list[int]]]]
 
 class Stopped(Exception):
     """The ranks agreed to stop in the middle of a pass."""
+
+
+class BetweenSteps(InputError):
+    """All ranks raise it before a step has changed anything, so the run can be saved first."""
 
 
 @dataclass(frozen=True)
@@ -156,7 +161,7 @@ class Task(Protocol):
         return self.work(examples, [index], 0).samples
 
     def work(self, examples: Examples, indices: Sequence[int], step: int) -> Work:
-        """It may raise `Stopped`."""
+        """It may raise `Stopped` or `BetweenSteps`."""
 
     def evaluation(self, examples: Examples) -> EvaluationWork:
-        """It may raise `Stopped`."""
+        """It may raise `Stopped` or `BetweenSteps`."""

@@ -28,7 +28,7 @@ from launcher.errors import InputError
 from launcher.events import Evaluated, Listener, Saved, Step, emit
 from launcher.runs import pausing
 from launcher.runs.exhibits import Exhibit
-from launcher.tasks.task import Stopped, Task
+from launcher.tasks.task import BetweenSteps, Stopped, Task
 from launcher.training.callbacks import Callbacks
 from launcher.training.checkpoints import Checkpoints, TrainState
 from launcher.training.failures import not_finite
@@ -105,6 +105,13 @@ class Loop:
     def run(self, progress: TrainState) -> bool:
         """Train from `progress` on. False if a signal or a pause stopped that, after saving."""
         self.saved_at = time.monotonic()
+        try:
+            return self._run(progress)
+        except BetweenSteps:
+            self._save(progress)
+            raise
+
+    def _run(self, progress: TrainState) -> bool:
         while True:
             self.call_back(progress)
             figures = None

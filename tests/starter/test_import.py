@@ -200,8 +200,8 @@ def test_every_key_is_accounted_for():
     [
         (AXOLOTL | {"rl": "kto"}, "KTO", "task.type=sft"),
         (AXOLOTL | {"unfrozen_parameters": ["^lm_head"]}, "frozen layers", "adapter.type=lora"),
-        (FACTORY | {"stage": "dpo", "pref_loss": "orpo"}, "loss orpo", "task.type=dpo"),
-        (FACTORY | {"stage": "rm"}, "reward models", "task.type=dpo"),
+        (FACTORY | {"stage": "dpo", "pref_loss": "ipo"}, "loss ipo", "task.type=dpo"),
+        (FACTORY | {"stage": "ppo"}, "PPO", "task.type=dpo"),
     ],
 )
 def test_another_objective_is_trained_only_if_the_user_chooses_it(settings, feature, choice):

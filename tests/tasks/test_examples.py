@@ -10,7 +10,7 @@ from launcher.config.loading import load
 from launcher.data import rows, sources
 from tests.driver import ROOT
 
-TASKS = ["embedding", "reranker", "dpo"]
+TASKS = ["embedding", "reranker", "dpo", "grpo", "classification", "reward"]
 
 
 @pytest.mark.parametrize("task", TASKS)

@@ -16,13 +16,22 @@ CONFIG = "output: run\nmodel: {name: m}\ndata: {train: t}\n"
 
 
 def test_no_file_names_a_task_type():
-    assert list(BUILT_IN) == ["sft", "dpo", "embedding", "reranker"]
+    assert list(BUILT_IN) == [
+        "sft",
+        "classification",
+        "dpo",
+        "embedding",
+        "grpo",
+        "reranker",
+        "reward",
+    ]
     named = [
         f"{file}:{node.lineno}"
         for file in (ROOT / "launcher").rglob("*.py")
         if "starter" not in file.parts  # Its job is to choose one, also from other trainers' words.
         for node in ast.walk(ast.parse(file.read_text()))
         if isinstance(node, ast.Constant) and node.value in BUILT_IN
+        if (file.name, node.value) != ("grpo_spec.py", "reward")  # That is its metric.
     ]
     assert not named
 
@@ -44,10 +53,10 @@ def test_a_mistake_is_named_without_a_heavy_import(tmp_path):
 @pytest.mark.parametrize(
     ("section", "problem"),
     [
-        ("beta: 0.5", "task.beta: is for dpo, but task.type is sft."),
+        ("beta: 0.5", "task.beta: is for dpo and grpo, but task.type is sft."),
         ("type: dpo, group_size: 2", "task.group_size: is for embedding and reranker, but"),
         ("type: dpo, beta: -1", "task.beta: must be greater than 0"),
-        ("type: dop", "must be 'sft', 'dpo', 'embedding' or 'reranker', not \"dop\". Did you"),
+        ("type: dop", "'grpo', 'reranker' or 'reward', not \"dop\". Did you"),
         ("type: dpo, betta: 1", 'task.betta: is not a known key. Did you mean "beta"?'),
     ],
 )
@@ -62,4 +71,9 @@ def test_an_option_belongs_to_its_task(tmp_path, section, problem):
 def test_a_stored_config_may_have_the_defaults_of_all_tasks():
     stored = {"type": "dpo", "beta": 0.2, "group_size": 8, "matryoshka": [], "pooling": None}
     config = Config(output="run", model={"name": "m"}, data={"train": "t"}, task=stored)
-    assert config.model_dump()["task"] == {"type": "dpo", "beta": 0.2}
+    assert config.model_dump()["task"] == {
+        "type": "dpo",
+        "beta": 0.2,
+        "loss": "sigmoid",
+        "gamma": 0.5,
+    }

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from launcher import forked, imports
-from launcher.errors import InputError
+from launcher.config.task_types import BUILT_IN
+from launcher.errors import InputError, did_you_mean
 from launcher.starter import writing
 from launcher.starter.draft import Draft
 from launcher.starter.slurm_section import slurm_lines
@@ -35,15 +36,24 @@ class WrittenConfig:
 
 
 def init(
-    data: str | None, model: str | None, source: Path | None, gpus: int | None, output: Path
+    data: str | None,
+    model: str | None,
+    source: Path | None,
+    gpus: int | None,
+    output: Path,
+    task: str | None = None,
 ) -> WrittenConfig:
     """From `data` and `model`, or from the `source` that is another trainer's config."""
-    if source and (data or model):
+    if source and (data or model or task):
         raise InputError("--from: takes the data and the model from its file. Give it alone.")
     if not source and not (data and model):
         raise InputError(
             "Give the data and a model, as in `init rows.jsonl --model Qwen/Qwen3-0.6B`, or "
             "another trainer's config, as in `init --from axolotl.yml`."
+        )
+    if task and task not in BUILT_IN:
+        raise InputError(
+            f"--task: must be one of {', '.join(BUILT_IN)}.{did_you_mean(task, BUILT_IN)}"
         )
     if gpus is not None and gpus < 1:
         raise InputError("--gpus: must be at least 1.")
@@ -55,7 +65,7 @@ def init(
         draft = imported(source, gpus, output.parent.resolve())
     else:
         assert data and model
-        draft = forked.call(partial(_from_data, data, model, output), "reading the data")
+        draft = forked.call(partial(_from_data, data, model, output, task), "reading the data")
     if not any(line.key.startswith("slurm.") for line in draft.lines):
         draft.lines += slurm_lines(gpus)
     text = writing.render(draft)
@@ -63,7 +73,7 @@ def init(
     return WrittenConfig(output, text, draft)
 
 
-def _from_data(data: str, model: str, output: Path) -> Draft:
+def _from_data(data: str, model: str, output: Path, task: str | None) -> Draft:
     """In a child process, where transformers loads a tokenizer without importing torch."""
     if not {"torch", "transformers"} & sys.modules.keys():
         sys.modules["torch"] = None  # type: ignore[assignment]
@@ -72,6 +82,6 @@ def _from_data(data: str, model: str, output: Path) -> Draft:
         from launcher.starter import from_data
 
     try:
-        return from_data.draft(data, model, output)
+        return from_data.draft(data, model, output, task)
     except InputError as error:
         raise InputError(*(one.removeprefix("data.train: ") for one in error.problems)) from None

@@ -77,13 +77,18 @@ _LACKING: Reasons = {
     "Set the tracker's own environment variable, such as WANDB_ENTITY, under slurm.env.": (
         "wandb_* mlflow_* hf_mlflow_*"
     ),
-    "It belongs to a task that the launcher lacks.": (
+    "It belongs to a task that is not imported.": (
         "orpo_alpha simpo_gamma cpo_alpha kto_* ebft vllm num_labels center_rewards_coefficient "
         "eaft_* rl_beta kd_* dpo_loss_weights"
     ),
 }
+_BY_HAND = {
+    "grpo": ("GRPO", "grpo.md"),
+    "orpo": ("ORPO", "dpo.md"),
+    "simpo": ("SimPO", "dpo.md"),
+    "reward_model": ("reward models", "reward.md"),
+}
 _OTHER_OBJECTIVES = {
-    "reward_model": "reward models",
     "process_reward_model": "process reward models",
     "diffusion": "diffusion training",
     "use_eaft": "the EAFT loss",
@@ -194,7 +199,10 @@ def _task(run: Experiment) -> None:
     theirs = run.theirs
     kind, trl = theirs.word("rl") if theirs.on("rl") else "sft", theirs.section("trl")
     losses = theirs.names("dpo_loss_type")
-    if kind not in ("sft", "dpo"):
+    if page := _BY_HAND.get(own := "reward_model" if theirs.on("reward_model") else kind):
+        run.by_hand("task.type", *page, own if theirs.has(own) else "rl")
+        trl.lose("It belongs to a task that is not imported.", *trl.values)
+    elif kind not in ("sft", "dpo"):
         run.lack("task.type", kind.upper(), "rl")
         trl.lose("It belongs to a task that the launcher lacks.", *trl.values)
     elif losses not in ([], ["sigmoid"]):
@@ -202,6 +210,7 @@ def _task(run: Experiment) -> None:
     else:
         run.put("task.type", kind, *["rl", "dpo_loss_type"] * (kind == "dpo"))
         theirs.needless("It is off.", "rl")
+    theirs.needless("It is off.", "reward_model")
     for key, feature in _OTHER_OBJECTIVES.items():
         if theirs.on(key):
             run.lack("task.type", feature, key)

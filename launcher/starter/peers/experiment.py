@@ -71,6 +71,13 @@ class Experiment:
         todo = f"The launcher lacks {feature}. Give a value to train another experiment."
         self.leave_open(key, todo, self.value(key) or "FILL_IN")
 
+    def by_hand(self, key: str, feature: str, page: str, *sources: str) -> None:
+        """The launcher has this feature, but the peer's settings for it are not translated."""
+        said = f"The import lacks {feature}. Write its settings as docs/{page} shows."
+        self.theirs.lose(said, *sources)
+        self._asks[key] = f"it as docs/{page} shows, since the import lacks {feature}"
+        self.leave_open(key, said, "FILL_IN")
+
     def roots(self) -> list[Path]:
         """Where the peer may have been started, which is what its paths are relative to."""
         return [Path(), *self.file.absolute().parents[: _PARENTS + 1]]

@@ -47,11 +47,11 @@ _LACKING: Reasons = {
     "New tokens start as the mean of the others, and are named in model.new_tokens.": (
         "new_special_tokens_config init_special_tokens split_special_tokens"
     ),
-    "It belongs to a task that the launcher lacks.": (
+    "It belongs to another task.": (
         "pref_beta simpo_gamma kto_* ppo_* reward_model* asft_alpha eaft_alpha"
     ),
 }
-_STAGES = {"sft": "sft", "pt": "sft", "dpo": "dpo"}
+_STAGES = {"sft": "sft", "pt": "sft", "dpo": "dpo", "rm": "reward"}
 _OTHER_OBJECTIVES = {
     "use_dft_loss": "the DFT loss",
     "use_asft_loss": "the ASFT loss",
@@ -194,8 +194,8 @@ def _task(run: Experiment, stage: str, *keys: str) -> None:
     theirs = run.theirs
     loss = theirs.word("pref_loss", "sigmoid")
     if stage not in _STAGES:
-        run.lack("task.type", "reward models" if stage == "rm" else stage.upper(), *keys)
-    elif stage == "dpo" and loss != "sigmoid":
+        run.lack("task.type", stage.upper(), *keys)
+    elif stage == "dpo" and loss not in ("sigmoid", "orpo", "simpo"):
         run.lack("task.type", f"the preference loss {loss}", *keys, "pref_loss")
     else:
         run.put("task.type", _STAGES[stage], *keys)
@@ -204,7 +204,13 @@ def _task(run: Experiment, stage: str, *keys: str) -> None:
             run.lack("task.type", feature, key)
     if run.value("task.type") == "dpo":
         run.put("task.beta", theirs.number("pref_beta", 0.1), "pref_beta")
-        theirs.carry("task.type", "pref_loss")
+        if loss not in ("orpo", "simpo"):
+            theirs.carry("task.type", "pref_loss")
+        else:
+            said = "this also trains the prompt, as TRL does" if loss == "orpo" else ""
+            run.put("task.loss", loss, "pref_loss", comment=said)
+        if loss == "simpo":
+            run.put("task.gamma", theirs.number("simpo_gamma", 0.5), "simpo_gamma")
     theirs.needless(
         "It is off, or for another stage.", *_OTHER_OBJECTIVES, *_OTHER_DPO, "pref_loss"
     )
