@@ -15,6 +15,7 @@ def init(
     data: PathLike | None = None,
     model: PathLike | None = None,
     *,
+    task: str | None = None,
     from_file: PathLike | None = None,
     gpus: int | None = None,
     output: PathLike = "run.yaml",
@@ -27,16 +28,21 @@ def init(
     """
     rows, name = (os.fspath(one) if one else None for one in (data, model))
     source = Path(from_file).expanduser() if from_file else None
-    work = partial(_init, rows, name, source, gpus, Path(output))
+    work = partial(_init, rows, name, source, gpus, Path(output), task)
     return isolated.call(work, "writing the config", PlainReporter(quiet))
 
 
 def _init(
-    data: str | None, model: str | None, source: Path | None, gpus: int | None, output: Path
+    data: str | None,
+    model: str | None,
+    source: Path | None,
+    gpus: int | None,
+    output: Path,
+    task: str | None,
 ) -> Path:
     from launcher.api.workflows import init as workflow
 
-    written, reporter = workflow.init(data, model, source, gpus, output), PlainReporter()
+    written, reporter = workflow.init(data, model, source, gpus, output, task), PlainReporter()
     for note in written.draft.notes:
         reporter.say(note)
     lost = [f"{one.key} is lost: {one.note}" for one in written.draft.fates if one.fate == "lost"]

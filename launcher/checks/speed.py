@@ -24,6 +24,8 @@ _UNNAMED_GPUS = "h100", "a100"
 _CORE_FLOPS = 80e9, 10e9
 _HOST_SECONDS_PER_LAYER = 1.5e-3, 4e-3
 """To launch a layer's 200 or so kernels for one micro-batch."""
+_SHARE_OF_THE_LIMIT = 0.1, 1.0
+"""How long sampled answers are."""
 _START_SECONDS = 5, 120
 _LOADED_BYTES_PER_SECOND = 2e9, 1e8
 _MLP_SHARE = 0.7
@@ -91,6 +93,12 @@ def run_time(
             rates[end] * ranks / (_SLOWED_BY_TRAFFIC if end and _travels(topology, choice) else 1)
         )
         step = max(per_step / rate, passes * size.layers * _HOST_SECONDS_PER_LAYER[end])
+        answers, limit = config.task.sampled
+        tokens = limit * _SHARE_OF_THE_LIMIT[end]
+        each = flops.of([(round(tokens), round(length + tokens))], tokens) if answers else 0
+        step += examples * answers * each * (1 + forward * (1 + again)) / rate
+        decoding = tokens * size.layers * _HOST_SECONDS_PER_LAYER[end] * forward
+        step += decoding * (1 + evaluations / steps)
         start = _START_SECONDS[end] + weights / _LOADED_BYTES_PER_SECOND[end]
         return _rounded(start + steps * step + evaluating / rate)
 

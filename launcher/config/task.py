@@ -146,6 +146,11 @@ class TaskSpec(Section):
         """The most that must share a micro-batch."""
         return self.sequences_per_example
 
+    @property
+    def sampled(self) -> tuple[int, int]:
+        """How many answers a step generates for each row, and their most tokens."""
+        return 0, 0
+
     def model_kind(self, model: Any) -> ModelKind:
         """As what it loads this `PinnedModel`."""
         return "CAUSAL_LM"

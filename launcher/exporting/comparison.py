@@ -161,7 +161,9 @@ class ServerCheck:
     def _gain(self, served: np.ndarray, is_judged: bool) -> None:
         reference, report = self.reference, self.report
         if not reference.has_data or reference.base_log_probs is None:
-            self._note("the gain in loss, as the run's data or its base is gone.")
+            self._note(
+                "the gain in loss, as the run's data has no answers, or it or the base is gone."
+            )
             return
         texts = reference.rows.scored
         signs = np.concatenate([np.full(len(one.places), -one.sign) for one in texts])

@@ -92,6 +92,10 @@ class GrpoSpec(TaskSpec):
     def sequences_together(self) -> int:
         return 1
 
+    @property
+    def sampled(self) -> tuple[int, int]:
+        return self.samples, self.max_new_tokens
+
     def measured(self, config: "Config") -> Mapping[str, bool]:
         weights = self.reward_weights + [1.0] * len(self.rewards)
         each = {name: weight >= 0 for name, weight in zip(self.reward_names, weights, strict=False)}

@@ -33,7 +33,8 @@ def try_rewards(config: Config, plan: Plan) -> list[str]:
             columns |= dict.fromkeys(row.cells)
             if place * len(files) < _ROWS:
                 texts = [*filter(None, [row.expected]), *_JUNK]
-                ids = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
+                end = tokenizer.eos_token_id or 0  # Even an empty answer has that token.
+                ids = [[*tokenizer.encode(one, add_special_tokens=False), end] for one in texts]
                 stored = json.loads(json.dumps(row.for_rewards, default=str))
                 groups.append(AnswerGroup(f"{file.path}:{record.line}", stored, texts, ids))
     for function in filter(None, scorer.functions):

@@ -142,7 +142,9 @@ def test_a_series_is_gated_on_the_tasks_own_metric(task, tmp_path):
     assert json.loads(run.cli("retrain", run.config, "--json"))["outcome"] == "promoted"
     tiny.write_jsonl(tmp_path / "train.jsonl", rows[:20] + rows[30:36])
     tiny.write_jsonl(tmp_path / "eval.jsonl", rows[20:30] + rows[36:])
-    assert json.loads(run.cli("retrain", run.config, "--json"))["outcome"] == "promoted"
+    run.cli("retrain", run.config)
+    verdict = run.status()["history"][-1]["verdict"]
+    assert (verdict["metric"], verdict["rows"]) == (metric, 14) and verdict["checks"][0]["passed"]
     assert len(predicted(run)) == 14
 
 

@@ -114,6 +114,7 @@ def test_all_ranks_save_and_stop_with_the_error_of_one(tmp_path):
             "def mine(completions): return [int(one) for one in completions]",
             "mine.py:1: ValueError",
         ),
+        ("def mine(completion_ids): return [1 / len(ids) for ids in completion_ids]", ""),
         ("def mine(answers): pass", 'no such column. Did you mean "answer"?'),
     ],
 )

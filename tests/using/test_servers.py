@@ -41,6 +41,15 @@ def exported(run, *settings):
     return [report for _, report, _ in stage.export(jobs)]
 
 
+def test_a_model_that_learnt_from_rewards_is_checked_on_its_prompts(
+    tmp_path, known_tokenizer, tools
+):
+    (tmp_path / "mine.py").write_text("def long(completions): return [*map(len, completions)]")
+    task = {"type": "grpo", "rewards": ["mine.py:long"], "samples": 2, "max_new_tokens": 2}
+    [report] = exported(trained(tmp_path, known_tokenizer, "llama", task=task), {"format": "gguf"})
+    assert report.equal_answers == report.prompts >= 7
+
+
 @pytest.mark.parametrize(
     ("architecture", "sizes"),
     [
