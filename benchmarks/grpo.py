@@ -4,7 +4,7 @@
 
 Both get the same model, adapter, prompts, group size and limit, and a reward that differs within
 every group, so that no backward pass is skipped. Each is a new process, and they take turns. The
-first step is not counted.
+first step is not counted. TRL's activation checkpointing is turned off, which makes it faster.
 """
 
 import argparse
@@ -29,7 +29,7 @@ import json, sys, time
 import peft, torch, transformers, trl
 from datasets import Dataset
 
-folder, most, steps, checkpointing = sys.argv[1], *map(int, sys.argv[2:])
+folder, most, steps = sys.argv[1], *map(int, sys.argv[2:])
 ends = []
 {REWARD}
 
@@ -39,7 +39,7 @@ class Clock(transformers.TrainerCallback):
 
 settings = trl.GRPOConfig(
     folder + "/trl", use_cpu=True, bf16=False, report_to=[], save_strategy="no", logging_steps=1,
-    gradient_checkpointing=bool(checkpointing), shuffle_dataset=False, max_steps=steps,
+    gradient_checkpointing=False, shuffle_dataset=False, max_steps=steps,
     num_generations={SAMPLES}, per_device_train_batch_size={PROMPTS * SAMPLES},
     max_completion_length=most, learning_rate={RATE},
 )
@@ -79,8 +79,8 @@ def ours(folder: Path, most: int, steps: int) -> tuple[float, float]:
     return fmean(line["seconds"] for line in lines), fmean(line["answer_length"] for line in lines)
 
 
-def theirs(folder: Path, most: int, steps: int, checkpointing: bool) -> tuple[float, float]:
-    quietly(sys.executable, "-c", PEER, folder, most, steps, int(checkpointing))
+def theirs(folder: Path, most: int, steps: int) -> tuple[float, float]:
+    quietly(sys.executable, "-c", PEER, folder, most, steps)
     seconds, length = json.loads((folder / "peer.json").read_text())
     return seconds, length
 
@@ -100,11 +100,7 @@ def main() -> None:
         (folder / "mine.py").write_text(REWARD)
         for most in options.lengths:
             given = folder, most, options.steps
-            turns = [
-                (ours(*given), theirs(*given, False), theirs(*given, True))
-                for _ in range(options.repeats)
-            ]
-            names = "launcher", "TRL without checkpointing", "TRL's defaults"
+            turns = [(ours(*given), theirs(*given)) for _ in range(options.repeats)]
             table += [
                 [
                     str(most),
@@ -113,7 +109,7 @@ def main() -> None:
                     spread((turn[place][0] for turn in turns), 1),
                     spread((turn[place][0] / turn[0][0] for turn in turns), 2),
                 ]
-                for place, trainer in enumerate(names)
+                for place, trainer in enumerate(("launcher", "TRL"))
             ]
     print_table(["Limit", "Trainer", "Tokens an answer", "Seconds a step", "Times ours"], table)
 

@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from launcher.artifacts.files import read_settings
+from launcher.errors import BadFileError
 
 FILE = "classifier_config.json"
 Problem = Literal["single_label", "multi_label", "regression"]
@@ -26,9 +27,14 @@ class ClassifierHead(BaseModel):
 
     @classmethod
     def saved_in(cls, folder: Path) -> Self | None:
-        return (
-            cls.model_validate(read_settings(folder, FILE)) if (folder / FILE).is_file() else None
-        )
+        """Another program may have a file of that name."""
+        settings = read_settings(folder, FILE) if (folder / FILE).is_file() else {}
+        try:
+            return (
+                cls.model_validate(settings) if {"format", "problem"} <= settings.keys() else None
+            )
+        except ValidationError:
+            raise BadFileError(f"{folder / FILE} is damaged, or from a newer launcher.") from None
 
     def save(self, folder: Path) -> None:
         (folder / FILE).write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")

@@ -91,6 +91,9 @@ def usage(folder: Path, base: Path) -> Usage:
     adapter = _settings(folder, "adapter_config.json")
     library = {"library_name": "peft" if adapter else "transformers"}
     options = ", trust_remote_code=True" * ("auto_map" in settings)
+    is_classifier = adapter.get("task_type") == "SEQ_CLS" or kinds.saved_as(
+        _settings(folder, "config.json"), "ForSequenceClassification"
+    )
     if reranker := _settings(folder, RERANKER):
         if reranker["question"]:
             code = _loading(_generating(settings), folder, options) + _ASK.format(**reranker)
@@ -103,7 +106,7 @@ def usage(folder: Path, base: Path) -> Usage:
             library["library_name"] = "sentence-transformers"
             code = _CROSS.format(here=HERE, options=options)
         task = "text-ranking"
-    elif head := ClassifierHead.saved_in(folder):
+    elif is_classifier and (head := ClassifierHead.saved_in(folder)):
         own = ", ".join(f"{key}={value!r}" for key, value in head.settings.items())
         own = f",\n    ignore_mismatched_sizes=True, {own}"
         more = ", pipeline" * (not head.scores_answers)

@@ -137,14 +137,19 @@ class Examples:
 
     @cached_property
     def _cells(self) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
-        text = np.memmap(self._folder / CELLS, np.uint8, mode="r")
+        file = self._folder / CELLS
+        text = np.memmap(file, np.uint8, mode="r") if file.exists() else np.zeros(0, np.uint8)
         starts = range(0, len(text), 2**24)
         ends = (np.flatnonzero(text[at : at + 2**24] == ord("\n")) + at + 1 for at in starts)
         return text, np.concatenate([[0], *ends])
 
     def cells(self, i: int) -> Any:
+        return json.loads(self.written_cells(i))
+
+    def written_cells(self, i: int) -> bytes:
+        """Empty if its task keeps none."""
         text, starts = self._cells
-        return json.loads(text[slice(*starts[self._index[i] :][:2])].tobytes())
+        return text[slice(*starts[self._index[i] :][:2])].tobytes() if len(text) else b""
 
     @property
     def has_labels(self) -> bool:

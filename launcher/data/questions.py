@@ -56,7 +56,10 @@ def is_header(names: Collection[str], columns: dict[str, str]) -> bool:
     return not find_columns.find(names, COLUMNS, columns).keys().isdisjoint(_ASKING)
 
 
-def parse(value: Any, columns: dict[str, str], ledger: Ledger | None = None) -> Question:
+def parse(
+    value: Any, columns: dict[str, str], ledger: Ledger | None = None, all_are_read: bool = True
+) -> Question:
+    """With `all_are_read`, the user's rewards get every column."""
     ledger = ledger or Ledger()
     record = ledger.open(value, columns)
     asked, read = question(record, columns)
@@ -65,10 +68,17 @@ def parse(value: Any, columns: dict[str, str], ledger: Ledger | None = None) -> 
     written = [names[part] for part in _ASKING if names.get(part) in (read or filled)][:1]
     prompt = spelt_turns(record[written[0]], written[0]) if written else []
     cells = {name: cell for name, cell in record.items() if name != "prompt"}
-    for name, cell in cells.items():
-        if meanings.of(name, cell, "chat", []) == "media":
-            ledger.leave({name: cell}, "chat", [], columns, {})
     column = find_columns.find(filled, _EXPECTED, columns).get("completion")
+    left = {name: cell for name, cell in cells.items() if name not in (*read, *written, column)}
+    texts = [asked] if isinstance(asked, str) else asked.texts
+    # Verdicts and reasoning belong to an answer, which is not trained here.
+    unseen = ("media", *("input", "system", "history", "tools") * (not all_are_read))
+    named = [
+        name for name, cell in left.items() if meanings.of(name, cell, "chat", texts) in unseen
+    ]
+    named += meanings.options(left, texts) * (not all_are_read)
+    ledger.leave({name: left[name] for name in named}, "chat", texts, columns, {})
+    ledger.unused.update(() if all_are_read else left)
     expected = spelt_turns(record[column], column) if column else prompt
     if isinstance(expected, list | dict):
         text = _last_answer(expected)

@@ -56,8 +56,9 @@ class _HeldOut:
     @property
     def contents(self) -> set[int]:
         """By their tokens, since a pair's or a query's own hash is only that of its prompt."""
-        tokens = (self.examples[index][0] for index in range(len(self.examples)))
-        return {xxhash.xxh3_64_intdigest(ids.tobytes()) for ids in tokens}
+        own = self.examples
+        contents = (own[index][0].tobytes() + own.written_cells(index) for index in range(len(own)))
+        return set(map(xxhash.xxh3_64_intdigest, contents))
 
 
 def score(folder: RunFolder, world: World) -> Scores:

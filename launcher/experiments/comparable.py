@@ -132,6 +132,7 @@ def _scored_tokens(run: RunSummary, prompts: bool) -> str | None:
         if run.config.task.generates_answers and not prompts:
             scored = [hash(ids[mask].tobytes()) for ids, mask in rows]
         else:
-            scored = [hash((ids.tobytes(), mask.tobytes())) for ids, mask in rows]
+            each = zip(rows, map(examples.written_cells, range(len(examples))), strict=True)
+            scored = [hash((ids.tobytes(), mask.tobytes(), own)) for (ids, mask), own in each]
         return digest(sorted(scored)) if scored else None
     return None

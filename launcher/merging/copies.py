@@ -5,6 +5,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from launcher.artifacts import heads
 from launcher.artifacts.files import read_settings
 from launcher.errors import InputError
 from launcher.merging import known
@@ -21,6 +22,7 @@ _NEVER_MISSED = (
 )
 """Weights, what trainers leave, and what a merge writes itself."""
 _TOKENIZER = ("tokenizer.json", "special_tokens_map.json", "added_tokens.json")
+_USES = ("reranker_config.json", "modules.json", "*sentence*.json", "[1-9]_*/*")
 _TEMPLATES = ("chat_template.*", "additional_chat_templates/*")
 
 
@@ -33,6 +35,10 @@ def gathered(base: Path, adapters: "list[AdapterFiles]") -> dict[str, Path]:
         if "tokenizer_config.json" in own:
             stale = _TOKENIZER + (_TEMPLATES if template(origin) else ())
             files = {name: path for name, path in files.items() if not _matches(name, stale)}
+        if heads.FILE in own:  # What told how to use the base does not hold for a classifier.
+            files = {name: path for name, path in files.items() if not _matches(name, _USES)}
+        elif own.keys() & {"modules.json", "reranker_config.json"}:
+            files.pop(heads.FILE, None)
         files |= own
     return files
 

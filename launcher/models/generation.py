@@ -17,6 +17,7 @@ from transformers import Cache, GenerationConfig, PreTrainedModel
 from launcher import events
 from launcher.artifacts import kinds
 from launcher.models import towers
+from launcher.models.kv_cache import grow_in_place
 from launcher.models.lengths import scales_positions, unscaled_positions
 from launcher.models.precision import autocast, rounding
 
@@ -215,6 +216,9 @@ class _Decoding:
             [cache] = (one for one in inputs.values() if isinstance(one, Cache))
             cache.reorder_cache(kept)
             self._cached, self._sources = self._going, list(range(rows))
+        for one in inputs.values() if len(self.answers[0]) == 1 else ():
+            if isinstance(one, Cache):
+                grow_in_place(one)
         if len(self._cached) == rows:
             return args, inputs
         return args, {

@@ -123,6 +123,7 @@ def _held_out_digest(folder: Path) -> str:
     assert examples
     digest.update(examples.lengths.tobytes())
     for number in range(len(examples)):
+        digest.update(examples.written_cells(number))
         for part in examples[number]:
             digest.update(part.tobytes())
     return digest.hexdigest()

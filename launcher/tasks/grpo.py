@@ -19,7 +19,8 @@ from transformers import AutoTokenizer
 
 from launcher.data.batches import total_steps
 from launcher.data.cache import Examples, Part
-from launcher.errors import InputError
+from launcher.distributed.main_rank import warn
+from launcher.errors import InputError, RunError
 from launcher.models.generation import GREEDY, Prompt, Sampled, Sampling
 from launcher.runs.exhibits import Exhibit, ScoredAnswer
 from launcher.tasks.advantages import GroupRewards
@@ -42,6 +43,7 @@ from launcher.tasks.task import (
 )
 
 _SHOWN, _SHOWN_CHARACTERS = 3, 1500
+_FLAT_FOR_TOO_LONG = 10
 
 
 def build(given: TaskInputs) -> Task:
@@ -79,6 +81,7 @@ class Grpo(Task):
         config, device = given.config, given.world.device
         assert isinstance(config.task, GrpoSpec)
         self.config, self.options = config, config.task
+        self.flat_steps = 0
         self.steps = total_steps(config.train, len(given.data.train))
         self.module: Policy = Policy(given.model, given.dtype)
         self.language = Sft(given.model, given.dtype, device, loss=self.module)
@@ -108,9 +111,16 @@ class Grpo(Task):
         options = self.options
         how = Sampling(options.temperature, options.top_p)
         rollout = self._rollout(examples, indices, how, options.samples, step)
-        return self.learning_from(rollout)
+        self.flat_steps = 0 if rollout.rewards.advantages.any() else self.flat_steps + 1
+        if self.flat_steps == _FLAT_FOR_TOO_LONG:
+            warn(
+                self.runner.world,
+                f"in {self.flat_steps} steps up to step {step}, all answers to a prompt got the "
+                "same reward, which teaches nothing. Look at the answers in the report.",
+            )
+        return self._learning_from(rollout)
 
-    def learning_from(self, rollout: _Rollout) -> Work:
+    def _learning_from(self, rollout: _Rollout) -> Work:
         options, device = self.options, self.runner.world.device
         advantages = rollout.rewards.advantages.flatten()
         lengths = [len(answer.ids) for answer in rollout.answers]
@@ -187,6 +197,12 @@ class Grpo(Task):
                 key = f"{self.config.train.seed} {step} {index} {sample}"
                 prompts.append(replace(asked, seed=xxhash.xxh3_64_intdigest(key.encode())))
         answers = self.sampler.answers(self.runner, prompts, how)
+        # Its answers would all be alike, and so take no pass that shows it.
+        if not all(math.isfinite(answer.entropy) for answer in answers):
+            raise RunError(
+                f"The logits of step {step} are not finite. Lower train.learning_rate, or in "
+                "float16 set model.dtype to bfloat16. Then submit with --restart."
+            )
         groups = []
         for place, index in enumerate(indices):
             ids = [answer.ids for answer in answers[place * size : (place + 1) * size]]

@@ -102,7 +102,12 @@ class GrpoSpec(TaskSpec):
         return {**self.metrics, **each, "answer_length": False, "cut_off": False}
 
     def cache_key(self, config: "Config", model: Any, data: Any) -> list[Any]:
-        return [self.samples, self.max_new_tokens]
+        return [self.samples, self.max_new_tokens, bool(self.references)]
+
+    def parse_row(self, config: "Config", file: Any, value: Any, ledger: Any) -> Any:
+        from launcher.data import questions
+
+        return questions.parse(value, file.columns, ledger, all_are_read=bool(self.references))
 
     def conflicts(self, config: "Config") -> Iterator[Conflict]:
         for name, option in _OPTION_OF.items():

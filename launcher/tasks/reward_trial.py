@@ -2,6 +2,7 @@
 
 import json
 from itertools import islice
+from statistics import median
 
 from launcher.artifacts.files import weight_files
 from launcher.config.schema import Config
@@ -16,6 +17,7 @@ from launcher.tasks.rewards import AnswerGroup, Rewards, Scorer
 
 _ROWS, _ROWS_FOR_COLUMNS = 8, 1000
 _JUNK = ["", "zq ## lorem ipsum ((", "the " * 20]
+_LONGEST_TO_MATCH = 32
 _LARGEST_TRIED = 2**30
 """The bytes of a reward model that a login node is asked to load."""
 
@@ -47,6 +49,13 @@ def try_rewards(config: Config, plan: Plan) -> list[str]:
             found = [one.by_reward[number] for one in scored]
             if said := _problem(found, is_trivial=name == "exact_match"):
                 warnings.append(f"{KEY}: {name.rpartition(':')[2]} {said}")
+    lengths = [len(group.ids[0]) for group in groups if group.row["expected"]]
+    is_whole = "exact_match" in options.rewards and not options.answer_pattern
+    if is_whole and lengths and median(lengths) > min(_LONGEST_TO_MATCH, options.max_new_tokens):
+        warnings.append(
+            f"{KEY}: exact_match compares whole answers of about {median(lengths):.0f} tokens, so "
+            "it will hardly ever be 1. Set task.answer_pattern to the part that counts."
+        )
     return warnings
 
 

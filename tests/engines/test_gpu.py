@@ -15,6 +15,8 @@ from launcher.stages import launched, worker
 from launcher.stages.train import begin_attempt
 from tests import ranks
 from tests.engines.counting import built, passes_of_a_step
+from tests.matrix import slow_except
+from tests.objectives import cases as objectives
 from tests.ranks import gpu_ranks, on_ranks
 from tests.simulated.waits import host_waits
 from tests.tasks import cases
@@ -168,3 +170,39 @@ def test_a_v100_takes_float16_and_warns_of_bfloat16(asked, used, llama, referenc
     warned = any("Tesla V100 has no hardware for bfloat16" in one for one in warnings)
     assert warned == (asked == "bfloat16")
     runs.assert_follows_reference(run, reference, used)
+
+
+@pytest.mark.parametrize(
+    ("task", "engine", "dtype"),
+    slow_except(
+        [("grpo", "ddp", "bfloat16")],
+        [
+            ("grpo", "ddp", "bfloat16"),
+            ("grpo", "zero3", "float16"),
+            ("grpo", "fsdp-offload", "bfloat16"),
+            ("classification", "fsdp", "float16"),
+            ("reward", "zero3", "bfloat16"),
+            ("orpo", "ddp", "float16"),
+        ],
+    ),
+)
+def test_the_objectives_with_rewards_and_heads_follow_a_cpu(task, engine, dtype, tmp_path):
+    """A GPU draws other answers, so GRPO is compared by its first, greedy evaluation."""
+    base = objectives.policy(tmp_path / "base")
+
+    def new_run(name, dtype):
+        sections = {"train": {"steps": 2, "warmup_steps": 0}, "model": {"dtype": dtype}}
+        if task == "grpo":
+            options = {"beta": 0.1, "max_new_tokens": 2}
+            return objectives.grpo_run(tmp_path / name, base, options, **sections)
+        rows = cases.preferences(7)
+        rows = objectives.labelled(7, "multi_label") if task == "classification" else rows
+        sections["task"] = {"type": "dpo", "loss": task} if task == "orpo" else {"type": task}
+        return runs.new_run(tmp_path / name, base, rows, rows, **sections)
+
+    on_cpu, on_gpus = new_run("cpu", "float32"), new_run("gpus", dtype)
+    count = gpu_ranks() if ranks.real_gpus or engine != "ddp" else 1
+    assert runs.train(on_cpu) and runs.train(on_gpus, engine, count, gpus=True)
+    found, expected = (runs.column(run, "eval_loss")[0] for run in (on_gpus, on_cpu))
+    assert found == pytest.approx(expected, rel=10 * torch.finfo(getattr(torch, dtype)).eps)
+    assert runs.column(on_gpus, "grad_norm")[0] > 0

@@ -151,7 +151,7 @@ def test_a_series_is_gated_on_the_tasks_own_metric(task, tmp_path):
 @pytest.mark.parametrize(
     ("rows", "options", "task"),
     slow_except(
-        [("labels", (), "classification")],
+        [],
         [
             ("labels", (), "classification"),
             ("pairs", ("--task", "reward"), "reward"),

@@ -148,12 +148,13 @@ def test_a_step_of_flat_groups_takes_no_answer_through_the_model(engine, base, t
     assert norms[2] == 0 < max(norms)
 
 
-def test_a_groups_prompt_is_read_once_and_ended_answers_leave(base):
+def test_a_groups_prompt_is_read_once_and_ended_answers_leave(base, monkeypatch):
+    monkeypatch.setattr("launcher.models.kv_cache._ROOM", 1)
     model = peers.language_model(base)
     generator, shapes = TextGenerator(model, [2], Sampling(1.0)), []
     prompts = [Prompt(range(5, 25 + n // 4), 9, seed=n) for n in range(8)]
     alone = [generator.generate([prompt])[0] for prompt in prompts]
-    assert generator.try_out()
+    assert generator.try_out() and generator._shrinks
     model.model.embed_tokens.register_forward_pre_hook(lambda _, ids: shapes.append(ids[0].shape))
     assert generator.generate(prompts) == alone
     going = [sum(len(answer) > n for answer in alone) for n in range(1, max(map(len, alone)))]

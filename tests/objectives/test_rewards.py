@@ -8,6 +8,8 @@ import pytest
 
 from launcher.config.loading import load
 from launcher.data import questions
+from launcher.data.cells import BadRow
+from launcher.data.ledger import Ledger
 from launcher.errors import InputError
 from launcher.tasks.advantages import GroupRewards
 from launcher.tasks.grpo_spec import GrpoSpec
@@ -127,6 +129,17 @@ def test_rewards_are_tried_before_the_queue(source, said, tmp_path):
     except InputError as error:
         found = error.problems
     assert len(found) == bool(said) and said in "".join(found)
+
+
+def test_built_in_rewards_leave_no_column_unnamed_and_no_answer_out_of_reach(tmp_path):
+    ledger, row = Ledger(), {"question": "Why?", "answer": "Because " * 9, "level": 1}
+    questions.parse(row, {}, ledger, all_are_read=False)
+    assert ledger.unused == {"level"}
+    with pytest.raises(BadRow, match="hold the question's options"):
+        questions.parse(row | {"A": "yes", "B": "no"}, {}, all_are_read=False)
+    run = runs.new_run(tmp_path, tiny.model(tmp_path / "base"), [row], [row], task={"type": "grpo"})
+    [said] = run.config().task.warnings(run.config(), run.plan())
+    assert "whole answers of about 73 tokens" in said
 
 
 def test_equal_rewards_have_no_advantage_and_unscored_answers_are_left_out():
