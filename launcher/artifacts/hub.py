@@ -1,5 +1,6 @@
 """A model or adapter, fetched and pinned so that a queued job finds the same files offline."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from launcher.artifacts import digests
@@ -62,6 +63,18 @@ def has_changed(pinned: PinnedModel, *, key: str, adapter: bool = False) -> bool
     """Raises if its files are gone. Makes no network request."""
     now = pin(str(pinned.path), adapter=adapter, key=key, earlier=pinned)
     return pinned.revision is None and differ(pinned, now)
+
+
+def pin_others(
+    config: Config, earlier: Mapping[str, PinnedModel] | None = None, *, weights: bool = True
+) -> dict[str, PinnedModel]:
+    """The task's, by key. A link, such as a series' `current`, stands for where it points now."""
+    pinned = {}
+    for key, name in config.task.other_models.items():
+        name = str(Path(name).resolve()) if name.startswith("/") else name
+        kept = (earlier or {}).get(key)
+        pinned[key] = pin(name, weights=weights, modules=True, key=key, earlier=kept)
+    return pinned
 
 
 def differ(earlier: PinnedModel, now: PinnedModel) -> bool:

@@ -259,7 +259,8 @@ def _check_inputs(request: Request, problems: Problems, shared: Shared) -> Check
     with problems.gathered():
         init_from = once("adapter", partial(_pin_adapter, config, earlier))
     with problems.gathered():
-        other_models = once("other models", partial(mining.pin_models, config, earlier))
+        others = earlier.other_models if earlier else None
+        other_models = once("other models", partial(hub.pin_others, config, others))
     with problems.gathered():
         kept = earlier.model if earlier else None
         model = once("model", partial(hub.pin_base, config, earlier=kept))

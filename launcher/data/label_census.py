@@ -10,7 +10,7 @@ from launcher.artifacts.pinned import PinnedModel
 from launcher.config.schema import Config
 from launcher.data import rows
 from launcher.data.cells import BadRow, shown
-from launcher.data.labels import MOST_LABELS, Census, LabelledText, Targets, key_of
+from launcher.data.labels import MOST_LABELS, Census, LabelledText, LabelTargets, key_of
 from launcher.errors import InputError, did_you_mean
 from launcher.runs.plan import PinnedData, PinnedFile
 
@@ -46,7 +46,7 @@ def head_for(
         raise InputError(f"data.train: its rows mark {marks} labels, but there are {len(names)}.")
     pad = kinds.pad_token(model)
     head = ClassifierHead(problem=problem, labels=names, pad_token_id=pad, from_marks=bool(marks))
-    _require_known(config, data, Targets(head), names, is_given=bool(given))
+    _require_known(config, data, LabelTargets(head), names, is_given=bool(given))
     return head
 
 
@@ -75,7 +75,7 @@ def _continued(
 ) -> list[str]:
     if not (own := ClassifierHead.saved_in(init_from.path)):
         return names
-    is_known = problem == "regression" or not any(map(Targets(own).unknown, names))
+    is_known = problem == "regression" or not any(map(LabelTargets(own).unknown, names))
     if own.problem != problem or not (own.labels == names if is_given else is_known):
         raise InputError(
             f"adapter.init_from: its head is for {own.problem} with {shown(own.labels)}, but this "
@@ -86,7 +86,7 @@ def _continued(
 
 
 def _require_known(
-    config: Config, data: PinnedData, targets: Targets, names: list[str], is_given: bool
+    config: Config, data: PinnedData, targets: LabelTargets, names: list[str], is_given: bool
 ) -> None:
     problems, said = rows.BadRows(), set[str]()
     where = "is not in task.labels" if is_given else "is in no training row"

@@ -15,7 +15,7 @@ from launcher.data import preferences
 from launcher.data.cache import Part, Role
 from launcher.data.cells import BadRow
 from launcher.data.formats import Record
-from launcher.data.labels import Targets
+from launcher.data.labels import LabelTargets
 from launcher.data.preference_tokens import PreferenceEncoder
 from launcher.data.reader import Reader
 from launcher.data.tokenizer import load_tokenizer, new_token_ids
@@ -63,7 +63,7 @@ class LabelEncoder:
     def encode(self, file: int, records: list[Record]) -> Encoded:
         reader = Reader(self._config, self._files[file])
         report, rows, problems, cells = RowStats(unused=reader.ledger.unused), [], [], []
-        targets = self._head and Targets(self._head)
+        targets = self._head and LabelTargets(self._head)
         for record in records:
             try:
                 row = reader.parse(record)

@@ -130,7 +130,7 @@ class Census:
         return [self._names[key] for key in keys]
 
 
-class Targets:
+class LabelTargets:
     """Turns labels into the numbers of a head's outputs, or for a regression into their value."""
 
     UNKNOWN = -1

@@ -10,7 +10,7 @@ from typing import Any
 import xxhash
 
 from launcher.data.preferences import Preference
-from launcher.data.questions import Question, answered
+from launcher.data.questions import PromptRow, answered
 from launcher.data.retrieval import Query
 from launcher.data.shapes import Conversation
 
@@ -18,8 +18,8 @@ _GREETING = 16
 """With fewer bytes than this, the user has not asked anything yet, if the conversation goes on."""
 
 
-def prompt_hash(row: str | Conversation | Preference | Query | Question) -> int:
-    if isinstance(row, Question):
+def prompt_hash(row: str | Conversation | Preference | Query | PromptRow) -> int:
+    if isinstance(row, PromptRow):
         row = row.asked if isinstance(row.asked, str) else answered(row.asked)
     if isinstance(row, Preference):
         row = row.chosen._replace(trained=row.chosen.trained[:1])

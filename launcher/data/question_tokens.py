@@ -9,7 +9,7 @@ import numpy as np
 from launcher.data.cache import Part, Role
 from launcher.data.cells import BadRow
 from launcher.data.formats import Record
-from launcher.data.questions import Question, answered
+from launcher.data.questions import PromptRow, answered
 from launcher.data.reader import Reader
 from launcher.data.tokens import Encoded, Encoder, RowStats, Sequences
 
@@ -41,7 +41,7 @@ class QuestionEncoder(Encoder):
         return replace(Encoded.of(file, rows, report, problems), cells=cells)
 
     def _prompt_ids(
-        self, row: Question, record: Record, report: RowStats, place: tuple[int, int]
+        self, row: PromptRow, record: Record, report: RowStats, place: tuple[int, int]
     ) -> list[int]:
         """Nothing if it is left out. A prompt that was cut would ask something else."""
         task: Any = self._config.task

@@ -19,7 +19,7 @@ _ASKING = ("messages", "prompt", "text")
 _EXPECTED = {"completion": ("answer", "solution", "ground_truth", *COLUMNS["completion"])}
 
 
-class Question(NamedTuple):
+class PromptRow(NamedTuple):
     """A row to sample answers to."""
 
     asked: shapes.Row
@@ -58,7 +58,7 @@ def is_header(names: Collection[str], columns: dict[str, str]) -> bool:
 
 def parse(
     value: Any, columns: dict[str, str], ledger: Ledger | None = None, all_are_read: bool = True
-) -> Question:
+) -> PromptRow:
     """With `all_are_read`, the user's rewards get every column."""
     ledger = ledger or Ledger()
     record = ledger.open(value, columns)
@@ -84,7 +84,7 @@ def parse(
         text = _last_answer(expected)
     else:
         text = as_text(expected, column) if column else None
-    return Question(asked, None if isinstance(prompt, list) else str(prompt), text, cells)
+    return PromptRow(asked, None if isinstance(prompt, list) else str(prompt), text, cells)
 
 
 def _last_answer(value: Any) -> str | None:
@@ -96,7 +96,7 @@ def _last_answer(value: Any) -> str | None:
     return last["content"] if last["role"] == "assistant" else None
 
 
-def content_hash(row: Question) -> int:
+def content_hash(row: PromptRow) -> int:
     content = json.dumps([shapes.content_hash(row.asked), row.cells], sort_keys=True, default=str)
     return xxhash.xxh3_64_intdigest(content.encode())
 

@@ -1,11 +1,10 @@
 """The models that mining uses, and what it asks of a job. No torch is imported here."""
 
 import json
-from pathlib import Path
 
 import xxhash
 
-from launcher.artifacts import hub, kinds
+from launcher.artifacts import kinds
 from launcher.artifacts.files import read_settings, weight_files
 from launcher.artifacts.pinned import PinnedModel
 from launcher.artifacts.sentence import SentenceFiles
@@ -19,18 +18,6 @@ from launcher.inference.trained import Trained
 from launcher.runs.plan import Plan
 
 CPUS = 4
-
-
-def pin_models(
-    config: Config, earlier: Plan | None = None, *, weights: bool = True
-) -> dict[str, PinnedModel]:
-    """By key. A link, such as a series' `current`, stands for where it points now."""
-    pinned = {}
-    for key, name in config.task.other_models.items():
-        name = str(Path(name).resolve()) if name.startswith("/") else name
-        kept = earlier.other_models.get(key) if earlier else None
-        pinned[key] = hub.pin(name, weights=weights, modules=True, key=key, earlier=kept)
-    return pinned
 
 
 def retriever(config: Config, plan: Plan) -> Trained:

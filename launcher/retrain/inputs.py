@@ -13,7 +13,6 @@ from launcher.config.schema import Config
 from launcher.data import sources
 from launcher.data.listing import some
 from launcher.errors import InputError
-from launcher.mining import needs as mining
 from launcher.retrain import snapshot
 from launcher.retrain.snapshot import FilePrefix
 from launcher.runs import identity
@@ -58,7 +57,7 @@ def find(config: Config) -> Found:
     evaluate = config.evaluate.model_dump(exclude_defaults=True, exclude={"gpus", "time"})
     contents = [part.fingerprint() for part in parts]
     # Another retriever finds other rows.
-    contents += [one.fingerprint for one in mining.pin_models(config, weights=False).values()]
+    contents += [one.fingerprint for one in hub.pin_others(config, weights=False).values()]
     inputs = Inputs(
         data=snapshot.fingerprint([part.file for part in parts], contents),
         base=_digest(base.fingerprint, start and start.fingerprint),

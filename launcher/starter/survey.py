@@ -27,7 +27,7 @@ from launcher.data.cells import BadRow, UnknownColumns, fold
 from launcher.data.encoders import encoder_for
 from launcher.data.formats import Record
 from launcher.data.prompts import prompt_hash
-from launcher.data.questions import Question
+from launcher.data.questions import PromptRow
 from launcher.data.reader import Reader
 from launcher.data.selection import is_hub_name
 from launcher.data.tokens import RowStats
@@ -138,7 +138,7 @@ def of(config: Config, data: PinnedData) -> RowSurvey:
             continue
         found.rows += 1
         found.texts += isinstance(row, str)
-        found.answered += isinstance(row, Question) and row.expected is not None
+        found.answered += isinstance(row, PromptRow) and row.expected is not None
         if file.side == "train":
             found.hashes.append((reader.hashes(row)[0], prompt_hash(row)))
         kept += (size := _size(row))
@@ -170,7 +170,7 @@ def _size(row: Any) -> int:
     """The bytes of its longest sequence, with some for a template's words around each turn."""
     if isinstance(row, preferences.Preference):
         return max(map(_size, row))
-    if isinstance(row, Question):
+    if isinstance(row, PromptRow):
         return _size(row.asked)
     if isinstance(row, labels.LabelledText):
         return sum(map(_size, row.text))

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from launcher.artifacts.heads import ClassifierHead
 from launcher.data.cache import Examples
-from launcher.data.labels import Targets
+from launcher.data.labels import LabelTargets
 from launcher.models import purpose
 from launcher.models.transfer import on_device
 from launcher.runs.exhibits import Exhibit
@@ -68,7 +68,7 @@ class Classification(Task):
             if self.head.problem == "single_label":
                 chosen = functional.one_hot(logits.argmax(1), logits.shape[1]).bool()
             # The last column is for labels that the head lacks.
-            lacks = torch.tensor([Targets.UNKNOWN in examples.cells(i) for i in everything])
+            lacks = torch.tensor([LabelTargets.UNKNOWN in examples.cells(i) for i in everything])
             true = torch.cat([targets.bool(), lacks[:, None]], 1)
             chosen = functional.pad(chosen, (0, 1))
             exhibit.confusion = self._confusion(true, chosen)
@@ -91,7 +91,7 @@ class Classification(Task):
             return torch.tensor(cells, dtype=torch.float32)
         targets = torch.zeros(len(cells), len(self.head.labels))
         for row, own in zip(targets, cells, strict=True):
-            row[[one for one in own if one != Targets.UNKNOWN]] = 1
+            row[[one for one in own if one != LabelTargets.UNKNOWN]] = 1
         return targets
 
     def _losses(self, outputs: Tensor, targets: Tensor, weights: Tensor) -> Tensor:

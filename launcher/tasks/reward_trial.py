@@ -7,7 +7,7 @@ from statistics import median
 from launcher.artifacts.files import weight_files
 from launcher.config.schema import Config
 from launcher.data import rows
-from launcher.data.questions import Question
+from launcher.data.questions import PromptRow
 from launcher.data.tokenizer import load_tokenizer
 from launcher.errors import InputError, did_you_mean
 from launcher.runs.plan import Plan
@@ -31,7 +31,7 @@ def try_rewards(config: Config, plan: Plan) -> list[str]:
     groups, columns = [], dict[str, None]()
     for file in files[:_ROWS]:
         for place, (row, record) in enumerate(islice(rows.good(config, file), _ROWS_FOR_COLUMNS)):
-            assert isinstance(row, Question)
+            assert isinstance(row, PromptRow)
             columns |= dict.fromkeys(row.cells)
             if place * len(files) < _ROWS:
                 texts = [*filter(None, [row.expected]), *_JUNK]

@@ -31,7 +31,7 @@ class AnswerGroup:
 
     origin: str
     row: dict[str, Any]
-    """As `Question.for_rewards` gives it."""
+    """As `PromptRow.for_rewards` gives it."""
     texts: list[str]
     ids: list[list[int]]
 

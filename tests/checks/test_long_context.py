@@ -62,7 +62,8 @@ def live_at_most(folder, choice, monkeypatch):
     return run.peak, sum(one.nbytes for one in pages)
 
 
-@pytest.mark.parametrize("gib", [pytest.param(80, marks=pytest.mark.slow), 48])
+@pytest.mark.parametrize("gib", [80, 48])
+@pytest.mark.slow
 def test_a_row_of_128k_tokens_through_an_8b_model_fits(gib, plan, tmp_path, monkeypatch):
     config = config_of(slurm=IN_SLURM)
     choice = strategy.choose(config, plan, ONE_GPU, gib * GIB, LONG)

@@ -80,7 +80,7 @@ def saved(bench, records, ending):
         ("chat", "context", MEMO, "a context"),
         ("chat", "documents", [{"title": "Memo", "text": MEMO}], "a context"),
         ("chat", "history", [["q", "a"]], "earlier turns"),
-        ("text", "label", 1, "no classifier"),
+        ("text", "label", 1, "task.type: classification"),
         ("text", "audio", "AAAA", "a sound"),
         ("text", "weight", 0, "a weight"),
         ("dpo", "image_url", "https://example.com/a", "an image"),

@@ -47,6 +47,7 @@ def test_four_rounds_extended_to_six_are_six(tmp_path, llama):
     assert [line.split(",")[0] for line in lines] == ["round", *"123456"]
 
 
+@pytest.mark.slow
 def test_a_sweep_gives_a_figure_by_round_and_a_table_by_client(tmp_path, llama):
     grid = {"federated.aggregation": ["fedavg", "local"], "train.seed": [0, 1]}
     settings = {"rounds": 2, "local_eval_size": 1}

@@ -75,7 +75,7 @@ def _awaited(coroutine):
 @pytest.mark.parametrize(
     ("loss", "beta", "engine"),
     slow_except(
-        [("dapo", 0, "ddp"), ("dr_grpo", 0.5, "zero3"), ("grpo", 0.5, "ddp")],
+        [("dapo", 0, "ddp"), ("dr_grpo", 0.5, "zero3")],
         [
             *((loss, beta, "ddp") for loss in ("dapo", "dr_grpo", "grpo") for beta in (0, 0.5)),
             *(("dr_grpo", 0.5, one) for one in ("zero3", "zero3-persistent", "zero2", "fsdp")),

@@ -5,7 +5,7 @@ import pytest
 from launcher.artifacts import hub
 from launcher.config.schema import Config
 from launcher.data import rows, sources
-from launcher.data.labels import Targets
+from launcher.data.labels import LabelTargets
 from launcher.errors import InputError
 from tests import tiny
 from tests.training import runs
@@ -22,7 +22,7 @@ def head_of(base, train, held_out=None, **task):
     config = Config(output=train.parent / "run", model={"name": str(base)}, data=data, task=task)
     rows.check_rows(config, located := sources.locate(config))
     head = config.task.head(config, hub.pin(str(base)), located, None)
-    targets = Targets(head)
+    targets = LabelTargets(head)
     found = [targets.of(row.label) for row, _ in rows.good(config, located.files[0])]
     return head.problem, head.labels, found
 

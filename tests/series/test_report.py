@@ -77,6 +77,6 @@ def test_long_federated_run_makes_a_small_page_with_its_rounds(series):
         {"step": n, "round": n, "eval_loss": 0.125, "clients": ["<a>", "b"]} for n in range(3)
     ]
     run.metrics.write_text("".join(json.dumps(line) + "\n" for line in lines) + '{"step": 5')
-    page = render(run)
+    page, _ = render(run)
     assert page.count("<td>0.125</td><td>&lt;a&gt;, b</td>") == 3
     assert len(page) < 300_000

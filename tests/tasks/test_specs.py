@@ -31,7 +31,7 @@ def test_no_file_names_a_task_type():
         if "starter" not in file.parts  # Its job is to choose one, also from other trainers' words.
         for node in ast.walk(ast.parse(file.read_text()))
         if isinstance(node, ast.Constant) and node.value in BUILT_IN
-        if (file.name, node.value) != ("grpo_spec.py", "reward")  # That is its metric.
+        if not file.name.startswith("grpo")  # It has a loss and a metric with tasks' names.
     ]
     assert not named
 

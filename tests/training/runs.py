@@ -15,7 +15,6 @@ from launcher.config.schema import Config
 from launcher.data import cache_key, sources
 from launcher.data.prepare import prepare
 from launcher.distributed.control import Control
-from launcher.mining.needs import pin_models
 from launcher.runs.folder import RunFolder
 from launcher.runs.plan import Plan
 from launcher.runs.size import ModelSize
@@ -79,7 +78,7 @@ def new_run(folder, base, rows=ROWS, held_out=HELD_OUT, **sections):
         launcher_version=__version__,
         model=model,
         init_from=first,
-        other_models=pin_models(config),
+        other_models=hub.pin_others(config),
         data=cache_key.pin(config, model, init_from=first),
         engine=ENGINES["ddp"],
         size=ModelSize(

@@ -136,7 +136,7 @@ def test_a_run_on_a_gpu_reports_mfu(tmp_path, llama):
     run = runs.new_run(tmp_path, llama, train={"steps": 2, "warmup_steps": 0})
     runs.train(run, gpus=True)
     known = peak_flops(on_gpu(torch.cuda.get_device_name), False)
-    assert f"kernels: {', '.join(run.read('setup', Setup).kernels)}" in render(submitted(run))
+    assert f"kernels: {', '.join(run.read('setup', Setup).kernels)}" in render(submitted(run))[0]
     assert [0 < mfu < 1 for mfu in runs.column(run, "mfu")] == [True, True] * bool(known)
 
 
@@ -144,12 +144,12 @@ def test_status_and_report_weigh_each_step_by_its_time(tmp_path, capsys):
     run = recorded(tmp_path / "run")
     command("status", run.path, "--json")
     assert '"mfu": null' in capsys.readouterr().out
-    assert "MFU" not in render(run)
+    assert "MFU" not in render(run)[0]
     run.metrics.write_text(
         '{"step": 1, "loss": 1.0, "tokens": 600, "seconds": 3.0, "mfu": 0.1}\n'
         '{"step": 2, "loss": 1.0, "tokens": 600, "seconds": 1.0, "mfu": 0.3}\n'
     )
     command("status", run.path)
-    said, page = capsys.readouterr().out, render(run)
+    said, page = capsys.readouterr().out, render(run)[0]
     assert "300 tokens/s" in said and "15.0% of the peak" in said
     assert "<dd>300</dd>" in page and "<dd>15.0% " in page and "peak FLOPs (MFU)" in page

@@ -1,8 +1,10 @@
 """`predict` and `chat`, against plain PEFT and sentence-transformers."""
 
+import ast
 import json
 import os
 import pty
+import re
 import shutil
 import signal
 import subprocess
@@ -272,6 +274,9 @@ def test_scores_are_those_of_the_cards_snippet(kind, llama, tmp_path, monkeypatc
     layout, scores = predict({"query": QUERY, "passages": PASSAGES})
     assert layout == [0, 1, 2]
     for name in ("adapter", "merged"):
-        said = float(run_snippet(run.path / name, monkeypatch, capsys))
-        assert said == pytest.approx(scores[0].item(), abs=1e-5)
+        said = run_snippet(run.path / name, monkeypatch, capsys)
+        if said.startswith("[{"):  # CrossEncoder's ranking
+            ranking = ast.literal_eval(re.sub(r"np\.\w+", "", said))
+            said = str([one["score"] for one in sorted(ranking, key=lambda one: one["corpus_id"])])
+        assert ast.literal_eval(said) == pytest.approx(scores[:2].tolist(), abs=1e-5)
     assert len(set(scores.tolist())) == 3
