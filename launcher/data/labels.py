@@ -1,6 +1,7 @@
 """Rows of a text, or of a pair of texts, with a label; and the head that those labels call for."""
 
 import json
+import unicodedata
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
@@ -86,7 +87,8 @@ def key_of(label: Any) -> Any:
     if isinstance(label, list):
         return [key_of(one) for one in label]
     amount = number(label)
-    return " ".join(label.casefold().split()) if amount is None else f"{amount:.17g}"
+    words = unicodedata.normalize("NFKC", label).casefold().split()
+    return " ".join(words) if amount is None else f"{amount:.17g}"
 
 
 class Census:

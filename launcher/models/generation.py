@@ -4,6 +4,7 @@ transformers' `generate` prepares each model's inputs and cache. The tokens are 
 row that has ended leaves the batch. A prompt that several rows have is read once.
 """
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -128,6 +129,9 @@ class TextGenerator:
         attention, chunk = _prefill(model, len(prompts), width)
         towers.language_model(model).set_attn_implementation(attention)
         with ExitStack() as stack, autocast(self.device, self.dtype):
+            if model.device.type != self.device.type:
+                stack.enter_context(warnings.catch_warnings(action="ignore", category=UserWarning))
+                stack.enter_context(model.register_forward_pre_hook(self._fetch, with_kwargs=True))
             if shrinks:
                 stack.enter_context(model.register_forward_pre_hook(decoding.cut, with_kwargs=True))
                 stack.enter_context(model.register_forward_hook(decoding.fill))
@@ -142,6 +146,10 @@ class TextGenerator:
                 logits_processor=[decoding.choose],
                 stopping_criteria=[decoding.ended],
             )
+
+    def _fetch(self, _: nn.Module, args: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """`generate` sends the inputs to where the first weight lies, even if that is offloaded."""
+        return args, {k: v.to(self.device) if torch.is_tensor(v) else v for k, v in inputs.items()}
 
     @cached_property
     def _pads(self) -> bool:

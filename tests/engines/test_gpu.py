@@ -180,6 +180,7 @@ def test_a_v100_takes_float16_and_warns_of_bfloat16(asked, used, llama, referenc
             ("grpo", "ddp", "bfloat16"),
             ("grpo", "zero3", "float16"),
             ("grpo", "fsdp-offload", "bfloat16"),
+            ("grpo", "zero3-offload", "float32"),
             ("classification", "fsdp", "float16"),
             ("reward", "zero3", "bfloat16"),
             ("orpo", "ddp", "float16"),

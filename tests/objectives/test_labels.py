@@ -35,6 +35,7 @@ def written(path, labels):
     ("labels", "task", "problem", "names", "targets"),
     [
         (["spam", "Ham", " ham"], {}, "single_label", ["Ham", "spam"], [[1], [0], [0]]),
+        (["e\u0301", "\xe9", "a"], {}, "single_label", ["a", "e\u0301"], [[1], [1], [0]]),
         ([10, "2", 2.0], {}, "single_label", ["2", "10"], [[1], [0], [0]]),
         ([True, "FALSE", "true"], {}, "single_label", ["FALSE", "true"], [[1], [0], [1]]),
         ([1, "no"], {"labels": ["no", "yes"]}, "single_label", ["no", "yes"], [[1], [0]]),

@@ -178,7 +178,7 @@ def is_state(path: Path):
     "plant",
     [
         Garden.beside,
-        Garden.behind_folder,
+        pytest.param(Garden.behind_folder, marks=pytest.mark.slow),
         pytest.param(Garden.behind_files, marks=pytest.mark.slow),
     ],
 )

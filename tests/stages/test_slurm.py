@@ -191,7 +191,6 @@ def test_status_and_cancel_of_a_waiting_run(tmp_path, llama, cluster):
     )
 
 
-@pytest.mark.slow
 def test_chain_wrapper_outlives_its_time_limit(tmp_path, llama, cluster, undisturbed):
     run = Run(tmp_path, llama, cluster, slurm={"stop_margin": "80s"})
     wrapper = ROOT / "slurm" / "train_then_merge.sbatch"
