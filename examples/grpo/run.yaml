@@ -1,18 +1,21 @@
-# Teaches a small model to answer a sum with the bare number. It runs on a CPU.
+# Teaches a small model to name the third word of a list. It runs on a CPU.
 output: ../../runs/grpo
 model:
-  name: HuggingFaceTB/SmolLM2-135M-Instruct
+  name: HuggingFaceTB/SmolLM2-135M
 task:
   type: grpo
-  rewards: [exact_match, rewards.py:brief]
+  rewards: [exact_match, rewards.py:in_the_list]
   reward_weights: [1, 0.2]
-  answer_pattern: '(\d+)'
-  max_new_tokens: 8
+  answer_pattern: '^\s*(\w+)'
+  max_new_tokens: 2
 data:
   train: train.jsonl
   eval: held_out.jsonl
+adapter:
+  r: 8
 train:
-  batch_size: 4
-  steps: 12
+  batch_size: 8
+  steps: 30
   learning_rate: 2e-4
+  schedule: constant
 merge: true

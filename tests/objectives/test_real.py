@@ -9,21 +9,13 @@ import torch
 import transformers
 
 from tests import tiny
-from tests.driver import Run
+from tests.driver import ROOT, Run
 
 pytestmark = pytest.mark.slow
 
 WORDS = """apple river chair cloud tiger bread stone piano green house lemon train water horse glass
 paper moon shirt garden pencil rabbit window bottle forest silver doctor summer candle bridge orange
 mirror hammer island jacket kitten ladder market needle ocean pepper queen rocket snake table"""
-IN_THE_LIST = """
-import re
-
-
-def in_the_list(prompts, completions, **_):
-    firsts = (re.match(r"\\s*(\\w*)", text)[1] for text in completions)
-    return [float(word in re.findall(r"(\\w+)[,.]", text)) for text, word in zip(prompts, firsts)]
-"""
 
 
 def test_grpo_teaches_more_than_the_format(tmp_path):
@@ -37,12 +29,14 @@ def test_grpo_teaches_more_than_the_format(tmp_path):
 
     train, held_out, found = rows(240, words[:30]), rows(100, words[30:]), {}
     for name, weights in (("both", [1, 0.2]), ("format", [0, 0.2])):
-        task = {"type": "grpo", "rewards": ["exact_match", "mine.py:in_the_list"]}
+        task = {
+            "type": "grpo",
+            "rewards": ["exact_match", f"{ROOT}/examples/grpo/rewards.py:in_the_list"],
+        }
         task |= {"reward_weights": weights, "answer_pattern": r"^\s*(\w+)", "max_new_tokens": 2}
         settings = {"batch_size": 8, "learning_rate": 2e-4, "schedule": "constant"}
         model = "HuggingFaceTB/SmolLM2-135M"
         run = Run(tmp_path / name, model, steps=30, task=task, train=settings, adapter={"r": 8})
-        (tmp_path / name / "mine.py").write_text(IN_THE_LIST)
         tiny.write_jsonl(tmp_path / name / "train.jsonl", train)
         tiny.write_jsonl(tmp_path / name / "eval.jsonl", held_out)
         run.submit()
