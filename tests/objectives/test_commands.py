@@ -169,3 +169,31 @@ def test_init_writes_a_config_that_check_accepts(rows, options, task, tmp_path):
     run.cli("init", "train.jsonl", "--model", base, "--output", "new.yaml", *options)
     assert yaml.safe_load((tmp_path / "new.yaml").read_text())["task"]["type"] == task
     print(run.cli("check", "new.yaml", "slurm=null", "data.cache=cache"))
+
+
+@pytest.mark.slow
+def test_a_sweep_is_won_by_the_highest_reward(tmp_path):
+    base, rows = cases.policy(tmp_path / "base"), cases.prompts(16)
+    sweep = {"grid": {"task.loss": ["dapo", "grpo"], "train.learning_rate": [1e-6, 5e-3]}}
+    run = new_run(tmp_path, base, rows[:10], rows[10:], task=cases.grpo_task(tmp_path), sweep=sweep)
+    run.submit()
+    ranked = json.loads(run.cli("compare", run.path, "--json"))["runs"]
+    rewards = [one["metrics"]["eval_reward"] for one in ranked]
+    assert [one["rank"] for one in ranked] == [1, 2, 3, 4]
+    assert rewards == sorted(rewards, reverse=True) and rewards[0] > rewards[-1]
+
+
+@pytest.mark.slow
+def test_clients_share_one_head_whatever_labels_each_has(tmp_path):
+    rows = cases.labelled(12, "single_label")
+    (tmp_path / "clients").mkdir()
+    for name in ("red", "green", "blue"):
+        own = [row for row in rows if row["label"] == name]
+        tiny.write_jsonl(tmp_path / f"clients/{name}.jsonl", own)
+    sections = {"task": {"type": "classification"}, "data": {"train": "clients"}, "merge": True}
+    sections["federated"] = {"rounds": 2, "client_fraction": 1}
+    held_out = cases.labelled(6, "single_label", seed=1)
+    run = new_run(tmp_path, tiny.encoder(tmp_path / "base"), rows, held_out, **sections)
+    assert len(run.submit()["rounds"]) == 3
+    labels = json.loads((run.path / "merged/config.json").read_text())["id2label"]
+    assert labels == {"0": "blue", "1": "green", "2": "red"} and "Held-out macro_f1" in page(run)
