@@ -20,7 +20,7 @@ _LOGGERS = "|".join(("STAGE", *get_args(Tracker)))
 _RECORDS = (
     f"{_LOGGERS}|{'|'.join(OF_RESULT)}|{COPY}"
     "|config|plan|plugins|submission|setup|federation|stock|warnings|ending|delivery"
-    "|mining|mining-fault|queries"
+    "|mining|mining-fault|queries|exhibits"
     r"|evaluation-of-(step-\d+|rounds-\d+-(adapter|clients-[^/]+))"
 )
 _LISTED = ("rounds/", "fedit/", "mined/", "data/tokens/")

@@ -6,6 +6,7 @@ import pytest
 
 from launcher.errors import InputError, RunError
 from launcher.evaluation.results import OF_STAGE, Evaluation
+from launcher.runs import exhibits
 from launcher.runs.records import StageRecord
 from launcher.series import promotion, pruning
 
@@ -108,6 +109,13 @@ def test_pruning_spares_current_and_the_one_before(series, candidate):
     promotion.roll_back(series)
     with pytest.raises(InputError, match="was pruned"):
         promotion.roll_back(series)
+
+
+def test_pruning_deletes_the_record_that_quotes_the_data(series):
+    old = series.run("run-0002")
+    old.write(exhibits.RECORD, exhibits.Exhibits())
+    pruning.prune(series, keep=1)
+    assert not old.path.exists()
 
 
 def test_pruning_spares_the_run_that_the_config_starts_from(series):
