@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property
 from statistics import fmean
 
 import numpy as np
@@ -26,7 +27,7 @@ class GroupRewards:
         """By group and answer."""
         self.by_name = {REWARD: self.total, **dict(zip(options.reward_names, each, strict=True))}
 
-    @property
+    @cached_property
     def advantages(self) -> Array:
         """They are exactly 0 in a group of equal rewards."""
         found, of_batch = np.zeros_like(self.total), _spread(self.total)

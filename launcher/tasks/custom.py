@@ -19,7 +19,7 @@ from launcher.extend import Prediction
 from launcher.runs.plan import PinnedData
 from launcher.tasks.custom_code import KEY, UserTask
 from launcher.tasks.custom_rows import CustomEncoder
-from launcher.tasks.sft import Sft
+from launcher.tasks.sft import LanguageTask, Sft
 from launcher.tasks.task import EvaluationWork, Forward, MicroStep, Samples, Task, TaskInputs, Work
 from launcher.tasks.token_loss import gradient_problem
 
@@ -30,15 +30,10 @@ def build(given: TaskInputs) -> Task:
     return Custom(Sft(given.model, given.dtype, given.world.device), UserTask.of(given.config))
 
 
-class Custom(Task):
+class Custom(LanguageTask):
     def __init__(self, language: Sft, user: UserTask) -> None:
-        self.language, self.user = language, user
-        self.module = language.module
-
-    def verify(self, forward: Forward) -> list[str]:
-        warnings = self.language.verify(forward)
-        self.batching = self.language.batching
-        return warnings
+        super().__init__(language)
+        self.user = user
 
     def work(self, examples: Examples, indices: Sequence[int], step: int) -> Work:
         samples = self._samples(examples, indices, _loss, 1)

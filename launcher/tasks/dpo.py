@@ -23,10 +23,9 @@ from launcher.models.transfer import on_device
 from launcher.tasks import ranking
 from launcher.tasks.dpo_spec import DpoSpec
 from launcher.tasks.reference_free import ReferenceFree
-from launcher.tasks.sft import Sft
+from launcher.tasks.sft import LanguageTask, Sft
 from launcher.tasks.task import (
     EvaluationWork,
-    Forward,
     Needed,
     Runner,
     Samples,
@@ -52,17 +51,12 @@ def build(given: TaskInputs) -> Task:
     return Dpo(language, options.beta)
 
 
-class Dpo(Task):
+class Dpo(LanguageTask):
     def __init__(self, language: Sft, beta: float) -> None:
-        self.language, self.beta = language, beta
-        self.module = language.module
+        super().__init__(language)
+        self.beta = beta
         self.reference: NDArray[np.float32]
         """For each row of the cache, its answers' negative log-probabilities; NaN if not taken."""
-
-    def verify(self, forward: Forward) -> list[str]:
-        warnings = self.language.verify(forward)
-        self.batching = self.language.batching
-        return warnings
 
     def start(self, runner: Runner, needed: Needed, file: Path) -> None:
         splits, world = needed(), runner.world

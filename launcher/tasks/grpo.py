@@ -28,7 +28,7 @@ from launcher.tasks.grpo_spec import MODEL_KEY, REWARD, GrpoSpec
 from launcher.tasks.reward_model import RewardModel
 from launcher.tasks.rewards import AnswerGroup, Scored, Scorer
 from launcher.tasks.sampling import Policy, Sampler
-from launcher.tasks.sft import Sft
+from launcher.tasks.sft import LanguageTask, Sft
 from launcher.tasks.task import (
     BetweenSteps,
     EvaluationWork,
@@ -76,16 +76,16 @@ class _Rollout:
         return Exhibit(answers=shown)
 
 
-class Grpo(Task):
+class Grpo(LanguageTask):
     def __init__(self, given: TaskInputs) -> None:
         config, device = given.config, given.world.device
         assert isinstance(config.task, GrpoSpec)
         self.config, self.options = config, config.task
         self.flat_steps = 0
         self.steps = total_steps(config.train, len(given.data.train))
-        self.module: Policy = Policy(given.model, given.dtype)
-        self.language = Sft(given.model, given.dtype, device, loss=self.module)
-        self.sampler = Sampler(self.module, given.data.stop_token_ids, device)
+        policy = Policy(given.model, given.dtype)
+        super().__init__(Sft(given.model, given.dtype, device, loss=policy))
+        self.sampler = Sampler(policy, given.data.stop_token_ids, device)
         trusted = config.model.trust_remote_code
         self.tokenizer: Any = AutoTokenizer.from_pretrained(
             given.data.tokenizer_folder, local_files_only=True, trust_remote_code=trusted
@@ -93,11 +93,6 @@ class Grpo(Task):
         model = given.other_models.get(MODEL_KEY)
         by_model = RewardModel(model, given.dtype, device, trusted) if model else None
         self.scorer = Scorer(config, by_model, lambda: self.runner.control.heartbeat())
-
-    def verify(self, forward: Forward) -> list[str]:
-        warnings = self.language.verify(forward)
-        self.batching = self.language.batching
-        return warnings
 
     def trial(self, examples: Examples, index: int) -> Samples:
         ids = np.append(examples[index][0], 0)

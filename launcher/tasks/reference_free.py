@@ -14,19 +14,14 @@ from launcher.data.cache import Examples, Part
 from launcher.models.transfer import on_device
 from launcher.tasks import ranking
 from launcher.tasks.dpo_spec import DpoSpec
-from launcher.tasks.sft import Sft
-from launcher.tasks.task import EvaluationWork, Forward, MicroStep, Samples, Task, Work
+from launcher.tasks.sft import LanguageTask, Sft
+from launcher.tasks.task import EvaluationWork, Forward, MicroStep, Samples, Work
 
 
-class ReferenceFree(Task):
+class ReferenceFree(LanguageTask):
     def __init__(self, language: Sft, options: DpoSpec) -> None:
-        self.language, self.options = language, options
-        self.module = language.module
-
-    def verify(self, forward: Forward) -> list[str]:
-        warnings = self.language.verify(forward)
-        self.batching = self.language.batching
-        return warnings
+        super().__init__(language)
+        self.options = options
 
     def work(self, examples: Examples, indices: Sequence[int], step: int) -> Work:
         samples, tokens = self._samples(examples, indices)

@@ -154,3 +154,15 @@ class Sft(Task):
         return probe.everywhere(
             probe.alike(found, expected) and probe.alike(found[after_gap], expected[after_gap])
         )
+
+
+class LanguageTask(Task):
+    """A task that makes a loss of its own from the language model's passes."""
+
+    def __init__(self, language: Sft) -> None:
+        self.language, self.module = language, language.module
+
+    def verify(self, forward: Forward) -> list[str]:
+        warnings = self.language.verify(forward)
+        self.batching = self.language.batching
+        return warnings
