@@ -8,14 +8,12 @@ import gc
 import os
 import signal
 import sys
-import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from launcher import events, imports
 from launcher.cluster import environment, topology
 from launcher.config.schema import Config
-from launcher.errors import InputError, RunError
 from launcher.runs import faults, warnings
 from launcher.runs.folder import RunFolder
 
@@ -50,9 +48,7 @@ def main(folders: list[RunFolder]) -> int:
                 folder.write("scores", score(folder, world))
             gc.collect()  # one model at a time
     except Exception as error:
-        if not isinstance(error, InputError | RunError):
-            traceback.print_exc()
-        folder.write("fault", faults.from_exception(error))
+        folder.write("fault", faults.traced(error))
         return 1
     return 0
 

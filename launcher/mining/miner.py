@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-import traceback
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,7 +14,7 @@ from launcher.config.schema import Config
 from launcher.data import mined, sources
 from launcher.data.mined import Mining
 from launcher.data.retrieval import Labelled, Query
-from launcher.errors import InputError, RunError
+from launcher.errors import InputError
 from launcher.inference.search import Retriever, Teacher
 from launcher.mining import needs, rows
 from launcher.mining.rows import MinedQuery, MinedRow
@@ -131,9 +130,7 @@ def main(run: RunFolder) -> int:
         with events.listening(warnings.recorder(run)):
             mine(run, device)
     except Exception as error:
-        if not isinstance(error, InputError | RunError):
-            traceback.print_exc()
-        run.write(FAULT, faults.from_exception(error))
+        run.write(FAULT, faults.traced(error))
         return 1
     return 0
 

@@ -5,13 +5,11 @@ The ranks never talk. Each takes every so-manyth batch, unless that is done.
 
 import os
 import sys
-import traceback
 from itertools import islice
 from pathlib import Path
 
 from launcher import imports
 from launcher.cluster import environment
-from launcher.errors import InputError, RunError
 from launcher.inference.predictor import predictor_for
 from launcher.prediction.folder import PredictionFolder, Results
 from launcher.runs import faults
@@ -47,9 +45,7 @@ def main(folder: PredictionFolder) -> int:
     try:
         _predict(folder, rank)
     except Exception as error:
-        if not isinstance(error, InputError | RunError):
-            traceback.print_exc()
-        fault = faults.from_exception(error).model_copy(update={"log": str(folder.rank_log(rank))})
+        fault = faults.traced(error).model_copy(update={"log": str(folder.rank_log(rank))})
         folder.records.write("fault", fault)
         return 1
     return 0

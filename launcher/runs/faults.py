@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+import traceback
 
 from launcher.errors import OUT_OF_ROOM, InputError, NodeError, RunError
 from launcher.runs.records import Fault, FaultKind, Stage
@@ -68,6 +69,13 @@ def from_exception(error: BaseException) -> Fault:
     if isinstance(error, RunError):
         return Fault(kind="error", message=str(error))
     return from_text(f"{type(error).__name__}: {error}".strip()[:2000])
+
+
+def traced(error: Exception) -> Fault:
+    """Its fault. An error that we did not foresee also leaves its traceback in the log."""
+    if not isinstance(error, InputError | RunError):
+        traceback.print_exception(error)
+    return from_exception(error)
 
 
 def from_text(message: str) -> Fault:
