@@ -10,7 +10,7 @@ from typing import Any
 import xxhash
 
 from launcher.data.preferences import Preference
-from launcher.data.questions import PromptRow, answered
+from launcher.data.questions import PromptRow
 from launcher.data.retrieval import Query
 from launcher.data.shapes import Conversation
 
@@ -20,7 +20,7 @@ _GREETING = 16
 
 def prompt_hash(row: str | Conversation | Preference | Query | PromptRow) -> int:
     if isinstance(row, PromptRow):
-        row = row.asked if isinstance(row.asked, str) else answered(row.asked)
+        row = row.as_training_row
     if isinstance(row, Preference):
         row = row.chosen._replace(trained=row.chosen.trained[:1])
     asked = _asked(row) if isinstance(row, Conversation) else getattr(row, "text", row)

@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -16,9 +15,9 @@ from launcher.data.tokens import Encoded, Encoder, RowStats, Sequences
 
 class QuestionEncoder(Encoder):
     def notes(self, kinds: set[str]) -> list[str]:
-        task: Any = self._config.task
+        samples, max_new_tokens = self._config.task.sampled
         return [
-            f"A step samples {task.samples} answers of up to {task.max_new_tokens:,} tokens to "
+            f"A step samples {samples} answers of up to {max_new_tokens:,} tokens to "
             "each prompt. The counts of tokens are those of the prompts.",
             *super().notes(kinds - {"text"}),
             *["Rows of plain text are continued, with no template."] * ("text" in kinds),
@@ -44,7 +43,7 @@ class QuestionEncoder(Encoder):
         self, row: PromptRow, record: Record, report: RowStats, place: tuple[int, int]
     ) -> list[int]:
         """Nothing if it is left out. A prompt that was cut would ask something else."""
-        task: Any = self._config.task
+        _, max_new_tokens = self._config.task.sampled
         if isinstance(row.asked, str):
             report.kinds.add("text")
             ids = self.opening(row.asked)[1] if row.asked.strip() else []
@@ -55,7 +54,7 @@ class QuestionEncoder(Encoder):
             raise BadRow("the text is empty.")
         report.longest = max(report.longest, len(ids))
         if len(ids) < self.max_length:
-            whole = min(len(ids) + task.max_new_tokens, self.max_length)
+            whole = min(len(ids) + max_new_tokens, self.max_length)
             report.largest_sample = max(report.largest_sample, whole)
             return ids
         if self._config.long_rows == "refuse":

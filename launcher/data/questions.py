@@ -43,6 +43,10 @@ class PromptRow(NamedTuple):
         }
 
     @property
+    def as_training_row(self) -> shapes.Row:
+        return self.asked if isinstance(self.asked, str) else answered(self.asked)
+
+    @property
     def has_empty_prompt(self) -> bool:
         return isinstance(self.asked, Conversation) and self.asked.has_empty_prompt
 

@@ -11,7 +11,7 @@ from launcher.data import cache_key, rows, shapes
 from launcher.data.cache import Examples, Prepared, Role
 from launcher.data.preferences import Preference
 from launcher.data.prepare import prepare
-from launcher.data.questions import PromptRow, answered
+from launcher.data.questions import PromptRow
 from launcher.data.reader import Reader
 from launcher.data.turns import Message
 from launcher.errors import InputError, RunError
@@ -112,7 +112,7 @@ def _rows(run: RunFolder, examples: Examples) -> Iterator[tuple[str, shapes.Row]
                 continue
             row, origin = reader.parse(record), f"{file.path}:{record.line}"
             if isinstance(row, PromptRow):
-                row = row.asked if isinstance(row.asked, str) else answered(row.asked)
+                row = row.as_training_row
             row = row.chosen if isinstance(row, Preference) else row
             if isinstance(row, str):
                 yield origin, row[:_OPENING].rpartition(" ")[0] or row[:_OPENING]

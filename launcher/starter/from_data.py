@@ -265,7 +265,7 @@ def _length_lines(
         return []
     # Rows that were not read may be longer. Of those that were, only the largest were tokenized.
     room = 1.1 if found.whole and not is_guess else 2
-    answer = getattr(config.task, "max_new_tokens", 0)
+    _, answer = config.task.sampled
     wanted = ((int(lengths.longest * room) + answer) // _LENGTH_STEP + 1) * _LENGTH_STEP
     among = "" if found.whole else " of a sample"
     longest = f"the longest row{among} has {lengths.longest:,} tokens"
